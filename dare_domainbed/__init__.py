@@ -1,0 +1,44 @@
+"""DARE and ERM-probe: convex heads on frozen features, and a plugin for DomainBed.
+
+The names in ``__all__`` are the public Python interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dare_domainbed.backbone.export import load_model
+    from dare_domainbed.heads.catalog import register_head
+    from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
+    from dare_domainbed.heads.base import fit_many
+    from dare_domainbed.heads.regressor import DARERegressor
+
+__version__ = "0.1.0"
+__all__ = [
+    "DAREClassifier",
+    "DARERegressor",
+    "LinearProbe",
+    "fit_many",
+    "load_model",
+    "register_head",
+]
+
+# Loaded on first use, so that `status` and `collect` do not wait for torch.
+_HOMES = {
+    "DAREClassifier": "heads.classifiers",
+    "DARERegressor": "heads.regressor",
+    "LinearProbe": "heads.classifiers",
+    "fit_many": "heads.base",
+    "load_model": "backbone.export",
+    "register_head": "heads.catalog",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Networks that turn images into features. None of them needs DomainBed."""

@@ -1,0 +1,56 @@
+"""The `dare-domainbed` command."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from dare_domainbed import __version__
+from dare_domainbed.errors import UserError
+
+_COMMANDS = {
+    "demo": "run the whole experiment on built-in data",
+    "launch": "run what is missing of a sweep",
+    "status": "see how far a sweep is",
+    "cancel": "stop a sweep's jobs",
+    "fit-heads": "add heads to a finished ERM sweep, or to a pretrained backbone",
+    "export": "save a fitted head with its backbone",
+    "collect": "print the leaderboard",
+    "diagnose": "features or head: which is the bottleneck?",
+    "doctor": "check the checkout, data, weights and Slurm",
+}
+
+
+def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="dare-domainbed", description="DARE for DomainBed.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        # Abbreviated flags would break whenever a release adds one.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:  # Only the command that runs pays for its imports.
+            module = importlib.import_module(f"dare_domainbed.cli.{name.replace('-', '_')}")
+            module.add_flags(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return args.run(args)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. Finished work is kept: run the command again to go on.", file=sys.stderr)
+        return 130

@@ -1,0 +1,58 @@
+"""Writing files so that a reader, or a kill, never meets half of one; and naming by content."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+# What the product keeps inside a sweep's folder that is not a DomainBed job.
+STATE_FOLDER = "_dare"
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a temporary name beside `path`, and move it into place if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(text.encode("utf-8", "backslashreplace"))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, sort_keys=True) + "\n")
+
+
+def set_aside(path: Path) -> None:
+    """Rename `path`, if it exists, to the first free `NAME.1`, `NAME.2` and so on."""
+    if path.exists():
+        attempt = 1
+        while (kept := path.with_name(f"{path.name}.{attempt}")).exists():
+            attempt += 1
+        path.rename(kept)
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def json_digest(value: Any) -> str:
+    """Give 32 hex digits that depend on the content of `value` alone."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

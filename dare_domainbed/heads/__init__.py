@@ -1,0 +1,1 @@
+"""Linear heads on frozen features: arrays in, arrays out."""

@@ -1,0 +1,64 @@
+"""What DARE's classifier and regressor share: their whiteners, in training and after it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from dare_domainbed.heads.inputs import Domains, check_choice, check_features, check_number
+from dare_domainbed.heads.whitening import Shrinkage, Spectra, Spectrum
+
+Head = TypeVar("Head", bound="DomainAdjusted")
+
+
+class DomainAdjusted(BaseEstimator):
+    shrinkage: float
+    shrinkage_target: str
+    penalty: float
+    whitening: str
+    test_whitener: str
+
+    def _shrinkage(self) -> Shrinkage:
+        return Shrinkage(self.shrinkage, self.shrinkage_target)
+
+    def _check_adjustment(self) -> None:
+        self._shrinkage().check()
+        check_number("penalty", self.penalty, 0)
+        check_choice("whitening", self.whitening, ["per_domain", "pooled"])
+        check_choice("test_whitener", self.test_whitener, ["mean_whitener", "mean_covariance"])
+
+    def _training_spectra(
+        self, spectra: Spectra, shrinkages: Sequence[Shrinkage]
+    ) -> list[Spectrum]:
+        if self.whitening == "pooled":
+            return [spectra.pooled(shrinkages)] * len(spectra.domains)
+        return [spectra.of_domain(e, shrinkages) for e in range(len(spectra.domains))]
+
+    def _set_coef(self, whitened: torch.Tensor, spectra: Spectra) -> None:
+        """Keep B, and fold into it the whitener that is guessed for unseen domains."""
+        shrinkage = self._shrinkage()
+        if self.test_whitener == "mean_covariance" and self.whitening == "per_domain":
+            guesses = [spectra.mean_covariance([shrinkage])]
+        else:
+            guesses = self._training_spectra(spectra, [shrinkage])
+        coef = torch.stack([guess.whiten(whitened, shrinkage) for guess in guesses]).mean(0)
+        self.whitened_coef_ = whitened.cpu().numpy()
+        self.coef_ = coef.cpu().numpy()
+
+    def adapt(self: Head, X: Any) -> Head:
+        """Give a copy of this head that whitens with the covariance of unlabelled rows `X`.
+
+        This uses inputs from the target domain, so it is not domain generalization.
+        """
+        check_is_fitted(self)
+        X = check_features(self, X, min_rows=2)
+        target = Spectra(Domains(X, {"X": np.arange(len(X))}, torch.device("cpu")))
+        whitener = target.of_domain(0, [self._shrinkage()])
+        adapted = copy.deepcopy(self)
+        whitened = torch.tensor(self.whitened_coef_)
+        adapted.coef_ = whitener.whiten(whitened, self._shrinkage()).numpy()
+        return adapted

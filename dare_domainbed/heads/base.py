@@ -1,0 +1,165 @@
+"""The scikit-learn protocol for our classifiers, and fitting any number of them together."""
+
+import copy
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from scipy.special import expit, softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
+
+from dare_domainbed.heads.designs import Design
+from dare_domainbed.heads.inputs import (
+    Domains,
+    check_features,
+    check_number,
+    check_training_set,
+    to_numpy,
+)
+from dare_domainbed.heads.losses import Loss
+from dare_domainbed.heads.solver import minimise
+from dare_domainbed.heads.whitening import Spectra
+
+MAX_LOGITS = 2_000_000_000
+# The solver holds about 5 copies of the logits, and 25 of the weights.
+_NUMBERS_PER_BLOCK = 400_000_000
+
+Head = TypeVar("Head", bound="LinearClassifier")
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    domains: Domains
+    spectra: Spectra
+    classes: np.ndarray
+    labels: list[torch.Tensor]
+
+    def setting(self, heads: Sequence[Any], name: str) -> torch.Tensor:
+        values = [float(getattr(head, name)) for head in heads]
+        return torch.tensor(values, dtype=torch.float64, device=self.domains.device)
+
+    def in_blocks(self, heads: Sequence[Head]) -> Iterator[Sequence[Head]]:
+        """Split `heads` into batches whose working memory stays bounded."""
+        each = len(self.classes) * (5 * sum(self.domains.sizes) + 25 * self.domains.n_features)
+        size = max(_NUMBERS_PER_BLOCK // each, 1)
+        return (heads[start : start + size] for start in range(0, len(heads), size))
+
+    def solve(self, heads: Sequence[Head], design: Design, loss: Loss) -> list[torch.Tensor]:
+        """Give each head's weights, one row for two classes as scikit-learn has it."""
+        settings = [self.setting(heads, name) for name in ("l2", "tol", "max_iter")]
+        solutions = minimise(design, loss, len(self.classes), *settings)
+        for head, solution in zip(heads, solutions, strict=True):
+            head.classes_ = self.classes.copy()
+            head.objective_, head.n_iter_ = solution.objective, solution.n_iter
+            head.converged_ = solution.converged
+            if not solution.converged:
+                message = f"{head!r} did not converge in {solution.n_iter} iterations."
+                warnings.warn(f"{message} Raise max_iter or l2.", ConvergenceWarning, stacklevel=2)
+        return [s.weights.diff(dim=0) if len(self.classes) == 2 else s.weights for s in solutions]
+
+
+class LinearClassifier(ClassifierMixin, BaseEstimator):
+    """A head that is one linear layer once fitted."""
+
+    __metadata_request__fit: ClassVar = {"sample_domain": True}
+
+    l2: float
+    tol: float
+    max_iter: int
+
+    def _check_settings(self) -> None:
+        check_number("l2", self.l2, 0, 1e30)
+        check_number("tol", self.tol, 1e-30, 1e30)
+        if not isinstance(self.max_iter, Integral) or self.max_iter < 1:
+            raise ValueError(f"max_iter must be a positive integer, not {self.max_iter!r}.")
+
+    def _batch_key(self) -> Hashable:
+        """Heads of one class with equal keys are fitted together."""
+        return None
+
+    @classmethod
+    def _fit_batch(cls, heads: Sequence[Any], data: TrainingSet) -> None:
+        raise NotImplementedError
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coef_")
+
+    def fit(self: Head, X: Any, y: Any, sample_domain: Any = None) -> Head:
+        """Fit on features `X`, labels `y` and each row's domain (one domain if None)."""
+        _fit_together([self], X, y, sample_domain)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        scores = check_features(self, X) @ self.coef_.T + self.intercept_
+        return scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        scores = self.decision_function(X)
+        return expit(np.stack([-scores, scores], 1)) if scores.ndim == 1 else softmax(scores, 1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        scores = self.decision_function(X)
+        return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Give the accuracy on `X` and `y`."""
+        return super().score(X, to_numpy(y), to_numpy(sample_weight))
+
+
+def _training_set(head: LinearClassifier, X: Any, y: Any, sample_domain: Any) -> TrainingSet:
+    domains, y = check_training_set(head, X, y, sample_domain)
+    if y.dtype == object and len({type(label) for label in y}) > 1:
+        raise ValueError("y mixes labels of several types, or has missing ones.")
+    check_classification_targets(y)
+    classes, codes = np.unique(y, return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(f"y holds only one class, {classes.tolist()[0]!r}; a head needs two.")
+    if len(classes) * len(y) > MAX_LOGITS:
+        raise ValueError(
+            f"{len(y):,} rows times {len(classes):,} classes is past the limit of {MAX_LOGITS:,}."
+        )
+    labels = [torch.from_numpy(codes[rows]).to(domains.device) for rows in domains.rows]
+    return TrainingSet(domains, Spectra(domains), classes, labels)
+
+
+def _fit_together(heads: Sequence[LinearClassifier], X: Any, y: Any, sample_domain: Any) -> None:
+    # Work on copies, so that a refused or interrupted fit leaves every head as it was.
+    drafts = [copy.copy(head) for head in heads]
+    batches: dict[tuple[type[LinearClassifier], Hashable], list[LinearClassifier]] = {}
+    for draft in drafts:
+        draft._check_settings()
+        batches.setdefault((type(draft), draft._batch_key()), []).append(draft)
+    data = _training_set(drafts[0], X, y, sample_domain)
+    for (kind, _), batch in batches.items():
+        kind._fit_batch(batch, data)
+    seen = {k: v for k, v in vars(drafts[0]).items() if k in ("n_features_in_", "feature_names_in_")}
+    for head, draft in zip(heads, drafts, strict=True):
+        vars(draft).pop("feature_names_in_", None)
+        vars(head).pop("feature_names_in_", None)
+        vars(head).update(vars(draft), **seen)
+
+
+def fit_many(heads: Iterable[Any], X: Any, y: Any, sample_domain: Any = None) -> list[Any]:
+    """Fit every head on the same data, and return them in order.
+
+    The result is that of calling `fit` on each, within `tol`, but the classifiers of this package
+    share their decompositions and matrix products. Other estimators are fitted one by one.
+    """
+    heads = list(heads)
+    by_device: dict[str, list[LinearClassifier]] = {}
+    for head in heads:
+        if isinstance(head, LinearClassifier):
+            by_device.setdefault(str(head.device), []).append(head)
+        else:
+            head.fit(X, y, sample_domain=sample_domain)
+    for together in by_device.values():
+        _fit_together(together, X, y, sample_domain)
+    return heads

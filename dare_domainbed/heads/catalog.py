@@ -1,0 +1,131 @@
+"""Every head that a sweep can name: its estimator, its search space, and hparams -> head.
+
+Both routes read this table, so they cannot drift apart.
+"""
+
+import importlib
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.heads.base import LinearClassifier
+from dare_domainbed.heads.classifiers import DAREClassifier, GroupDROProbe, IRMProbe, LinearProbe
+
+Draw = Callable[[np.random.RandomState], Any]
+ALIASES = {"ERMProbe": "ERM-probe"}
+PREFIXES = ("dare_", "head_")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    estimator: Callable[..., Any]
+    space: Mapping[str, tuple[Any, Draw | None]]
+    """hparam -> (default, random draw). Less its prefix, an hparam is the estimator's argument."""
+    adapts: bool = False
+    """Whether the head is whitened with unlabelled inputs of the test domain."""
+
+    def defaults(self) -> dict[str, Any]:
+        return {name: default for name, (default, _) in self.space.items()}
+
+    def draw(self, seed_for: Callable[[str], int]) -> dict[str, Any]:
+        """Draw each hparam from its own stream, as DomainBed does."""
+        drawn = {
+            name: draw(np.random.RandomState(seed_for(name))) if draw else default
+            for name, (default, draw) in self.space.items()
+        }
+        # NumPy's scalars would break DomainBed's JSON dump.
+        return {k: v.item() if isinstance(v, np.generic) else v for k, v in drawn.items()}
+
+    def build(self, hparams: Mapping[str, Any], device: Any = None) -> Any:
+        """Make the unfitted head, or refuse hparams that it could not be fitted with."""
+        values = {name: hparams.get(name, default) for name, default in self.defaults().items()}
+        # JSON has no infinity.
+        arguments = {k.split("_", 1)[1]: math.inf if v == "inf" else v for k, v in values.items()}
+        head = self.estimator(**arguments)
+        if isinstance(head, LinearClassifier):
+            head.set_params(device=device)
+            try:
+                head._check_settings()
+            except ValueError as error:
+                argument = str(error).split()[0]
+                name = next((k for k in values if k.split("_", 1)[1] == argument), argument)
+                raise UserError(f"The hparam {name}{str(error)[len(argument) :]}") from error
+        return head
+
+
+def _log_uniform(low: float, high: float) -> Draw:
+    return lambda random: 10 ** random.uniform(math.log10(low), math.log10(high))
+
+
+_L2 = _log_uniform(1e-4, 1)
+_SOLVER = {"head_tol": (1e-4, None), "head_max_iter": (2000, None)}
+_PROBE = {"head_l2": (1e-3, _L2), **_SOLVER}
+_WHITENED = {
+    "dare_shrinkage": (0.1, lambda random: random.uniform(0.03, 0.95)),
+    "dare_shrinkage_target": ("identity", None),
+    "dare_test_whitener": ("mean_whitener", None),
+    "dare_whitening": ("per_domain", None),
+    "head_l2": (1e-2, _L2),
+    **_SOLVER,
+}
+_RECIPES = {
+    "DARE": Recipe(DAREClassifier, {**_WHITENED, "dare_penalty": (10.0, _log_uniform(1, 100))}),
+    "ERM-probe": Recipe(LinearProbe, {**_PROBE, "head_domain_weighting": ("equal", None)}),
+    "IRM-probe": Recipe(IRMProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 1000))}),
+    "GroupDRO-probe": Recipe(
+        GroupDROProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 100))}
+    ),
+    "DARE-JIT": Recipe(DAREClassifier, {**_WHITENED, "dare_penalty": (0.0, None)}, adapts=True),
+}
+
+
+def register_head(
+    name: str, estimator: Callable[..., Any], search_space: Mapping[str, tuple[Any, Draw | None]]
+) -> None:
+    """Make a linear classifier available to sweeps as the algorithm `name`.
+
+    `search_space` maps each hparam, named `head_` plus an argument of `estimator`, to its default
+    and a function that draws it from a `numpy.random.RandomState` (None keeps the default).
+    """
+    if not re.fullmatch(r"[A-Za-z][\w.+-]*", name):
+        raise UserError(f"The head name {name!r} must be a letter, then letters, digits or _.+-")
+    if name in _RECIPES or name in ALIASES:
+        raise UserError(f"A head named {name!r} is already registered.")
+    for hparam in search_space:
+        if not hparam.startswith("head_"):
+            raise UserError(f"The hparam {hparam!r} of {name} must start with 'head_'.")
+    _RECIPES[name] = Recipe(estimator, dict(search_space))
+
+
+@cache
+def _import_user_heads() -> None:
+    for module in os.environ.get("DARE_DOMAINBED_HEADS", "").replace(",", " ").split():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise UserError(
+                f"DARE_DOMAINBED_HEADS names {module!r}, which cannot be imported: {error}. "
+                "Give a module's name, and put its folder on PYTHONPATH."
+            ) from error
+
+
+def recipes() -> Mapping[str, Recipe]:
+    _import_user_heads()
+    return _RECIPES
+
+
+def is_head(name: str) -> bool:
+    return name in ALIASES or name in recipes()
+
+
+def recipe(name: str) -> Recipe:
+    if not is_head(name):
+        raise unknown_name("head", name, recipes())
+    return recipes()[ALIASES.get(name, name)]

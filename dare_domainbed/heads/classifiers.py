@@ -1,0 +1,178 @@
+"""DARE's classifier, and the probes that it is compared with."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dare_domainbed.heads import losses
+from dare_domainbed.heads.adjustment import DomainAdjusted
+from dare_domainbed.heads.base import LinearClassifier, TrainingSet
+from dare_domainbed.heads.designs import CentredDesign, RotatedRows, WhitenedDesign
+from dare_domainbed.heads.inputs import check_choice, check_number
+
+
+class DAREClassifier(LinearClassifier, DomainAdjusted):
+    """Domain-adjusted logistic regression: whiten each domain, then fit one shared head.
+
+    Parameters
+    ----------
+    shrinkage : from 0 to 1. How far each covariance is pulled to the target; 1 is no whitening.
+    penalty : weight of the pull to uniform predictions at each domain's mean. 0 turns it off,
+        and ``float("inf")`` makes it an exact constraint.
+    l2 : weight of ``|B|^2 / 2``.
+    shrinkage_target : "identity", or "mean_variance" for the identity times the mean variance.
+    test_whitener : for unseen domains, the "mean_whitener" or the root of the "mean_covariance".
+    whitening : "per_domain", or "pooled" for one whitener of all rows.
+    tol : how far the objective may lie above its minimum.
+    max_iter : the solver warns if it needs more iterations.
+    device : where to fit. By default, where `X` is.
+
+    Attributes
+    ----------
+    coef_, intercept_ : the layer that scores unseen domains. The intercept is zero.
+    whitened_coef_ : B', which applies to whitened features.
+    classes_, objective_, n_iter_, converged_
+    """
+
+    def __init__(
+        self,
+        shrinkage: float = 0.1,
+        penalty: float = 10.0,
+        l2: float = 1e-2,
+        *,
+        shrinkage_target: str = "identity",
+        test_whitener: str = "mean_whitener",
+        whitening: str = "per_domain",
+        tol: float = 1e-4,
+        max_iter: int = 2000,
+        device: Any = None,
+    ) -> None:
+        self.shrinkage = shrinkage
+        self.penalty = penalty
+        self.l2 = l2
+        self.shrinkage_target = shrinkage_target
+        self.test_whitener = test_whitener
+        self.whitening = whitening
+        self.tol = tol
+        self.max_iter = max_iter
+        self.device = device
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        self._check_adjustment()
+
+    def _batch_key(self) -> Hashable:
+        return self.whitening
+
+    @classmethod
+    def _fit_batch(cls, heads: Sequence["DAREClassifier"], data: TrainingSet) -> None:
+        spectra = heads[0]._training_spectra(data.spectra, [head._shrinkage() for head in heads])
+        rotated = RotatedRows(data.domains, spectra)
+        for block in data.in_blocks(heads):
+            shrinkages = [head._shrinkage() for head in block]
+            design = WhitenedDesign(rotated, shrinkages, data.setting(block, "penalty"))
+            solved = data.solve(block, design, losses.dare_loss(data.labels, design.penalties))
+            for head, weights in zip(block, solved, strict=True):
+                head._set_coef(weights, data.spectra)
+                head.intercept_ = np.zeros(len(weights), head.coef_.dtype)
+
+
+class _Probe(LinearClassifier):
+    """A head on the features as they are, with an unpenalised intercept."""
+
+    @classmethod
+    def _loss(cls, heads: Sequence[Any], data: TrainingSet) -> losses.Loss:
+        raise NotImplementedError
+
+    @classmethod
+    def _fit_batch(cls, heads: Sequence["_Probe"], data: TrainingSet) -> None:
+        design = CentredDesign(data.domains)
+        for block in data.in_blocks(heads):
+            solved = data.solve(block, design, cls._loss(block, data))
+            for head, weights in zip(block, solved, strict=True):
+                slopes = weights[:, :-1].contiguous()
+                head.coef_ = slopes.cpu().numpy()
+                head.intercept_ = (weights[:, -1] - slopes @ design.centre).cpu().numpy()
+
+
+class LinearProbe(_Probe):
+    """Multinomial logistic regression on frozen features: the head of ERM-probe.
+
+    Parameters
+    ----------
+    l2 : weight of ``|B|^2 / 2``. The intercept is not penalised.
+    domain_weighting : "equal" gives each domain the same weight, "pooled" each row.
+    tol, max_iter, device : as for `DAREClassifier`.
+
+    Attributes
+    ----------
+    coef_, intercept_, classes_, objective_, n_iter_, converged_
+    """
+
+    def __init__(
+        self,
+        l2: float = 1e-3,
+        *,
+        domain_weighting: str = "equal",
+        tol: float = 1e-4,
+        max_iter: int = 2000,
+        device: Any = None,
+    ) -> None:
+        self.l2 = l2
+        self.domain_weighting = domain_weighting
+        self.tol = tol
+        self.max_iter = max_iter
+        self.device = device
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_choice("domain_weighting", self.domain_weighting, ["equal", "pooled"])
+
+    def _batch_key(self) -> Hashable:
+        return self.domain_weighting
+
+    @classmethod
+    def _loss(cls, heads: Sequence["LinearProbe"], data: TrainingSet) -> losses.Loss:
+        pooled = heads[0].domain_weighting == "pooled"
+        shares = [size if pooled else 1 for size in data.domains.sizes]
+        return losses.weighted_cross_entropy(data.labels, [s / sum(shares) for s in shares])
+
+
+class _PenalisedProbe(_Probe):
+    """A probe whose loss has one `strength`; near zero it is the plain probe."""
+
+    def __init__(
+        self,
+        strength: float = 10.0,
+        l2: float = 1e-3,
+        *,
+        tol: float = 1e-4,
+        max_iter: int = 2000,
+        device: Any = None,
+    ) -> None:
+        self.strength = strength
+        self.l2 = l2
+        self.tol = tol
+        self.max_iter = max_iter
+        self.device = device
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_number("strength", self.strength, 1e-6, 1e6)
+
+
+class GroupDROProbe(_PenalisedProbe):
+    """Minimises a smooth maximum of the domains' losses, within log(E) / strength of the true."""
+
+    @classmethod
+    def _loss(cls, heads: Sequence[Any], data: TrainingSet) -> losses.Loss:
+        return losses.worst_domain_loss(data.labels, data.setting(heads, "strength"))
+
+
+class IRMProbe(_PenalisedProbe):
+    """Adds the IRMv1 penalty. That is not convex, so the result is a stationary point."""
+
+    @classmethod
+    def _loss(cls, heads: Sequence[Any], data: TrainingSet) -> losses.Loss:
+        return losses.irm_loss(data.labels, data.setting(heads, "strength"))

@@ -1,0 +1,1 @@
+"""The only code that touches DomainBed: finding it, registering in it, and calling it."""

@@ -1,0 +1,71 @@
+"""Finding the user's DomainBed checkout, and importing from it."""
+
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import _dare_domainbed_hook as hook
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.host.registration import extend, foreign_layout
+
+URL = "https://github.com/facebookresearch/DomainBed"
+
+
+def root() -> Path:
+    """Give the folder that holds the `domainbed` package."""
+    # Our own commands need the plugin, also where its automatic loading is turned off.
+    hook.install()
+    spec = importlib.util.find_spec("domainbed")
+    if spec is None or not spec.submodule_search_locations:
+        raise UserError(
+            f"DomainBed was not found: it is not importable, and not in "
+            f"{hook.configured_checkout()}. Clone {URL} there, or set DOMAINBED_DIR to the folder "
+            "that holds its `domainbed` package."
+        )
+    return Path(next(iter(spec.submodule_search_locations))).absolute().parent
+
+
+def require_upstream_layout() -> None:
+    if reason := foreign_layout(root() / "domainbed"):
+        raise UserError(reason)
+
+
+def load(name: str) -> Any:
+    """Import `domainbed.<name>`, with the plugin registered in it."""
+    require_upstream_layout()
+    try:
+        module = importlib.import_module(f"domainbed.{name}")
+    except ImportError as error:
+        raise UserError(f"The DomainBed in {root()} cannot be imported: {error}") from error
+    extend(module)
+    return module
+
+
+@cache
+def commit() -> str | None:
+    """Give the checkout's commit, with `+edits` if tracked files differ from it."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(root()), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        edited = git("status", "--porcelain", "--untracked-files=no")
+        return git("rev-parse", "HEAD")[:12] + ("+edits" if edited else "")
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def worker_environment() -> dict[str, str]:
+    """Give the variables that make a child process use this interpreter, checkout and plugin."""
+    return {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(root()), os.environ.get("PYTHONPATH")])),
+        "DARE_DOMAINBED_AUTOLOAD": "1",
+    }

@@ -1,0 +1,72 @@
+"""DebugDigits and users' own folders as DomainBed datasets, and the hparams that datasets obey."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import TensorDataset
+from torchvision import transforms
+
+from dare_domainbed import digits
+from dare_domainbed.host.hparams import check_hparams
+
+
+def add_dataset(datasets: Any, dataset: type) -> None:
+    if not hasattr(datasets, dataset.__name__):
+        dataset.__module__, dataset.__qualname__ = datasets.__name__, dataset.__name__
+        setattr(datasets, dataset.__name__, dataset)
+        datasets.DATASETS.append(dataset.__name__)
+
+
+def _debug_digits(base: Any) -> type:
+    class DebugDigits(base):
+        N_STEPS = 301
+        CHECKPOINT_FREQ = 100
+        N_WORKERS = 0
+        INPUT_SHAPE = digits.INPUT_SHAPE
+        ENVIRONMENTS = [str(angle) for angle in digits.ANGLES]  # noqa: RUF012
+
+        def __init__(self, root: str, test_envs: list[int], hparams: Mapping[str, Any]) -> None:
+            super().__init__()
+            self.input_shape, self.num_classes = digits.INPUT_SHAPE, digits.N_CLASSES
+            self.datasets = [TensorDataset(*domain) for domain in digits.rotated_digits()]
+
+    return DebugDigits
+
+
+def _obey_hparams(base: Any) -> None:
+    """Subclasses keep hparams from the base's `__init__`, but `__new__` sees every argument."""
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        dataset: Any = object.__new__(cls)
+        hparams = kwargs.get("hparams", args[2] if len(args) > 2 else None)
+        if isinstance(hparams, Mapping):
+            check_hparams(hparams)
+            if hparams.get("loader_workers") is not None:
+                dataset.N_WORKERS = hparams["loader_workers"]
+        return dataset
+
+    base.__new__ = staticmethod(new)
+
+
+def _load_at_input_size(image_folder: Any) -> None:
+    """Augmenting at 224 pixels, only to shrink the result, would take most of a small job."""
+    original = image_folder.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        hparams = kwargs.get("hparams", args[-1] if args else None)
+        if isinstance(hparams, Mapping) and (size := hparams.get("timm_input_size")):
+            for environment in self.datasets:
+                for step in getattr(environment.transform, "transforms", []):
+                    if isinstance(step, transforms.Resize | transforms.RandomResizedCrop):
+                        step.size = (size, size)
+
+    image_folder.__init__ = init
+
+
+def extend(datasets: Any) -> None:
+    _obey_hparams(datasets.MultipleDomainDataset)
+    _load_at_input_size(datasets.MultipleEnvironmentImageFolder)
+    add_dataset(datasets, _debug_digits(datasets.MultipleDomainDataset))

@@ -1,0 +1,97 @@
+"""The checkout's datasets and algorithms, read from its source.
+
+Importing them would load torch: seconds and most of a gigabyte, on a login node, for a few names.
+"""
+
+import ast
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from dare_domainbed import digits, image_folders
+from dare_domainbed.errors import UserError
+from dare_domainbed.host import checkout
+
+
+@dataclass(frozen=True)
+class Declared:
+    environments: tuple[str, ...] | None = None
+    folder: str | None = None
+    """For a folder of images, its name inside the data_dir."""
+    needs_data: bool = True
+
+
+def _parse(name: str) -> list[ast.stmt]:
+    checkout.require_upstream_layout()
+    return ast.parse((checkout.root() / "domainbed" / name).read_bytes()).body
+
+
+def _constants(body: list[ast.stmt]) -> dict[str, Any]:
+    values = {}
+    for node in body:
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            with suppress(ValueError, TypeError):
+                values[node.targets[0].id] = ast.literal_eval(node.value)
+    return values
+
+
+def _image_folder(node: ast.ClassDef) -> str | None:
+    """Find X in `self.dir = os.path.join(root, X)`."""
+    for step in ast.walk(node):
+        match step:
+            case ast.Assign(
+                targets=[ast.Attribute(attr="dir")],
+                value=ast.Call(args=[ast.Name(), ast.Constant(value=str(folder))]),
+            ):
+                return folder.rstrip("/")
+    return None
+
+
+@cache
+def builtin_datasets() -> dict[str, Declared]:
+    body = _parse("datasets.py")
+    classes: dict[str, Declared] = {}
+    for node in body:
+        if isinstance(node, ast.ClassDef):
+            bases = [base.id for base in node.bases if isinstance(base, ast.Name)]
+            inherited = next((classes[base] for base in bases if base in classes), Declared())
+            names = _constants(node.body).get("ENVIRONMENTS") or inherited.environments
+            is_folder = "MultipleEnvironmentImageFolder" in bases
+            classes[node.name] = Declared(
+                tuple(map(str, names)) if names else None,
+                _image_folder(node) if is_folder else inherited.folder,
+                "Debug" not in node.name,
+            )
+    listed = _constants(body).get("DATASETS", classes)
+    found = {name: classes.get(name, Declared()) for name in listed}
+    return {"DebugDigits": Declared(digits.DOMAIN_NAMES, needs_data=False), **found}
+
+
+@cache
+def builtin_algorithms() -> list[str]:
+    body = _parse("algorithms.py")
+    classes = [node.name for node in body if isinstance(node, ast.ClassDef)]
+    return list(_constants(body).get("ALGORITHMS", classes))
+
+
+def own_datasets() -> dict[str, Path]:
+    own = image_folders.declared()
+    for name in own.keys() & builtin_datasets().keys():
+        raise UserError(f"DomainBed already has a dataset named {name}. Give yours another name.")
+    return own
+
+
+def image_folder(dataset: str, data_dir: Path | None) -> Path | None:
+    """Give the dataset's domain/class/image folder, if it is of that kind."""
+    if dataset in own_datasets():
+        return own_datasets()[dataset]
+    folder = builtin_datasets().get(dataset, Declared()).folder
+    return data_dir / folder if folder and data_dir else None
+
+
+def environments(dataset: str) -> tuple[str, ...] | None:
+    if (folder := own_datasets().get(dataset)) and folder.is_dir():
+        return tuple(image_folders.subfolders(folder))
+    return builtin_datasets().get(dataset, Declared()).environments

@@ -1,0 +1,93 @@
+"""Our search spaces in DomainBed's registry, and the check of the hparams that we own."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.heads import catalog
+
+STORE_SIZE = "head_store_size"
+# 2.5 GB of 224 x 224 colour images in float16, the largest that DomainBed has.
+DEFAULT_STORE_SIZE = 8192
+DIGITS_NETWORK = "digits_network"
+
+_WHOLE_NUMBERS = {
+    "timm_input_size": (8, 4096),
+    "loader_workers": (0, 1024),
+    STORE_SIZE: (2, 100_000_000),
+}
+_OUR_PREFIXES = (*catalog.PREFIXES, "timm_", "loader_")
+_host_keys: set[str] = set()
+
+
+def _is_someone_elses(algorithm: str) -> bool:
+    registered = getattr(sys.modules.get("domainbed.algorithms"), algorithm, None)
+    return registered is not None and not hasattr(registered, "head_name")
+
+
+def is_our_head(algorithm: str) -> bool:
+    return catalog.is_head(algorithm) and not _is_someone_elses(algorithm)
+
+
+def our_keys() -> set[str]:
+    of_heads = {name for recipe in catalog.recipes().values() for name in recipe.space}
+    return {"timm_backbone", *_WHOLE_NUMBERS, *of_heads}
+
+
+def check_hparams(hparams: Mapping[str, Any]) -> None:
+    """Refuse a mistyped or impossible hparam of ours, which DomainBed would silently accept."""
+    valid = our_keys()
+    for key in hparams.keys() - valid - _host_keys:
+        theirs = key.startswith("dare_") and _is_someone_elses("DARE")
+        if key.lower().replace("-", "_").startswith(_OUR_PREFIXES) and not theirs:
+            raise unknown_name("hparam", key, valid)
+    for key, (low, high) in _WHOLE_NUMBERS.items():
+        value = hparams.get(key)
+        whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if value is not None and not (whole and low <= value <= high):
+            raise UserError(f"{key} must be a whole number from {low} to {high:,}, not {value!r}.")
+    backbone = hparams.get("timm_backbone")
+    if backbone is not None and not (isinstance(backbone, str) and backbone):
+        raise UserError(f"timm_backbone must be a timm model's name or a path, not {backbone!r}.")
+
+
+def check_linear_head(algorithm: str, hparams: Mapping[str, Any]) -> None:
+    if hparams.get("nonlinear_classifier"):
+        raise UserError(f"{algorithm} fits a linear head, so nonlinear_classifier must be false.")
+
+
+def head_hparams(algorithm: str, seed: int | None) -> dict[str, Any]:
+    """Give a head's default hparams, or those that the registry's `seed` draws."""
+    recipe = catalog.recipe(algorithm)
+    if seed is None:
+        return recipe.defaults()
+    seed_hash = importlib.import_module("domainbed.lib.misc").seed_hash
+    return recipe.draw(lambda name: seed_hash(seed, name))
+
+
+def _extended(original: Callable[..., dict[str, Any]], drawn: bool) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def hparams_for(algorithm: str, dataset: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        ours, digits = is_our_head(algorithm), dataset == "DebugDigits"
+        # The registry's list of small-image datasets is fixed, so borrow a name from it.
+        hparams = original(
+            "ERM" if ours else algorithm, "RotatedMNIST" if digits else dataset, *args, **kwargs
+        )
+        _host_keys.update(hparams)
+        if digits:
+            hparams[DIGITS_NETWORK] = True
+        if ours:
+            seed = (args[0] if args else kwargs["seed"]) if drawn else None
+            hparams.update(head_hparams(algorithm, seed), **{STORE_SIZE: DEFAULT_STORE_SIZE})
+        return hparams
+
+    return hparams_for
+
+
+def extend(registry: Any) -> None:
+    registry.default_hparams = _extended(registry.default_hparams, drawn=False)
+    registry.random_hparams = _extended(registry.random_hparams, drawn=True)

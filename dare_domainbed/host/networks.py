@@ -1,0 +1,76 @@
+"""The opt-in backbones behind DomainBed's `Featurizer`."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+from unittest import mock
+
+import timm
+import torch
+import torchvision
+
+from dare_domainbed.backbone.small import DigitsNetwork
+from dare_domainbed.backbone.timm_network import TimmFeaturizer, resize
+from dare_domainbed.backbone.weights import timm_source
+from dare_domainbed.errors import UserError
+from dare_domainbed.host.hparams import DIGITS_NETWORK, check_hparams
+
+_pretrained = ContextVar("pretrained", default=True)
+
+
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    """Build featurizers with random weights, for a checkpoint that is about to replace them."""
+
+    def untrained(build: Any) -> Any:
+        def build_untrained(*args: Any, **kwargs: Any) -> Any:
+            off = {"pretrained": False, "weights": None}
+            return build(*args, **{key: off.get(key, value) for key, value in kwargs.items()})
+
+        return build_untrained
+
+    with ExitStack() as stack:
+        stack.callback(_pretrained.reset, _pretrained.set(False))
+        builders = (torchvision.models, "resnet18"), (torchvision.models, "resnet50")
+        for owner, name in (*builders, (timm, "create_model")):
+            stack.enter_context(mock.patch.object(owner, name, untrained(getattr(owner, name))))
+        from_hub = functools.partial(torch.hub.load, pretrained=False)
+        stack.enter_context(mock.patch.object(torch.hub, "load", from_hub))
+        yield
+
+
+def _resize_input(size: int, module: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return resize(inputs[0], size)
+
+
+def extend(networks: Any) -> None:
+    original = networks.Featurizer
+
+    @functools.wraps(original)
+    def featurizer(
+        input_shape: Sequence[int], hparams: Mapping[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        check_hparams(hparams)
+        size = hparams.get("timm_input_size")
+        if hparams.get("timm_backbone"):
+            return TimmFeaturizer(
+                timm_source(hparams["timm_backbone"]),
+                input_shape,
+                input_size=size,
+                # Checkouts from before this hparam existed always froze batch norm.
+                freeze_bn=hparams.get("freeze_bn", True),
+                dropout=float(hparams.get("resnet_dropout", 0)),
+                pretrained=_pretrained.get(),
+            )
+        if size and tuple(input_shape[1:]) != (224, 224):
+            raise UserError("On small inputs, timm_input_size needs timm_backbone too.")
+        if hparams.get(DIGITS_NETWORK):
+            return DigitsNetwork(input_shape[0])
+        network = original(input_shape, hparams, *args, **kwargs)
+        if size:
+            network.register_forward_pre_hook(functools.partial(_resize_input, size))
+        return network
+
+    networks.Featurizer = featurizer

@@ -1,0 +1,70 @@
+"""Registers the plugin whenever DomainBed is imported. dare_domainbed.pth loads this file.
+
+It runs at the start of every Python process, so it imports nothing that is not loaded already.
+Annotations are strings, since even `__future__` and `typing` cost time.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+EXTENDED = ("algorithms", "command_launchers", "datasets", "hparams_registry", "networks")
+
+
+def configured_checkout() -> str:
+    return os.path.abspath(os.path.expanduser(os.environ.get("DOMAINBED_DIR") or "~/DomainBed"))
+
+
+class _ExtendingLoader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self.__dict__["_loader"], name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        self._loader.exec_module(module)
+        try:
+            from dare_domainbed.host.registration import extend
+
+            extend(module)
+        except Exception as error:  # Whatever is wrong with us, DomainBed must still import.
+            print(f"dare-domainbed could not extend {module.__name__}: {error}", file=sys.stderr)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        package, _, child = name.partition(".")
+        if package != "domainbed" or (child and child not in EXTENDED):
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if not child and (spec is None or not _has_code(spec)):
+            from importlib.machinery import PathFinder
+
+            return PathFinder.find_spec(name, [configured_checkout()]) or spec
+        if child and spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _ExtendingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+def _has_code(spec: "ModuleSpec") -> bool:
+    """Tell a package from a mere folder that is named domainbed, such as one of results."""
+    folders = spec.submodule_search_locations or []
+    return spec.origin is not None or any(os.path.isdir(os.path.join(f, "lib")) for f in folders)
+
+
+def install() -> None:
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+
+
+def start() -> None:
+    if os.environ.get("DARE_DOMAINBED_AUTOLOAD", "").lower() not in ("0", "false", "no", "off"):
+        install()

@@ -1,0 +1,1 @@
+"""From job folders to leaderboards. The selection rules are handed in, never restated."""

@@ -1,0 +1,35 @@
+"""What a report says, apart from the format that it is written in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dare_domainbed.report.plot import Panel
+
+
+class Best(str):
+    """A cell that each format marks in its own way."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+    breaks: Sequence[int] = ()
+    """The rows that start a group set apart from those above."""
+    listing: bool = False
+    """Whether cells are long text that must wrap, rather than numbers."""
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    tables: Sequence[Table]
+    rows: Sequence[dict[str, Any]]
+    """The same numbers in long form, for CSV and JSON."""
+    panels: Sequence[Panel]
+    warnings: Sequence[str] = ()
+    extras: dict[str, Any] = field(default_factory=dict)
+    """Further keys for JSON."""

@@ -1,0 +1,196 @@
+"""A document as text, Markdown, LaTeX, CSV, JSON or HTML. Names stay text in each."""
+
+import base64
+import csv
+import html
+import io
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from dare_domainbed.report.document import Best, Document, Table
+from dare_domainbed.report.plot import figure_bytes
+
+JSON_FORMAT = 1
+Escape = Callable[[str], str]
+
+
+def _one_line(text: str) -> str:
+    return "".join(" " if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
+
+
+def _cells(row: Sequence[str], escape: Escape, best: str) -> list[str]:
+    return [best % escape(cell) if isinstance(cell, Best) else escape(cell) for cell in row]
+
+
+def _grid(table: Table, escape: Escape, best: str, style: str) -> str:
+    rows = [_cells(row, escape, best) for row in table.rows]
+    for index in reversed(table.breaks):
+        rows.insert(index, [""] * len(table.headers))
+    return tabulate(rows, list(map(escape, table.headers)), style, disable_numparse=True)
+
+
+def _plain(text: str) -> str:
+    return _one_line(text).replace("±", "+/-")
+
+
+def as_text(document: Document) -> str:
+    blocks = []
+    for table in document.tables:
+        marked = any(isinstance(cell, Best) for row in table.rows for cell in row)
+        notes = [*(["* best in its column"] if marked else []), *map(_plain, table.notes)]
+        blocks.append("\n".join([_plain(table.title), _grid(table, _plain, "%s *", "simple"), *notes]))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _markdown(text: str) -> str:
+    # An underscore inside a word starts no emphasis.
+    return re.sub(r"([\\`*|<>\[\]&~$#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", _one_line(text))
+
+
+def as_markdown(document: Document) -> str:
+    blocks = []
+    for table in document.tables:
+        blocks += [f"### {_markdown(table.title)}", _grid(table, _markdown, "**%s**", "github")]
+        blocks += map(_markdown, table.notes)
+    blocks += [f"Warning: {_markdown(warning)}" for warning in document.warnings]
+    return "\n\n".join(blocks) + "\n"
+
+
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*`"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\textquotedbl{}",
+    "±": r"$\pm$",
+}
+
+
+def _latex(text: str) -> str:
+    def spelled(character: str) -> str:
+        # pdfLaTeX stops at letters outside its fonts.
+        known = ord(character) < 0x100 or character in "ĂăĄąĆćČčĎďĘęĚěĞğŁłŃńŇňŐőŒœŘřŚśŞşŠšŤťŮůŰűŹźŻżŽž"
+        return _LATEX.get(character, character) if known else f"{{[}}U+{ord(character):04X}{{]}}"
+
+    escaped = "".join(map(spelled, unicodedata.normalize("NFC", _one_line(text))))
+    return re.sub("-(?=-)", "-{}", escaped)
+
+
+def _latex_table(table: Table) -> list[str]:
+    if table.listing:
+        items = (zip(table.headers, row, strict=True) for row in table.rows)
+        entries = ["; ".join(_latex(f"{name}: {cell}") for name, cell in item) for item in items]
+        return [rf"{{\footnotesize\raggedright {entry}\par\smallskip}}" for entry in entries]
+    body = []
+    for index, row in enumerate(table.rows):
+        body += [r"\midrule"] if index in (0, *table.breaks) else []
+        body.append(" & ".join(_cells(row, _latex, r"\textbf{%s}")) + r" \\")
+    return [
+        r"\begin{center}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{l{'c' * (len(table.headers) - 1)}}}",
+        r"\toprule",
+        " & ".join(map(_latex, table.headers)) + r" \\",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}}",
+        r"\end{center}",
+    ]
+
+
+def as_latex(document: Document) -> str:
+    lines = [r"\documentclass{article}", r"\usepackage[T1]{fontenc}"]
+    lines += [r"\usepackage{booktabs}", r"\usepackage{graphicx}", r"\begin{document}"]
+
+    def small(notes: Sequence[str]) -> list[str]:
+        return [rf"{{\footnotesize\raggedright\noindent {_latex(note)}\par}}" for note in notes]
+
+    for table in document.tables:
+        lines += ["", rf"\subsection*{{{_latex(table.title)}}}", *_latex_table(table)]
+        lines += small(table.notes)
+    lines += ["", *small([f"Warning: {warning}" for warning in document.warnings])]
+    return "\n".join([*lines, r"\end{document}", ""])
+
+
+def _csv_field(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, sort_keys=True)
+    # A spreadsheet would run these as formulas. A name such as +90% cannot be one.
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+    return f"'{value}" if is_formula and not re.fullmatch(r"[+-][\d.]+%?", value) else value
+
+
+def as_csv(document: Document) -> str:
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(document.rows[0])
+    writer.writerows(map(_csv_field, row.values()) for row in document.rows)
+    return output.getvalue()
+
+
+def as_json(document: Document) -> str:
+    notes = {table.title: table.notes for table in document.tables if table.notes}
+    content = {"format": JSON_FORMAT, "rows": document.rows, **document.extras, "notes": notes}
+    # Users' hparams may hold NaN or Infinity, which strict JSON spells only as text.
+    strict = json.loads(json.dumps({**content, "warnings": document.warnings}), parse_constant=str)
+    return json.dumps(strict, indent=1) + "\n"
+
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em;
+  color: #1c1c1c; background: #fff }
+h2 { font-size: 1.1em; margin-top: 2em }
+div { overflow-x: auto }
+table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
+th, td { padding: .3em .7em; text-align: left; white-space: nowrap; vertical-align: top }
+thead tr { border-bottom: 1px solid }
+tr.apart { border-top: 1px dashed }
+.listing td { white-space: normal; overflow-wrap: anywhere; font-size: .85em; min-width: 3em }
+p { font-size: .9em; margin: .4em 0; overflow-wrap: anywhere }
+.warning { background: #fff4d6; padding: .4em .8em }
+img { max-width: 100%; margin-top: 2em }
+"""
+
+
+def _html(text: str) -> str:
+    return html.escape(_one_line(text))
+
+
+def as_html(document: Document) -> str:
+    parts = ['<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">']
+    parts.append(f"<title>{_html(document.title)}</title><style>{_STYLE}</style></head><body>")
+    parts.append(f"<h1>{_html(document.title)}</h1>")
+    parts += [f'<p class="warning">{_html(warning)}</p>' for warning in document.warnings]
+    for table in document.tables:
+        kind = ' class="listing"' if table.listing else ""
+        headers = "".join(f"<th>{_html(header)}</th>" for header in table.headers)
+        parts.append(f"<h2>{_html(table.title)}</h2><div><table{kind}>")
+        parts.append(f"<thead><tr>{headers}</tr></thead><tbody>")
+        for index, row in enumerate(table.rows):
+            cells = "".join(f"<td>{cell}</td>" for cell in _cells(row, _html, "<b>%s</b>"))
+            parts.append(('<tr class="apart">' if index in table.breaks else "<tr>") + cells + "</tr>")
+        parts += ["</tbody></table></div>", *(f"<p>{_html(note)}</p>" for note in table.notes)]
+    if document.panels:
+        image = base64.b64encode(figure_bytes(document.panels, "svg")).decode()
+        parts.append(f'<img alt="The tables, plotted" src="data:image/svg+xml;base64,{image}">')
+    return "\n".join([*parts, "</body></html>", ""])
+
+
+FORMATS = {
+    "text": as_text,
+    "markdown": as_markdown,
+    "latex": as_latex,
+    "csv": as_csv,
+    "json": as_json,
+    "html": as_html,
+}
+SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json", ".html": "html"}

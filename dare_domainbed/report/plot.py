@@ -1,0 +1,82 @@
+"""Accuracies with error bars, one panel for each comparison."""
+
+import io
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dare_domainbed.report.statistics import Estimate
+
+PLOT_FORMATS = ("pdf", "png", "svg")
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Markers serve in grey.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "osD^vPX<>*h"
+_STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, "svg.hashsalt": "dare", "text.parse_math": False}
+_MAX_PIXELS = 30_000
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    axis: str
+    ticks: Sequence[str]
+    series: Mapping[str, Sequence[Estimate]]
+    positions: Sequence[float] | None = None
+    """Where the ticks lie on a logarithmic axis. With these, each series is a curve."""
+
+
+def _draw(axes: Any, panel: Panel, style_of: Mapping[str, int]) -> None:
+    handles = []
+    for place, (label, estimates) in enumerate(panel.series.items()):
+        shift = 0.7 * ((place + 0.5) / len(panel.series) - 0.5)
+        handles.append(
+            axes.errorbar(
+                panel.positions or [tick + shift for tick in range(len(panel.ticks))],
+                [math.nan if e.mean is None else e.mean for e in estimates],
+                [math.nan if e.stderr is None else e.stderr for e in estimates],
+                color=_COLOURS[style_of[label] % len(_COLOURS)],
+                marker=_MARKERS[style_of[label] % len(_MARKERS)],
+                linestyle="-" if panel.positions else "",
+                markersize=4.5,
+                linewidth=1.1,
+                capsize=2,
+            )
+        )
+    if panel.positions:
+        axes.set_xscale("symlog", linthresh=min(filter(None, panel.positions), default=1))
+        axes.minorticks_off()
+    else:
+        for tick in range(0, len(panel.ticks), 2):
+            axes.axvspan(tick - 0.5, tick + 0.5, color="0.95", linewidth=0, zorder=0)
+        axes.set_xlim(-0.5, len(panel.ticks) - 0.5)
+    slant = {"rotation": 25, "ha": "right"} if sum(map(len, panel.ticks)) > 60 else {}
+    axes.set_xticks(panel.positions or range(len(panel.ticks)), panel.ticks, **slant)
+    axes.set(xlabel=panel.axis, ylabel="Accuracy (%)")
+    axes.set_title(panel.title, loc="left", fontsize=10)
+    axes.grid(axis="y", color="0.85", linewidth=0.5)
+    axes.spines[["top", "right"]].set_visible(False)
+    labels = [textwrap.fill(label, 32) for label in panel.series]
+    axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def figure_bytes(panels: Sequence[Panel], kind: str) -> bytes:
+    import matplotlib  # Slow to import, and most reports have no plot.
+    from matplotlib.figure import Figure
+
+    labels = dict.fromkeys(label for panel in panels for label in panel.series)
+    style_of = {label: index for index, label in enumerate(labels)}
+    lines = [sum(len(textwrap.wrap(label, 32)) for label in panel.series) for panel in panels]
+    heights = [max(2.8, 0.9 + 0.2 * count) for count in lines]
+    points = max(len(p.series) * len(p.ticks) for p in panels if not p.positions)
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((min(max(7.5, 2.5 + points / 12), 24), sum(heights)), layout="constrained")
+        grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+        for axes, panel in zip(grid[:, 0], panels, strict=True):
+            _draw(axes, panel, style_of)
+        output = io.BytesIO()
+        undated: Any = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
+        dpi = min(200, _MAX_PIXELS / sum(heights))
+        figure.savefig(output, format=kind, dpi=dpi, metadata={**undated[kind]})
+    return output.getvalue()

@@ -1,0 +1,73 @@
+"""Means with DomainBed's error bar, and differences paired by trial. All are in percent."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float | None = None
+    stderr: float | None = None
+    n_trials: int = 0
+    by_trial: Mapping[int, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, by_trial: Mapping[int, float]) -> "Estimate":
+        values = [by_trial[trial] for trial in sorted(by_trial)]
+        if not values:
+            return cls()
+        # DomainBed's error bar divides the population deviation, not the sample's, by root n.
+        stderr = float(np.std(values) / np.sqrt(len(values))) if len(values) > 1 else None
+        return cls(float(np.mean(values)), stderr, len(values), by_trial)
+
+    @classmethod
+    def average(cls, parts: Sequence["Estimate"]) -> "Estimate":
+        """Average over domains or datasets. There is no average if one is missing."""
+        means = [part.mean for part in parts if part.mean is not None]
+        if not parts or len(means) < len(parts):
+            return cls()
+        shared = set.intersection(*(set(part.by_trial) for part in parts))
+        by_trial = {t: float(np.mean([part.by_trial[t] for part in parts])) for t in shared}
+        if all(part.n_trials == len(shared) for part in parts) and shared:
+            return cls.of(by_trial)
+        return cls(float(np.mean(means)), None, min(part.n_trials for part in parts), by_trial)
+
+    def text(self) -> str:
+        if self.mean is None:
+            return "X"
+        return f"{self.mean:.1f}" + ("" if self.stderr is None else f" ± {self.stderr:.1f}")
+
+
+@dataclass(frozen=True)
+class Difference:
+    mean: float | None
+    n_pairs: int
+    low: float | None = None
+    high: float | None = None
+    p_value: float | None = None
+
+    @classmethod
+    def paired(cls, ours: Estimate, baseline: Estimate) -> "Difference":
+        trials = sorted(ours.by_trial.keys() & baseline.by_trial.keys())
+        a, b = (np.array([side.by_trial[t] for t in trials]) for side in (ours, baseline))
+        if not trials:
+            return cls(None, 0)
+        if len(trials) < 2 or np.ptp(a - b) < 1e-9:
+            return cls(float(np.mean(a - b)), len(trials))
+        from scipy import stats  # It takes most of a second to import.
+
+        test = stats.ttest_rel(a, b)
+        low, high = map(float, test.confidence_interval(CONFIDENCE))
+        return cls(float(np.mean(a - b)), len(trials), low, high, float(test.pvalue))
+
+    def text(self) -> str:
+        if self.mean is None:
+            return "no shared trial"
+        if self.p_value is None:
+            reason = "too few trials to test" if self.n_pairs < 2 else "the same in every trial"
+            return f"{self.mean:+.1f} ({reason})"
+        return f"{self.mean:+.1f} [{self.low:+.1f}, {self.high:+.1f}] p={self.p_value:.2g}"
