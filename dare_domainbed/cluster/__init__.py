@@ -1,0 +1,1 @@
+"""Running commands on Slurm or in a local pool, until their marker files exist."""

@@ -54,11 +54,17 @@ class DomainAdjusted(BaseEstimator):
 
         This uses inputs from the target domain, so it is not domain generalization.
         """
-        check_is_fitted(self)
-        X = check_features(self, X, min_rows=2)
-        target = Spectra(Domains(X, {"X": np.arange(len(X))}, torch.device("cpu")))
-        whitener = target.of_domain(0, [self._shrinkage()])
-        adapted = copy.deepcopy(self)
-        whitened = torch.tensor(self.whitened_coef_)
-        adapted.coef_ = whitener.whiten(whitened, self._shrinkage()).numpy()
-        return adapted
+        return adapt_many([self], X)[0]
+
+
+def adapt_many(heads: Sequence[Head], X: Any) -> list[Head]:
+    """Adapt every head, with one decomposition."""
+    for head in heads:
+        check_is_fitted(head)
+    X = check_features(heads[0], X, min_rows=2)
+    target = Spectra(Domains(X, {"X": np.arange(len(X))}, torch.device("cpu")))
+    whitener = target.of_domain(0, [head._shrinkage() for head in heads])
+    adapted = copy.deepcopy(list(heads))
+    for head in adapted:
+        head.coef_ = whitener.whiten(torch.tensor(head.whitened_coef_), head._shrinkage()).numpy()
+    return adapted

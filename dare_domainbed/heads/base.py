@@ -13,7 +13,7 @@ from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from dare_domainbed.heads.designs import Design
 from dare_domainbed.heads.inputs import (
@@ -93,7 +93,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self: Head, X: Any, y: Any, sample_domain: Any = None) -> Head:
         """Fit on features `X`, labels `y` and each row's domain (one domain if None)."""
-        _fit_together([self], X, y, sample_domain)
+        Fitter(X, y, sample_domain).fit([self])
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -130,21 +130,49 @@ def _training_set(head: LinearClassifier, X: Any, y: Any, sample_domain: Any) ->
     return TrainingSet(domains, Spectra(domains), classes, labels)
 
 
-def _fit_together(heads: Sequence[LinearClassifier], X: Any, y: Any, sample_domain: Any) -> None:
-    # Work on copies, so that a refused or interrupted fit leaves every head as it was.
-    drafts = [copy.copy(head) for head in heads]
-    batches: dict[tuple[type[LinearClassifier], Hashable], list[LinearClassifier]] = {}
-    for draft in drafts:
-        draft._check_settings()
-        batches.setdefault((type(draft), draft._batch_key()), []).append(draft)
-    data = _training_set(drafts[0], X, y, sample_domain)
-    for (kind, _), batch in batches.items():
-        kind._fit_batch(batch, data)
-    seen = {k: v for k, v in vars(drafts[0]).items() if k in ("n_features_in_", "feature_names_in_")}
-    for head, draft in zip(heads, drafts, strict=True):
-        vars(draft).pop("feature_names_in_", None)
-        vars(head).pop("feature_names_in_", None)
-        vars(head).update(vars(draft), **seen)
+class Fitter:
+    """Fits groups of heads on one training set, which is checked and decomposed only once.
+
+    A group's result does not depend on which groups came before it.
+    """
+
+    def __init__(self, X: Any, y: Any, sample_domain: Any) -> None:
+        self._inputs = X, y, sample_domain
+        self._by_device: dict[str, tuple[TrainingSet, dict[str, Any]]] = {}
+
+    def fit(self, heads: Iterable[Any]) -> list[Any]:
+        heads = list(heads)
+        X, y, sample_domain = self._inputs
+        by_device: dict[str, list[LinearClassifier]] = {}
+        for head in heads:
+            if isinstance(head, LinearClassifier):
+                by_device.setdefault(str(head.device), []).append(head)
+            elif has_fit_parameter(head, "sample_domain"):
+                head.fit(X, y, sample_domain=sample_domain)
+            else:
+                head.fit(X, y)
+        for device, together in by_device.items():
+            self._fit_together(together, device)
+        return heads
+
+    def _fit_together(self, heads: Sequence[LinearClassifier], device: str) -> None:
+        # Work on copies, so that a refused or interrupted fit leaves every head as it was.
+        drafts = [copy.copy(head) for head in heads]
+        batches: dict[tuple[type[LinearClassifier], Hashable], list[LinearClassifier]] = {}
+        for draft in drafts:
+            draft._check_settings()
+            batches.setdefault((type(draft), draft._batch_key()), []).append(draft)
+        if device not in self._by_device:
+            data = _training_set(drafts[0], *self._inputs)
+            names = ("n_features_in_", "feature_names_in_")
+            self._by_device[device] = data, {k: v for k, v in vars(drafts[0]).items() if k in names}
+        data, seen = self._by_device[device]
+        for (kind, _), batch in batches.items():
+            kind._fit_batch(batch, data)
+        for head, draft in zip(heads, drafts, strict=True):
+            vars(draft).pop("feature_names_in_", None)
+            vars(head).pop("feature_names_in_", None)
+            vars(head).update(vars(draft), **seen)
 
 
 def fit_many(heads: Iterable[Any], X: Any, y: Any, sample_domain: Any = None) -> list[Any]:
@@ -153,13 +181,4 @@ def fit_many(heads: Iterable[Any], X: Any, y: Any, sample_domain: Any = None) ->
     The result is that of calling `fit` on each, within `tol`, but the classifiers of this package
     share their decompositions and matrix products. Other estimators are fitted one by one.
     """
-    heads = list(heads)
-    by_device: dict[str, list[LinearClassifier]] = {}
-    for head in heads:
-        if isinstance(head, LinearClassifier):
-            by_device.setdefault(str(head.device), []).append(head)
-        else:
-            head.fit(X, y, sample_domain=sample_domain)
-    for together in by_device.values():
-        _fit_together(together, X, y, sample_domain)
-    return heads
+    return Fitter(X, y, sample_domain).fit(heads)

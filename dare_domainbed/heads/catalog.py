@@ -17,6 +17,7 @@ import numpy as np
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.heads.base import LinearClassifier
 from dare_domainbed.heads.classifiers import DAREClassifier, GroupDROProbe, IRMProbe, LinearProbe
+from dare_domainbed.splits import seed_hash
 
 Draw = Callable[[np.random.RandomState], Any]
 ALIASES = {"ERMProbe": "ERM-probe"}
@@ -34,10 +35,14 @@ class Recipe:
     def defaults(self) -> dict[str, Any]:
         return {name: default for name, (default, _) in self.space.items()}
 
-    def draw(self, seed_for: Callable[[str], int]) -> dict[str, Any]:
+    def of_draw(self, hparams_seed: int, trial: int) -> dict[str, Any]:
+        """Give the hparams that DomainBed's training script gets for these two seeds."""
+        return self.random(seed_hash(hparams_seed, trial)) if hparams_seed else self.defaults()
+
+    def random(self, seed: int) -> dict[str, Any]:
         """Draw each hparam from its own stream, as DomainBed does."""
         drawn = {
-            name: draw(np.random.RandomState(seed_for(name))) if draw else default
+            name: draw(np.random.RandomState(seed_hash(seed, name))) if draw else default
             for name, (default, draw) in self.space.items()
         }
         # NumPy's scalars would break DomainBed's JSON dump.
@@ -86,6 +91,11 @@ _RECIPES = {
 }
 
 
+def check_row_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][\w.+-]*", name):
+        raise UserError(f"The head name {name!r} must be a letter, then letters, digits or _.+-")
+
+
 def register_head(
     name: str, estimator: Callable[..., Any], search_space: Mapping[str, tuple[Any, Draw | None]]
 ) -> None:
@@ -94,8 +104,7 @@ def register_head(
     `search_space` maps each hparam, named `head_` plus an argument of `estimator`, to its default
     and a function that draws it from a `numpy.random.RandomState` (None keeps the default).
     """
-    if not re.fullmatch(r"[A-Za-z][\w.+-]*", name):
-        raise UserError(f"The head name {name!r} must be a letter, then letters, digits or _.+-")
+    check_row_name(name)
     if name in _RECIPES or name in ALIASES:
         raise UserError(f"A head named {name!r} is already registered.")
     for hparam in search_space:

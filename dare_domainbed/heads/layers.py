@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
-from dare_domainbed.heads.base import fit_many
+from dare_domainbed.heads.adjustment import adapt_many
+from dare_domainbed.heads.base import Fitter
 
 # Finite, so that a softmax over the logits stays free of NaN.
 _NEVER = -1e30
@@ -30,27 +32,46 @@ class Layer:
         weight[rows], bias[rows] = coef, head.intercept_
         return cls(weight, bias, head)
 
-    def adapt(self, X: np.ndarray) -> "Layer":
-        usable = self.head is not None and np.isfinite(X).all()
-        return Layer.of(self.head.adapt(X), len(self.bias)) if usable else self
-
     def accuracy(self, X: np.ndarray, y: np.ndarray) -> float:
-        with np.errstate(invalid="ignore", over="ignore"):
-            return float(np.mean((X @ self.weight.T + self.bias).argmax(1) == y))
+        return accuracies([self], X, y)[0]
 
 
-def fit_layers(
-    heads: Sequence[Any], X: np.ndarray, y: np.ndarray, domain: np.ndarray, n_classes: int
-) -> list[Layer]:
-    """Fit heads inside a sweep, where a bad draw must score badly rather than stop the job."""
-    diverged = not (-1e15 < X.min() <= X.max() < 1e15)
-    if diverged:
-        warnings.warn("The backbone has diverged, so the head predicts one class.", stacklevel=2)
-    if diverged or len(np.unique(y)) < 2:
-        bias = np.zeros(n_classes, np.float32)
-        bias[np.bincount(y).argmax()] = 1
-        return [Layer(np.zeros((n_classes, X.shape[1]), np.float32), bias)] * len(heads)
-    if np.bincount(domain)[domain].min() < 2:
-        # Doubling every row changes no mean, covariance or loss.
-        X, y, domain = (np.repeat(array, 2, axis=0) for array in (X, y, domain))
-    return [Layer.of(head, n_classes) for head in fit_many(heads, X, y, sample_domain=domain)]
+def accuracies(layers: Sequence[Layer], X: np.ndarray, y: np.ndarray) -> list[float]:
+    # In torch, since NumPy's threads would spin against those that the solver uses.
+    rows, labels = torch.from_numpy(X).float(), torch.from_numpy(y)
+    scores = (
+        torch.addmm(torch.from_numpy(layer.bias), rows, torch.from_numpy(layer.weight).T)
+        for layer in layers
+    )
+    return [int((logits.argmax(1) == labels).sum()) / len(y) for logits in scores]
+
+
+def adapt_layers(layers: Sequence[Layer], X: np.ndarray) -> Sequence[Layer]:
+    if layers[0].head is None or len(X) < 2 or not np.isfinite(X).all():
+        return layers
+    heads = adapt_many([layer.head for layer in layers], X)
+    return [Layer.of(head, len(layers[0].bias)) for head in heads]
+
+
+class LayerFitter:
+    """Fits heads inside a sweep, where a bad backbone must score badly rather than stop the job."""
+
+    def __init__(self, X: np.ndarray, y: np.ndarray, domain: np.ndarray, n_classes: int) -> None:
+        self._n_classes = n_classes
+        self._constant: Layer | None = None
+        diverged = not (-1e15 < float(X.min()) <= float(X.max()) < 1e15)
+        if diverged:
+            warnings.warn("The backbone has diverged, so heads predict one class.", stacklevel=2)
+        if diverged or len(np.unique(y)) < 2:
+            bias = np.zeros(n_classes, np.float32)
+            bias[np.bincount(y).argmax()] = 1
+            self._constant = Layer(np.zeros((n_classes, X.shape[1]), np.float32), bias)
+        if np.bincount(domain)[domain].min() < 2:
+            # Doubling every row changes no mean, covariance or loss.
+            X, y, domain = (np.repeat(array, 2, axis=0) for array in (X, y, domain))
+        self._fitter = Fitter(X, y, domain)
+
+    def fit(self, heads: Sequence[Any]) -> list[Layer]:
+        if self._constant:
+            return [self._constant] * len(heads)
+        return [Layer.of(head, self._n_classes) for head in self._fitter.fit(heads)]

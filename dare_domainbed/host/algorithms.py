@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import catalog
-from dare_domainbed.heads.layers import fit_layers
+from dare_domainbed.heads.layers import LayerFitter
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.input_store import InputStore
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
@@ -100,7 +100,7 @@ class RefittedHead(nn.Module):
         head = catalog.recipe(self.head_name).build(self._head_hparams, device)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             features = self._stored_features(device)
-            [layer] = fit_layers([head], features, labels, domain, len(self.head_bias))
+            [layer] = LayerFitter(features, labels, domain, len(self.head_bias)).fit([head])
         self.head_weight.copy_(torch.from_numpy(layer.weight))
         self.head_bias.copy_(torch.from_numpy(layer.bias))
         self.head_fitted.fill_(True)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import TensorDataset
 from torchvision import transforms
 
@@ -24,12 +25,13 @@ def _debug_digits(base: Any) -> type:
         CHECKPOINT_FREQ = 100
         N_WORKERS = 0
         INPUT_SHAPE = digits.INPUT_SHAPE
-        ENVIRONMENTS = [str(angle) for angle in digits.ANGLES]  # noqa: RUF012
+        ENVIRONMENTS = list(digits.DOMAIN_NAMES)  # noqa: RUF012
 
         def __init__(self, root: str, test_envs: list[int], hparams: Mapping[str, Any]) -> None:
             super().__init__()
             self.input_shape, self.num_classes = digits.INPUT_SHAPE, digits.N_CLASSES
-            self.datasets = [TensorDataset(*domain) for domain in digits.rotated_digits()]
+            domains = digits.rotated_digits()
+            self.datasets = [TensorDataset(*map(torch.from_numpy, pair)) for pair in domains]
 
     return DebugDigits
 

@@ -1,7 +1,6 @@
 """Our search spaces in DomainBed's registry, and the check of the hparams that we own."""
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Mapping
 from numbers import Integral
@@ -60,15 +59,6 @@ def check_linear_head(algorithm: str, hparams: Mapping[str, Any]) -> None:
         raise UserError(f"{algorithm} fits a linear head, so nonlinear_classifier must be false.")
 
 
-def head_hparams(algorithm: str, seed: int | None) -> dict[str, Any]:
-    """Give a head's default hparams, or those that the registry's `seed` draws."""
-    recipe = catalog.recipe(algorithm)
-    if seed is None:
-        return recipe.defaults()
-    seed_hash = importlib.import_module("domainbed.lib.misc").seed_hash
-    return recipe.draw(lambda name: seed_hash(seed, name))
-
-
 def _extended(original: Callable[..., dict[str, Any]], drawn: bool) -> Callable[..., Any]:
     @functools.wraps(original)
     def hparams_for(algorithm: str, dataset: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -81,8 +71,9 @@ def _extended(original: Callable[..., dict[str, Any]], drawn: bool) -> Callable[
         if digits:
             hparams[DIGITS_NETWORK] = True
         if ours:
-            seed = (args[0] if args else kwargs["seed"]) if drawn else None
-            hparams.update(head_hparams(algorithm, seed), **{STORE_SIZE: DEFAULT_STORE_SIZE})
+            recipe = catalog.recipe(algorithm)
+            of_head = recipe.random(*args[:1], **kwargs) if drawn else recipe.defaults()
+            hparams.update(of_head, **{STORE_SIZE: DEFAULT_STORE_SIZE})
         return hparams
 
     return hparams_for

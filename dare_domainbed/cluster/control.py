@@ -1,0 +1,127 @@
+"""Launching, following and cancelling a sweep."""
+
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from tqdm import tqdm
+
+from dare_domainbed.cluster import local, scheduler, slurm
+from dare_domainbed.cluster.ledger import MAX_RUNS, Context, Ledger, Planned, Run
+from dare_domainbed.cluster.options import SlurmOptions
+from dare_domainbed.cluster.status import ALIVE, Survey, survey
+from dare_domainbed.errors import UserError
+
+_LONGEST_PAUSE_SECONDS = 30
+_CANCEL_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class LocalOptions:
+    workers: int | None = None
+
+
+@dataclass(frozen=True)
+class Launched:
+    n_done: int
+    n_alive: int
+    n_started: int
+    jobs: list[str] = field(default_factory=list)
+    left: list[Run] = field(default_factory=list)
+    limit: str = ""
+
+    def summary(self) -> str:
+        ids = f" as Slurm job(s) {', '.join(self.jobs)}" if self.jobs else ""
+        return (
+            f"{self.n_started:,} run(s) launched{ids}; {self.n_done:,} were done and "
+            f"{self.n_alive:,} alive already."
+        )
+
+    def advice(self) -> str:
+        return (
+            f"Slurm's submit limit left {len(self.left):,} run(s) out ({self.limit}). What it "
+            "accepted stays queued. Run the same command again when the queue has room, or pack "
+            "more runs into a task with runs_per_task."
+        )
+
+
+def plan_of(runs: Sequence[Run]) -> dict[str, Planned]:
+    if len(runs) > MAX_RUNS:
+        raise UserError(f"The sweep has {len(runs):,} runs; the limit is {MAX_RUNS:,}.")
+    return {r.name: Planned(r.label, [m for s in r.stages for m in s.markers]) for r in runs}
+
+
+def launch(
+    ledger: Ledger,
+    runs: Sequence[Run],
+    context: Context,
+    options: SlurmOptions | LocalOptions,
+    before_starting: Callable[[Sequence[Run]], None] = lambda runs: None,
+) -> Launched:
+    """Start the runs that are neither finished nor alive. A local pool is waited for."""
+    wanted = plan_of(runs)
+    with ExitStack() as pool:
+        with ledger.lock():
+            plan = {**ledger.plan(), **wanted}
+            found = survey(ledger, plan)
+            # A sweep that has moved to a machine with no Slurm has no jobs to run beside.
+            if found.unreachable and (isinstance(options, SlurmOptions) or shutil.which("squeue")):
+                raise UserError(f"{found.unreachable} Runs may be alive, so nothing was launched.")
+            states = [found.runs[run.name].state for run in runs]
+            missing = [r for r, s in zip(runs, states, strict=True) if s not in ("done", *ALIVE)]
+            counts = states.count("done"), sum(state in ALIVE for state in states)
+            if missing:
+                before_starting(missing)
+            # Runs that an edited spec no longer asks for must not stay failed for ever.
+            kept = [n for n in plan if n in wanted or found.runs[n].state in ("done", *ALIVE)]
+            ledger.save_plan({name: plan[name] for name in kept})
+            if not missing:
+                return Launched(*counts, 0)
+            if isinstance(options, SlurmOptions):
+                sent = slurm.submit(ledger, missing, context, options, found.slurm_jobs)
+                started = len(missing) - len(sent.left)
+                return Launched(*counts, started, sent.jobs, sent.left, sent.limit)
+            submission = pool.enter_context(local.claim(ledger, missing, context))
+        local.run_pool(ledger, submission, options.workers)
+    return Launched(*counts, len(missing))
+
+
+def follow(ledger: Ledger, runs: Sequence[Run], left: Sequence[Run], top_up: Callable[[Sequence[Run]], Launched]) -> Survey:
+    """Wait until no run is alive. Runs `left` over by a submit limit go in as room appears."""
+    plan, started, alive_before = plan_of(runs), time.monotonic(), len(runs)
+    cancellations = ledger.cancellations()
+    with tqdm(total=len(plan), desc="Runs", unit="run", disable=None) as progress:
+        while True:
+            found = survey(ledger, plan)
+            counts = found.counts()
+            progress.update(counts["done"] - progress.n)
+            progress.set_postfix({state: n for state, n in counts.items() if state != "done"})
+            alive = sum(counts[state] for state in (*ALIVE, "unknown"))
+            if ledger.cancellations() != cancellations:
+                left = []
+            if left and not found.unreachable and (alive < alive_before or not alive):
+                left = top_up(left).left
+            elif not alive:
+                return found
+            alive_before = alive
+            time.sleep(min(1 + (time.monotonic() - started) / 20, _LONGEST_PAUSE_SECONDS))
+
+
+def cancel(ledger: Ledger) -> int:
+    """Stop this sweep's jobs, wait until they have gone, and give the number of live runs."""
+    with ledger.lock():
+        ledger.mark_cancelled()
+        found = survey(ledger, ledger.plan())
+        for token in found.pools:
+            local.cancel(ledger, token)
+        if found.unreachable:
+            raise UserError(f"{found.unreachable} No Slurm job was cancelled.")
+        scheduler.cancel(found.slurm_jobs)
+    n_alive = sum(found.counts()[state] for state in ALIVE)
+    jobs, pools, deadline = found.slurm_jobs, found.pools, time.monotonic() + _CANCEL_SECONDS
+    while (found.slurm_jobs & jobs or found.pools & pools) and time.monotonic() < deadline:
+        time.sleep(1)
+        found = survey(ledger, ledger.plan())
+    return n_alive

@@ -1,0 +1,166 @@
+"""What a sweep remembers of its runs and their submissions, in `_dare/cluster`."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+from filelock import FileLock
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.files import STATE_FOLDER, atomic_path
+
+FORMAT = 1
+MAX_RUNS = 200_000
+
+
+class Stage(msgspec.Struct, omit_defaults=True):
+    """A command. Paths are relative to the sweep, so that a moved sweep still reads right."""
+
+    argv: list[str]
+    markers: list[str]
+    """The stage is finished once all of these exist."""
+    appends_to: str | None = None
+    """A file to set aside before each attempt, since the command would add to it."""
+
+
+class Run(msgspec.Struct):
+    name: str
+    label: str
+    stages: list[Stage]
+
+
+class Context(msgspec.Struct):
+    """Where and how the commands start."""
+
+    cwd: str
+    environment: dict[str, str]
+
+
+class _Versioned(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+
+
+class Planned(msgspec.Struct):
+    label: str
+    markers: list[str]
+
+
+class _Plan(_Versioned):
+    runs: dict[str, Planned]
+
+
+class Submission(_Versioned):
+    """One job array, or one local pool. It is written first, so that no job can go unrecorded."""
+
+    token: str
+    cluster: Literal["slurm", "local"]
+    sweep: str
+    user: int
+    tasks: list[list[Run]]
+    context: Context
+    max_requeues: int = 0
+
+
+class Attempt(_Versioned):
+    token: str
+    state: Literal["running", "failed", "stopped"]
+    reason: str = ""
+
+
+Stored = TypeVar("Stored", bound=_Versioned)
+
+
+def _read(path: Path, kind: type[Stored]) -> Stored:
+    content = path.read_bytes()
+    try:
+        if msgspec.json.decode(content, type=_Versioned).format > FORMAT:
+            raise UserError(f"{path} is from a newer dare-domainbed. Upgrade to read it.")
+        return msgspec.json.decode(content, type=kind)
+    except msgspec.DecodeError as error:
+        raise UserError(
+            f"{path} is damaged ({error}). It holds no results: once none of this sweep's jobs "
+            "is running, move it away and launch again."
+        ) from error
+
+
+def _write(path: Path, value: _Versioned) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(msgspec.json.encode(value))
+
+
+class Ledger:
+    def __init__(self, sweep: Path) -> None:
+        self.sweep = sweep.absolute()
+        self.folder = self.sweep / STATE_FOLDER / "cluster"
+
+    def lock(self) -> FileLock:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "launch.lock")
+
+    def exist(self, markers: Iterable[str]) -> bool:
+        return all(os.path.exists(os.path.join(self.sweep, marker)) for marker in markers)
+
+    def plan(self) -> dict[str, Planned]:
+        path = self.folder / "plan.json"
+        return _read(path, _Plan).runs if path.exists() else {}
+
+    def save_plan(self, runs: dict[str, Planned]) -> None:
+        _write(self.folder / "plan.json", _Plan(runs))
+
+    def submission_folder(self, token: str) -> Path:
+        return self.folder / "submissions" / token
+
+    def submission(self, token: str) -> Submission:
+        return _read(self.submission_folder(token) / "tasks.json", Submission)
+
+    def submissions(self) -> list[Submission]:
+        """Give them oldest first."""
+        found = []
+        for path in sorted(self.folder.glob("submissions/*/tasks.json")):
+            try:
+                found.append(_read(path, Submission))
+            except FileNotFoundError:  # Slurm has just refused it.
+                continue
+        return found
+
+    def new_submission(
+        self,
+        cluster: Literal["slurm", "local"],
+        tasks: list[list[Run]],
+        context: Context,
+        max_requeues: int = 0,
+    ) -> Submission:
+        token = f"{time.time_ns() // 1_000_000:011x}{uuid.uuid4().hex[:5]}"
+        sweep = str(self.sweep)
+        submission = Submission(token, cluster, sweep, os.getuid(), tasks, context, max_requeues)
+        _write(self.submission_folder(token) / "tasks.json", submission)
+        return submission
+
+    def owns(self, submission: Submission) -> bool:
+        """A copy of a sweep has the original's submissions, whose jobs are not its own."""
+        return not os.path.exists(submission.sweep) or self.sweep.samefile(submission.sweep)
+
+    def mark_cancelled(self) -> None:
+        with (self.folder / "cancellations").open("a") as file:
+            file.write(f"{time.ctime()}\n")
+
+    def cancellations(self) -> int:
+        """A launch that is waiting to submit more watches this, and stops when it grows."""
+        path = self.folder / "cancellations"
+        return len(path.read_text().splitlines()) if path.exists() else 0
+
+    def run_file(self, name: str, kind: Literal["json", "lock", "log"]) -> Path:
+        return self.folder / "runs" / f"{name}.{kind}"
+
+    def attempt(self, name: str) -> Attempt | None:
+        try:
+            return _read(self.run_file(name, "json"), Attempt)
+        except FileNotFoundError:
+            return None
+
+    def save_attempt(self, name: str, attempt: Attempt) -> None:
+        _write(self.run_file(name, "json"), attempt)

@@ -1,0 +1,92 @@
+"""A bounded pool of workers on this machine, one GPU each where there are GPUs."""
+
+import os
+import queue
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from dare_domainbed.cluster.ledger import Context, Ledger, Run, Submission
+from dare_domainbed.cluster.worker import execute, is_locked, try_lock
+
+
+def _gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu.strip() for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
+    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    except (OSError, subprocess.CalledProcessError):
+        return []
+
+
+def worker_environments(workers: int | None) -> list[dict[str, str]]:
+    gpus = _gpus()
+    count = min(workers or len(gpus), len(gpus)) if gpus else workers or 1
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max((cpus or 1) // count, 1))
+    devices = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [{}] * count
+    return [{"OMP_NUM_THREADS": threads, **device} for device in devices[:count]]
+
+
+def _lock_path(ledger: Ledger, token: str) -> Path:
+    return ledger.submission_folder(token) / "pool.lock"
+
+
+def _cancel_path(ledger: Ledger, token: str) -> Path:
+    return ledger.submission_folder(token) / "cancelled"
+
+
+def is_alive(ledger: Ledger, token: str) -> bool:
+    return is_locked(_lock_path(ledger, token))
+
+
+def cancel(ledger: Ledger, token: str) -> None:
+    """Ask through a file: a process id could be another machine's, or a reused one."""
+    _cancel_path(ledger, token).touch()
+
+
+@contextmanager
+def claim(ledger: Ledger, runs: Sequence[Run], context: Context) -> Iterator[Submission]:
+    """Count `runs` as alive until the block, or this process, ends."""
+    submission = ledger.new_submission("local", [[run] for run in runs], context)
+    with _lock_path(ledger, submission.token).open("ab") as lock:
+        while not try_lock(lock):  # `status` may be looking.
+            pass
+        yield submission
+
+
+def run_pool(ledger: Ledger, submission: Submission, workers: int | None) -> None:
+    environments = worker_environments(workers)
+    free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
+    for environment in environments:
+        free.put(environment)
+    stop = threading.Event()
+    progress = tqdm(total=len(submission.tasks), desc="Runs", unit="run", disable=None)
+
+    def work(run: Run) -> None:
+        if not stop.is_set():
+            environment = free.get()
+            try:
+                execute(ledger, submission, run, stop.is_set, environment)
+                progress.update()
+            finally:
+                free.put(environment)
+
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with progress, ThreadPoolExecutor(len(environments)) as pool:
+        try:
+            for future in [pool.submit(work, run) for [run] in submission.tasks]:
+                while wait([future], timeout=0.3).not_done:
+                    if _cancel_path(ledger, submission.token).exists():
+                        stop.set()
+                future.result()
+        finally:
+            stop.set()
+            signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,79 @@
+"""The `[slurm]` table of a spec, or the file that DARE_SLURM_CONFIG names."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.toml_files import convert
+
+Positive = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+
+# Known so that a typo is caught. Any other option goes in the `sbatch` table.
+_SBATCH_OPTIONS = """
+account begin chdir comment constraint core_spec cores_per_socket cpu_freq cpus_per_gpu
+cpus_per_task deadline dependency distribution exclude exclusive export gpu_bind gpu_freq gpus
+gpus_per_node gpus_per_task gres gres_flags hint licenses mail_type mail_user mem mem_per_cpu
+mem_per_gpu mincpus network nice nodelist nodes ntasks ntasks_per_node oversubscribe partition
+prefer priority qos requeue reservation threads_per_core time time_min tmp wckey
+""".split()  # noqa: SIM905
+_RESERVED = """
+array clusters error job_name open_mode output parsable quiet signal test_only wait wrap
+""".split()  # noqa: SIM905
+_SUBMITIT_NAMES = {
+    "timeout_min": "time",
+    "mem_gb": "mem",
+    "array_parallelism": "max_concurrent",
+    "additional_parameters": "sbatch",
+    "max_num_timeout": "max_requeues",
+    "name": "job_name",
+}
+
+
+class SlurmOptions(msgspec.Struct, frozen=True):
+    job_name: Annotated[str, msgspec.Meta(pattern=r"^[\w.+-]{1,60}\Z")] = "dare"
+    max_concurrent: Positive | None = None
+    runs_per_task: Positive = 1
+    max_requeues: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 3
+    signal_delay_s: Annotated[int, msgspec.Meta(ge=1, le=65_535)] = 30
+    setup: list[str] = []
+    use_srun: bool = True
+    srun_args: list[str] = []
+    sbatch: dict[str, Any] = {}
+
+
+def _sbatch_value(key: str, value: Any, where: str) -> Any:
+    if key in _RESERVED or not re.fullmatch(r"[a-z]\w+", key):
+        raise UserError(f"In {where}: {key} is set by the launcher, or is no sbatch option.")
+    if not isinstance(value, str | int | datetime.time) or not str(value).isprintable():
+        raise UserError(f"In {where}: {key} must be a whole number or one line of text.")
+    if key in ("nodes", "ntasks", "ntasks_per_node") and str(value) != "1":
+        raise UserError(f"In {where}: {key} must be 1, since a run is one process.")
+    if key.startswith("mem") and isinstance(value, int) and 0 < value < 1024:
+        raise UserError(f'In {where}: Slurm reads {key} = {value} as megabytes. Write "{value}G".')
+    return value
+
+
+def slurm_options(table: Mapping[str, Any], where: str) -> SlurmOptions:
+    ours, passed_on = {}, {}
+    for written, value in table.items():
+        key = written.replace("-", "_")
+        if key in SlurmOptions.__struct_fields__:
+            ours[key] = value
+        elif key in (*_SBATCH_OPTIONS, *_RESERVED):
+            passed_on[key] = value
+        elif meant := _SUBMITIT_NAMES.get(key.removeprefix("slurm_")):
+            raise UserError(f"Unknown key in {where}: {written!r}. Did you mean {meant!r}?")
+        else:
+            valid = [*SlurmOptions.__struct_fields__, *_SBATCH_OPTIONS]
+            error = unknown_name(f"key in {where}:", written, valid)
+            raise UserError(f"{error} Any other sbatch option goes in the table [slurm.sbatch].")
+    options = convert(ours, SlurmOptions, where)
+    passed_on.update({k.lstrip("-").replace("-", "_"): v for k, v in options.sbatch.items()})
+    sbatch = {k: _sbatch_value(k, v, where) for k, v in passed_on.items() if v is not False}
+    if passed_on.get("requeue") is False:
+        return msgspec.structs.replace(options, sbatch={**sbatch, "no_requeue": True}, max_requeues=0)
+    return msgspec.structs.replace(options, sbatch=sbatch)

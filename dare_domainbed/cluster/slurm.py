@@ -1,0 +1,168 @@
+"""Submitting runs as job arrays, through submitit."""
+
+import io
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from dare_domainbed.cluster import scheduler
+from dare_domainbed.cluster.ledger import Context, Ledger, Run
+from dare_domainbed.cluster.options import SlurmOptions
+from dare_domainbed.cluster.task import run_task
+from dare_domainbed.errors import UserError
+
+_SUBMIT_LIMIT = re.compile(r"(Max|Grp)Submit", re.IGNORECASE)
+_QUEUE_FULL = re.compile(r"temporarily un(available|able)|queue full", re.IGNORECASE)
+# The job may have been accepted all the same.
+_NO_ANSWER = re.compile(r"timed out|Zero Bytes|Unexpected missing socket", re.IGNORECASE)
+_SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
+
+
+@dataclass(frozen=True)
+class Submitted:
+    jobs: list[str]
+    left: list[Run]
+    limit: str = ""
+    """What Slurm said, if a submit limit left runs over."""
+
+
+class _Executor(submitit.SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # A script can be shown where there is no Slurm.
+
+    def script(self, n_tasks: int) -> str:
+        self.parameters["map_count"] = n_tasks if n_tasks > 1 else None
+        return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+def _executor(
+    folder: Path, token: str, options: SlurmOptions, n_tasks: int, after: Collection[str] = ()
+) -> _Executor:
+    sbatch: dict[str, Any] = dict(options.sbatch)
+    if after:
+        ours = "afterany:" + ":".join(sorted(after))
+        sbatch["dependency"] = ",".join(filter(None, [sbatch.get("dependency"), ours]))
+    srun_args = list(options.srun_args)
+    if "cpus_per_task" in sbatch:  # Some versions of srun do not inherit it.
+        srun_args.insert(0, f"--cpus-per-task={sbatch['cpus_per_task']}")
+    python = shlex.quote(sys.executable)
+    if not options.use_srun:  # The signal then goes to the batch shell, which we must become.
+        python, sbatch["signal"] = f"exec {python}", f"B:USR2@{options.signal_delay_s}"
+    executor = _Executor(folder, python=python)
+    executor.update_parameters(
+        job_name=f"{options.job_name}-{token}",
+        time=None,  # This and wckey would otherwise get submitit's own defaults.
+        wckey=None,
+        array_parallelism=options.max_concurrent or n_tasks,
+        signal_delay_s=options.signal_delay_s,
+        stderr_to_stdout=True,
+        setup=options.setup or None,
+        use_srun=options.use_srun,
+        srun_args=srun_args,
+        additional_parameters=sbatch,
+    )
+    return executor
+
+
+def pack(runs: Sequence[Run], options: SlurmOptions) -> list[list[Run]]:
+    size = options.runs_per_task
+    return [list(runs[start : start + size]) for start in range(0, len(runs), size)]
+
+
+def batch_script(sweep: Path, options: SlurmOptions, n_tasks: int) -> str:
+    if re.search(r"[%\\\n]", str(sweep.absolute())):
+        raise UserError(
+            f"Slurm cannot write logs under {sweep.absolute()}: the path has a %, a backslash "
+            "or a line break. Choose another output_dir."
+        )
+    folder = Ledger(sweep).submission_folder("ID")
+    return _executor(folder, "ID", options, n_tasks).script(n_tasks)
+
+
+@contextmanager
+def _submitting_environment(options: SlurmOptions) -> Iterator[None]:
+    """Hide the allocation that we may be inside of, but not how to reach and use the cluster."""
+    defaults = [f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in options.sbatch]
+    needed = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", *defaults)
+    kept = {name: os.environ[name] for name in needed if name in os.environ}
+    devices = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+    with submitit.helpers.clean_env(devices), mock.patch.dict(os.environ, kept):
+        yield
+
+
+def objection(sweep: Path, options: SlurmOptions) -> str | None:
+    """Ask Slurm, without submitting, why it could never run this request."""
+    script = batch_script(sweep, options, 1)
+    scheduler.largest_array()  # It raises if Slurm does not answer.
+    with _submitting_environment(options):
+        command = ["sbatch", "--test-only"]
+        done = subprocess.run(command, input=script, capture_output=True, errors="replace")
+    said = " ".join(done.stderr.split())
+    passing = _SUBMIT_LIMIT.search(said) or _QUEUE_FULL.search(said) or "down, drained" in said
+    return said if done.returncode and not passing else None
+
+
+def _submit_array(
+    ledger: Ledger,
+    tasks: list[list[Run]],
+    context: Context,
+    options: SlurmOptions,
+    after: Collection[str],
+) -> str:
+    token = ledger.new_submission("slurm", tasks, context, options.max_requeues).token
+    folder = ledger.submission_folder(token)
+    executor = _executor(folder, token, options, len(tasks), after)
+    arguments = [str(ledger.sweep)] * len(tasks), [token] * len(tasks), range(len(tasks))
+    try:
+        # submitit prints sbatch's complaint as well as raising it.
+        with _submitting_environment(options), redirect_stderr(io.StringIO()):
+            return executor.map_array(run_task, *arguments)[0].job_id.partition("_")[0]
+    except FailedJobError as error:
+        if not _NO_ANSWER.search(str(error)):
+            shutil.rmtree(folder)
+        raise
+
+
+def submit(
+    ledger: Ledger,
+    runs: Sequence[Run],
+    context: Context,
+    options: SlurmOptions,
+    alive: Collection[str],
+) -> Submitted:
+    """Submit as many runs as Slurm takes. `alive` holds this sweep's arrays in the queue."""
+    tasks, size = pack(runs, options), scheduler.largest_array()
+    jobs: list[str] = []
+    limit = ""
+    while tasks and size:
+        # Slurm's own cap holds for one array, so each array waits for the one before.
+        after = (jobs[-1:] or alive) if options.max_concurrent else ()
+        try:
+            jobs.append(_submit_array(ledger, tasks[:size], context, options, after))
+            tasks = tasks[size:]
+        except (FailedJobError, FailedSubmissionError) as error:
+            limit = " ".join(str(error).split())
+            if _SUBMIT_LIMIT.search(limit):
+                size = min(size, len(tasks)) // 2
+            elif _QUEUE_FULL.search(limit):  # Each further try would block for minutes.
+                break
+            else:
+                kept = f" The {len(jobs)} array(s) that it accepted stay queued." if jobs else ""
+                raise UserError(
+                    f"Slurm refused the submission: {limit}.{kept} Once that is mended, run the "
+                    "same command again."
+                ) from error
+    return Submitted(jobs, [run for task in tasks for run in task], limit if tasks else "")

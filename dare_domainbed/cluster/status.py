@@ -1,0 +1,112 @@
+"""The state of every run: from marker files first, then from one look at the queue."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dare_domainbed.cluster import local, scheduler
+from dare_domainbed.cluster.ledger import Ledger, Planned, Submission
+from dare_domainbed.cluster.scheduler import QueuedTask
+
+STATES = ("done", "running", "queued", "failed", "stopped", "unknown")
+ALIVE = ("running", "queued")
+_TAIL_BYTES = 8192
+
+
+@dataclass(frozen=True)
+class RunState:
+    state: str
+    reason: str = ""
+    logs: tuple[Path, ...] = ()
+
+
+@dataclass
+class Survey:
+    runs: dict[str, RunState] = field(default_factory=dict)
+    slurm_jobs: set[str] = field(default_factory=set)
+    pools: set[str] = field(default_factory=set)
+    unreachable: str = ""
+
+    def counts(self) -> Counter[str]:
+        return Counter(run.state for run in self.runs.values())
+
+
+def log_tail(path: Path, n_lines: int) -> list[str]:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        lines = file.read().decode(errors="replace").splitlines()
+    printable = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return [line for line in printable if line.strip()][-n_lines:]
+
+
+class _Inspector:
+    def __init__(self, ledger: Ledger, live: Mapping[tuple[str, int], QueuedTask]) -> None:
+        self.ledger, self.live = ledger, live
+        self._task_logs: dict[str, dict[int, Path]] = {}
+
+    def task_log(self, token: str, index: int) -> Path | None:
+        if token not in self._task_logs:
+            # submitit names them JOB_0_log.out, or JOB_INDEX_0_log.out in an array.
+            logs = self.ledger.submission_folder(token).glob("*_0_log.out")
+            self._task_logs[token] = {int(log.name.split("_")[1]): log for log in logs}
+        return self._task_logs[token].get(index)
+
+    def state(self, name: str, submission: Submission, index: int) -> RunState:
+        attempt = self.ledger.attempt(name)
+        if attempt and attempt.token != submission.token:
+            attempt = None
+        if attempt and attempt.state == "failed":
+            return RunState("failed", attempt.reason, (self.ledger.run_file(name, "log"),))
+        if task := self.live.get((submission.token, index)):
+            if attempt and attempt.state == "running" and task.state != "PENDING":
+                return RunState("running")
+            return RunState("queued", task.reason if task.state == "PENDING" else "")
+        task_log = self.task_log(submission.token, index)
+        task_logs = (task_log,) if task_log else ()
+        if attempt and attempt.state == "running":
+            logs = (self.ledger.run_file(name, "log"), *task_logs)
+            return RunState("failed", "its task was killed, or its machine failed", logs)
+        said = " ".join(log_tail(task_log, 50)) if task_log else ""
+        if task_log and ("CANCELLED" not in said or "DUE TO" in said):
+            return RunState("failed", "its task ended before the run could finish", task_logs)
+        return RunState("stopped")
+
+
+def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
+    result = Survey()
+    submissions = list(filter(ledger.owns, ledger.submissions()))
+    latest = {
+        run.name: (submission, index)
+        for submission in submissions
+        for index, task in enumerate(submission.tasks)
+        for run in task
+        if run.name in plan
+    }
+    unfinished = {name for name, planned in plan.items() if not ledger.exist(planned.markers)}
+    on_slurm = {name for name in unfinished & latest.keys() if latest[name][0].cluster == "slurm"}
+    live = {}
+    if on_slurm:
+        try:
+            live = scheduler.queue([s for s in submissions if s.cluster == "slurm"])
+        except scheduler.SlurmUnreachable as error:
+            result.unreachable = str(error)
+    result.slurm_jobs = {task.job for task in live.values()}
+    for pool in submissions:
+        if pool.cluster == "local" and local.is_alive(ledger, pool.token):
+            result.pools.add(pool.token)
+            live.update({(pool.token, i): QueuedTask("", "", "") for i in range(len(pool.tasks))})
+    inspector = _Inspector(ledger, live)
+    for name, planned in plan.items():
+        if name not in unfinished:
+            state = RunState("done")
+        elif name in on_slurm and result.unreachable:
+            state = RunState("unknown")
+        else:
+            state = inspector.state(name, *latest[name]) if name in latest else RunState("stopped")
+            # It may have finished between the first look and the queue's answer.
+            if state.state not in ALIVE and ledger.exist(planned.markers):
+                state = RunState("done")
+        result.runs[name] = RunState(state.state, state.reason, tuple(filter(os.path.exists, state.logs)))
+    return result

@@ -1,0 +1,62 @@
+"""What runs inside a Slurm allocation: a few runs in turn, and the answer to Slurm's signals."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import submitit
+
+from dare_domainbed.cluster.ledger import Attempt, Ledger, Run, Submission
+from dare_domainbed.cluster.worker import execute
+
+# Some sites announce a preemption with SIGTERM, and send the signal to requeue just after.
+_SECONDS_AFTER_TERM = 5
+
+
+def _give_up(ledger: Ledger, submission: Submission, runs: list[Run]) -> None:
+    reason = (
+        f"its task timed out or was preempted more than max_requeues={submission.max_requeues} "
+        "times; raise the time limit, or lower runs_per_task"
+    )
+    for run in runs:
+        ledger.save_attempt(run.name, Attempt(submission.token, "failed", reason))
+    sys.exit(reason)
+
+
+def run_task(sweep: str, token: str, index: int) -> None:
+    """Queued tasks name this function and its arguments, so they are part of the stored format."""
+    # These replace submitit's handlers, which would not bound the requeues after preemptions.
+    received: set[int] = set()
+    for number in (signal.SIGUSR2, signal.SIGTERM):
+        signal.signal(number, lambda caught, frame: received.add(caught))
+    ledger = Ledger(Path(sweep))
+    submission = ledger.submission(token)
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+    def open_runs() -> list[Run]:
+        runs = []
+        for run in submission.tasks[index]:
+            attempt = ledger.attempt(run.name)
+            failed_here = attempt and attempt.token == token and attempt.state == "failed"
+            if not failed_here and not all(ledger.exist(stage.markers) for stage in run.stages):
+                runs.append(run)
+        return runs
+
+    if restarts > submission.max_requeues and open_runs():
+        _give_up(ledger, submission, open_runs())
+    outcomes = [
+        not received and execute(ledger, submission, run, lambda: bool(received))
+        for run in open_runs()
+    ]
+    deadline = time.monotonic() + _SECONDS_AFTER_TERM
+    while received == {signal.SIGTERM} and time.monotonic() < deadline:
+        time.sleep(0.1)
+    if signal.SIGUSR2 in received and open_runs():
+        if restarts >= submission.max_requeues:
+            _give_up(ledger, submission, open_runs())
+        subprocess.run(["scontrol", "requeue", submitit.JobEnvironment().job_id], check=True)
+    if not all(outcomes):
+        sys.exit(f"Not every run finished. `dare-domainbed status` on {sweep} says why.")

@@ -1,0 +1,112 @@
+"""Taking one run through its unfinished stages. The same code serves Slurm and the local pool."""
+
+import errno
+import fcntl
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from dare_domainbed.cluster.ledger import Attempt, Ledger, Run, Stage, Submission
+from dare_domainbed.files import set_aside
+
+Stopping = Callable[[], bool]
+_POLL_SECONDS = 0.2
+# A watcher kills the command's whole process group once our end of its stdin closes. That
+# happens however this process ends, kill -9 included, so no child can outlive it.
+_TETHER = 'exec 3<&0 </dev/null; (trap "" HUP INT TERM USR2; read _ <&3; kill -s KILL 0) & exec "$@"'
+
+
+def try_lock(file: IO[bytes], mode: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except OSError as error:
+        # On a file system with no locks, the queue is the only guard.
+        return error.errno in (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
+    return True
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return not try_lock(file, fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+
+
+def _call(
+    stage: Stage, cwd: str, env: Mapping[str, str], log: IO[bytes], lock: int, stopping: Stopping
+) -> int:
+    # The child inherits the lock, so that it is held for as long as anything could still write.
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _TETHER, "sh", *stage.argv],
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        cwd=cwd,
+        env=env,
+        pass_fds=[lock],
+        start_new_session=True,
+    ) as child:
+        while child.poll() is None and not stopping():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_POLL_SECONDS)
+        if child.poll() is None:
+            os.killpg(child.pid, signal.SIGKILL)
+    return child.returncode
+
+
+def _run_stages(
+    ledger: Ledger, run: Run, cwd: str, env: Mapping[str, str], lock: int, stopping: Stopping
+) -> str:
+    """Give the reason why the run did not finish, or nothing."""
+    finished = [ledger.exist(stage.markers) for stage in run.stages]
+    if all(finished):
+        return ""
+    with ledger.run_file(run.name, "log").open("ab", buffering=0) as log:
+        for stage in run.stages[finished.index(False) :]:
+            if stopping():
+                return "it was stopped"
+            if stage.appends_to:
+                set_aside(ledger.sweep / stage.appends_to)
+            log.write(f"--- {time.ctime()} on {os.uname().nodename}\n".encode())
+            status = _call(stage, cwd, env, log, lock, stopping)
+            if status < 0:
+                return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
+            if status or not ledger.exist(stage.markers):
+                return f"it exited with status {status}" + ("" if status else " but left no result")
+    return ""
+
+
+def execute(
+    ledger: Ledger,
+    submission: Submission,
+    run: Run,
+    stopping: Stopping,
+    environment: Mapping[str, str] | None = None,
+) -> bool:
+    """Say whether the run is finished afterwards. It is safe to repeat, also at the same time."""
+    env = {**os.environ, **submission.context.environment, **(environment or {})}
+    lock_path = ledger.run_file(run.name, "lock")
+    lock_path.parent.mkdir(parents=True, exist_ok=True)
+    with lock_path.open("ab") as lock:
+        while not try_lock(lock):
+            if stopping():
+                return False
+            time.sleep(_POLL_SECONDS)
+        ledger.save_attempt(run.name, Attempt(submission.token, "running"))
+        try:
+            reason = _run_stages(ledger, run, submission.context.cwd, env, lock.fileno(), stopping)
+        except OSError as error:
+            reason = f"it could not start: {error}"
+        if "signal" in reason and not stopping():
+            time.sleep(1)  # A signal for the whole task may reach the child before it reaches us.
+        if reason and not stopping():
+            ledger.save_attempt(run.name, Attempt(submission.token, "failed", reason))
+        else:
+            ledger.save_attempt(run.name, Attempt(submission.token, "stopped"))
+        return not reason
