@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dare_domainbed.backbone.export import load_model
+    from dare_domainbed.heads.base import fit_many
     from dare_domainbed.heads.catalog import register_head
     from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
-    from dare_domainbed.heads.base import fit_many
     from dare_domainbed.heads.regressor import DARERegressor
 
 __version__ = "0.1.0"

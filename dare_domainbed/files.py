@@ -1,5 +1,6 @@
 """Writing files so that a reader, or a kill, never meets half of one; and naming by content."""
 
+import glob
 import hashlib
 import json
 import os
@@ -17,7 +18,7 @@ STATE_FOLDER = "_dare"
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary name beside `path`, and move it into place if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = path.with_name(f".{path.name[:48]}.{uuid.uuid4().hex}.partial")
     try:
         yield temporary
         with temporary.open("rb+") as written:
@@ -25,6 +26,12 @@ def atomic_path(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_partials(path: Path) -> None:
+    """Remove what killed writers of `path` left. The caller must hold a lock on it."""
+    for partial in path.parent.glob(f".{glob.escape(path.name[:48])}.*.partial"):
+        partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -18,7 +18,9 @@ _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN", "
 
 def check_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z][\w-]*", name):
-        raise UserError(f"The dataset name {name!r} must be a letter, then letters, digits, _ or -.")
+        raise UserError(
+            f"The dataset name {name!r} must be a letter, then letters, digits, _ or -."
+        )
 
 
 def declared() -> dict[str, Path]:

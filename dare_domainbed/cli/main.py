@@ -4,12 +4,10 @@ import argparse
 import importlib
 import os
 import sys
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from dare_domainbed import __version__
-from dare_domainbed.errors import UserError
+from dare_domainbed.errors import UserError, plain_warnings
 
 _COMMANDS = {
     "demo": "run the whole experiment on built-in data",
@@ -22,10 +20,6 @@ _COMMANDS = {
     "diagnose": "features or head: which is the bottleneck?",
     "doctor": "check the checkout, data, weights and Slurm",
 }
-
-
-def _show_warning(message: Any, *details: Any, **more: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,8 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+        with plain_warnings():
             return args.run(args)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -52,5 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted. Finished work is kept: run the command again to go on.", file=sys.stderr)
+        print(
+            "Interrupted. Finished work is kept: run the command again to go on.", file=sys.stderr
+        )
         return 130

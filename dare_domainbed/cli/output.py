@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
@@ -17,10 +18,15 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or len(text) > 20 or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a whole number from {low} to {high:,}"
+            )
+        return int(text)
+
+    return parse
 
 
 def warn(message: str) -> None:
@@ -42,7 +48,9 @@ def check_output_flags(args: argparse.Namespace) -> None:
     for file in filter(None, (args.output, args.plot)):
         if file.is_dir():
             raise UserError(f"{file} is a folder. Give a file's name.")
-        if file.exists() and (file.suffix in _JOB_FILES or file.name in ("done", "out.txt", "err.txt")):
+        if file.exists() and (
+            file.suffix in _JOB_FILES or file.name in ("done", "out.txt", "err.txt")
+        ):
             raise UserError(f"{file} holds results or inputs, and will not be overwritten.")
 
 

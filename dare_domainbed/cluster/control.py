@@ -59,12 +59,16 @@ def launch(
     context: Context,
     options: SlurmOptions | LocalOptions,
     before_starting: Callable[[Sequence[Run]], None] = lambda runs: None,
+    owner: str = "",
 ) -> Launched:
     """Start the runs that are neither finished nor alive. A local pool is waited for."""
     wanted = plan_of(runs)
     with ExitStack() as pool:
         with ledger.lock():
-            plan = {**ledger.plan(), **wanted}
+            plan = ledger.plan()
+            for name, planned in wanted.items():
+                planned.owner = owner or plan.get(name, planned).owner
+                plan[name] = planned
             found = survey(ledger, plan)
             # A sweep that has moved to a machine with no Slurm has no jobs to run beside.
             if found.unreachable and (isinstance(options, SlurmOptions) or shutil.which("squeue")):
@@ -75,8 +79,10 @@ def launch(
             if missing:
                 before_starting(missing)
             # Runs that an edited spec no longer asks for must not stay failed for ever.
-            kept = [n for n in plan if n in wanted or found.runs[n].state in ("done", *ALIVE)]
-            ledger.save_plan({name: plan[name] for name in kept})
+            for name in plan.keys() - wanted.keys() if owner else ():
+                if plan[name].owner == owner and found.runs[name].state not in ("done", *ALIVE):
+                    del plan[name]
+            ledger.save_plan(plan)
             if not missing:
                 return Launched(*counts, 0)
             if isinstance(options, SlurmOptions):
@@ -88,7 +94,12 @@ def launch(
     return Launched(*counts, len(missing))
 
 
-def follow(ledger: Ledger, runs: Sequence[Run], left: Sequence[Run], top_up: Callable[[Sequence[Run]], Launched]) -> Survey:
+def follow(
+    ledger: Ledger,
+    runs: Sequence[Run],
+    left: Sequence[Run],
+    top_up: Callable[[Sequence[Run]], Launched],
+) -> Survey:
     """Wait until no run is alive. Runs `left` over by a submit limit go in as room appears."""
     plan, started, alive_before = plan_of(runs), time.monotonic(), len(runs)
     cancellations = ledger.cancellations()

@@ -47,6 +47,8 @@ class _Versioned(msgspec.Struct, kw_only=True):
 class Planned(msgspec.Struct):
     label: str
     markers: list[str]
+    owner: str = ""
+    """The spec that asked for the run."""
 
 
 class _Plan(_Versioned):

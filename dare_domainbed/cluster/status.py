@@ -108,5 +108,7 @@ def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
             # It may have finished between the first look and the queue's answer.
             if state.state not in ALIVE and ledger.exist(planned.markers):
                 state = RunState("done")
-        result.runs[name] = RunState(state.state, state.reason, tuple(filter(os.path.exists, state.logs)))
+        result.runs[name] = RunState(
+            state.state, state.reason, tuple(filter(os.path.exists, state.logs))
+        )
     return result

@@ -18,7 +18,9 @@ Stopping = Callable[[], bool]
 _POLL_SECONDS = 0.2
 # A watcher kills the command's whole process group once our end of its stdin closes. That
 # happens however this process ends, kill -9 included, so no child can outlive it.
-_TETHER = 'exec 3<&0 </dev/null; (trap "" HUP INT TERM USR2; read _ <&3; kill -s KILL 0) & exec "$@"'
+_TETHER = (
+    'exec 3<&0 </dev/null; (trap "" HUP INT TERM USR2; read _ <&3; kill -s KILL 0) & exec "$@"'
+)
 
 
 def try_lock(file: IO[bytes], mode: int = fcntl.LOCK_EX) -> bool:

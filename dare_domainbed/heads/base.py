@@ -51,10 +51,16 @@ class TrainingSet:
         size = max(_NUMBERS_PER_BLOCK // each, 1)
         return (heads[start : start + size] for start in range(0, len(heads), size))
 
-    def solve(self, heads: Sequence[Head], design: Design, loss: Loss) -> list[torch.Tensor]:
-        """Give each head's weights, one row for two classes as scikit-learn has it."""
-        settings = [self.setting(heads, name) for name in ("l2", "tol", "max_iter")]
-        solutions = minimise(design, loss, len(self.classes), *settings)
+    def solve(self, heads: Sequence[Head], design: Design, *losses: Loss) -> list[torch.Tensor]:
+        """Minimise each loss from where the one before ended, and give each head's weights.
+
+        Two classes get one row, as scikit-learn has it.
+        """
+        l2, tol, max_iter = (self.setting(heads, name) for name in ("l2", "tol", "max_iter"))
+        start = None
+        for loss in losses:
+            solutions = minimise(design, loss, len(self.classes), l2, tol, max_iter, start)
+            start = torch.stack([solution.weights for solution in solutions])
         for head, solution in zip(heads, solutions, strict=True):
             head.classes_ = self.classes.copy()
             head.objective_, head.n_iter_ = solution.objective, solution.n_iter

@@ -82,14 +82,14 @@ class _Probe(LinearClassifier):
     """A head on the features as they are, with an unpenalised intercept."""
 
     @classmethod
-    def _loss(cls, heads: Sequence[Any], data: TrainingSet) -> losses.Loss:
+    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.Loss]:
         raise NotImplementedError
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["_Probe"], data: TrainingSet) -> None:
         design = CentredDesign(data.domains)
         for block in data.in_blocks(heads):
-            solved = data.solve(block, design, cls._loss(block, data))
+            solved = data.solve(block, design, *cls._losses(block, data))
             for head, weights in zip(block, solved, strict=True):
                 slopes = weights[:, :-1].contiguous()
                 head.coef_ = slopes.cpu().numpy()
@@ -133,10 +133,10 @@ class LinearProbe(_Probe):
         return self.domain_weighting
 
     @classmethod
-    def _loss(cls, heads: Sequence["LinearProbe"], data: TrainingSet) -> losses.Loss:
+    def _losses(cls, heads: Sequence["LinearProbe"], data: TrainingSet) -> list[losses.Loss]:
         pooled = heads[0].domain_weighting == "pooled"
         shares = [size if pooled else 1 for size in data.domains.sizes]
-        return losses.weighted_cross_entropy(data.labels, [s / sum(shares) for s in shares])
+        return [losses.weighted_cross_entropy(data.labels, [s / sum(shares) for s in shares])]
 
 
 class _PenalisedProbe(_Probe):
@@ -166,13 +166,18 @@ class GroupDROProbe(_PenalisedProbe):
     """Minimises a smooth maximum of the domains' losses, within log(E) / strength of the true."""
 
     @classmethod
-    def _loss(cls, heads: Sequence[Any], data: TrainingSet) -> losses.Loss:
-        return losses.worst_domain_loss(data.labels, data.setting(heads, "strength"))
+    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.Loss]:
+        return [losses.worst_domain_loss(data.labels, data.setting(heads, "strength"))]
 
 
 class IRMProbe(_PenalisedProbe):
     """Adds the IRMv1 penalty. That is not convex, so the result is a stationary point."""
 
     @classmethod
-    def _loss(cls, heads: Sequence[Any], data: TrainingSet) -> losses.Loss:
-        return losses.irm_loss(data.labels, data.setting(heads, "strength"))
+    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.Loss]:
+        # Zero weights have no penalty, so start from the plain probe, as DomainBed's annealing does.
+        strengths = data.setting(heads, "strength")
+        return [
+            losses.irm_loss(data.labels, 0 * strengths),
+            losses.irm_loss(data.labels, strengths),
+        ]

@@ -95,7 +95,9 @@ class WhitenedDesign:
         variances = [g**2 * s.variances for g, s in zip(self.gains, data.spectra, strict=True)]
         spread = torch.stack([v.sum(1) for v in variances]).mean(0)
         self.bulk = torch.stack([v[:, -_PRECONDITIONER_RANK:].mean(1) for v in variances]).mean(0)
-        directions, lengths = mean_directions(means, (spread + means.square().sum(2).mean(1)).sqrt())
+        directions, lengths = mean_directions(
+            means, (spread + means.square().sum(2).mean(1)).sqrt()
+        )
         self.directions = directions.to(self.penalised)
         self.mean_energy = lengths**2 / len(data.rows)
         exact = penalties.isinf()

@@ -72,7 +72,9 @@ def _rows_by_domain(sample_domain: Any, n_rows: int) -> dict[Any, np.ndarray]:
     if not isinstance(sample_domain, list | tuple):
         array = np.asarray(to_numpy(sample_domain))
         if array.ndim != 1 and array.shape[1:] != (1,):
-            raise ValueError(f"sample_domain must hold one value a row; its shape is {array.shape}.")
+            raise ValueError(
+                f"sample_domain must hold one value a row; its shape is {array.shape}."
+            )
         sample_domain = array.ravel().tolist()
     if len(sample_domain) != n_rows:
         raise ValueError(f"sample_domain has {len(sample_domain)} values, but X has {n_rows} rows.")
@@ -88,7 +90,9 @@ def _rows_by_domain(sample_domain: Any, n_rows: int) -> dict[Any, np.ndarray]:
         if missing:
             raise ValueError(f"sample_domain[{row}] is {name!r}: NaN, missing or not a name.")
     if len(rows) > MAX_DOMAINS:
-        raise ValueError(f"sample_domain names {len(rows):,} domains; the limit is {MAX_DOMAINS:,}.")
+        raise ValueError(
+            f"sample_domain names {len(rows):,} domains; the limit is {MAX_DOMAINS:,}."
+        )
     for name, members in rows.items():
         if len(members) < 2:
             raise ValueError(f"Domain {name!r} has only one row (1 sample); each needs at least 2.")

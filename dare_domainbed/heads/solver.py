@@ -46,7 +46,9 @@ class _Search:
     orthonormal basis of the k - 1 contrasts between classes. That saves a class's products.
     """
 
-    def __init__(self, design: Design, loss: Loss, n_classes: int, l2: Tensor) -> None:
+    def __init__(
+        self, design: Design, loss: Loss, n_classes: int, l2: Tensor, start: Tensor | None
+    ) -> None:
         self.design, self.loss, self.l2 = design, loss, l2
         self.contrasts = torch.from_numpy(helmert(n_classes)).to(design.penalised)
         self.heads = torch.arange(len(l2), device=l2.device)
@@ -54,6 +56,9 @@ class _Search:
         self.logits = [
             self.weights.new_zeros(len(l2), n_classes, size) for size in design.domain_sizes
         ]
+        if start is not None:
+            self.weights = self.contrasts @ start
+            self.logits = [self.contrasts.T @ z for z in design.forward(self.weights, self.heads)]
         self.history: list[tuple[Tensor, Tensor, Tensor]] = []
         self.recent_gains = l2.new_full((len(l2), _STALL_ITERATIONS), torch.inf)
         self.lost = torch.zeros_like(l2, dtype=torch.bool)
@@ -159,10 +164,16 @@ class _Search:
 
 @torch.no_grad()
 def minimise(
-    design: Design, loss: Loss, n_classes: int, l2: Tensor, tol: Tensor, max_iter: Tensor
+    design: Design,
+    loss: Loss,
+    n_classes: int,
+    l2: Tensor,
+    tol: Tensor,
+    max_iter: Tensor,
+    start: Tensor | None = None,
 ) -> list[Solution]:
     """Fit one head per entry of `l2`. Each leaves the batch as soon as it has converged."""
-    search = _Search(design, loss, n_classes, l2)
+    search = _Search(design, loss, n_classes, l2, start)
     solutions: dict[int, Solution] = {}
     iteration = 0
     while len(search.heads):

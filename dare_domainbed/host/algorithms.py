@@ -41,9 +41,7 @@ class RefittedHead(nn.Module):
         num_domains: int,
         hparams: Mapping[str, Any],
     ) -> None:
-        our_hparams.check_hparams(hparams)
-        our_hparams.check_linear_head(self.head_name, hparams)
-        catalog.recipe(self.head_name).build(hparams)
+        our_hparams.check_job(self.head_name, hparams)
         size = hparams.get(our_hparams.STORE_SIZE) or our_hparams.DEFAULT_STORE_SIZE
         if size < 2 * num_domains:
             raise UserError(f"{our_hparams.STORE_SIZE}={size} leaves a domain under 2 inputs.")

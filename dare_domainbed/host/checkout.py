@@ -4,13 +4,13 @@ import importlib
 import importlib.util
 import os
 import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import _dare_domainbed_hook as hook
 
+from dare_domainbed import image_folders
 from dare_domainbed.errors import UserError
 from dare_domainbed.host.registration import extend, foreign_layout
 
@@ -63,9 +63,12 @@ def commit() -> str | None:
 
 
 def worker_environment() -> dict[str, str]:
-    """Give the variables that make a child process use this interpreter, checkout and plugin."""
+    """Give the variables that make a child process use this checkout, plugin and own data."""
+    paths = [str(root()), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    own = {name: str(folder) for name, folder in image_folders.declared().items()}
     return {
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(root()), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
         "DARE_DOMAINBED_AUTOLOAD": "1",
+        "DARE_DOMAINBED_HEADS": os.environ.get("DARE_DOMAINBED_HEADS", ""),
+        image_folders.VARIABLE: os.pathsep.join(f"{name}={path}" for name, path in own.items()),
     }

@@ -1,6 +1,7 @@
 """DebugDigits and users' own folders as DomainBed datasets, and the hparams that datasets obey."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch.utils.data import TensorDataset
 from torchvision import transforms
 
 from dare_domainbed import digits
+from dare_domainbed.errors import UserError
+from dare_domainbed.host import declarations, own_datasets
 from dare_domainbed.host.hparams import check_hparams
 
 
@@ -51,13 +54,19 @@ def _obey_hparams(base: Any) -> None:
     base.__new__ = staticmethod(new)
 
 
-def _load_at_input_size(image_folder: Any) -> None:
-    """Augmenting at 224 pixels, only to shrink the result, would take most of a small job."""
+def _watch_image_folders(image_folder: Any) -> None:
     original = image_folder.__init__
 
     @functools.wraps(original)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
+        if len({tuple(environment.classes) for environment in self.datasets}) > 1:
+            warnings.warn(
+                "The domains have different class folders, so their labels do not match and every "
+                "accuracy will be wrong. `dare-domainbed doctor` names the folders.",
+                stacklevel=2,
+            )
+        # Augmenting at 224 pixels, only to shrink the result, would take most of a small job.
         hparams = kwargs.get("hparams", args[-1] if args else None)
         if isinstance(hparams, Mapping) and (size := hparams.get("timm_input_size")):
             for environment in self.datasets:
@@ -68,7 +77,17 @@ def _load_at_input_size(image_folder: Any) -> None:
     image_folder.__init__ = init
 
 
+def add_own_datasets(datasets: Any) -> None:
+    for name, folder in declarations.own_datasets().items():
+        if name in datasets.DATASETS:
+            continue
+        if hasattr(datasets, name):
+            raise UserError(f"DomainBed uses the name {name} itself. Give your dataset another.")
+        add_dataset(datasets, own_datasets.dataset_class(datasets, name, folder))
+
+
 def extend(datasets: Any) -> None:
     _obey_hparams(datasets.MultipleDomainDataset)
-    _load_at_input_size(datasets.MultipleEnvironmentImageFolder)
+    _watch_image_folders(datasets.MultipleEnvironmentImageFolder)
     add_dataset(datasets, _debug_digits(datasets.MultipleDomainDataset))
+    add_own_datasets(datasets)

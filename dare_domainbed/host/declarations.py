@@ -4,6 +4,7 @@ Importing them would load torch: seconds and most of a gigabyte, on a login node
 """
 
 import ast
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -95,3 +96,21 @@ def environments(dataset: str) -> tuple[str, ...] | None:
     if (folder := own_datasets().get(dataset)) and folder.is_dir():
         return tuple(image_folders.subfolders(folder))
     return builtin_datasets().get(dataset, Declared()).environments
+
+
+def n_environments(dataset: str) -> int:
+    if folder := own_datasets().get(dataset):
+        count = len(image_folders.subfolders(folder))
+    else:
+        count = len(environments(dataset) or ()) or checkout.load("datasets").num_environments(
+            dataset
+        )
+    return count
+
+
+@cache
+def hparams_read() -> set[str]:
+    """Give the hparams that the checkout's code reads. Some are not in its registry."""
+    files = (checkout.root() / "domainbed" / name for name in ("algorithms.py", "networks.py"))
+    source = b"".join(file.read_bytes() for file in files).decode(errors="replace")
+    return set(re.findall(r"""hparams(?:\[|\.get\()['"](\w+)""", source))

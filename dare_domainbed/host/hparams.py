@@ -19,6 +19,7 @@ _WHOLE_NUMBERS = {
     "loader_workers": (0, 1024),
     STORE_SIZE: (2, 100_000_000),
 }
+FOR_EVERY_ALGORITHM = ("timm_backbone", "timm_input_size", "loader_workers")
 _OUR_PREFIXES = (*catalog.PREFIXES, "timm_", "loader_")
 _host_keys: set[str] = set()
 
@@ -57,6 +58,13 @@ def check_hparams(hparams: Mapping[str, Any]) -> None:
 def check_linear_head(algorithm: str, hparams: Mapping[str, Any]) -> None:
     if hparams.get("nonlinear_classifier"):
         raise UserError(f"{algorithm} fits a linear head, so nonlinear_classifier must be false.")
+
+
+def check_job(algorithm: str, hparams: Mapping[str, Any]) -> None:
+    check_hparams(hparams)
+    if is_our_head(algorithm):
+        check_linear_head(algorithm, hparams)
+        catalog.recipe(algorithm).build(hparams)
 
 
 def _extended(original: Callable[..., dict[str, Any]], drawn: bool) -> Callable[..., Any]:

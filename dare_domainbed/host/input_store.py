@@ -21,7 +21,9 @@ class InputStore:
     def add(self, inputs: Tensor, labels: Tensor) -> None:
         if not self.seen:
             self._dtype = inputs.dtype
-            kept = torch.float16 if inputs.ndim == 4 and inputs.is_floating_point() else inputs.dtype
+            kept = (
+                torch.float16 if inputs.ndim == 4 and inputs.is_floating_point() else inputs.dtype
+            )
             # The pages of an empty tensor take no memory until they are written.
             self._inputs = torch.empty(self.capacity, *inputs.shape[1:], dtype=kept)
             self._labels = torch.empty(self.capacity, dtype=torch.long)

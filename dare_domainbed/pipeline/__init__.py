@@ -1,0 +1,1 @@
+"""Spec -> jobs -> backbone -> features -> heads."""

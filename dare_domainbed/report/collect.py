@@ -1,5 +1,6 @@
 """The whole path from folders to boards, with every warning that belongs to them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -64,13 +65,18 @@ def _protocol_warnings(dataset: str, entries: list[Entry]) -> list[str]:
     return lines
 
 
-def _convergence_warnings(boards: Sequence[Board]) -> list[str]:
+def _head_warnings(boards: Sequence[Board]) -> list[str]:
     cells = (cell for board in boards for row in board.rows for cell in row.cells)
-    runs = (choice.run for cell in cells for choice in cell.choices.values())
-    folders = sorted({str(run.folder) for run in runs if run.last.get("head_converged") is False})
-    if not folders:
-        return []
-    return [f"{len(folders)} selected head(s) did not converge, such as {folders[0]}."]
+    faults: dict[str, set[Path]] = defaultdict(set)
+    for run in (choice.run for cell in cells for choice in cell.choices.values()):
+        source = run.last.get("source")
+        if run.last.get("head_converged") is False:
+            faults["did not converge"].add(run.folder)
+        if isinstance(source, dict) and source.get("matches_its_job") is False:
+            faults["come from data or weights that changed after training"].add(run.folder)
+    return [
+        f"{len(at)} selected head(s) {fault}, such as {min(at)}." for fault, at in faults.items()
+    ]
 
 
 def collect(
@@ -108,7 +114,9 @@ def collect(
     for rule in rules:
         of_rule = [dataset_board(rule, name, envs[name], rows) for name, rows in entries.items()]
         for board in of_rule:
-            if published_latex and (rows_there := published_rows(published_latex, board, algorithms)):
+            if published_latex and (
+                rows_there := published_rows(published_latex, board, algorithms)
+            ):
                 board.rows += rows_there
                 compared.add(board.dataset)
         boards += [*of_rule, average_board(of_rule)] if len(of_rule) > 1 else of_rule
@@ -117,4 +125,4 @@ def collect(
         warnings += unlike_published(dataset, entries[dataset]) if dataset in compared else absent
     for board in boards:
         board.rank()
-    return boards, warnings + _convergence_warnings(boards)
+    return boards, warnings + _head_warnings(boards)

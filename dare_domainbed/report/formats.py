@@ -43,7 +43,9 @@ def as_text(document: Document) -> str:
     for table in document.tables:
         marked = any(isinstance(cell, Best) for row in table.rows for cell in row)
         notes = [*(["* best in its column"] if marked else []), *map(_plain, table.notes)]
-        blocks.append("\n".join([_plain(table.title), _grid(table, _plain, "%s *", "simple"), *notes]))
+        blocks.append(
+            "\n".join([_plain(table.title), _grid(table, _plain, "%s *", "simple"), *notes])
+        )
     return "\n\n".join(blocks) + "\n"
 
 
@@ -78,7 +80,9 @@ _LATEX = {
 def _latex(text: str) -> str:
     def spelled(character: str) -> str:
         # pdfLaTeX stops at letters outside its fonts.
-        known = ord(character) < 0x100 or character in "ĂăĄąĆćČčĎďĘęĚěĞğŁłŃńŇňŐőŒœŘřŚśŞşŠšŤťŮůŰűŹźŻżŽž"
+        known = (
+            ord(character) < 0x100 or character in "ĂăĄąĆćČčĎďĘęĚěĞğŁłŃńŇňŐőŒœŘřŚśŞşŠšŤťŮůŰűŹźŻżŽž"
+        )
         return _LATEX.get(character, character) if known else f"{{[}}U+{ord(character):04X}{{]}}"
 
     escaped = "".join(map(spelled, unicodedata.normalize("NFC", _one_line(text))))
@@ -177,7 +181,9 @@ def as_html(document: Document) -> str:
         parts.append(f"<thead><tr>{headers}</tr></thead><tbody>")
         for index, row in enumerate(table.rows):
             cells = "".join(f"<td>{cell}</td>" for cell in _cells(row, _html, "<b>%s</b>"))
-            parts.append(('<tr class="apart">' if index in table.breaks else "<tr>") + cells + "</tr>")
+            parts.append(
+                ('<tr class="apart">' if index in table.breaks else "<tr>") + cells + "</tr>"
+            )
         parts += ["</tbody></table></div>", *(f"<p>{_html(note)}</p>" for note in table.notes)]
     if document.panels:
         image = base64.b64encode(figure_bytes(document.panels, "svg")).decode()

@@ -83,7 +83,9 @@ def _table(board: Board, baseline: str | None) -> Table:
     for index, row in enumerate(board.rows):
         if index and row.unranked != board.rows[index - 1].unranked:
             breaks.append(index)
-        cells: list[str] = [row.label if row.unranked in ("", PUBLISHED) else f"{row.label} (unranked)"]
+        cells: list[str] = [
+            row.label if row.unranked in ("", PUBLISHED) else f"{row.label} (unranked)"
+        ]
         for column, estimate in enumerate(row.estimates()):
             contested = not row.unranked and len(rivals[column]) > 1 and estimate.mean is not None
             best = contested and max(rivals[column]) - (estimate.mean or 0) < 1e-9
@@ -138,7 +140,9 @@ def _long_rows(board: Board, baseline: str | None, show_hparams: bool) -> Iterab
             cell = row.cells[column] if column < len(row.cells) else None
             if cell and board.dataset == AVERAGE:
                 continue  # It is that dataset's own Avg.
-            draws = [c.n_draws for c in cell.choices.values()] if cell and cell.choices else row.draws
+            draws = (
+                [c.n_draws for c in cell.choices.values()] if cell and cell.choices else row.draws
+            )
             why_empty = cell.why_empty if cell else "a cell is missing"
             line = {
                 "selection": board.rule.key,
@@ -154,7 +158,9 @@ def _long_rows(board: Board, baseline: str | None, show_hparams: bool) -> Iterab
             if baseline:
                 found = differences[column] if differences else Difference(None, 0)
                 line.update(difference=found.mean, difference_low=found.low)
-                line.update(difference_high=found.high, p_value=found.p_value, n_pairs=found.n_pairs)
+                line.update(
+                    difference_high=found.high, p_value=found.p_value, n_pairs=found.n_pairs
+                )
             if show_hparams:
                 line["selected"] = _selected(row, column)
             yield line

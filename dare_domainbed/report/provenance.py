@@ -23,6 +23,8 @@ class Provenance(msgspec.Struct):
     images: dict[str, dict[str, int]]
     """dataset -> domain -> count, for the datasets that are folders of images."""
     jobs: list[str]
+    folders: dict[str, str] = {}
+    """Where the user's own datasets lay."""
 
 
 def record(sweep: Path, facts: Mapping[str, Any], jobs: Iterable[str]) -> None:

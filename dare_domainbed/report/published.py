@@ -32,7 +32,9 @@ def _table(latex: str) -> dict[str, list[Estimate]]:
 def published_rows(latex: str, board: Board, algorithms: Collection[str] | None) -> list[Row]:
     of_rule = _section(latex, "subsection", f"Model selection: {board.rule.title}")
     rows = []
-    for name, (*cells, average) in _table(_section(of_rule, "subsubsection", board.dataset)).items():
+    for name, (*cells, average) in _table(
+        _section(of_rule, "subsubsection", board.dataset)
+    ).items():
         if len(cells) == len(board.columns) and (not algorithms or name in algorithms):
             label = f"{name} ({PUBLISHED})"
             rows.append(Row(label, name, list(map(Cell, cells)), average, PUBLISHED, [_DRAWS]))

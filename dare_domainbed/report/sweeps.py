@@ -76,7 +76,9 @@ def read_sweeps(roots: Sequence[Path], include_unfinished: bool = False) -> Swee
     sweeps = Sweeps()
     by_real_path = {job.resolve(): job for root in roots for job in _job_folders(root, sweeps)}
     if len(by_real_path) > MAX_RUNS:
-        raise UserError(f"These folders hold {len(by_real_path):,} jobs; the limit is {MAX_RUNS:,}.")
+        raise UserError(
+            f"These folders hold {len(by_real_path):,} jobs; the limit is {MAX_RUNS:,}."
+        )
     for folder in tqdm(by_real_path.values(), "Reading", leave=False, disable=None, delay=1):
         try:
             run = read_run(folder)

@@ -1,0 +1,72 @@
+"""One eval-mode pass of a network over the domains of a dataset."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.splits import seed_hash
+
+# On a CPU, small batches keep the activations in cache.
+_BATCH_SIZES = {"cpu": 8, "cuda": 64}
+_MOST_WORKERS = 8
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class _Rows(Dataset):
+    """Each row has its own seed, so that augmentation does not depend on workers or order."""
+
+    def __init__(self, envs: Mapping[int, Any], seed: int) -> None:
+        self.envs, self.seed = envs, seed
+        self.domain = np.repeat(list(envs), [len(env) for env in envs.values()])
+        self.index = np.concatenate([np.arange(len(env)) for env in envs.values()])
+
+    def __len__(self) -> int:
+        return len(self.domain)
+
+    def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
+        env, index = int(self.domain[row]), int(self.index[row])
+        torch.default_generator.manual_seed(seed_hash(self.seed, env, index))
+        try:
+            image, label = self.envs[env][index]
+        except OSError as error:
+            raise UserError(
+                f"An image cannot be read: {error}. `dare-domainbed doctor --read_images` lists "
+                "every such file."
+            ) from error
+        return image, int(label)
+
+
+@torch.no_grad()
+def extract(
+    network: torch.nn.Module, envs: Mapping[int, Any], seed: int = 0, workers: int | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give features, labels and domain numbers, in the order of `envs` and of their rows."""
+    device = best_device()
+    if workers is None:  # Without a GPU, the network wants every core.
+        cpus = len(os.sched_getaffinity(0)) if device.type == "cuda" else 0
+        workers = min(cpus, _MOST_WORKERS)
+    network.to(device).eval()
+    rows = _Rows(envs, seed)
+    loader = DataLoader(
+        rows, _BATCH_SIZES[device.type], num_workers=workers, pin_memory=device.type == "cuda"
+    )
+    X, y, start = np.empty((0, 0), np.float32), np.empty(len(rows), np.int64), 0
+    progress = tqdm(total=len(rows), desc="Features", unit="image", leave=False, disable=None)
+    with torch.random.fork_rng([]), progress:
+        for images, labels in loader:
+            batch = network(images.to(device, non_blocking=True)).float().cpu().numpy()
+            if not start:
+                X = np.empty((len(rows), batch.shape[1]), np.float32)
+            X[start : start + len(batch)], y[start : start + len(batch)] = batch, labels.numpy()
+            start += len(batch)
+            progress.update(len(batch))
+    return X, y, rows.domain.astype(np.int64)

@@ -1,0 +1,17 @@
+"""Stop a sweep's jobs, and no others."""
+
+import argparse
+
+from dare_domainbed.cli import output
+from dare_domainbed.cli.status import launched_sweep
+from dare_domainbed.cluster import control
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=output.path, metavar="DIR", help="the sweep's output_dir")
+
+
+def run(args: argparse.Namespace) -> int:
+    stopped = control.cancel(launched_sweep(args.folder))
+    print(f"Stopped {stopped:,} run(s). Finished work is kept, and a new launch goes on from it.")
+    return 0

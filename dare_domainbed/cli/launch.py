@@ -1,0 +1,63 @@
+"""Run what is missing of a sweep."""
+
+import argparse
+import shlex
+import sys
+
+from dare_domainbed.cli import output
+from dare_domainbed.cli.status import print_status
+from dare_domainbed.cluster import slurm
+from dare_domainbed.errors import UserError
+from dare_domainbed.pipeline.launch import Launcher
+from dare_domainbed.pipeline.plan import Plan, plan
+from dare_domainbed.pipeline.spec import Spec, read_spec
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("spec", type=output.path, metavar="SPEC.toml")
+    add("--cluster", choices=["slurm", "local"], help="default: the spec's, else slurm")
+    add("--data_dir", type=output.path, metavar="DIR", help="in place of the spec's")
+    add("--output_dir", type=output.path, metavar="DIR", help="in place of the spec's")
+    add("--dry_run", action="store_true", help="show the counts and the batch script, and stop")
+    add("--wait", action="store_true", help="follow the Slurm jobs until they end")
+
+
+def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in planned.backbones.items())
+    n_tasks = len(slurm.pack(planned.runs, spec.slurm))
+    print(f"Backbones to train: {planned.backbones.total():,}" + (f" ({kinds})" if kinds else ""))
+    print(f"Heads to fit: {planned.n_heads:,}")
+    print(f"Slurm tasks: {n_tasks:,}")
+    print(f"Output: {spec.output_dir}")
+    if cluster == "local":
+        print("The tasks will run on this machine. With --cluster slurm:")
+    print("\n" + slurm.batch_script(spec.output_dir, spec.slurm, n_tasks))
+
+
+def run(args: argparse.Namespace) -> int:
+    spec = read_spec(args.spec, args.data_dir, args.output_dir)
+    cluster, planned = args.cluster or spec.keys.cluster, plan(spec)
+    if args.dry_run:
+        _show_plan(spec, planned, cluster)
+        return 0
+    launcher = Launcher(spec, cluster)
+    launched = launcher.launch(planned.runs)
+    print(launched.summary(), flush=True)
+    folder = shlex.quote(str(spec.output_dir))
+    if (
+        not args.wait
+        and (cluster == "slurm" or launched.n_alive)
+        and launched.n_done < len(planned.runs)
+    ):
+        print(f"Follow them with: dare-domainbed status {folder}", file=sys.stderr)
+        if launched.left:
+            raise UserError(launched.advice())
+        return 0
+    found = launcher.follow(planned.runs, launched.left)
+    print_status(found, {run.name: run.label for run in planned.runs})
+    if found.counts()["done"] < len(planned.runs):
+        return 1
+    rules = " ".join(spec.keys.selection)
+    print(f"Next: dare-domainbed collect --input_dir {folder} --selection {rules}", file=sys.stderr)
+    return 0

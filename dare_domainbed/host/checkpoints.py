@@ -1,0 +1,83 @@
+"""The networks inside a job's model.pkl."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dare_domainbed.backbone.export import Description, ExportedModel
+from dare_domainbed.backbone.small import DigitsNetwork
+from dare_domainbed.backbone.timm_network import TimmFeaturizer
+from dare_domainbed.backbone.weights import load_checkpoint
+from dare_domainbed.errors import UserError
+from dare_domainbed.heads.layers import Layer
+from dare_domainbed.host import checkout
+from dare_domainbed.host.networks import without_downloads
+
+CHECKPOINT = "model.pkl"
+# If these differ, the network may have been trained on the rows that the job holds out.
+_HELD_OUT_BY = ("dataset", "test_envs", "trial_seed", "holdout_fraction")
+
+
+@dataclass(frozen=True)
+class Trained:
+    featurizer: Any
+    head: Layer
+    input_shape: tuple[int, ...]
+
+
+def load_trained(path: Path, args: Mapping[str, Any]) -> Trained:
+    saved = load_checkpoint(path)
+    try:
+        state, shape = saved["model_dict"], tuple(saved["model_input_shape"])
+        for key in _HELD_OUT_BY:
+            if saved["args"].get(key) != args.get(key):
+                raise UserError(
+                    f"{path} is another job's: its {key} is {saved['args'].get(key)}, not "
+                    f"{args.get(key)}. Restore the right file."
+                )
+        with without_downloads():
+            featurizer = checkout.load("networks").Featurizer(shape, saved["model_hparams"])
+        prefix = "featurizer."
+        featurizer.load_state_dict(
+            {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}
+        )
+        own = "head_" if "head_weight" in state else "classifier."
+        head = Layer(*(state[own + part].float().numpy() for part in ("weight", "bias")))
+    except (LookupError, TypeError, AttributeError, RuntimeError) as error:
+        reason = " ".join(str(error).split())[:200]
+        message = f"{path} does not hold a featurizer and a linear head as ERM's does: {reason}"
+        raise UserError(message) from error
+    return Trained(featurizer, head, shape)
+
+
+def _kind_and_architecture(featurizer: Any) -> tuple[Any, str]:
+    if isinstance(featurizer, TimmFeaturizer):
+        return "timm", featurizer.network.pretrained_cfg["architecture"]
+    if isinstance(featurizer, DigitsNetwork):
+        return "digits", ""
+    if type(featurizer).__name__ == "MNIST_CNN":
+        return "mnist", ""
+    if type(featurizer).__name__ == "ResNet":  # timm's ResNets take torchvision's weights.
+        return "timm", "resnet18" if featurizer.n_outputs == 512 else "resnet50"
+    raise UserError(f"DomainBed's {type(featurizer).__name__} network cannot be exported.")
+
+
+@torch.no_grad()
+def portable(trained: Trained, input_size: int | None, classes: list[str]) -> ExportedModel:
+    """Copy the networks into a module that needs no DomainBed, and prove the copy."""
+    original: Any = trained.featurizer.cpu()
+    original.eval()
+    shape: Any = trained.input_shape
+    kind, architecture = _kind_and_architecture(original)
+    model = ExportedModel(Description(kind, architecture, shape, input_size, classes))
+    model.featurizer.load_state_dict({**model.featurizer.state_dict(), **original.state_dict()})
+    model.head.weight.copy_(torch.from_numpy(trained.head.weight))
+    model.head.bias.copy_(torch.from_numpy(trained.head.bias))
+    probe = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    expected = original(probe)
+    if not (model.featurizer(probe) - expected).abs().max() <= 1e-3 * expected.abs().max():
+        raise UserError("This backbone cannot be exported: its copy gives other features.")
+    return model

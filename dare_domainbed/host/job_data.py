@@ -1,0 +1,79 @@
+"""Rebuilding the dataset that a job saw, and naming its content."""
+
+import hashlib
+import random
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dare_domainbed.files import file_digest
+from dare_domainbed.host import checkout
+from dare_domainbed.host.datasets import add_own_datasets
+
+_SAMPLED_ROWS = 64
+_READERS = 8
+
+
+def build_dataset(
+    args: Mapping[str, Any], hparams: Mapping[str, Any], data_dir: Path | None, augment: bool
+) -> Any:
+    datasets = checkout.load("datasets")
+    add_own_datasets(datasets)  # A sweep may have declared one since the import.
+    kind = datasets.get_dataset_class(args["dataset"])
+    # The MNIST and Debug datasets are dealt out from the random state that the job began with.
+    random.seed(args["seed"])
+    np.random.seed(args["seed"])
+    torch.manual_seed(args["seed"])
+    root = str(data_dir) if data_dir else None
+    return kind(root, list(args["test_envs"]), {**hparams, "data_augmentation": augment})
+
+
+def is_dealt_at_random(dataset: str) -> bool:
+    """Whether the job's seed decides which image lies in which domain."""
+    return "MNIST" in dataset or dataset in ("Debug28", "Debug224")
+
+
+@lru_cache(maxsize=16)
+def _files_digest(samples: tuple[tuple[str, int], ...]) -> bytes:
+    def of_share(start: int) -> bytes:
+        share = samples[start::_READERS]
+        lines = (f"{file_digest(Path(path))} {label}" for path, label in share)
+        return hashlib.sha256("\n".join(lines).encode()).digest()
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return b"".join(pool.map(of_share, range(_READERS)))
+
+
+def data_digest(dataset: Any) -> str:
+    """Hash every image and label, in order; of a kind that hides its files, a sample of them."""
+    digest = hashlib.sha256()
+    for env in dataset:
+        digest.update(f"{len(env)} rows".encode())
+        if hasattr(env, "samples"):
+            digest.update(_files_digest(tuple(env.samples)))
+            continue
+        rows = range(0, len(env), max(len(env) // _SAMPLED_ROWS, 1))
+        parts = getattr(env, "tensors", None) or (part for row in rows for part in env[row])
+        for part in parts:
+            digest.update(np.ascontiguousarray(part).data)
+    return digest.hexdigest()
+
+
+def preprocessing(dataset: Any) -> list[str]:
+    """Describe each domain's transform, leaving out what changes with torchvision's version."""
+
+    def step_text(step: Any) -> str:
+        shown = [getattr(step, name) for name in ("size", "mean", "std") if hasattr(step, name)]
+        return f"{type(step).__name__}{shown or ''}"
+
+    steps = (getattr(getattr(env, "transform", None), "transforms", ()) for env in dataset)
+    return [" ".join(map(step_text, of_env)) for of_env in steps]
+
+
+def class_names(dataset: Any) -> list[str]:
+    return list(map(str, getattr(dataset[0], "classes", range(dataset.num_classes))))

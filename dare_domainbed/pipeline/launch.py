@@ -1,0 +1,45 @@
+"""Launching a spec: the quick checks, the record of what it ran on, and the submission."""
+
+import os
+from collections.abc import Sequence
+
+from dare_domainbed.cluster import control
+from dare_domainbed.cluster.ledger import Context, Ledger, Run
+from dare_domainbed.cluster.status import Survey
+from dare_domainbed.findings import enforce
+from dare_domainbed.host import checkout, preflight
+from dare_domainbed.host.weight_cache import check_weights
+from dare_domainbed.pipeline.spec import Spec
+from dare_domainbed.report import provenance
+
+
+class Launcher:
+    def __init__(self, spec: Spec, cluster: str) -> None:
+        self.spec, self.ledger = spec, Ledger(spec.output_dir)
+        self.options = spec.slurm if cluster == "slurm" else control.LocalOptions(spec.workers)
+        # `python -m` looks in the working folder first, which must not hold another checkout.
+        self.context = Context(str(checkout.root()), checkout.worker_environment())
+
+    def _check_and_record(self, runs: Sequence[Run]) -> None:
+        spec = self.spec
+        if self.options is spec.slurm:
+            enforce([preflight.check_slurm(spec.output_dir, spec.slurm)])
+        facts = preflight.checked_facts(
+            spec.keys.datasets, spec.data_dir, spec.keys.holdout_fraction
+        )
+        enforce(f for name in spec.keys.datasets for f in check_weights(name, spec.overrides))
+        enforce([preflight.check_registration(self.context.environment)])
+        markers = (marker for run in runs for stage in run.stages for marker in stage.markers)
+        unfinished = (os.path.dirname(m) for m in markers if not self.ledger.exist([m]))
+        provenance.record(spec.output_dir, facts, unfinished)
+
+    def launch(self, runs: Sequence[Run]) -> control.Launched:
+        return control.launch(
+            self.ledger, runs, self.context, self.options, self._check_and_record, self.spec.name
+        )
+
+    def follow(self, runs: Sequence[Run], left: Sequence[Run]) -> Survey:
+        def top_up(more: Sequence[Run]) -> control.Launched:
+            return control.launch(self.ledger, more, self.context, self.options)
+
+        return control.follow(self.ledger, runs, left, top_up)

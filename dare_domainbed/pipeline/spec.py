@@ -1,0 +1,202 @@
+"""A sweep's TOML file, checked whole before anything runs."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from dare_domainbed import image_folders
+from dare_domainbed.backbone.weights import timm_source
+from dare_domainbed.cluster.options import SlurmOptions, slurm_options
+from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.heads import catalog
+from dare_domainbed.host import checkout, data_checks, declarations
+from dare_domainbed.host import hparams as our_hparams
+from dare_domainbed.pipeline.fit_heads import MAX_AUGMENTED_PASSES, MAX_DRAWS, head_row
+from dare_domainbed.pipeline.jobs import HeadRow
+from dare_domainbed.report.leaderboard import RULES
+from dare_domainbed.toml_files import convert, read_toml, resolve_path
+
+FORMAT = 1
+Names = Annotated[list[str], msgspec.Meta(min_length=1)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAWS)]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Keys(msgspec.Struct):
+    """The file's own keys. docs/sweeps.md explains each."""
+
+    datasets: Names
+    algorithms: list[str] = []
+    format: int = FORMAT
+    data_dir: str | None = None
+    output_dir: str | None = None
+    backbone: str | None = None
+    fine_tune: bool = True
+    n_trials: Count = 3
+    n_hparams: Count = 20
+    backbone_draws: Count | None = None
+    selection: Names = msgspec.field(default_factory=lambda: ["train_domain", "oracle"])
+    steps: Positive | None = None
+    checkpoint_freq: Positive | None = None
+    holdout_fraction: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.2
+    cheating: bool = False
+    augmented_passes: Annotated[int, msgspec.Meta(ge=0, le=MAX_AUGMENTED_PASSES)] = 0
+    keep_features: bool = True
+    cluster: str = "slurm"
+    hparams: dict[str, Any] = {}
+    heads: dict[str, dict[str, Any]] = {}
+    folders: dict[str, str] = {}
+    slurm: dict[str, Any] = {}
+    local: dict[str, Any] = {}
+
+
+class _LocalKeys(msgspec.Struct):
+    workers: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    keys: Keys
+    data_dir: Path | None
+    output_dir: Path
+    trained: list[str]
+    """The algorithms that DomainBed's own script trains."""
+    rows: list[HeadRow]
+    overrides: dict[str, Any]
+    """The `--hparams` of the training jobs."""
+    slurm: SlurmOptions
+    workers: int | None
+
+
+def _check_choice(kind: str, name: str, valid: Any) -> None:
+    if name not in valid:
+        raise unknown_name(kind, name, valid)
+
+
+def _rows(keys: Keys, builtin: list[str]) -> list[HeadRow]:
+    rows = {}
+    for name in keys.algorithms:
+        if name not in builtin and name not in keys.heads:
+            _check_choice("algorithm", name, [*builtin, *catalog.recipes(), *catalog.ALIASES])
+            row = head_row(name, name, keys.hparams)
+            rows[row.label] = row
+    for label, table in keys.heads.items():
+        fixed = dict(table)
+        head = fixed.pop("head", label)
+        if label in builtin or (catalog.is_head(label) and head != label):
+            raise UserError(f"[heads.{label}] would pass for the algorithm {label}. Rename it.")
+        if not isinstance(head, str) or ("head" not in table and not catalog.is_head(head)):
+            raise UserError(f'[heads.{label}] must name its head, as in head = "DARE".')
+        for key in fixed:
+            _check_choice(f"key in [heads.{label}]:", key, ["head", *catalog.recipe(head).space])
+        row = head_row(label, head, {**keys.hparams, **fixed})
+        rows[row.label] = row
+    return list(rows.values())
+
+
+def _same_kind(value: Any, default: Any) -> bool:
+    if isinstance(default, bool) or isinstance(value, bool):
+        return isinstance(default, bool) and isinstance(value, bool)
+    if isinstance(default, int | float):
+        return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, str | int | float | list)
+
+
+def _overrides(keys: Keys, trained: list[str], rows: list[HeadRow], path: Path) -> dict[str, Any]:
+    registry = checkout.load("hparams_registry")
+    defaults: dict[str, Any] = {}
+    for algorithm in trained or ["ERM"]:
+        for dataset in keys.datasets:
+            defaults.update(registry.default_hparams(algorithm, dataset))
+    of_heads = {key for row in rows for key in catalog.recipe(row.head).space}
+    overrides = {key: value for key, value in keys.hparams.items() if key not in of_heads}
+    valid = {*defaults, *of_heads, *our_hparams.FOR_EVERY_ALGORITHM}
+    for key, value in overrides.items():
+        if key not in declarations.hparams_read():
+            _check_choice("key in [hparams]:", key, valid)
+        if not _same_kind(value, defaults.get(key, value)):
+            like = f" Its default is {defaults[key]!r}." if key in defaults else ""
+            raise UserError(f"In [hparams], {key} cannot be {value!r}.{like}")
+    if keys.backbone and overrides.setdefault("timm_backbone", keys.backbone) != keys.backbone:
+        raise UserError("backbone and timm_backbone name different networks. Keep one.")
+    our_hparams.check_hparams(overrides)
+    if rows:
+        our_hparams.check_linear_head(rows[0].label, overrides)
+    if "timm_backbone" in overrides:
+        overrides["timm_backbone"] = _backbone(overrides["timm_backbone"], path)
+    return overrides
+
+
+def _backbone(value: str, path: Path) -> str:
+    architecture, equals, file = value.partition("=")
+    if equals and "/" not in architecture:
+        value = f"{architecture}={resolve_path(file, path)}"
+    elif (local := resolve_path(value, path)).exists():
+        value = str(local)
+    timm_source(value)
+    return value
+
+
+def _check_route(keys: Keys, trained: list[str], rows: list[HeadRow]) -> None:
+    if not trained and not rows:
+        raise UserError('The spec names no algorithm. Add, say, algorithms = ["ERM", "DARE"].')
+    if keys.backbone_draws and keys.backbone_draws > keys.n_hparams:
+        raise UserError("backbone_draws cannot be above n_hparams, the number of draws in all.")
+    if keys.fine_tune:
+        return
+    asked = {"algorithms": trained, "steps": keys.steps, "cheating": keys.cheating}
+    asked.update(checkpoint_freq=keys.checkpoint_freq, backbone_draws=keys.backbone_draws)
+    for key, value in asked.items():
+        if value:
+            raise UserError(f"fine_tune = false trains no network, so remove {value} from {key}.")
+    if not keys.backbone and "timm_backbone" not in keys.hparams:
+        raise UserError('fine_tune = false needs a backbone, such as "resnet50.a1_in1k".')
+
+
+def read_spec(path: Path, data_dir: Path | None = None, output_dir: Path | None = None) -> Spec:
+    table = read_toml(path)
+    if isinstance(table.get("format"), int) and table["format"] > FORMAT:
+        raise UserError(f"{path} is for a newer dare-domainbed. Upgrade to read it.")
+    for key in ("datasets", "algorithms", "selection"):
+        if isinstance(table.get(key), str):
+            table[key] = [table[key]]
+    for name, inner in table.items():
+        for key in inner.keys() & set(Keys.__struct_fields__) if isinstance(inner, dict) else ():
+            if name != "folders":
+                raise UserError(
+                    f"In {path}, {key} stands under [{name}]. Move it above the tables."
+                )
+    keys = convert(table, Keys, str(path))
+    keys.datasets = list(dict.fromkeys(keys.datasets))
+    _check_choice("cluster", keys.cluster, ["slurm", "local"])
+    for rule in keys.selection:
+        _check_choice("selection rule", rule, RULES)
+    image_folders.declare({name: resolve_path(text, path) for name, text in keys.folders.items()})
+    for dataset in keys.datasets:
+        data_checks.check_name(dataset)
+
+    builtin = declarations.builtin_algorithms()
+    rows = _rows(keys, builtin)
+    trained = [name for name in dict.fromkeys(keys.algorithms) if name in builtin]
+    _check_route(keys, trained, rows)
+    if keys.fine_tune and (rows or keys.cheating) and "ERM" not in trained:
+        trained.insert(0, "ERM")
+    data_dir = data_dir or (resolve_path(keys.data_dir, path) if keys.data_dir else None)
+    output_dir = output_dir or (resolve_path(keys.output_dir, path) if keys.output_dir else None)
+    if output_dir is None:
+        raise UserError(f"{path} has no output_dir. Add one, or pass --output_dir.")
+    return Spec(
+        path.name,
+        keys,
+        data_dir.absolute() if data_dir else None,
+        output_dir.absolute(),
+        trained,
+        rows,
+        _overrides(keys, trained, rows, path),
+        slurm_options(keys.slurm, f"[slurm] of {path}"),
+        convert(keys.local, _LocalKeys, f"[local] of {path}").workers,
+    )
