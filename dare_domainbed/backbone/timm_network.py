@@ -42,6 +42,9 @@ def _create(source: TimmSource, channels: int, size: int, pretrained: bool) -> A
 
 
 class TimmFeaturizer(nn.Module):
+    input_scale: Tensor
+    input_shift: Tensor
+
     def __init__(
         self,
         source: TimmSource,

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,9 +34,7 @@ def load_checkpoint(path: Path) -> Any:
             f"{path} is damaged, or holds objects other than tensors and plain data, which are "
             "not loaded because they could run code."
         ) from error
-    except (
-        OSError, RuntimeError, EOFError, LookupError, zipfile.BadZipFile, safetensors.SafetensorError
-    ) as error:  # fmt: skip
+    except Exception as error:  # A damaged archive or pickle can raise almost anything.
         raise UserError(f"{path} cannot be read as a checkpoint: {error}") from error
 
 

@@ -176,9 +176,8 @@ class Fitter:
         for (kind, _), batch in batches.items():
             kind._fit_batch(batch, data)
         for head, draft in zip(heads, drafts, strict=True):
-            vars(draft).pop("feature_names_in_", None)
-            vars(head).pop("feature_names_in_", None)
-            vars(head).update(vars(draft), **seen)
+            fitted = {k: v for k, v in vars(draft).items() if k != "feature_names_in_"}
+            head.__dict__ = {**fitted, **seen}
 
 
 def fit_many(heads: Iterable[Any], X: Any, y: Any, sample_domain: Any = None) -> list[Any]:

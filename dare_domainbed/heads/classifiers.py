@@ -175,7 +175,7 @@ class IRMProbe(_PenalisedProbe):
 
     @classmethod
     def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.Loss]:
-        # Zero weights have no penalty, so start from the plain probe, as DomainBed's annealing does.
+        # Zero weights have no penalty, so start from the plain probe, as annealing would.
         strengths = data.setting(heads, "strength")
         return [
             losses.irm_loss(data.labels, 0 * strengths),

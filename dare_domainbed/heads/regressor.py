@@ -65,7 +65,7 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
         """Fit on features `X`, targets `y` and each row's domain (one domain if None)."""
         draft = copy.copy(self)  # A refused fit leaves this head as it was.
         draft._fit(X, y, sample_domain)
-        self.__dict__ = vars(draft)
+        self.__dict__ = dict(vars(draft))
         return self
 
     def _fit(self, X: Any, y: Any, sample_domain: Any) -> None:

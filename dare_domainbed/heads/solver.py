@@ -147,7 +147,7 @@ class _Search:
             settled = ((here.abs() <= -_FLAT_ENOUGH * slope) & ~rose) | (length == 0)
             if settled.all() or not remaining:
                 break
-            del in_logits
+            in_logits = []  # Free them before the next trial.
             past = rose | (here > 0)
             high, high_slope = torch.where(past, length, high), torch.where(past, here, high_slope)
             low, low_slope = torch.where(past, low, length), torch.where(past, low_slope, here)

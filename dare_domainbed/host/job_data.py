@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -77,3 +78,26 @@ def preprocessing(dataset: Any) -> list[str]:
 
 def class_names(dataset: Any) -> list[str]:
     return list(map(str, getattr(dataset[0], "classes", range(dataset.num_classes))))
+
+
+def _labels(env: Any) -> list[int]:
+    if hasattr(env, "tensors"):
+        return env.tensors[1].tolist()
+    if hasattr(env, "datasets"):  # Spawrious joins folders.
+        return [label for part in env.datasets for label in _labels(part)]
+    if hasattr(env, "class_index"):
+        return [env.class_index] * len(env)
+    if hasattr(env, "indices") and hasattr(env.dataset, "y_array"):  # WILDS
+        return env.dataset.y_array[env.indices].tolist()
+    return getattr(env, "targets", None) or [int(env[row][1]) for row in range(len(env))]
+
+
+def label_counts(name: str, data_dir: Path | None) -> dict[str, dict[str, int]]:
+    """Count by domain and class, for a dataset that is not a plain folder of images."""
+    hparams = checkout.load("hparams_registry").default_hparams("ERM", name)
+    dataset = build_dataset({"dataset": name, "seed": 0, "test_envs": []}, hparams, data_dir, False)
+    domains = dataset.ENVIRONMENTS or range(len(dataset))
+    return {
+        str(domain): {str(label): n for label, n in sorted(Counter(_labels(env)).items())}
+        for domain, env in zip(domains, dataset, strict=False)
+    }

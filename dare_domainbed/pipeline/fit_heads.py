@@ -61,9 +61,9 @@ def fit_on_sweeps(
     runs = sources.with_checkpoints(filter(sources.is_erm, sweeps.runs), sweeps)
     if not runs:
         wanted = "There is no finished ERM job with a checkpoint to fit heads on."
-        raise UserError(" ".join([wanted, *sweeps.warnings()]))
-    for warning in sweeps.warnings():
-        warnings.warn(warning.replace(" (--include_unfinished takes them in)", ""), stacklevel=2)
+        raise UserError(" ".join([wanted, *sources.warnings_of(sweeps)]))
+    for warning in sources.warnings_of(sweeps):
+        warnings.warn(warning, stacklevel=2)
     sources.declare_recorded_folders(runs)
     # Unfinished jobs count too, so that finishing them later moves no draw to another backbone.
     seeds = defaultdict(set)

@@ -35,7 +35,7 @@ class Plan:
 
 def _finished_elsewhere(sweep: Path, inside: str, ours: set[str]) -> dict[str, str]:
     """Find finished jobs in folders that another launcher named, such as the stock sweep."""
-    found = {}
+    found: dict[str, str] = {}
     for name in sorted(os.listdir(sweep / inside)) if (sweep / inside).is_dir() else ():
         folder = os.path.join(inside, name)
         finished = (sweep / folder / file for file in ("done", RESULTS))

@@ -8,7 +8,7 @@ from dare_domainbed.host import declarations
 from dare_domainbed.host.checkpoints import CHECKPOINT
 from dare_domainbed.report import provenance
 from dare_domainbed.report.records import Run
-from dare_domainbed.report.sweeps import Sweeps
+from dare_domainbed.report.sweeps import INCLUDE_HINT, Sweeps
 
 
 def declare_recorded_folders(runs: Sequence[Run]) -> None:
@@ -39,3 +39,8 @@ def with_checkpoints(runs: Iterable[Run], sweeps: Sweeps) -> list[Run]:
         else:
             sweeps.remarks[f"ERM job(s) with no {CHECKPOINT} left out"].append(run.folder)
     return kept
+
+
+def warnings_of(sweeps: Sweeps) -> list[str]:
+    """Give the remarks on reading the sweeps, less the advice that only `collect` can follow."""
+    return [line.replace(INCLUDE_HINT, "") for line in sweeps.warnings()]

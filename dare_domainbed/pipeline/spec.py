@@ -157,7 +157,13 @@ def _check_route(keys: Keys, trained: list[str], rows: list[HeadRow]) -> None:
         raise UserError('fine_tune = false needs a backbone, such as "resnet50.a1_in1k".')
 
 
-def read_spec(path: Path, data_dir: Path | None = None, output_dir: Path | None = None) -> Spec:
+def read_spec(
+    path: Path,
+    data_dir: Path | None = None,
+    output_dir: Path | None = None,
+    *,
+    needs_output: bool = True,
+) -> Spec:
     table = read_toml(path)
     if isinstance(table.get("format"), int) and table["format"] > FORMAT:
         raise UserError(f"{path} is for a newer dare-domainbed. Upgrade to read it.")
@@ -187,13 +193,13 @@ def read_spec(path: Path, data_dir: Path | None = None, output_dir: Path | None 
         trained.insert(0, "ERM")
     data_dir = data_dir or (resolve_path(keys.data_dir, path) if keys.data_dir else None)
     output_dir = output_dir or (resolve_path(keys.output_dir, path) if keys.output_dir else None)
-    if output_dir is None:
+    if output_dir is None and needs_output:
         raise UserError(f"{path} has no output_dir. Add one, or pass --output_dir.")
     return Spec(
         path.name,
         keys,
         data_dir.absolute() if data_dir else None,
-        output_dir.absolute(),
+        (output_dir or Path()).absolute(),
         trained,
         rows,
         _overrides(keys, trained, rows, path),

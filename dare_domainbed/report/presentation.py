@@ -16,7 +16,7 @@ from dare_domainbed.report.variants import algorithm_name
 FULL_TRIALS, FULL_DRAWS = 3, 20
 
 
-def _span(counts: Iterable[int]) -> str:
+def span(counts: Iterable[int]) -> str:
     present = sorted(set(counts) - {0}) or [0]
     return str(present[0]) if len(present) == 1 else f"{present[0]}-{present[-1]}"
 
@@ -57,7 +57,8 @@ def _notes(board: Board, baseline: str | None) -> list[str]:
     draws = [count for row in ours for count in row.draws]
     if ours and (min(set().union(*trials), default=0) < FULL_TRIALS or min(draws) < FULL_DRAWS):
         notes.append(
-            f"Reduced protocol: smaller than DomainBed's {FULL_DRAWS} draws and {FULL_TRIALS} trials."
+            f"Reduced protocol: smaller than DomainBed's {FULL_DRAWS} draws and "
+            f"{FULL_TRIALS} trials."
         )
     if ragged := [r.label for r in ours if r.average.n_trials > 1 and r.average.stderr is None]:
         notes.append(f"{', '.join(ragged)}: cells differ in their trials, so Avg has no error bar.")
@@ -90,7 +91,7 @@ def _table(board: Board, baseline: str | None) -> Table:
             contested = not row.unranked and len(rivals[column]) > 1 and estimate.mean is not None
             best = contested and max(rivals[column]) - (estimate.mean or 0) < 1e-9
             cells.append(Best(estimate.text()) if best else estimate.text())
-        cells += [_span(cell.estimate.n_trials for cell in row.cells), _span(row.draws)]
+        cells += [span(cell.estimate.n_trials for cell in row.cells), span(row.draws)]
         if baseline:
             differences = _differences(board, row, baseline)
             cells.append(differences[-1].text() if differences else "")
@@ -144,7 +145,7 @@ def _long_rows(board: Board, baseline: str | None, show_hparams: bool) -> Iterab
                 [c.n_draws for c in cell.choices.values()] if cell and cell.choices else row.draws
             )
             why_empty = cell.why_empty if cell else "a cell is missing"
-            line = {
+            line: dict[str, Any] = {
                 "selection": board.rule.key,
                 "dataset": board.dataset,
                 "algorithm": row.label,

@@ -36,10 +36,11 @@ class Estimate:
             return cls.of(by_trial)
         return cls(float(np.mean(means)), None, min(part.n_trials for part in parts), by_trial)
 
-    def text(self) -> str:
+    def text(self, digits: int = 1) -> str:
         if self.mean is None:
             return "X"
-        return f"{self.mean:.1f}" + ("" if self.stderr is None else f" ± {self.stderr:.1f}")
+        error = "" if self.stderr is None else f" ± {self.stderr:.{digits}f}"
+        return f"{self.mean:.{digits}f}{error}"
 
 
 @dataclass(frozen=True)

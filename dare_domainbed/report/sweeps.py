@@ -13,7 +13,8 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.report.records import RESULTS, Run, read_run
 
-MAX_RUNS = 1_000_000
+MAX_RUNS = 2_000_000
+INCLUDE_HINT = " (--include_unfinished takes them in)"
 
 
 @dataclass
@@ -109,5 +110,5 @@ def _sort_in(run: Run, sweeps: Sweeps, include_unfinished: bool) -> list[str]:
         remarks.append("unfinished run(s) included")
     else:
         sweeps.unfinished.append(run)
-        remarks.append("unfinished run(s) left out (--include_unfinished takes them in)")
+        remarks.append(f"unfinished run(s) left out{INCLUDE_HINT}")
     return remarks

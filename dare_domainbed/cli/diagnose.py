@@ -1,0 +1,41 @@
+"""Features or head: which is the bottleneck?"""
+
+import argparse
+
+from dare_domainbed.cli import output
+from dare_domainbed.diagnosis.arrays import study_features
+from dare_domainbed.diagnosis.presentation import diagnosis_document
+from dare_domainbed.errors import UserError
+from dare_domainbed.pipeline.diagnose import Request, diagnose
+from dare_domainbed.pipeline.fit_heads import MAX_DRAWS
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--input_dir", type=output.path, nargs="+", metavar="DIR", help="a finished sweep")
+    source("--features", type=output.path, metavar="FILE.npz", help="arrays X, y and domain")
+    add, count = parser.add_argument, output.whole_number(1, MAX_DRAWS)
+    add("--n_hparams", type=count, default=20, metavar="N", help="draws of each head (20)")
+    add("--n_trials", type=count, metavar="N", help="default: the sweep's, or 3")
+    output.add_output_flags(parser)
+    add = parser.add_argument_group("with --input_dir").add_argument
+    add("--datasets", nargs="+", metavar="NAME", help="only these datasets")
+    add("--data_dir", type=output.path, metavar="DIR", help="default: the one each job recorded")
+    add("--skip_control", action="store_true", help="leave out the pretrained backbone's arms")
+
+
+def run(args: argparse.Namespace) -> int:
+    output.check_output_flags(args)
+    if args.input_dir:
+        control = not args.skip_control
+        studies, warnings = diagnose(
+            Request(
+                args.input_dir, args.data_dir, args.datasets, args.n_hparams, args.n_trials, control
+            )
+        )
+    elif args.datasets or args.data_dir or args.skip_control:
+        raise UserError("--datasets, --data_dir and --skip_control go with --input_dir only.")
+    else:
+        studies, warnings = [study_features(args.features, args.n_trials or 3, args.n_hparams)], []
+    output.emit(diagnosis_document(studies, warnings), args)
+    return 0

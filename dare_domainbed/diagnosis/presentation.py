@@ -1,0 +1,94 @@
+"""Studies as a document, which has every format of the leaderboard."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from dare_domainbed.diagnosis import geometry
+from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, ERM, PROBE
+from dare_domainbed.diagnosis.study import CONTROL, Study
+from dare_domainbed.diagnosis.verdict import verdict
+from dare_domainbed.report.document import Document, Table
+from dare_domainbed.report.leaderboard import AVERAGE
+from dare_domainbed.report.plot import Panel
+from dare_domainbed.report.presentation import span
+from dare_domainbed.report.statistics import Estimate
+
+Series = Mapping[str, Sequence[Estimate]]
+_ARMS = (ERM, PROBE, DARE, CHEATING_PROBE, CHEATING_FULL)
+_GEOMETRY = (
+    geometry.ALIGNED_RAW,
+    geometry.ALIGNED_WHITENED,
+    geometry.GUESS_ERROR,
+    geometry.IDENTITY_ERROR,
+)
+_SCORING = (
+    "All arms are scored on the held-out domain's out split, which none was fitted or tuned on. "
+    "The cheating arms saw labels of that domain, so they are not methods."
+)
+_GEOMETRY_NOTE = (
+    "Cosine: between the domains' own classifiers, 1 if they agree. Error: the distance from the "
+    "held-out domain's true whitener, as a share of that whitener's norm."
+)
+
+
+def _measured(series: Series) -> Series:
+    return {name: cells for name, cells in series.items() if any(c.n_trials for c in cells)}
+
+
+def _table(
+    study: Study, title: str, first: str, series: Series, notes: Sequence[str], digits: int = 1
+) -> Table:
+    rows = [
+        [name, *(cell.text(digits) for cell in cells), span(cell.n_trials for cell in cells)]
+        for name, cells in series.items()
+    ]
+    breaks = [index for index, name in enumerate(series) if name.endswith(CONTROL)][:1]
+    headers = [first, *study.envs, AVERAGE, "Trials"]
+    return Table(f"{study.dataset}: {title}", headers, rows, notes, breaks)
+
+
+def _long_rows(study: Study, measure: str, series: Series) -> list[dict[str, Any]]:
+    return [
+        {
+            "dataset": study.dataset,
+            "test_env": env,
+            "arm": name,
+            "mean": cell.mean,
+            "stderr": cell.stderr,
+            "n_trials": cell.n_trials,
+            "measure": measure,
+        }
+        for name, cells in series.items()
+        for env, cell in zip([*study.envs, AVERAGE], cells, strict=True)
+    ]
+
+
+def diagnosis_document(studies: Sequence[Study], warnings: Sequence[str] = ()) -> Document:
+    tables, rows, panels, verdicts = [], [], [], {}
+    for study in studies:
+        found, columns = verdict(study), [*study.envs, AVERAGE]
+        verdicts[study.dataset] = asdict(found)
+        arms = _measured({a + end: study.arm(a + end) for end in ("", CONTROL) for a in _ARMS})
+        notes = [*found.sentences, _SCORING, *dict.fromkeys(study.notes)]
+        tables.append(_table(study, "features or head?", "Arm", arms, notes))
+        rows += _long_rows(study, "accuracy", arms)
+        panels.append(Panel(tables[-1].title, "Held-out domain", columns, arms))
+
+        counts = study.label_counts()
+        if len(counts) > 1:
+            curve = {f"{count:,}": study.curve(count) for count in counts}
+            title = "the probe, given labelled rows of the held-out domain"
+            ragged = study.curve(counts[-1])[-1].mean is None
+            notes = ["X: a domain has too few rows for that many labels."] if ragged else []
+            tables.append(_table(study, title, "Labels", curve, notes))
+            rows += _long_rows(study, "curve", {f"{n} labels": study.curve(n) for n in counts})
+            lines = {env: [cells[at] for cells in curve.values()] for at, env in enumerate(columns)}
+            axis = "Labelled rows of the held-out domain"
+            panels.append(Panel(tables[-1].title, axis, list(curve), lines, counts))
+
+        if shape := _measured({name: study.geometry(name) for name in _GEOMETRY}):
+            title = "does whitening align the domains?"
+            tables.append(_table(study, title, "Measure", shape, [_GEOMETRY_NOTE], digits=3))
+            rows += _long_rows(study, "geometry", shape)
+    return Document("Features or head?", tables, rows, panels, warnings, {"verdicts": verdicts})

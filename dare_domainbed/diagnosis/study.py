@@ -1,0 +1,46 @@
+"""The measures of every held-out domain and trial of one backbone on one dataset."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from dare_domainbed.diagnosis.arms import Case, Measures, run_arms
+from dare_domainbed.diagnosis.geometry import measure_geometry
+from dare_domainbed.report.statistics import Estimate
+
+CONTROL = " (pretrained)"
+
+
+def measure(case: Case, n_hparams: int) -> Measures:
+    measures = run_arms(case, n_hparams)
+    measures.geometry = measure_geometry(case)
+    return measures
+
+
+@dataclass
+class Study:
+    dataset: str
+    envs: Sequence[str]
+    measures: dict[tuple[int, int], Measures] = field(default_factory=dict)
+    """By (test env, trial)."""
+    notes: list[str] = field(default_factory=list)
+
+    def estimates(self, pick: Callable[[Measures], float | None]) -> list[Estimate]:
+        """Give one estimate for each held-out domain, and then their average."""
+        by_env: list[dict[int, float]] = [{} for _ in self.envs]
+        for (env, trial), measures in self.measures.items():
+            if (value := pick(measures)) is not None:
+                by_env[env][trial] = value
+        cells = list(map(Estimate.of, by_env))
+        return [*cells, Estimate.average(cells)]
+
+    def arm(self, name: str) -> list[Estimate]:
+        return self.estimates(lambda measures: measures.arms.get(name))
+
+    def curve(self, count: int) -> list[Estimate]:
+        return self.estimates(lambda measures: measures.curve.get(count))
+
+    def geometry(self, name: str) -> list[Estimate]:
+        return self.estimates(lambda measures: measures.geometry.get(name))
+
+    def label_counts(self) -> list[int]:
+        return sorted({count for measures in self.measures.values() for count in measures.curve})
