@@ -1,0 +1,223 @@
+import getpass
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from dare_domainbed.cluster import control
+from dare_domainbed.cluster.ledger import Ledger, Run
+from dare_domainbed.cluster.options import slurm_options
+from dare_domainbed.errors import UserError
+from dare_domainbed.host.preflight import check_slurm
+from support import cheap_runs as cheap
+from support.cheap_runs import UNTIL_GO, assert_whole, starts, states
+from support.commands import cli, wait_for
+from support.slurm_cluster import PrivateSlurm
+
+pytestmark = pytest.mark.slurm
+
+
+def submit(sweep, runs, **options):
+    return cheap.launch(sweep, runs, slurm_options(options, "a test"))
+
+
+def test_daemons_listen_on_loopback_only(slurm):
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    listening = {row[1] for row in rows if row[3] == "0A"}
+    for port in (slurm.ports["ctld"], slurm.ports["node"]):
+        assert {a for a in listening if a.endswith(f":{port:04X}")} == {f"0100007F:{port:04X}"}
+
+
+def test_a_path_with_spaces_and_quotes_and_options_that_pass_through(slurm, tmp_path):
+    sweep = tmp_path / 'Zoë\'s "sweep" $HOME; #1'
+    runs = cheap.runs(2, 'echo "$GREETING $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK" > "$0/env"')
+    submit(sweep, runs, gres="gpu:1", cpus_per_task=2, setup=["export GREETING=hello"])
+    slurm.drain()
+    assert_whole(sweep, runs)
+    assert re.fullmatch(r"hello [01] 2\n", (sweep / "run0" / "env").read_text())
+    assert cli("status", sweep).out == "2 runs: 2 done, 0 running, 0 queued, 0 failed\n"
+
+
+def test_arrays_are_split_at_the_limit_under_one_cap(slurm, tmp_path):
+    runs = cheap.runs(9, "echo 1 >> busy; sleep 1; echo -1 >> busy")
+    assert len(submit(tmp_path, runs[:6], max_concurrent=2).jobs) == 2
+    submit(tmp_path, runs, max_concurrent=2)
+    slurm.drain()
+    assert_whole(tmp_path, runs)
+    changes = list(map(int, (tmp_path / "busy").read_text().split()))
+    assert max(sum(changes[:end]) for end in range(len(changes))) == 2
+
+
+def test_launching_twice_at_once_submits_each_run_once(slurm, tmp_path):
+    slurm.hold()
+    runs = cheap.runs(3)
+    with ThreadPoolExecutor() as pool:
+        both = list(pool.map(lambda _: submit(tmp_path, runs), range(2)))
+    assert sorted((one.n_started, one.n_alive) for one in both) == [(0, 3), (3, 0)]
+    assert len(slurm.tasks()) == 3
+    assert "0 running, 3 queued" in cli("status", tmp_path).out
+
+
+def test_a_failing_run_does_not_stop_its_pack_and_its_log_is_shown(slurm, tmp_path):
+    runs = [*cheap.runs(1, "echo out of luck; test -e go", "bad"), *cheap.runs(2)]
+    submit(tmp_path, runs, runs_per_task=3)
+    assert len(slurm.tasks()) == 1
+    slurm.drain()
+    report = cli("status", tmp_path).out
+    assert "Failed: bad 0: it exited with status 1" in report
+    assert "| out of luck" in report
+    assert "2 done, 0 running, 0 queued, 1 failed" in report
+    (tmp_path / "go").touch()
+    assert submit(tmp_path, runs).n_started == 1
+    slurm.drain()
+    assert_whole(tmp_path, runs)
+
+
+def test_a_task_that_dies_in_its_setup_shows_slurms_log(slurm, tmp_path):
+    submit(tmp_path, cheap.runs(1), setup=["echo no such module", "exit 3"])
+    slurm.drain()
+    assert "| no such module" in cli("status", tmp_path).out
+
+
+@pytest.mark.parametrize("use_srun", [True, False])
+def test_a_requeued_task_resumes_at_its_unfinished_stage(slurm, tmp_path, use_srun):
+    runs = [Run("run", "run", [cheap.stage("backbone"), cheap.stage("heads", UNTIL_GO)])]
+    [job] = submit(tmp_path, runs, use_srun=use_srun).jobs
+    [child] = wait_for(lambda: starts(tmp_path, "heads"))
+    slurm.run("scancel", "--signal=USR2", *([] if use_srun else ["--batch"]), job)
+    wait_for(lambda: not cheap.is_running(child))
+    (tmp_path / "go").touch()
+    slurm.drain()
+    assert_whole(tmp_path, runs)
+    assert (len(starts(tmp_path, "backbone")), len(starts(tmp_path, "heads"))) == (1, 2)
+    assert (tmp_path / "heads" / "results.1").read_text() == "first\n"
+
+
+def test_requeues_are_bounded_with_a_signal_and_without(slurm, tmp_path):
+    sweeps = [tmp_path / "signalled", tmp_path / "silent"]
+    jobs = [submit(s, cheap.runs(1, UNTIL_GO), max_requeues=1).jobs[0] for s in sweeps]
+    for attempt in (1, 2):
+        wait_for(lambda n=attempt: all(len(starts(sweep, "run0")) == n for sweep in sweeps))
+        slurm.run("scancel", "--signal=USR2", jobs[0])
+        slurm.run("scontrol", "requeue", jobs[1])
+    slurm.drain()
+    for sweep in sweeps:
+        assert len(starts(sweep, "run0")) == 2
+        assert "more than max_requeues=1" in cli("status", sweep).out
+
+
+def test_kill_9_leaves_no_child_and_a_relaunch_mends_it(slurm, tmp_path):
+    runs = cheap.runs(1, f"echo $PPID > task; (sleep 300 & echo $! > grandchild); {UNTIL_GO}")
+    submit(tmp_path, runs)
+    wait_for(lambda: (tmp_path / "grandchild").exists() and (tmp_path / "grandchild").read_text())
+    assert states(tmp_path) == {"running": 1}
+    os.kill(int((tmp_path / "task").read_text()), signal.SIGKILL)
+    for pid in (*starts(tmp_path, "run0"), int((tmp_path / "grandchild").read_text())):
+        wait_for(lambda pid=pid: not cheap.is_running(pid), 10)
+    slurm.drain()
+    assert "its task was killed" in cli("status", tmp_path).out
+    (tmp_path / "go").touch()
+    submit(tmp_path, runs)
+    slurm.drain()
+    assert_whole(tmp_path, runs)
+
+
+def test_one_cancelled_pending_element_is_the_only_one_relaunched(slurm, tmp_path):
+    slurm.hold()
+    runs = cheap.runs(3)
+    [job] = submit(tmp_path, runs).jobs
+    slurm.run("scancel", f"{job}_1")
+    os.environ["SQUEUE_PARTITION"] = "elsewhere"  # A user's own default must hide nothing.
+    assert states(tmp_path) == {"queued": 2, "stopped": 1}
+    assert submit(tmp_path, runs).n_started == 1
+    slurm.hold(False)
+    slurm.drain()
+    assert_whole(tmp_path, runs)
+    assert all(len(starts(tmp_path, run.name)) == 1 for run in runs)
+
+
+def test_cancel_stops_this_sweep_and_no_other(slurm, tmp_path):
+    ours, other, copy = (tmp_path / name for name in ("ours", "other", "copy"))
+    submit(other, cheap.runs(1, UNTIL_GO))
+    submit(ours, cheap.runs(2, UNTIL_GO), max_concurrent=1)
+    [child] = wait_for(lambda: starts(other, "run0") and starts(ours, "run0"))
+    shutil.copytree(other, copy, symlinks=True)
+    assert "Stopped 0 run(s)" in cli("cancel", copy).out
+    assert "Stopped 2 run(s)" in cli("cancel", ours).out
+    assert not cheap.is_running(child)
+    assert (states(ours), states(other)) == ({"stopped": 2}, {"running": 1})
+
+
+def test_a_refused_request_is_named_and_the_next_launch_works(slurm, tmp_path):
+    runs = cheap.runs(2)
+    with pytest.raises(UserError, match="invalid partition specified: nowhere"):
+        submit(tmp_path, runs, partition="nowhere")
+    assert not list(tmp_path.rglob("*.pkl"))
+    assert submit(tmp_path, runs).n_started == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "level"),
+    [({"cpus_per_task": 2}, "ok"), ({"cpus_per_task": 64}, "error"), ({"partition": "x"}, "error")],
+)
+def test_a_request_that_could_never_run_is_found_beforehand(slurm, tmp_path, options, level):
+    assert check_slurm(tmp_path, slurm_options(options, "a test")).level == level
+    assert not slurm.tasks()
+
+
+def test_a_controller_that_is_down_is_no_empty_queue(slurm, tmp_path):
+    runs = cheap.runs(2, UNTIL_GO)
+    submit(tmp_path, runs, max_concurrent=1)
+    wait_for(lambda: starts(tmp_path, "run0"))
+    slurm.stop("slurmctld")
+    try:
+        report = cli("status", tmp_path, status=2)
+        assert "0 failed, 2 unknown" in report.out
+        assert "Slurm does not answer" in report.err
+        with pytest.raises(UserError, match="nothing was launched"):
+            submit(tmp_path, runs)
+    finally:
+        slurm.start_controller()
+    assert submit(tmp_path, runs).n_started == 0
+    (tmp_path / "go").touch()
+    slurm.drain()
+    assert_whole(tmp_path, runs)
+
+
+def test_submitting_from_inside_an_array_task(slurm, tmp_path):
+    inner = tmp_path / "inner"
+    program = (
+        f"import sys; sys.path.insert(0, {str(Path(cheap.__file__).parents[1])!r}); "
+        "from pathlib import Path; from support.cheap_runs import *; "
+        "from dare_domainbed.cluster.options import SlurmOptions; "
+        f"launch(Path({str(inner)!r}), runs(1), SlurmOptions())"
+    )
+    outer = cheap.runs(2, shlex.join([sys.executable, "-c", program]))
+    submit(tmp_path, outer, mem="100M", gres="gpu:1")
+    slurm.drain()
+    assert_whole(tmp_path, outer)
+    assert_whole(inner, cheap.runs(1))
+    assert len(starts(inner, "run0")) == 1
+
+
+def test_a_submit_limit_keeps_what_was_accepted(tmp_path):
+    with PrivateSlurm(accounting=True) as cluster, cluster.in_use():
+        limit = ["sacctmgr", "-i", "modify", "user", getpass.getuser(), "set", "MaxSubmitJobs=3"]
+        wait_for(lambda: subprocess.run(limit, capture_output=True).returncode == 0)
+        wait_for(lambda: "MaxSubmitJobs=3" in cluster.run("scontrol", "show", "assoc_mgr"))
+        runs = cheap.runs(7, UNTIL_GO)
+        launched = submit(tmp_path, runs)
+        assert (launched.n_started, len(launched.left), len(cluster.tasks())) == (3, 4, 3)
+        assert "Run the same command again" in launched.advice()
+        assert submit(tmp_path, runs).n_started == 0
+        (tmp_path / "go").touch()
+        control.follow(Ledger(tmp_path), runs, launched.left, lambda more: submit(tmp_path, more))
+        assert_whole(tmp_path, runs)
+        assert all(len(starts(tmp_path, run.name)) == 1 for run in runs)

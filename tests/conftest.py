@@ -1,0 +1,91 @@
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.host import checkout
+from support import data, stock
+from support.slurm_cluster import PrivateSlurm, why_no_slurm
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+# One thread each lets tests run side by side, and makes sums round alike in every process.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def _why_no_domainbed():
+    try:
+        checkout.require_upstream_layout()
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _why_no_pacs():
+    if not (data.REAL / "pacs_resnet18.npz").is_file():
+        return "DARE_TEST_DATA names no folder with the PACS sample and features (docs/development.md)."
+    return None
+
+
+def _why_no_latex():
+    return None if shutil.which("pdflatex") else "pdflatex is not installed."
+
+
+_NEEDS = {
+    "domainbed": _why_no_domainbed,
+    "slurm": why_no_slurm,
+    "pacs": _why_no_pacs,
+    "latex": _why_no_latex,
+}
+
+
+def pytest_runtest_setup(item):
+    for need, why_not in _NEEDS.items():
+        if item.get_closest_marker(need) and (reason := why_not()):
+            (pytest.fail if os.environ.get("DARE_TEST_NO_SKIPS") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def tiny_backbone(tmp_path_factory):
+    """The hparams of a small timm network with local weights."""
+    return data.tiny_backbone(tmp_path_factory.mktemp("weights"))
+
+
+@pytest.fixture(scope="session")
+def digits_sweep(tmp_path_factory):
+    """A stock ERM sweep with two-env runs and a random draw. Tests must leave it as it is."""
+    folder = tmp_path_factory.mktemp("erm")
+    stock.sweep(folder, draws=[1], pairs=True, steps=20)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain_cluster():
+    with PrivateSlurm(accounting=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(plain_cluster):
+    """A cluster with no accounting, whose arrays hold at most 4 tasks."""
+    with plain_cluster.in_use():
+        yield plain_cluster
