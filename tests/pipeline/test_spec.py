@@ -1,0 +1,122 @@
+import os
+import re
+import shutil
+
+import pytest
+
+from dare_domainbed.host import checkout, declarations
+from dare_domainbed.pipeline.jobs import job_name
+from dare_domainbed.pipeline.plan import plan
+from dare_domainbed.pipeline.spec import read_spec
+from support.commands import REPOSITORY, cli, refusal
+
+pytestmark = pytest.mark.domainbed
+BASE = 'datasets = ["PACS"]\nalgorithms = ["DARE", "CORAL"]\noutput_dir = "out put"\n'
+
+
+def write(folder, text):
+    (folder / "spec.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder / "spec.toml"
+
+
+def counts(spec, *flags):
+    lines = cli("launch", spec, "--dry_run", *flags).out.splitlines()[:3]
+    return [int(re.search(r"[\d,]+", line)[0].replace(",", "")) for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("quickstart", [10, 320, 10]),
+        ("pacs", [243, 480, 243]),
+        ("pacs_pretrained", [0, 1440, 1]),
+        ("pacs_small", [15, 1200, 15]),
+        ("ablations", [0, 2160, 1]),
+        ("paper", [66, 5400, 66]),
+        ("domainbed_full", [5280, 10560, 1320]),
+    ],
+)
+def test_shipped_specs_plan_with_no_data_and_no_cluster(tmp_path, name, expected):
+    spec = shutil.copy(REPOSITORY / "sweeps" / f"{name}.toml", tmp_path)
+    os.environ["PATH"] = ""
+    assert counts(spec, "--output_dir", tmp_path / "out") == expected
+    assert not (tmp_path / "out").exists()
+
+
+def test_two_env_runs_come_only_with_leave_one_out(tmp_path):
+    assert counts(write(tmp_path, BASE)) == [2 * 240, 240, 2 * 240]
+    assert counts(write(tmp_path, BASE + 'selection = "leave_one_out"')) == [2 * 600, 600, 2 * 600]
+
+
+def test_training_jobs_are_the_stock_sweeps(tmp_path):
+    text = BASE + 'n_hparams = 2\nsteps = 9\nselection = ["leave_one_out"]\n[hparams]\nlr = 0.1'
+    theirs = checkout.load("scripts.sweep").make_args_list(
+        *(3, ["PACS"], ["ERM", "CORAL"], 0, 2, 9, "anywhere"),
+        *("domain_generalization", 0.2, False, '{"lr":1e-1}'),
+    )
+    ours = plan(read_spec(write(tmp_path, text))).runs
+    assert sorted(run.name for run in ours) == sorted(map(job_name, theirs))
+
+
+def test_what_is_read_from_the_source_is_what_an_import_gives():
+    datasets = checkout.load("datasets")
+    declared = {
+        name: list(one.environments) for name, one in declarations.builtin_datasets().items()
+    }
+    assert declared == {name: getattr(datasets, name).ENVIRONMENTS for name in declared}
+    assert {"PACS", "WILDSFMoW", "SpawriousM2M_hard"} < declared.keys()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").rstrip().encode(),
+    ],
+)
+def test_ordinary_ways_of_saving_and_paths(tmp_path, save, monkeypatch):
+    os.environ["HOME"] = "/home/some one"
+    write(tmp_path, save(BASE + 'data_dir = "~/my data"  # Zoë\n'))
+    monkeypatch.chdir(tmp_path.parent)
+    spec = read_spec(tmp_path.relative_to(tmp_path.parent) / "spec.toml")
+    assert (str(spec.data_dir), spec.output_dir) == ("/home/some one/my data", tmp_path / "out put")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (BASE + "n_trails = 2", "Did you mean 'n_trials'"),
+        (BASE.replace("PACS", "pacs"), "Did you mean 'PACS'"),
+        (BASE.replace("CORAL", "Corral"), "Did you mean 'CORAL'"),
+        (BASE + 'selection = ["leave-one-out"]', "Did you mean 'leave_one_out'"),
+        (BASE + 'cluster = "slrum"', "Did you mean 'slurm'"),
+        (BASE + 'backbone = "resnet5O"', "neither a timm model"),
+        (BASE + "n_trials = 0", "n_trials"),
+        (BASE + 'steps = "many"', "steps"),
+        (BASE + "n_trials = 10000", "the limit is 200,000"),
+        (BASE + "backbone_draws = 21", "cannot be above n_hparams"),
+        (BASE + "fine_tune = false", "trains no network"),
+        (BASE + "format = 2", "newer"),
+        (BASE + "[hparams]\nweight_decy = 0.1", "Did you mean 'weight_decay'"),
+        (BASE + '[hparams]\nlr = "1e-3"', "lr cannot be '1e-3'"),
+        (BASE + '[hparams]\nfreeze_bn = "false"', "freeze_bn cannot be"),
+        (BASE + "[hparams]\ndare_shrinkage = 7", "dare_shrinkage must be"),
+        (BASE + "[hparams]\nnonlinear_classifier = true", "linear head"),
+        (BASE + "[slurm]\nn_trials = 1", "Move it above the tables"),
+        (BASE + "[local]\nworker = 1", "Did you mean 'workers'"),
+        (BASE + "[heads.Mine]\ndare_penalty = 0", "must name its head"),
+        (BASE + '[heads.Mine]\nhead = "DARE"\npenalty = 0', "Did you mean 'dare_penalty'"),
+        (BASE + '[heads.DARE]\nhead = "DARE-JIT"', "would pass for"),
+        (BASE + '[folders]\nPACS = "x"', "already has a dataset named PACS"),
+        (BASE + 'data_dir = "$NO_SUCH_VARIABLE/data"', "unknown name"),
+        (BASE + "backbone = \u201cresnet18\u201d", "plain quotes"),
+        ((BASE + "# é").encode("latin-1"), "line 4, is not UTF-8"),
+        (BASE + "#" * (1 << 20), "larger than the limit"),
+        ("", "missing required field `datasets`"),
+    ],
+    ids=lambda value: ascii(value[-24:]),
+)
+def test_a_mistake_is_named_before_anything_is_written(tmp_path, text, said):
+    assert said in refusal("launch", write(tmp_path, text))
+    assert os.listdir(tmp_path) == ["spec.toml"]
