@@ -34,7 +34,7 @@ def _why_no_domainbed():
 
 def _why_no_pacs():
     if not (data.REAL / "pacs_resnet18.npz").is_file():
-        return "DARE_TEST_DATA names no folder with the PACS sample and features (docs/development.md)."
+        return "DARE_TEST_DATA names no folder with PACS and its features (docs/development.md)."
     return None
 
 

@@ -1,6 +1,8 @@
 """DebugDigits and users' own folders as DomainBed datasets, and the hparams that datasets obey."""
 
 import functools
+import importlib
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -77,6 +79,23 @@ def _watch_image_folders(image_folder: Any) -> None:
     image_folder.__init__ = init
 
 
+def _draw_from_small_domains(loader: Any) -> None:
+    """With fewer rows than one batch, DomainBed's loader would wait for ever for its first.
+
+    It draws with replacement anyway, and does fill a batch if it is given weights.
+    """
+    original = loader.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, dataset: Any, weights: Any, batch_size: int, *args: Any, **kw: Any) -> None:
+        if weights is None and 0 < len(dataset) < batch_size:
+            weights = [1.0] * len(dataset)
+        original(self, dataset, weights, batch_size, *args, **kw)
+
+    if list(inspect.signature(original).parameters)[1:4] == ["dataset", "weights", "batch_size"]:
+        loader.__init__ = init
+
+
 def add_own_datasets(datasets: Any) -> None:
     for name, folder in declarations.own_datasets().items():
         if name in datasets.DATASETS:
@@ -90,4 +109,6 @@ def extend(datasets: Any) -> None:
     _obey_hparams(datasets.MultipleDomainDataset)
     _watch_image_folders(datasets.MultipleEnvironmentImageFolder)
     add_dataset(datasets, _debug_digits(datasets.MultipleDomainDataset))
+    loaders = importlib.import_module("domainbed.lib.fast_data_loader")
+    _draw_from_small_domains(loaders.InfiniteDataLoader)
     add_own_datasets(datasets)

@@ -13,6 +13,7 @@ STORE_SIZE = "head_store_size"
 # 2.5 GB of 224 x 224 colour images in float16, the largest that DomainBed has.
 DEFAULT_STORE_SIZE = 8192
 DIGITS_NETWORK = "digits_network"
+_LARGEST_DIGITS_BATCH = 128  # MNIST's draws reach 512, which is more than a domain of ours.
 
 _WHOLE_NUMBERS = {
     "timm_input_size": (8, 4096),
@@ -78,6 +79,7 @@ def _extended(original: Callable[..., dict[str, Any]], drawn: bool) -> Callable[
         _host_keys.update(hparams)
         if digits:
             hparams[DIGITS_NETWORK] = True
+            hparams["batch_size"] = min(hparams["batch_size"], _LARGEST_DIGITS_BATCH)
         if ours:
             recipe = catalog.recipe(algorithm)
             of_head = recipe.random(*args[:1], **kwargs) if drawn else recipe.defaults()

@@ -26,8 +26,8 @@ def without_downloads() -> Iterator[None]:
 
     def untrained(build: Any) -> Any:
         def build_untrained(*args: Any, **kwargs: Any) -> Any:
-            off = {"pretrained": False, "weights": None}
-            return build(*args, **{key: off.get(key, value) for key, value in kwargs.items()})
+            kept = {k: v for k, v in kwargs.items() if k not in ("pretrained", "weights")}
+            return build(*args, **kept)
 
         return build_untrained
 

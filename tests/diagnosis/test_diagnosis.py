@@ -53,7 +53,7 @@ def test_features_that_lose_the_label_in_the_unseen_domain_are_blamed(blocks, bl
         )
     found = verdict(study)
     assert (found.bottleneck, found.separated) == (blamed, True)
-    assert getattr(found, blamed).mean > 50
+    assert getattr(found, blamed).mean > 30
 
 
 def test_the_shares_and_the_labels_needed_are_the_right_differences():

@@ -71,7 +71,8 @@ def test_small_networks_export_and_load_without_domainbed(tmp_path, dataset):
     torch.testing.assert_close(load_model(tmp_path / "model.safetensors")(images), expected)
     if dataset == "RotatedMNIST":
         os.environ["DOMAINBED_DIR"] = str(tmp_path)
-        program = "import sys, dare_domainbed; dare_domainbed.load_model('model.safetensors'); print(*sys.modules)"
+        program = "import sys, dare_domainbed as d; d.load_model('model.safetensors'); "
+        program += "print(*sys.modules)"
         assert "domainbed" not in python("-c", program, cwd=tmp_path).out.split()
 
 

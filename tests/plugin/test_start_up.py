@@ -66,7 +66,8 @@ def test_someones_own_dare_is_kept(fork):
 def test_a_fork_with_another_interface_runs_as_before_and_says_why_ours_is_missing(fork):
     with (fork / "algorithms.py").open("a") as file:
         file.write("\nERM.update = lambda self, x, y: None\n")
-    program = "from domainbed.algorithms import get_algorithm_class as get; print(get('ERM')); get('DARE')"
+    program = "from domainbed.algorithms import get_algorithm_class as get; "
+    program += "print(get('ERM')); get('DARE')"
     report = python("-c", program, cwd=fork.parent, status=1)
     assert "ERM" in report.out
     assert "does not keep upstream's interface (its ERM.update takes x, y)" in report.err

@@ -145,6 +145,11 @@ def test_the_opt_in_hparams_serve_another_algorithm(tmp_path, tiny_backbone):
     assert job["algorithm"].featurizer.network.pretrained_cfg["architecture"] == "test_resnet"
 
 
+def test_a_domain_smaller_than_a_batch_trains_rather_than_hangs(tmp_path):
+    job = stock.train(tmp_path, hparams={"batch_size": 400}, steps=1)
+    assert [len(y) for _, y in job["minibatches_device"]] == [400] * 3
+
+
 def test_shifted_labels_in_a_stock_job_get_a_warning(tmp_path, tiny_backbone):
     data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS[1:])
     data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS[:1], ["dog"])
@@ -175,12 +180,12 @@ def test_a_mistake_is_refused_before_training(tmp_path, algorithm, overrides, sa
 @pytest.mark.parametrize("algorithm", ["DARE", "ERM-probe", "IRM-probe", "GroupDRO-probe"])
 @pytest.mark.parametrize("draw", [0, 3])
 def test_both_routes_draw_the_same_head_on_erms_backbone_hparams(tmp_path, algorithm, draw):
-    job = stock.train(tmp_path, algorithm, hparams_seed=draw, trial_seed=2, steps=1)
+    job = stock.train(tmp_path, algorithm, hparams_seed=draw, trial_seed=2, steps=30)
     registry = checkout.load("hparams_registry")
     erm = registry.random_hparams("ERM", "DebugDigits", seed_hash(draw, 2))
     erm = erm if draw else registry.default_hparams("ERM", "DebugDigits")
     assert job["hparams"].items() >= {**erm, **catalog.recipe(algorithm).of_draw(draw, 2)}.items()
-    assert json.loads((tmp_path / "results.jsonl").read_text())["env1_in_acc"] > 0.4
+    assert job["results"]["env1_in_acc"] > 0.5
 
 
 def test_our_splits_are_the_training_scripts(tmp_path):
