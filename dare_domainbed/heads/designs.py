@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dare_domainbed.heads.inputs import Domains
+from dare_domainbed.heads.products import product
 from dare_domainbed.heads.whitening import Shrinkage, Spectrum
 
 _PRECONDITIONER_RANK = 48
@@ -72,7 +73,7 @@ class RotatedRows:
         for e, basis in enumerate(self.bases):
             rotated, start = basis.new_empty(domains.sizes[e], basis.shape[1]), 0
             for block in domains.blocks(e, spectra[e].basis.dtype):
-                rotated[start : start + len(block)] = block @ spectra[e].basis
+                rotated[start : start + len(block)] = product(block, spectra[e].basis)
                 start += len(block)
             self.rows.append(rotated)
         self.means = [rows.mean(0) for rows in self.rows]
@@ -107,7 +108,7 @@ class WhitenedDesign:
 
     def forward(self, weights: Tensor, heads: Tensor) -> list[Tensor]:
         return [
-            (weights @ basis).mul_(gains[heads, None, :]) @ rows.T
+            product(product(weights, basis).mul_(gains[heads, None, :]), rows.T)
             for rows, basis, gains in zip(self.data.rows, self.data.bases, self.gains, strict=True)
         ]
 
@@ -115,7 +116,7 @@ class WhitenedDesign:
         parts = zip(gradients, self.data.rows, self.data.bases, self.gains, strict=True)
         total = self.penalised.new_zeros(*gradients[0].shape[:2], len(self.penalised))
         for gradient, rows, basis, gains in parts:
-            total += (gradient @ rows).mul_(gains[heads, None, :]) @ basis.T
+            total += product(product(gradient, rows).mul_(gains[heads, None, :]), basis.T)
         return total
 
     def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
@@ -158,19 +159,19 @@ class CentredDesign:
         seeded = torch.Generator().manual_seed(0)
         basis = torch.randn(sample.shape[1], rank, generator=seeded).to(sample)
         for _ in range(2):
-            basis = torch.linalg.qr(sample.T @ (sample @ basis)).Q
-        _, lengths, turn = torch.linalg.svd(sample @ basis, full_matrices=False)
+            basis = torch.linalg.qr(product(product(basis.T, sample.T), sample).T).Q
+        _, lengths, turn = torch.linalg.svd(product(sample, basis), full_matrices=False)
         variances = lengths.double() ** 2 / len(sample)
         return turn @ basis.T, variances.clamp(min=max(1e-8 * float(variances[0]), 1e-30))
 
     def forward(self, weights: Tensor, heads: Tensor) -> list[Tensor]:
         slopes = weights[:, :, :-1].contiguous()
-        return [(slopes @ rows.T).add_(weights[:, :, -1:]) for rows in self.rows]
+        return [product(slopes, rows.T).add_(weights[:, :, -1:]) for rows in self.rows]
 
     def backward(self, gradients: Sequence[Tensor], heads: Tensor) -> Tensor:
         total = self.centre.new_zeros(*gradients[0].shape[:2], len(self.penalised))
         for gradient, rows in zip(gradients, self.rows, strict=True):
-            total[:, :, :-1] += gradient @ rows
+            total[:, :, :-1] += product(gradient, rows)
             total[:, :, -1] += gradient.sum(2)
         return total
 

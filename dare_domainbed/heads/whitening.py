@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dare_domainbed.heads.inputs import Domains, check_choice, check_number
+from dare_domainbed.heads.products import product
 
 # Beyond this ratio of largest to smallest shrunk variance, float32 gets W wrong in the 3rd digit.
 _FLOAT32_CONDITION = 1e4
@@ -58,8 +59,8 @@ class Spectrum:
         """Multiply each row of `vectors` (m, d) by W."""
         n_features, rank = self.basis.shape
         outside = self._floor(shrinkage) ** -0.5 if rank < n_features else 0.0
-        inside = (vectors.to(self.basis) @ self.basis) * (self.gains(shrinkage) - outside)
-        return (inside @ self.basis.T).to(vectors) + outside * vectors
+        inside = product(vectors.to(self.basis), self.basis) * (self.gains(shrinkage) - outside)
+        return product(inside, self.basis.T).to(vectors) + outside * vectors
 
 
 def _decompose(
@@ -75,12 +76,13 @@ def _decompose(
     covariance = torch.zeros(width, width, dtype=dtype, device=domains.device)
     for e, centre in zip(members, centres.to(dtype), strict=True):
         for block in domains.blocks(e, dtype):
-            centred = block.sub_(centre) if span is None else block.sub_(centre) @ span
-            covariance.addmm_(centred.T, centred, alpha=1 / (domains.sizes[e] * len(members)))
+            centred = block.sub_(centre) if span is None else product(block.sub_(centre), span)
+            weight = 1 / (domains.sizes[e] * len(members))
+            covariance.add_(product(centred.T, centred), alpha=weight)
     if not covariance.isfinite().all():
         raise ValueError("X is so large that its covariance overflows. Scale the features down.")
     variances, basis = torch.linalg.eigh(covariance)
-    return Spectrum(basis if span is None else span @ basis, variances.clamp_(min=0))
+    return Spectrum(basis if span is None else product(span, basis), variances.clamp_(min=0))
 
 
 class Spectra:

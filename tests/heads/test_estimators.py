@@ -15,6 +15,7 @@ from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
 from dare_domainbed.heads import base, inputs
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
 from dare_domainbed.heads.layers import LayerFitter
+from dare_domainbed.heads.products import product
 from support import data
 
 CLASSIFIERS = [DAREClassifier(), DAREClassifier(penalty=np.inf), LinearProbe()]
@@ -164,6 +165,12 @@ def test_working_in_blocks_changes_nothing(monkeypatch):
     monkeypatch.setattr(inputs, "ROWS_PER_BLOCK", 7)
     monkeypatch.setattr(base, "_NUMBERS_PER_BLOCK", 1)
     np.testing.assert_allclose(coefficients(), whole, atol=1e-3)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, lambda b: b.T.contiguous().T, lambda b: b[:, ::2]])
+def test_the_fast_product_is_the_plain_one(layout):
+    left, right = torch.randn(5, 7, 700), layout(torch.randn(700, 600))
+    torch.testing.assert_close(product(left, right), left @ right, atol=1e-3, rtol=0)
 
 
 def test_fitting_leaves_its_inputs_and_the_random_streams_alone():

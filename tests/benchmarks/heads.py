@@ -1,0 +1,81 @@
+"""A search of heads, and feature extraction, against the plain ways of doing them."""
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import baselines, extraction
+from benchmarks.measure import show, timed
+from dare_domainbed import fit_many
+from dare_domainbed.heads import catalog
+from dare_domainbed.heads.products import product
+from dare_domainbed.splits import split_domains, training_rows
+from support import data
+
+ONEDNN_FLOPS = {torch.ops.mkldnn._linear_pointwise: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[0]}
+
+
+def pacs_features():
+    """Give the training rows of the first trial, with art_painting held out."""
+    arrays = np.load(data.REAL / "pacs_resnet50.npz")
+    rows = training_rows(split_domains(arrays["domain"], trial=0), [0])
+    y, domain = (arrays[name][rows].astype(np.int64) for name in ("y", "domain"))
+    return arrays["X"][rows].astype(np.float32), y, domain
+
+
+def draws(name, count=20):
+    recipe = catalog.recipe(name)
+    return [recipe.build(recipe.of_draw(draw, trial=0)) for draw in range(count)]
+
+
+def ours(heads, problem):
+    """Give the seconds, and each head's least objective, which the timed fit must be near."""
+    seconds, _ = timed(lambda: fit_many(heads, *problem), repeats=3)
+    tight = [clone(head).set_params(tol=1e-7) for head in heads]
+    leasts = [head.objective_ for head in fit_many(tight, problem[0].astype(float), *problem[1:])]
+    worst = max(head.objective_ - least for head, least in zip(heads, leasts, strict=True))
+    assert worst <= baselines.WITHIN
+    return seconds, leasts
+
+
+def main():
+    problem = pacs_features()
+    square = torch.randn(2048, 2048)
+    peak = 2 * 2048**3 / timed(lambda: product(square, square), repeats=5)[0]
+    print(f"{problem[0].shape}, {torch.get_num_threads()} threads, {peak / 1e9:.0f} GFLOP/s\n")
+    rows, shares = [], []
+    for work, heads, target in [
+        ("20 DARE draws", draws("DARE"), 15),
+        ("20 probe draws", draws("ERM-probe"), 10),
+        ("one probe", draws("ERM-probe", 1), 1.5),
+    ]:
+        seconds, leasts = ours(heads, problem)
+        if "DARE" in work:
+            plain = [
+                baselines.plain_dare(*problem, *pair) for pair in zip(heads, leasts, strict=True)
+            ]
+            short = sum(gap > baselines.WITHIN for _, gap in plain)
+            against = {f"plain loop ({short} fell short)": sum(each for each, _ in plain)}
+        else:
+            l2s = [head.l2 for head in heads]
+            against = {
+                f"scikit-learn, {solver}" + warm * ", warm starts": baselines.scikit_learn_probes(
+                    *problem, l2s, leasts, solver, warm
+                )
+                for solver in ("lbfgs", "newton-cg")
+                for warm in {False, len(heads) > 1}
+            }
+        rows += [
+            [work, seconds, name, took, took / seconds, target] for name, took in against.items()
+        ]
+        with FlopCounterMode(display=False, custom_mapping=ONEDNN_FLOPS) as counter:
+            fit_many(heads, *problem)
+        shares.append([work, f"{counter.get_total_flops() / seconds / peak:.0%}"])
+    rows += extraction.rows()
+    show(["work", "ours, s", "against", "theirs, s", "speed-up", "target"], rows)
+    show(["work", "share of the matrix-product rate"], shares)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Planning, submitting and reporting on many runs, on a private Slurm that holds them pending."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import fresh_process, show
+from support.slurm_cluster import PrivateSlurm
+
+
+def count_calls(folder):
+    """Put a logging shim in front of each of Slurm's commands."""
+    for name in ("sbatch", "squeue", "scontrol", "sacct", "scancel", "sinfo"):
+        shim = f'#!/bin/sh\necho {name} >> {folder}/calls\nexec {shutil.which(name)} "$@"\n'
+        (folder / name).write_text(shim)
+        (folder / name).chmod(0o755)
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    return folder / "calls"
+
+
+def main():
+    rows = []
+    with tempfile.TemporaryDirectory() as name, PrivateSlurm(False, array_size=1001) as cluster:
+        folder = Path(name)
+        calls = count_calls(folder)
+        for n_runs in (1_000, 10_000):
+            spec, sweep = folder / f"{n_runs}.toml", folder / str(n_runs)
+            spec.write_text(
+                'datasets = ["DebugDigits"]\nalgorithms = ["ERM", "ERM-probe", "DARE"]\nsteps = 1\n'
+                f'n_trials = {n_runs // 100}\nn_hparams = 25\noutput_dir = "{sweep.name}"\n'
+            )
+            with cluster.in_use():
+                cluster.hold()
+                for step, words, said in [
+                    ("plan", ["launch", spec, "--dry_run"], f"Slurm tasks: {n_runs:,}"),
+                    ("submit", ["launch", spec], f"{n_runs:,} run(s) launched"),
+                    ("status", ["status", sweep], f"{n_runs:,} queued"),
+                    ("launch again", ["launch", spec], f"{n_runs:,} alive"),
+                    ("cancel", ["cancel", sweep], f"Stopped {n_runs:,}"),
+                ]:
+                    calls.write_text("")
+                    seconds, _, printed = fresh_process("-m", "dare_domainbed", *words)
+                    assert said in printed, printed
+                    rows.append([n_runs, step, seconds, len(calls.read_text().split())])
+    show(["runs", "step", "s", "Slurm calls"], rows)
+
+
+if __name__ == "__main__":
+    main()
