@@ -122,7 +122,9 @@ def _incompatibility(algorithms: Any) -> str | None:
     erm: Any = getattr(algorithms, "ERM", None)
     if erm is None or not hasattr(algorithms, "ALGORITHMS"):
         return unsupported(package, "it has no ERM or no list of algorithms")
-    built_from = list(inspect.signature(erm).parameters)
+    # A fork may add optional arguments, as DiWA does.
+    parameters = inspect.signature(erm).parameters.values()
+    built_from = [one.name for one in parameters if one.default is one.empty]
     updated_from = list(inspect.signature(erm.update).parameters)
     if built_from != ["input_shape", "num_classes", "num_domains", "hparams"]:
         return unsupported(package, f"its ERM takes {', '.join(built_from)}")

@@ -79,7 +79,9 @@ def row_labels(runs: Sequence[Run], every: Sequence[Settings]) -> list[str]:
         grouped[name, run.args["dataset"]].append(one)
     telling: dict[str, set[str]] = defaultdict(set)
     for (name, _), group in grouped.items():
-        telling[name] |= differing(group)
+        # The stock route has none of the shared route's settings, and `route` says that already.
+        shared = differing(one for one in group if one["route"] == "shared")
+        telling[name] |= differing(group) - ({"backbone_draws"} - shared)
     labels = []
     for name, one in zip(names, every, strict=True):
         detail = ", ".join(f"{key}={one.get(key, 'default')}" for key in sorted(telling[name]))

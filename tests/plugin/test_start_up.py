@@ -52,9 +52,12 @@ def fork(tmp_path):
 
 
 @pytest.mark.domainbed
-def test_someones_own_dare_is_kept(fork):
+def test_a_fork_keeps_its_own_dare_and_may_give_erm_optional_arguments(fork):
     with (fork / "algorithms.py").open("a") as file:
         file.write("\nclass DARE(ERM):\n    theirs = True\n")
+        file.write(
+            "ERM.__init__ = lambda s, input_shape, num_classes, num_domains, hparams, x=0: 0"
+        )
     program = (
         "from domainbed import algorithms as a, hparams_registry as h; "
         "print(a.DARE.theirs, 'head_l2' in h.default_hparams('DARE', 'PACS'), a.ERMProbe.head_name)"

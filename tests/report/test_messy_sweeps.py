@@ -90,6 +90,14 @@ def test_unlike_runs_get_their_own_labelled_rows(tmp_path, setting, label):
     assert list(averages.values()) == [75]
 
 
+def test_the_two_routes_get_a_row_each(tmp_path):
+    write_row(tmp_path, "DARE", 0.75)
+    for env in range(4):
+        write_job(tmp_path, [{**record("DARE", [env], 0, 0.5), "source": {"backbone_draws": 1}}])
+    averages = {row: mean for (row, env), mean in leaderboard(tmp_path).items() if env == "Avg"}
+    assert averages == {"DARE (route=stock)": 75, "DARE (route=shared)": 50}
+
+
 def test_spellings_of_one_experiment_share_a_row(tmp_path):
     write_row(tmp_path, "ERM-probe", 0.75, hparams='{"a": 1, "b": 2}')
     write_row(tmp_path, "ERMProbe", 0.25, trial=1, hparams='{"b":2.0,"a":1,"loader_workers":2}')
