@@ -1,7 +1,7 @@
 """One eval-mode pass of a network over the domains of a dataset."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,14 +35,19 @@ class _Rows(Dataset):
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
         env, index = int(self.domain[row]), int(self.index[row])
         torch.default_generator.manual_seed(seed_hash(self.seed, env, index))
-        try:
-            image, label = self.envs[env][index]
-        except OSError as error:
-            raise UserError(
-                f"An image cannot be read: {error}. `dare-domainbed doctor --read_images` lists "
-                "every such file."
-            ) from error
+        image, label = self.envs[env][index]
         return image, int(label)
+
+
+def _batches(loader: DataLoader) -> Iterator[Any]:
+    try:
+        yield from loader
+    except OSError as error:
+        cause = str(error).strip().splitlines()[-1]  # A worker sends its whole traceback.
+        raise UserError(
+            f"An image cannot be read: {cause}. `dare-domainbed doctor --read_images` lists every "
+            "such file."
+        ) from error
 
 
 @torch.no_grad()
@@ -62,7 +67,7 @@ def extract(
     X, y, start = np.empty((0, 0), np.float32), np.empty(len(rows), np.int64), 0
     progress = tqdm(total=len(rows), desc="Features", unit="image", leave=False, disable=None)
     with torch.random.fork_rng([]), progress:
-        for images, labels in loader:
+        for images, labels in _batches(loader):
             batch = network(images.to(device, non_blocking=True)).float().cpu().numpy()
             if not start:
                 X = np.empty((len(rows), batch.shape[1]), np.float32)

@@ -7,6 +7,7 @@ import sys
 from dare_domainbed.cli import output
 from dare_domainbed.cli.status import print_status
 from dare_domainbed.cluster import slurm
+from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.errors import UserError
 from dare_domainbed.pipeline.launch import Launcher
 from dare_domainbed.pipeline.plan import Plan, plan
@@ -29,7 +30,9 @@ def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
     print(f"Backbones to train: {planned.backbones.total():,}" + (f" ({kinds})" if kinds else ""))
     print(f"Heads to fit: {planned.n_heads:,}")
     print(f"Slurm tasks: {n_tasks:,}")
-    print(f"Output: {spec.output_dir}")
+    ledger = Ledger(spec.output_dir)
+    done = sum(all(ledger.exist(stage.markers) for stage in run.stages) for run in planned.runs)
+    print(f"Output: {spec.output_dir} ({done:,} of {len(planned.runs):,} runs are done)")
     if cluster == "local":
         print("The tasks will run on this machine. With --cluster slurm:")
     print("\n" + slurm.batch_script(spec.output_dir, spec.slurm, n_tasks))

@@ -2,7 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -53,6 +54,23 @@ def plan_of(runs: Sequence[Run]) -> dict[str, Planned]:
     return {r.name: Planned(r.label, [m for s in r.stages for m in s.markers]) for r in runs}
 
 
+def _check_alive(
+    found: Survey, plan: Mapping[str, Planned], wanted: Collection[str], starting_for: str
+) -> None:
+    alive = [name for name, run in found.runs.items() if run.state in ALIVE]
+    if starting_for and any(not plan[name].owner for name in alive):
+        raise UserError(
+            "Jobs of DomainBed's own sweep script are alive in this folder, and might be trained "
+            "twice. Launch once they have ended, and they will count."
+        )
+    if outdated := sum(found.runs[name].outdated for name in alive if name in wanted):
+        warnings.warn(
+            f"{outdated:,} live run(s) were submitted before the spec grew. Launch again once they "
+            "have ended, to add the rest.",
+            stacklevel=2,
+        )
+
+
 def launch(
     ledger: Ledger,
     runs: Sequence[Run],
@@ -76,6 +94,7 @@ def launch(
             states = [found.runs[run.name].state for run in runs]
             missing = [r for r, s in zip(runs, states, strict=True) if s not in ("done", *ALIVE)]
             counts = states.count("done"), sum(state in ALIVE for state in states)
+            _check_alive(found, plan, wanted, starting_for=owner if missing else "")
             if missing:
                 before_starting(missing)
             # Runs that an edited spec no longer asks for must not stay failed for ever.

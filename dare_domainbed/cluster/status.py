@@ -3,11 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dare_domainbed.cluster import local, scheduler
-from dare_domainbed.cluster.ledger import Ledger, Planned, Submission
+from dare_domainbed.cluster.ledger import Ledger, Planned, Run, Submission
 from dare_domainbed.cluster.scheduler import QueuedTask
 
 STATES = ("done", "running", "queued", "failed", "stopped", "unknown")
@@ -20,6 +20,8 @@ class RunState:
     state: str
     reason: str = ""
     logs: tuple[Path, ...] = ()
+    outdated: bool = False
+    """Whether the plan has grown since the run was last submitted."""
 
 
 @dataclass
@@ -53,7 +55,16 @@ class _Inspector:
             self._task_logs[token] = {int(log.name.split("_")[1]): log for log in logs}
         return self._task_logs[token].get(index)
 
-    def state(self, name: str, submission: Submission, index: int) -> RunState:
+    def state(self, planned: Planned, submission: Submission, index: int, run: Run) -> RunState:
+        state = self._as_submitted(run.name, submission, index)
+        submitted = {marker for stage in run.stages for marker in stage.markers}
+        if submitted.issuperset(planned.markers):
+            return state
+        if state.state not in ALIVE and self.ledger.exist(submitted):
+            return RunState("stopped")
+        return replace(state, outdated=True)
+
+    def _as_submitted(self, name: str, submission: Submission, index: int) -> RunState:
         attempt = self.ledger.attempt(name)
         if attempt and attempt.token != submission.token:
             attempt = None
@@ -78,7 +89,7 @@ def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
     result = Survey()
     submissions = list(filter(ledger.owns, ledger.submissions()))
     latest = {
-        run.name: (submission, index)
+        run.name: (submission, index, run)
         for submission in submissions
         for index, task in enumerate(submission.tasks)
         for run in task
@@ -104,11 +115,11 @@ def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
         elif name in on_slurm and result.unreachable:
             state = RunState("unknown")
         else:
-            state = inspector.state(name, *latest[name]) if name in latest else RunState("stopped")
+            state = (
+                inspector.state(planned, *latest[name]) if name in latest else RunState("stopped")
+            )
             # It may have finished between the first look and the queue's answer.
             if state.state not in ALIVE and ledger.exist(planned.markers):
                 state = RunState("done")
-        result.runs[name] = RunState(
-            state.state, state.reason, tuple(filter(os.path.exists, state.logs))
-        )
+        result.runs[name] = replace(state, logs=tuple(filter(os.path.exists, state.logs)))
     return result

@@ -4,17 +4,19 @@ Both routes read this table, so they cannot drift apart.
 """
 
 import importlib
+import inspect
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.files import json_digest
 from dare_domainbed.heads.base import LinearClassifier
 from dare_domainbed.heads.classifiers import DAREClassifier, GroupDROProbe, IRMProbe, LinearProbe
 from dare_domainbed.splits import seed_hash
@@ -22,6 +24,7 @@ from dare_domainbed.splits import seed_hash
 Draw = Callable[[np.random.RandomState], Any]
 ALIASES = {"ERMProbe": "ERM-probe"}
 PREFIXES = ("dare_", "head_")
+_DRAWS_HASHED = 20
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class Recipe:
     """hparam -> (default, random draw). Less its prefix, an hparam is the estimator's argument."""
     adapts: bool = False
     """Whether the head is whitened with unlabelled inputs of the test domain."""
+
+    revision: str = ""
+    """For a user's head, a hash that changes with its code or its search space."""
 
     def defaults(self) -> dict[str, Any]:
         return {name: default for name, (default, _) in self.space.items()}
@@ -110,7 +116,13 @@ def register_head(
     for hparam in search_space:
         if not hparam.startswith("head_"):
             raise UserError(f"The hparam {hparam!r} of {name} must start with 'head_'.")
-    _RECIPES[name] = Recipe(estimator, dict(search_space))
+    added = Recipe(estimator, dict(search_space))
+    try:
+        code = inspect.getsource(estimator)
+    except (OSError, TypeError):  # It was typed at a prompt, or is no class or function.
+        code = ""
+    draws = [added.of_draw(draw, trial=0) for draw in range(_DRAWS_HASHED)]
+    _RECIPES[name] = replace(added, revision=json_digest([code, draws])[:6])
 
 
 @cache

@@ -10,6 +10,7 @@ from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.findings import Finding, some
 from dare_domainbed.host import declarations
 from dare_domainbed.image_folders import VARIABLE, Listing, is_clutter, list_images, subfolders
+from dare_domainbed.report.variants import MNIST_DATASETS
 
 # Images and classes, as the DomainBed paper gives them.
 PUBLISHED = {
@@ -54,6 +55,16 @@ def _where_instead(folder: Path) -> str:
     return " Correct the path, or put the data there."
 
 
+def _all_deeper(listing: Listing, domains: Sequence[str]) -> bool:
+    """Whether every class of these domains begins with a subfolder, rather than an image."""
+    return all(
+        os.path.dirname(paths[0]) != str(listing.root / domain / name)
+        for domain in domains
+        for name, paths in listing.images[domain].items()
+        if paths
+    )
+
+
 def _nesting(dataset: str, listing: Listing) -> Iterator[Finding]:
     domains = [name for name in listing.images if not is_clutter(name)]
     remedy = "The layout must be domain/class/image."
@@ -64,19 +75,29 @@ def _nesting(dataset: str, listing: Listing) -> Iterator[Finding]:
         )
     elif not any(listing.counts().values()):
         yield _error(f"{dataset}: {listing.root} has no images at the right depth. {remedy}")
+    elif {name.lower() for name in domains} <= _SPLIT_NAMES and _all_deeper(listing, domains):
+        yield _error(
+            f"{dataset}: {some(domains)} in {listing.root} would be the domains, and the folders "
+            f"inside them the classes. Point to one of them instead. {remedy}"
+        )
     else:
         wrapped = []
         for domain in domains:
-            classes = {name: paths for name, paths in listing.images[domain].items() if paths}
-            inner = {os.path.dirname(paths[0]) for paths in classes.values()}
-            deeper = not inner & {str(listing.root / domain / name) for name in classes}
+            classes = [name for name, paths in listing.images[domain].items() if paths]
+            deeper = _all_deeper(listing, [domain])
             splits = {name.lower() for name in classes} <= _SPLIT_NAMES
             if classes and deeper and (len(classes) == 1 or splits):
-                wrapped.append(f"{domain}/{next(iter(classes))}")
+                wrapped.append(f"{domain}/{classes[0]}")
         if wrapped:
             yield _error(
                 f"{dataset}: there is an extra level between domains and classes, at "
                 f"{some(wrapped)} in {listing.root}. Move the class folders up. {remedy}"
+            )
+        elif _all_deeper(listing, domains):
+            yield Finding(
+                "warning",
+                f"{dataset}: the classes would be {some(listing.classes)}, but their images lie in "
+                f"further subfolders. If those are the classes, remove a level. {remedy}",
             )
 
 
@@ -179,7 +200,7 @@ def _too_small(dataset: str, listing: Listing, holdout_fraction: float) -> Itera
 
 
 def _other_data(dataset: str, data_dir: Path) -> Iterator[Finding]:
-    if "MNIST" in dataset:
+    if dataset in MNIST_DATASETS:
         if not (data_dir / "MNIST" / "raw" / "train-images-idx3-ubyte").exists():
             yield _error(
                 f"{dataset}: MNIST is not in {data_dir}, so every job would download it at once. "

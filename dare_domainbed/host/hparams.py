@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from dare_domainbed.errors import UserError, unknown_name
@@ -19,6 +19,12 @@ _WHOLE_NUMBERS = {
     "timm_input_size": (8, 4096),
     "loader_workers": (0, 1024),
     STORE_SIZE: (2, 100_000_000),
+}
+_TRAINING_VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "batch_size": ("a whole number above 0", lambda n: isinstance(n, Integral) and int(n) > 0),
+    "lr": ("a number of 0 or more", lambda rate: rate >= 0),
+    "weight_decay": ("a number of 0 or more", lambda decay: decay >= 0),
+    "resnet_dropout": ("a number from 0 to under 1", lambda share: 0 <= share < 1),
 }
 FOR_EVERY_ALGORITHM = ("timm_backbone", "timm_input_size", "loader_workers")
 _OUR_PREFIXES = (*catalog.PREFIXES, "timm_", "loader_")
@@ -59,6 +65,23 @@ def check_hparams(hparams: Mapping[str, Any]) -> None:
 def check_linear_head(algorithm: str, hparams: Mapping[str, Any]) -> None:
     if hparams.get("nonlinear_classifier"):
         raise UserError(f"{algorithm} fits a linear head, so nonlinear_classifier must be false.")
+
+
+def check_training(hparams: Mapping[str, Any]) -> None:
+    """Refuse values of DomainBed's own hparams that would crash every job, or mislead."""
+    for key, (words, allowed) in _TRAINING_VALUES.items():
+        value = hparams.get(key)
+        if key in hparams and not (isinstance(value, Real) and allowed(value)):
+            raise UserError(f"The hparam {key} must be {words}, not {value!r}.")
+    if hparams.get("timm_backbone"):
+        return
+    if hparams.get("resnet18") and hparams.get("resnet50_augmix"):
+        raise UserError(
+            "DomainBed would train a ResNet-50, since resnet50_augmix overrides resnet18. Set "
+            "resnet50_augmix to false too."
+        )
+    if bool(hparams.get("dinov2")) != bool(hparams.get("vit")) and "dinov2" in hparams:
+        raise UserError("DomainBed's DINOv2 needs both vit and dinov2 to be true.")
 
 
 def check_job(algorithm: str, hparams: Mapping[str, Any]) -> None:

@@ -15,6 +15,7 @@ import torch
 from dare_domainbed.files import file_digest
 from dare_domainbed.host import checkout
 from dare_domainbed.host.datasets import add_own_datasets
+from dare_domainbed.report.variants import MNIST_DATASETS
 
 _SAMPLED_ROWS = 64
 _READERS = 8
@@ -36,7 +37,7 @@ def build_dataset(
 
 def is_dealt_at_random(dataset: str) -> bool:
     """Whether the job's seed decides which image lies in which domain."""
-    return "MNIST" in dataset or dataset in ("Debug28", "Debug224")
+    return dataset in (*MNIST_DATASETS, "Debug28", "Debug224")
 
 
 @lru_cache(maxsize=16)

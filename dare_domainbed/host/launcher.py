@@ -16,7 +16,7 @@ from dare_domainbed.cluster.options import SlurmOptions, slurm_options
 from dare_domainbed.errors import UserError, plain_warnings, unknown_name
 from dare_domainbed.findings import enforce
 from dare_domainbed.host import checkout, declarations, preflight
-from dare_domainbed.host.hparams import check_job
+from dare_domainbed.host.hparams import check_job, check_training
 from dare_domainbed.host.weight_cache import check_weights
 from dare_domainbed.report import provenance
 from dare_domainbed.report.records import RESULTS
@@ -78,7 +78,7 @@ def _left_unfinished() -> list[str]:
 
 
 def _check(jobs: Sequence[Flags]) -> dict[str, Any]:
-    algorithms = checkout.load("algorithms")
+    algorithms, registry = checkout.load("algorithms"), checkout.load("hparams_registry")
     kinds = {(j.get("dataset", ""), j.get("algorithm", "ERM"), j.get("hparams")) for j in jobs}
     findings = []
     for dataset, algorithm, text in kinds:
@@ -91,6 +91,7 @@ def _check(jobs: Sequence[Flags]) -> dict[str, Any]:
         except NotImplementedError:
             raise unknown_name("algorithm", algorithm, algorithms.ALGORITHMS) from None
         check_job(algorithm, overrides)
+        check_training({**registry.default_hparams(algorithm, dataset), **overrides})
         findings += check_weights(dataset, overrides)
     enforce(findings)
     known = {*declarations.builtin_datasets(), *declarations.own_datasets()}

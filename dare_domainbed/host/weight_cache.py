@@ -13,13 +13,13 @@ from dare_domainbed.backbone.weights import timm_source
 from dare_domainbed.errors import UserError
 from dare_domainbed.findings import Finding
 from dare_domainbed.host import checkout
+from dare_domainbed.report.variants import SMALL_IMAGES
 
 _LARGE = (3, 224, 224)
 
 
 def has_pretrained_backbone(dataset: str, hparams: Mapping[str, Any]) -> bool:
-    small = "MNIST" in dataset or dataset in ("Debug28", "DebugDigits")
-    return bool(hparams.get("timm_backbone")) or not small
+    return bool(hparams.get("timm_backbone")) or dataset not in SMALL_IMAGES
 
 
 def _in_torch_cache(pattern: str) -> bool:

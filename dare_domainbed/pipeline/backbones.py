@@ -110,10 +110,29 @@ class Backbone:
         workers = self.hparams.get("loader_workers")
         return Features(*extract(self.featurizer, envs, augmented_pass, workers))
 
+    def _check_sizes(self) -> None:
+        """One image more or less reshuffles a domain, and moves training rows into its out split.
+
+        A job records no sizes, but each of its accuracies times its split's size is whole.
+        """
+        if not self.checkpoint or self.hparams.get("class_balanced"):
+            return
+        sizes = list(map(len, self.dataset))
+        for env, split in enumerate(splits_of(self.args, np.repeat(range(len(sizes)), sizes))):
+            for name, rows in (("in", split.in_rows), ("out", split.out_rows)):
+                right = self.last_record.get(f"env{env}_{name}_acc", np.nan) * len(rows)
+                if not abs(right - np.round(right)) < 1e-4:
+                    raise UserError(
+                        f"Env {env} of {self.args['dataset']} now has {sizes[env]:,} images, which "
+                        f"is not what the job in {self.checkpoint.parent} had, so its splits "
+                        "cannot be rebuilt. Give the data that it was trained on."
+                    )
+
     def features(
         self, store: Path | None, augmented_pass: int = 0, also_in: Sequence[Path] = ()
     ) -> Features:
         """Give every row's features; of an augmented pass, those of the training domains."""
+        self._check_sizes()
         origin = {**self.origin, "augmented_pass": augmented_pass}
         for sweep in also_in:
             path = self.feature_path(sweep, augmented_pass)

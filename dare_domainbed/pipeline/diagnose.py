@@ -29,7 +29,7 @@ from dare_domainbed.report.collect import environment_names
 from dare_domainbed.report.records import RESULTS, Run, read_run
 from dare_domainbed.report.sweeps import read_sweeps
 
-_OF_THE_HEAD = ("head_", "dare_", "augmented_passes")
+_OF_THE_HEAD = ("head", "dare_", "revision", "augmented_passes")
 
 
 @dataclass(frozen=True)

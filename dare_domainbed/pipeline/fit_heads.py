@@ -39,7 +39,9 @@ def head_row(label: str, head: str, hparams: Mapping[str, Any]) -> HeadRow:
     fixed = {key: value for key, value in hparams.items() if key in recipe.space}
     recipe.build(fixed)
     fixed = {key: "inf" if value == float("inf") else value for key, value in fixed.items()}
-    return HeadRow(catalog.ALIASES.get(label, label), catalog.ALIASES.get(head, head), fixed)
+    return HeadRow(
+        catalog.ALIASES.get(label, label), catalog.ALIASES.get(head, head), fixed, recipe.revision
+    )
 
 
 def head_rows(algorithms: Iterable[str], hparams: Mapping[str, Any]) -> list[HeadRow]:

@@ -122,7 +122,7 @@ class _HeadWriter:
             "hparams": {**self.backbone.hparams, **drawn, **row.fixed},
             "step": self.backbone.last_record.get("step", 0),
             "epoch": self.backbone.last_record.get("epoch", 0),
-            "source": self.source,
+            "source": {**self.source, "head": row.head, "revision": row.revision},
             "uses_test_inputs": recipe.adapts,
         }
 

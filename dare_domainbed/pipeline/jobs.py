@@ -69,6 +69,7 @@ class HeadRow(msgspec.Struct):
     label: str
     head: str
     fixed: dict[str, Any] = {}
+    revision: str = ""
 
 
 class Search(msgspec.Struct):
@@ -96,9 +97,8 @@ class Search(msgspec.Struct):
         named = []
         for row in self.rows:
             fixed = {key: _plain(value) for key, value in row.fixed.items()}
-            named.append(
-                {d: json_digest([*backbone, row.label, row.head, fixed, d]) for d in draws}
-            )
+            head = [row.label, row.head + row.revision, fixed]
+            named.append({draw: json_digest([*backbone, *head, draw]) for draw in draws})
         return named
 
 

@@ -51,6 +51,7 @@ class _Planner:
         self.spec, self.keys, self.plan = spec, spec.keys, Plan()
         self.pairs = "leave_one_out" in spec.keys.selection
         self.n_envs = {name: declarations.n_environments(name) for name in spec.keys.datasets}
+        self.overrides = {name: spec.overrides_of(name) for name in spec.trained}
         self.erm_draws = spec.keys.backbone_draws or spec.keys.n_hparams
         seeds = list(range(self.erm_draws if spec.keys.fine_tune else 1))
         passes, keep = spec.keys.augmented_passes, spec.keys.keep_features
@@ -78,7 +79,7 @@ class _Planner:
         names = ("steps", "checkpoint_freq", "holdout_fraction")
         settings = {name: getattr(self.keys, name) for name in names}
         return jobs.train_args(
-            dataset, algorithm, envs, trial, draw, self.spec.overrides, **settings
+            dataset, algorithm, envs, trial, draw, self.overrides[algorithm], **settings
         )
 
     def training_jobs(self) -> Iterator[tuple[str, Args]]:

@@ -71,6 +71,11 @@ class Spec:
     slurm: SlurmOptions
     workers: int | None
 
+    def overrides_of(self, algorithm: str) -> dict[str, Any]:
+        """Leave out other algorithms' own hparams, so that adding one renames no finished job."""
+        own, every = (_defaults(a, self.keys.datasets) for a in ([algorithm], self.trained))
+        return {k: v for k, v in self.overrides.items() if k in own or k not in every}
+
 
 def _check_choice(kind: str, name: str, valid: Any) -> None:
     if name not in valid:
@@ -106,12 +111,14 @@ def _same_kind(value: Any, default: Any) -> bool:
     return isinstance(value, str | int | float | list)
 
 
-def _overrides(keys: Keys, trained: list[str], rows: list[HeadRow], path: Path) -> dict[str, Any]:
+def _defaults(algorithms: list[str], datasets: list[str]) -> dict[str, Any]:
     registry = checkout.load("hparams_registry")
-    defaults: dict[str, Any] = {}
-    for algorithm in trained or ["ERM"]:
-        for dataset in keys.datasets:
-            defaults.update(registry.default_hparams(algorithm, dataset))
+    every = (registry.default_hparams(name, data) for name in algorithms for data in datasets)
+    return {key: value for defaults in every for key, value in defaults.items()}
+
+
+def _overrides(keys: Keys, trained: list[str], rows: list[HeadRow], path: Path) -> dict[str, Any]:
+    defaults = _defaults(trained or ["ERM"], keys.datasets)
     of_heads = {key for row in rows for key in catalog.recipe(row.head).space}
     overrides = {key: value for key, value in keys.hparams.items() if key not in of_heads}
     valid = {*defaults, *of_heads, *our_hparams.FOR_EVERY_ALGORITHM}
@@ -124,6 +131,7 @@ def _overrides(keys: Keys, trained: list[str], rows: list[HeadRow], path: Path) 
     if keys.backbone and overrides.setdefault("timm_backbone", keys.backbone) != keys.backbone:
         raise UserError("backbone and timm_backbone name different networks. Keep one.")
     our_hparams.check_hparams(overrides)
+    our_hparams.check_training({**defaults, **overrides})
     if rows:
         our_hparams.check_linear_head(rows[0].label, overrides)
     if "timm_backbone" in overrides:

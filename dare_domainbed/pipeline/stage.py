@@ -29,5 +29,5 @@ if __name__ == "__main__":
     try:
         with plain_warnings():
             carry_out(msgspec.json.decode(sys.argv[1], type=Order))
-    except UserError as error:
+    except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -34,17 +34,21 @@ def record(sweep: Path, facts: Mapping[str, Any], jobs: Iterable[str]) -> None:
     write_json(sweep / STATE_FOLDER / "provenance" / name, content)
 
 
-def of_runs(runs: Sequence[Run], unreadable: list[Path]) -> dict[Path, Provenance]:
+def of_sweep(sweep: Path, unreadable: list[Path]) -> dict[Path, Provenance]:
     known = {}
-    for sweep in {run.folder.parent for run in runs}:
-        for path in sorted((sweep / STATE_FOLDER / "provenance").glob("[0-9]*.json")):
-            try:
-                launch = msgspec.json.decode(path.read_bytes(), type=Provenance)
-            except (OSError, ValueError):
-                unreadable.append(path)
-                continue
-            known.update({sweep / job: launch for job in launch.jobs})
+    for path in sorted((sweep / STATE_FOLDER / "provenance").glob("[0-9]*.json")):
+        try:
+            launch = msgspec.json.decode(path.read_bytes(), type=Provenance)
+        except (OSError, ValueError):
+            unreadable.append(path)
+            continue
+        known.update({sweep / job: launch for job in launch.jobs})
     return known
+
+
+def of_runs(runs: Sequence[Run], unreadable: list[Path]) -> dict[Path, Provenance]:
+    sweeps = sorted({run.folder.parent for run in runs})
+    return {job: one for sweep in sweeps for job, one in of_sweep(sweep, unreadable).items()}
 
 
 def mixture_warnings(runs: Sequence[Run], known: Mapping[Path, Provenance]) -> list[str]:

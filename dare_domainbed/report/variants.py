@@ -19,6 +19,8 @@ _ARGS = {
 _BACKBONE_HPARAMS = ("timm_backbone", "resnet18", "resnet50_augmix", "vit", "dinov2", "freeze_bn")
 # What must match between two algorithms for their ranking to be about the algorithms.
 PROTOCOL = ("backbone", "freeze_bn", "timm_input_size", "fine_tuned", "domains", *_ARGS)
+MNIST_DATASETS = ("ColoredMNIST", "RotatedMNIST")
+SMALL_IMAGES = (*MNIST_DATASETS, "Debug28", "DebugDigits")
 PUBLISHED_BACKBONE = "torchvision ResNet-50"
 
 
@@ -35,7 +37,7 @@ def _text(value: Any) -> str:
 def _backbone(dataset: str, hparams: Mapping[str, Any]) -> str:
     if hparams.get("timm_backbone"):
         return str(hparams["timm_backbone"])
-    if "MNIST" in dataset or dataset in ("Debug28", "DebugDigits"):
+    if dataset in SMALL_IMAGES:
         return "small network"
     if hparams.get("vit"):
         return "DINOv2"
@@ -58,6 +60,8 @@ def settings(run: Run) -> Settings:
         domains=run.n_envs,
         route="shared" if source else "stock",
         fine_tuned=source.get("fine_tuned", True),
+        head=source.get("head"),
+        revision=source.get("revision") or None,
         backbone_draws=source.get("backbone_draws"),
         augmented_passes=source.get("augmented_passes") or None,
     )
@@ -81,7 +85,7 @@ def row_labels(runs: Sequence[Run], every: Sequence[Settings]) -> list[str]:
     for (name, _), group in grouped.items():
         # The stock route has none of the shared route's settings, and `route` says that already.
         shared = differing(one for one in group if one["route"] == "shared")
-        telling[name] |= differing(group) - ({"backbone_draws"} - shared)
+        telling[name] |= differing(group) - ({"backbone_draws", "head", "revision"} - shared)
     labels = []
     for name, one in zip(names, every, strict=True):
         detail = ", ".join(f"{key}={one.get(key, 'default')}" for key in sorted(telling[name]))

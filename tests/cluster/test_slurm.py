@@ -65,6 +65,22 @@ def test_launching_twice_at_once_submits_each_run_once(slurm, tmp_path):
     assert "0 running, 3 queued" in cli("status", tmp_path).out
 
 
+def test_stages_added_to_a_queued_run_come_with_the_next_launch(slurm, tmp_path):
+    slurm.hold()
+    submit(tmp_path, cheap.runs(1))
+    grown = [Run("run0", "run 0", [cheap.stage("run0"), cheap.stage("more")])]
+    with pytest.warns(UserWarning, match="before the spec grew"):
+        submit(tmp_path, grown)
+    with pytest.raises(UserError, match="own sweep script are alive"):
+        cheap.launch(tmp_path, cheap.runs(1, prefix="x"), control.LocalOptions(), owner="a.toml")
+    slurm.hold(False)
+    slurm.drain()
+    assert states(tmp_path) == {"stopped": 1}
+    submit(tmp_path, grown)
+    slurm.drain()
+    assert_whole(tmp_path, grown)
+
+
 def test_a_failing_run_does_not_stop_its_pack_and_its_log_is_shown(slurm, tmp_path):
     runs = [*cheap.runs(1, "echo out of luck; test -e go", "bad"), *cheap.runs(2)]
     submit(tmp_path, runs, runs_per_task=3)

@@ -76,6 +76,14 @@ def test_each_fault_in_a_folder_is_an_error(pacs, spoil, said):
     assert said in doctor(*flags, status=2)
 
 
+@pytest.mark.parametrize(("level", "status"), [(["train", "test"], 2), (["2023", "2024"], 0)])
+def test_a_level_above_the_domains(tmp_path, level, status):
+    for name in level:
+        data.image_folder(tmp_path / name)
+    image_folders.declare({"Mine": tmp_path})
+    assert "layout must be domain/class/image" in doctor(status=status)
+
+
 def test_a_data_dir_that_is_too_deep_or_empty(pacs, tmp_path):
     assert f"the folder above it, {pacs.parent}," in doctor(
         "--data_dir", pacs, "--datasets", "PACS", status=2

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from sklearn.linear_model import LogisticRegression
 
-from dare_domainbed import DAREClassifier, features
+from dare_domainbed import DAREClassifier, features, register_head
 from dare_domainbed.backbone.weights import load_checkpoint
+from dare_domainbed.heads import catalog
 from dare_domainbed.host.networks import without_downloads
 from dare_domainbed.pipeline import backbones
 from dare_domainbed.pipeline.backbones import Backbone, splits_of
@@ -175,6 +177,35 @@ def test_a_replaced_checkpoint_is_refitted_and_the_old_heads_are_kept_aside(one_
     assert records(tmp_path / "heads") == records(tmp_path / "fresh") != old
     assert records(tmp_path / "heads" / "_dare" / "replaced") == old
     assert "changed after training" in cli("collect", "--input_dir", tmp_path / "heads").err
+
+
+def test_data_that_has_changed_since_training_is_refused(tmp_path, tiny_backbone):
+    root = data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS, "abc", each=14)
+    hparams = {**tiny_backbone, "loader_workers": 1}
+    stock.train(tmp_path / "erm" / "job", "ERM", "PACS", hparams, data_dir=tmp_path, steps=1)
+    (root / "sketch/a/0.png").write_bytes(b"<html>")
+    unreadable = refusal(*fit(tmp_path / "erm", tmp_path / "heads"))
+    assert "0.png" in unreadable
+    assert "Traceback" not in unreadable
+    (root / "sketch/a/0.png").unlink()
+    for command in (
+        fit(tmp_path / "erm", tmp_path / "heads"),
+        ["diagnose", "--input_dir", tmp_path / "erm"],
+    ):
+        assert "Env 3 of PACS now has 41 images" in refusal(*command)
+
+
+def test_an_edited_head_is_fitted_anew_and_gets_its_own_row(one_job, tmp_path, monkeypatch):
+    for default in (1.0, 0.01):
+        monkeypatch.setattr(catalog, "_RECIPES", dict(catalog._RECIPES))
+        register_head(
+            "Mine", LogisticRegression, {"head_C": (default, None), "head_tol": (0.01, None)}
+        )
+        assert "Fitted 3 new" in cli(*fit(one_job.parent, tmp_path, "--algorithms", "Mine")).out
+        monkeypatch.undo()
+    rows = {row for row, _ in leaderboard(tmp_path)}
+    assert len(rows) == 2
+    assert all(row.startswith("Mine (revision=") for row in rows)
 
 
 class _RunsCode:

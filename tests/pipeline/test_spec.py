@@ -4,10 +4,12 @@ import shutil
 
 import pytest
 
-from dare_domainbed.host import checkout, declarations
+from dare_domainbed.host import checkout, declarations, preflight
 from dare_domainbed.pipeline.jobs import job_name
 from dare_domainbed.pipeline.plan import plan
 from dare_domainbed.pipeline.spec import read_spec
+from dare_domainbed.report import provenance
+from support import data
 from support.commands import REPOSITORY, cli, refusal
 
 pytestmark = pytest.mark.domainbed
@@ -58,6 +60,32 @@ def test_training_jobs_are_the_stock_sweeps(tmp_path):
     assert sorted(run.name for run in ours) == sorted(map(job_name, theirs))
 
 
+def test_one_algorithms_own_hparam_renames_no_job_of_another(tmp_path):
+    before, after = (
+        {run.name: run.label for run in plan(read_spec(write(tmp_path, text))).runs}
+        for text in (BASE, BASE + "[hparams]\nmmd_gamma = 2.0")
+    )
+    assert {before[name].split()[1] for name in before.keys() & after.keys()} == {"algorithm=ERM"}
+
+
+def test_launch_notices_changed_data_and_missing_checkpoints(tmp_path):
+    data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS)
+    spec = write(tmp_path, BASE + 'data_dir = "."\nn_trials = 1\nn_hparams = 1\ncluster = "local"')
+    sweep, runs = tmp_path / "out put", plan(read_spec(spec)).runs
+    markers = [sweep / m for run in runs for stage in run.stages for m in stage.markers]
+    for marker in markers:
+        marker.parent.mkdir(parents=True)
+        marker.touch()
+    with pytest.warns(UserWarning, match="published"):
+        facts = preflight.checked_facts(["PACS"], tmp_path)
+    provenance.record(sweep, facts, [run.name for run in runs])
+    assert "warning" not in cli("launch", spec).err
+    (tmp_path / "PACS/photo/cat/0.png").unlink()
+    assert "finished jobs here saw" in cli("launch", spec).err
+    markers[1].unlink()
+    assert "1 finished ERM job(s) with no model.pkl" in refusal("launch", spec)
+
+
 def test_what_is_read_from_the_source_is_what_an_import_gives():
     datasets = checkout.load("datasets")
     declared = {
@@ -101,6 +129,10 @@ def test_ordinary_ways_of_saving_and_paths(tmp_path, save, monkeypatch):
         (BASE + "[hparams]\nweight_decy = 0.1", "Did you mean 'weight_decay'"),
         (BASE + '[hparams]\nlr = "1e-3"', "lr cannot be '1e-3'"),
         (BASE + '[hparams]\nfreeze_bn = "false"', "freeze_bn cannot be"),
+        (BASE + "[hparams]\nbatch_size = 32.0", "batch_size must be a whole number"),
+        (BASE + "[hparams]\nlr = -1", "lr must be"),
+        (BASE + "[hparams]\nresnet18 = true", "would train a ResNet-50"),
+        (BASE + "[hparams]\ndinov2 = true", "both vit and dinov2"),
         (BASE + "[hparams]\ndare_shrinkage = 7", "dare_shrinkage must be"),
         (BASE + "[hparams]\nnonlinear_classifier = true", "linear head"),
         (BASE + "[slurm]\nn_trials = 1", "Move it above the tables"),

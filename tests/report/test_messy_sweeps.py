@@ -90,6 +90,12 @@ def test_unlike_runs_get_their_own_labelled_rows(tmp_path, setting, label):
     assert list(averages.values()) == [75]
 
 
+def test_an_own_dataset_named_like_mnist_keeps_its_backbones_apart(tmp_path):
+    write_row(tmp_path, "ERM", 0.75, dataset="MNIST-M")
+    write_row(tmp_path, "ERM", 0.5, dataset="MNIST-M", draw=1, hparams='{"resnet18": true}')
+    assert leaderboard(tmp_path)["ERM (backbone=torchvision ResNet-18)", "Avg"] == 50
+
+
 def test_the_two_routes_get_a_row_each(tmp_path):
     write_row(tmp_path, "DARE", 0.75)
     for env in range(4):
