@@ -20,7 +20,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name[:48]}.{uuid.uuid4().hex}.partial")
     try:
+        temporary.touch()
+        mode = temporary.stat().st_mode
         yield temporary
+        temporary.chmod(mode)  # safetensors makes files that colleagues cannot read.
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
         temporary.replace(path)

@@ -32,6 +32,13 @@ def test_a_feature_file(tmp_path):
         features.load(write_features(path, "2"), ORIGIN)
 
 
+def test_a_saved_file_loads_and_has_ordinary_permissions(tmp_path):
+    (tmp_path / "ordinary").touch()
+    features.save(tmp_path / "new", features.load(write_features(tmp_path / "old"), ORIGIN), ORIGIN)
+    assert features.load(tmp_path / "new", ORIGIN).y.tolist() == [0, 1]
+    assert (tmp_path / "new").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+
+
 def test_folder_names():
     args = train_args("PACS", "ERM", [0], 1, 0, {"lr": 0.1}, steps=9)
     search = Search([HeadRow("DARE", "DARE", {"dare_penalty": 0})], n_hparams=1)

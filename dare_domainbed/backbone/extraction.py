@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 from dare_domainbed.errors import UserError
+from dare_domainbed.progress import progress_bar
 from dare_domainbed.splits import seed_hash
 
 # On a CPU, small batches keep the activations in cache.
@@ -65,7 +65,7 @@ def extract(
         rows, _BATCH_SIZES[device.type], num_workers=workers, pin_memory=device.type == "cuda"
     )
     X, y, start = np.empty((0, 0), np.float32), np.empty(len(rows), np.int64), 0
-    progress = tqdm(total=len(rows), desc="Features", unit="image", leave=False, disable=None)
+    progress = progress_bar(total=len(rows), desc="Features", unit="image", leave=False)
     with torch.random.fork_rng([]), progress:
         for images, labels in _batches(loader):
             batch = network(images.to(device, non_blocking=True)).float().cpu().numpy()

@@ -7,13 +7,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from tqdm import tqdm
-
 from dare_domainbed.cluster import local, scheduler, slurm
 from dare_domainbed.cluster.ledger import MAX_RUNS, Context, Ledger, Planned, Run
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.status import ALIVE, Survey, survey
 from dare_domainbed.errors import UserError
+from dare_domainbed.progress import progress_bar
 
 _LONGEST_PAUSE_SECONDS = 30
 _CANCEL_SECONDS = 120
@@ -122,12 +121,14 @@ def follow(
     """Wait until no run is alive. Runs `left` over by a submit limit go in as room appears."""
     plan, started, alive_before = plan_of(runs), time.monotonic(), len(runs)
     cancellations = ledger.cancellations()
-    with tqdm(total=len(plan), desc="Runs", unit="run", disable=None) as progress:
+    with progress_bar(total=len(plan), desc="Runs", unit="run") as progress:
         while True:
             found = survey(ledger, plan)
             counts = found.counts()
             progress.update(counts["done"] - progress.n)
-            progress.set_postfix({state: n for state, n in counts.items() if state != "done"})
+            progress.set_postfix(
+                {state: n for state, n in counts.items() if state != "done"}, refresh=False
+            )
             alive = sum(counts[state] for state in (*ALIVE, "unknown"))
             if ledger.cancellations() != cancellations:
                 left = []

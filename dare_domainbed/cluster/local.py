@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
-from tqdm import tqdm
-
 from dare_domainbed.cluster.ledger import Context, Ledger, Run, Submission
 from dare_domainbed.cluster.worker import execute, is_locked, try_lock
+from dare_domainbed.progress import progress_bar
 
 
 def _gpus() -> list[str]:
@@ -68,7 +67,7 @@ def run_pool(ledger: Ledger, submission: Submission, workers: int | None) -> Non
     for environment in environments:
         free.put(environment)
     stop = threading.Event()
-    progress = tqdm(total=len(submission.tasks), desc="Runs", unit="run", disable=None)
+    progress = progress_bar(total=len(submission.tasks), desc="Runs", unit="run")
 
     def work(run: Run) -> None:
         if not stop.is_set():

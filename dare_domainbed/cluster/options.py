@@ -50,6 +50,8 @@ def _sbatch_value(key: str, value: Any, where: str) -> Any:
         raise UserError(f"In {where}: {key} is set by the launcher, or is no sbatch option.")
     if not isinstance(value, str | int | datetime.time) or not str(value).isprintable():
         raise UserError(f"In {where}: {key} must be a whole number or one line of text.")
+    if value == "":
+        raise UserError(f"In {where}: {key} is empty. Fill it in, or remove the line.")
     if key in ("nodes", "ntasks", "ntasks_per_node") and str(value) != "1":
         raise UserError(f"In {where}: {key} must be 1, since a run is one process.")
     if key.startswith("mem") and isinstance(value, int) and 0 < value < 1024:

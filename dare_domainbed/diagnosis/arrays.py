@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from dare_domainbed.backbone.extraction import best_device
 from dare_domainbed.diagnosis.arms import MIN_DOMAIN_ROWS, Case
@@ -15,6 +14,7 @@ from dare_domainbed.diagnosis.study import Study, measure
 from dare_domainbed.errors import UserError
 from dare_domainbed.features import Features
 from dare_domainbed.heads.inputs import MAX_FEATURES
+from dare_domainbed.progress import progress_bar
 from dare_domainbed.splits import split_domains
 
 MAX_BYTES = 64 << 30
@@ -90,7 +90,7 @@ def study_features(path: Path, n_trials: int, n_hparams: int) -> Study:
     study = Study(path.stem, envs)
     study.notes.append("Trials share one backbone, so the intervals leave out its variation.")
     cases = list(product(range(len(envs)), range(n_trials)))
-    for env, trial in tqdm(cases, "Diagnosing", leave=False, disable=None):
+    for env, trial in progress_bar(cases, "Diagnosing", leave=False):
         splits = split_domains(rows.domain, trial)
         case = Case(rows, splits, env, trial, int(rows.y.max()) + 1, best_device())
         study.measures[env, trial] = measure(case, n_hparams)

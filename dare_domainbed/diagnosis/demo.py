@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from dare_domainbed import digits
 from dare_domainbed.backbone.small import DigitsNetwork
@@ -13,6 +12,7 @@ from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, run_arms
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.features import Features
 from dare_domainbed.heads.layers import Layer
+from dare_domainbed.progress import progress_bar
 from dare_domainbed.splits import Split, seed_hash, split_domains
 
 N_TRIALS, N_HPARAMS = 3, 20
@@ -47,7 +47,7 @@ def run_demo() -> Study:
     images = Features.joined([Features(x, y, np.full(len(y), env)) for env, (x, y) in domains])
     study = Study("Rotated digits", [f"{angle} deg" for angle in digits.ANGLES])
     total = N_TRIALS * (len(study.envs) + 1)
-    with tqdm(total=total, desc="Training", unit="network") as progress:
+    with progress_bar(total=total, desc="Training", unit="network") as progress:
         for trial in range(N_TRIALS):
             splits = split_domains(images.domain, trial)
             seen_all, its_head = _train(images, splits, [], seed_hash(trial))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from dare_domainbed.backbone.extraction import best_device
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, run_arms
@@ -24,6 +23,7 @@ from dare_domainbed.host.weight_cache import has_pretrained_backbone
 from dare_domainbed.pipeline import sources
 from dare_domainbed.pipeline.backbones import Backbone, splits_of
 from dare_domainbed.pipeline.plan import CHEATING_FOLDER
+from dare_domainbed.progress import progress_bar
 from dare_domainbed.report import provenance, variants
 from dare_domainbed.report.collect import environment_names
 from dare_domainbed.report.records import RESULTS, Run, read_run
@@ -194,7 +194,7 @@ def diagnose(request: Request) -> tuple[list[Study], list[str]]:
             for run in sorted(group, key=_validation)
             if run.args["trial_seed"] in trials
         }
-        for key in tqdm(sorted(best), f"Diagnosing {dataset}", leave=False, disable=None):
+        for key in progress_bar(sorted(best), f"Diagnosing {dataset}", leave=False):
             diagnoser.add(best[key])
         if absent := [
             name for env, name in enumerate(study.envs) if all(e != env for _, e in best)

@@ -12,7 +12,6 @@ from unittest import mock
 
 import torch
 from PIL import Image, ImageFile
-from tqdm import tqdm
 
 from dare_domainbed.backbone.images import open_rgb
 from dare_domainbed.cluster.options import SlurmOptions
@@ -22,6 +21,7 @@ from dare_domainbed.host import checkout, declarations, job_data, preflight
 from dare_domainbed.host.data_checks import check_dataset
 from dare_domainbed.host.weight_cache import check_weights
 from dare_domainbed.image_folders import Listing
+from dare_domainbed.progress import progress_bar
 
 _LIBRARIES = ("dare-domainbed", "torch", "torchvision", "timm", "numpy", "scikit-learn", "submitit")
 _READERS = 8
@@ -73,7 +73,7 @@ def _fault(path: str) -> Finding | None:
 def _unreadable(dataset: str, listing: Listing) -> list[Finding]:
     paths = [p for domain in listing.images.values() for found in domain.values() for p in found]
     faults: list[Finding] = []
-    progress = tqdm(total=len(paths), desc=dataset, unit="image", leave=False, disable=None)
+    progress = progress_bar(total=len(paths), desc=dataset, unit="image", leave=False)
     # DomainBed tells Pillow to pad truncated files, which would hide them here.
     strict = mock.patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
     with ThreadPoolExecutor(_READERS) as pool, progress, strict, warnings.catch_warnings():

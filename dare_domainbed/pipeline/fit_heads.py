@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tqdm import tqdm
 
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.heads import catalog
@@ -17,6 +16,7 @@ from dare_domainbed.pipeline import sources
 from dare_domainbed.pipeline.backbones import Backbone
 from dare_domainbed.pipeline.head_jobs import fit_backbone
 from dare_domainbed.pipeline.jobs import HeadRow, Pretrained, Search, job_name
+from dare_domainbed.progress import progress_bar
 from dare_domainbed.report import provenance, variants
 from dare_domainbed.report.records import Run
 from dare_domainbed.report.sweeps import read_sweeps
@@ -76,7 +76,7 @@ def fit_on_sweeps(
 
     outcome = Outcome()
     distinct = {job_name(run.args): run for run in reversed(runs)}
-    for run in tqdm(distinct.values(), "Backbones", unit="job", disable=None):
+    for run in progress_bar(distinct.values(), "Backbones", unit="job"):
         here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[_experiment(run)]))
         if not here.draws_on(run.args["hparams_seed"]):
             continue

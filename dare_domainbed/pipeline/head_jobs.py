@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 from filelock import FileLock
-from tqdm import tqdm
 
 from dare_domainbed.backbone.extraction import best_device
 from dare_domainbed.errors import UserError
@@ -21,6 +20,7 @@ from dare_domainbed.heads.layers import Layer, LayerFitter, accuracies, adapt_la
 from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.pipeline.backbones import Backbone, splits_of
 from dare_domainbed.pipeline.jobs import Args, HeadRow, Search
+from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.records import RESULTS, Record, parse_overrides, read_run
 from dare_domainbed.splits import Split, training_rows
 
@@ -164,7 +164,7 @@ def fit_backbone(
     written, problems, writer = [], [], None
     with FileLock(locks / f"{backbone.name}.lock"):
         origin = json_digest(backbone.origin)
-        for args in tqdm(settings, "Heads", leave=False, disable=len(settings) < 2 or None):
+        for args in progress_bar(settings, "Heads", leave=False):
             wanted, missing = [], []
             named = search.folders(args, fine_tuned=backbone.checkpoint is not None)
             for row, names in zip(search.rows, named, strict=True):

@@ -64,8 +64,8 @@ def _lines(path: Path) -> Iterator[bytes]:
                 while line and not line.endswith(b"\n"):
                     line = file.readline(MAX_RECORD_BYTES)
                 yield b"too long"
-            elif line := line.removeprefix(codecs.BOM_UTF8).strip():
-                yield line
+            else:
+                yield from filter(bytes.strip, line.removeprefix(codecs.BOM_UTF8).splitlines())
 
 
 def _has_valid_args(args: Any) -> bool:

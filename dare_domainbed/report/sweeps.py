@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tqdm import tqdm
-
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER
+from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.records import RESULTS, Run, read_run
 
 MAX_RUNS = 2_000_000
@@ -80,7 +79,7 @@ def read_sweeps(roots: Sequence[Path], include_unfinished: bool = False) -> Swee
         raise UserError(
             f"These folders hold {len(by_real_path):,} jobs; the limit is {MAX_RUNS:,}."
         )
-    for folder in tqdm(by_real_path.values(), "Reading", leave=False, disable=None, delay=1):
+    for folder in progress_bar(by_real_path.values(), "Reading", leave=False):
         try:
             run = read_run(folder)
         except FileNotFoundError:

@@ -50,6 +50,7 @@ def test_every_option_passes_through():
         ({"timeout_min": 60}, "Did you mean 'time'"),
         ({"mem": 32}, 'Write "32G"'),
         ({"array": "0-3"}, "set by the launcher"),
+        ({"partition": ""}, "partition is empty"),
         ({"ntasks": 4}, "must be 1"),
         ({"comment": "a\nrm -r x"}, "one line"),
         ({"runs_per_task": 0}, "runs_per_task"),

@@ -29,6 +29,7 @@ def report(*folders):
         (lambda text: b"\n" + text.replace(b"\n", b"\n \n"), ""),
         (lambda text: text.replace(b"\n", b"\r\n"), ""),
         (lambda text: b"\xef\xbb\xbf" + text, ""),
+        (lambda text: text.replace(b"\n", b"\r"), ""),
         (lambda text: text.rstrip(), ""),
     ],
 )
