@@ -51,13 +51,15 @@ class TrainingSet:
         size = max(_NUMBERS_PER_BLOCK // each, 1)
         return (heads[start : start + size] for start in range(0, len(heads), size))
 
-    def solve(self, heads: Sequence[Head], design: Design, *losses: Loss) -> list[torch.Tensor]:
-        """Minimise each loss from where the one before ended, and give each head's weights.
-
-        Two classes get one row, as scikit-learn has it.
-        """
+    def solve(
+        self,
+        heads: Sequence[Head],
+        design: Design,
+        *losses: Loss,
+        start: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Minimise each loss from where the one before ended, and give each head's weights."""
         l2, tol, max_iter = (self.setting(heads, name) for name in ("l2", "tol", "max_iter"))
-        start = None
         for loss in losses:
             solutions = minimise(design, loss, len(self.classes), l2, tol, max_iter, start)
             start = torch.stack([solution.weights for solution in solutions])
@@ -68,7 +70,12 @@ class TrainingSet:
             if not solution.converged:
                 message = f"{head!r} did not converge in {solution.n_iter} iterations."
                 warnings.warn(f"{message} Raise max_iter or l2.", ConvergenceWarning, stacklevel=2)
-        return [s.weights.diff(dim=0) if len(self.classes) == 2 else s.weights for s in solutions]
+        assert start is not None
+        return start
+
+    def as_stored(self, weights: torch.Tensor) -> torch.Tensor:
+        """Two classes get one row, as scikit-learn has it."""
+        return weights.diff(dim=-2) if len(self.classes) == 2 else weights
 
 
 class LinearClassifier(ClassifierMixin, BaseEstimator):

@@ -4,8 +4,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from dare_domainbed.heads import losses
+from dare_domainbed.heads import losses, paths
 from dare_domainbed.heads.adjustment import DomainAdjusted
 from dare_domainbed.heads.base import LinearClassifier, TrainingSet
 from dare_domainbed.heads.designs import CentredDesign, RotatedRows, WhitenedDesign
@@ -73,7 +74,7 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
             shrinkages = [head._shrinkage() for head in block]
             design = WhitenedDesign(rotated, shrinkages, data.setting(block, "penalty"))
             solved = data.solve(block, design, losses.dare_loss(data.labels, design.penalties))
-            for head, weights in zip(block, solved, strict=True):
+            for head, weights in zip(block, data.as_stored(solved), strict=True):
                 head._set_coef(weights, data.spectra)
                 head.intercept_ = np.zeros(len(weights), head.coef_.dtype)
 
@@ -86,12 +87,16 @@ class _Probe(LinearClassifier):
         raise NotImplementedError
 
     @classmethod
+    def _solve(cls, heads: Sequence[Any], design: CentredDesign, data: TrainingSet) -> Tensor:
+        return data.solve(heads, design, *cls._losses(heads, data))
+
+    @classmethod
     def _fit_batch(cls, heads: Sequence["_Probe"], data: TrainingSet) -> None:
         design = CentredDesign(data.domains)
         for block in data.in_blocks(heads):
-            solved = data.solve(block, design, *cls._losses(block, data))
+            solved = data.as_stored(cls._solve(block, design, data))
             for head, weights in zip(block, solved, strict=True):
-                slopes = weights[:, :-1].contiguous()
+                slopes = weights[:, :-1].clone().contiguous()
                 head.coef_ = slopes.cpu().numpy()
                 head.intercept_ = (weights[:, -1] - slopes @ design.centre).cpu().numpy()
 
@@ -137,6 +142,21 @@ class LinearProbe(_Probe):
         pooled = heads[0].domain_weighting == "pooled"
         shares = [size if pooled else 1 for size in data.domains.sizes]
         return [losses.weighted_cross_entropy(data.labels, [s / sum(shares) for s in shares])]
+
+    @classmethod
+    def _solve(cls, heads: Sequence[Any], design: CentredDesign, data: TrainingSet) -> Tensor:
+        """Fit a few heads from zero, and start the others on the curve through those."""
+        l2s = [float(head.l2) for head in heads]
+        first = paths.anchors(l2s)
+        rest = sorted(set(range(len(heads))) - set(first))
+        loss = cls._losses(heads, data)
+        known = data.solve([heads[at] for at in first], design, *loss)
+        if not rest:
+            return known
+        weights = paths.interpolate([l2s[at] for at in first], known, l2s)
+        weights[first] = known
+        weights[rest] = data.solve([heads[at] for at in rest], design, *loss, start=weights[rest])
+        return weights
 
 
 class _PenalisedProbe(_Probe):

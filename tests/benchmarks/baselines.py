@@ -68,11 +68,12 @@ def _fit_within(model, X, y, weights, l2, least):
     return math.inf, trial
 
 
-def scikit_learn_probes(X, y, domain, l2s, leasts, solver, warm_start=False):
+def scikit_learn_probes(X, y, domain, l2s, leasts, warm_start):
     """Give the seconds for every l2. The search for each one's tolerance is not counted."""
     weights = 1 / np.bincount(domain)[domain]
     weights = (weights / weights.sum()).astype(np.float32)
-    model, total = LogisticRegression(solver=solver, max_iter=5000, warm_start=warm_start), 0
+    # Its default solver, lbfgs, takes four times as long here.
+    model, total = LogisticRegression(solver="newton-cg", max_iter=5000, warm_start=warm_start), 0
     for l2, least in sorted(zip(l2s, leasts, strict=True), reverse=True):
         seconds, model = _fit_within(model, X, y, weights, l2, least)
         total += seconds

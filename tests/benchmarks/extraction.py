@@ -1,11 +1,12 @@
 """Extraction from JPEG files, against a bare forward loop on tensors in memory."""
 
+import itertools
 from functools import partial
 
 import timm
 import torch
 
-from benchmarks.measure import show, timed
+from benchmarks.measure import in_turns, timed
 from dare_domainbed.backbone.extraction import best_device, extract
 from dare_domainbed.pipeline.backbones import Backbone
 from support import data
@@ -22,21 +23,20 @@ def rows():
         backbone = Backbone.pretrained(
             {"dataset": "PACS", "hparams": {"timm_backbone": name}}, data.REAL
         )
-        envs = {0: backbone.dataset[0], 3: backbone.dataset[3]}
+        envs = {0: backbone.dataset[0]}
         images = torch.stack([image for env in envs.values() for image, _ in env]).to(best_device())
         network = timm.create_model(name, pretrained=True, num_classes=0).eval().to(best_device())
-        featurizer = backbone.featurizer
-        seconds, _ = timed(lambda f=featurizer, e=envs: extract(f, e), repeats=2)
         # The bare loop gets its best batch size and memory layout.
-        bare = min(
-            timed(partial(_bare_loop, network, images.contiguous(memory_format=layout), size))[0]
-            for layout in (torch.contiguous_format, torch.channels_last)
-            for size in (8, 64)
+        layouts = torch.contiguous_format, torch.channels_last
+        inputs = [images.contiguous(memory_format=layout) for layout in layouts]
+        loop = partial(_bare_loop, network)
+        best, size = min(
+            itertools.product(inputs, (8, 64)),
+            key=lambda choice, loop=loop: timed(partial(loop, choice[0][:64], choice[1]))[0],
+        )
+        seconds, bare = in_turns(
+            partial(extract, backbone.featurizer, envs), partial(loop, best, size)
         )
         work = f"extraction, {name}, {len(images)} images"
         found.append([work, seconds, "bare forward loop", bare, bare / seconds, 0.8])
     return found
-
-
-if __name__ == "__main__":
-    show(["work", "ours, s", "against", "theirs, s", "speed-up", "target"], rows())

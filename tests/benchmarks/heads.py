@@ -1,5 +1,7 @@
 """A search of heads, and feature extraction, against the plain ways of doing them."""
 
+import sys
+
 import numpy as np
 import torch
 from sklearn.base import clone
@@ -39,43 +41,50 @@ def ours(heads, problem):
     return seconds, leasts
 
 
-def main():
+def _plain_loop(heads, problem, leasts):
+    plain = [baselines.plain_dare(*problem, *pair) for pair in zip(heads, leasts, strict=True)]
+    short = sum(gap > baselines.WITHIN for _, gap in plain)
+    return {f"plain loop ({short} fell short)": sum(seconds for seconds, _ in plain)}
+
+
+def _scikit_learn(heads, problem, leasts):
+    l2s = [head.l2 for head in heads]
+    return {
+        "scikit-learn" + warm * ", warm starts": baselines.scikit_learn_probes(
+            *problem, l2s, leasts, warm
+        )
+        for warm in {False, len(heads) > 1}
+    }
+
+
+SEARCHES = {
+    "dare": ("20 DARE draws", "DARE", 20, _plain_loop, 15),
+    "probes": ("20 probe draws", "ERM-probe", 20, _scikit_learn, 10),
+    "probe": ("one probe", "ERM-probe", 1, _scikit_learn, 1.5),
+}
+
+
+def main(parts):
     problem = pacs_features()
     square = torch.randn(2048, 2048)
     peak = 2 * 2048**3 / timed(lambda: product(square, square), repeats=5)[0]
     print(f"{problem[0].shape}, {torch.get_num_threads()} threads, {peak / 1e9:.0f} GFLOP/s\n")
     rows, shares = [], []
-    for work, heads, target in [
-        ("20 DARE draws", draws("DARE"), 15),
-        ("20 probe draws", draws("ERM-probe"), 10),
-        ("one probe", draws("ERM-probe", 1), 1.5),
-    ]:
+    for part in parts:
+        if part == "extraction":
+            rows += extraction.rows()
+            continue
+        work, name, count, baseline, target = SEARCHES[part]
+        heads = draws(name, count)
         seconds, leasts = ours(heads, problem)
-        if "DARE" in work:
-            plain = [
-                baselines.plain_dare(*problem, *pair) for pair in zip(heads, leasts, strict=True)
-            ]
-            short = sum(gap > baselines.WITHIN for _, gap in plain)
-            against = {f"plain loop ({short} fell short)": sum(each for each, _ in plain)}
-        else:
-            l2s = [head.l2 for head in heads]
-            against = {
-                f"scikit-learn, {solver}" + warm * ", warm starts": baselines.scikit_learn_probes(
-                    *problem, l2s, leasts, solver, warm
-                )
-                for solver in ("lbfgs", "newton-cg")
-                for warm in {False, len(heads) > 1}
-            }
-        rows += [
-            [work, seconds, name, took, took / seconds, target] for name, took in against.items()
-        ]
+        for against, took in baseline(heads, problem, leasts).items():
+            rows.append([work, seconds, against, took, took / seconds, target])
         with FlopCounterMode(display=False, custom_mapping=ONEDNN_FLOPS) as counter:
             fit_many(heads, *problem)
         shares.append([work, f"{counter.get_total_flops() / seconds / peak:.0%}"])
-    rows += extraction.rows()
     show(["work", "ours, s", "against", "theirs, s", "speed-up", "target"], rows)
     show(["work", "share of the matrix-product rate"], shares)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or [*SEARCHES, "extraction"])

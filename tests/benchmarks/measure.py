@@ -18,6 +18,12 @@ def timed(work, repeats=1):
     return min(times), result
 
 
+def in_turns(*works, rounds=3):
+    """Give the least time of each. Taking turns spreads a machine's slow spells over all."""
+    times = [[timed(work)[0] for work in works] for _ in range(rounds)]
+    return [min(each) for each in zip(*times, strict=True)]
+
+
 def fresh_process(*words):
     """Give the seconds and the peak gigabytes of a Python command, and what it printed."""
     start = time.perf_counter()

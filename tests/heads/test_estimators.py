@@ -156,6 +156,25 @@ def test_heads_fitted_together_are_those_fitted_alone(drawn):
         assert head.objective_ == pytest.approx(least, abs=1.1e-4)
 
 
+@given(st.lists(st.sampled_from([*np.geomspace(1e-4, 1, 30)]), min_size=12, max_size=16))
+def test_probes_started_from_their_neighbours_are_those_fitted_alone(l2s):
+    problem = data.domains(n_classes=2 + len(l2s) % 2)
+    heads = fit_many([LinearProbe(l2, tol=1e-10) for l2 in l2s], *problem)
+    for head in heads[::4]:
+        alone = clone(head).fit(*problem)
+        assert head.objective_ == pytest.approx(alone.objective_, abs=1e-8)
+        assert head.predict_proba(problem[0]) == pytest.approx(
+            alone.predict_proba(problem[0]), abs=1e-3
+        )
+
+
+def test_a_search_of_probes_takes_fewer_iterations_than_its_heads_alone():
+    problem = data.domains(width=40)
+    heads = fit_many([LinearProbe(l2) for l2 in np.geomspace(1e-4, 1, 20)], *problem)
+    alone = sum(clone(head).fit(*problem).n_iter_ for head in heads)
+    assert sum(head.n_iter_ for head in heads) < 0.6 * alone
+
+
 def test_working_in_blocks_changes_nothing(monkeypatch):
     def coefficients():
         heads = [DAREClassifier(s, tol=1e-10) for s in (0.1, 0.5)] + [LinearProbe(tol=1e-10)]
