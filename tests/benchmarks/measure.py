@@ -1,11 +1,17 @@
 """Clocks, memory and tables."""
 
-import os
 import subprocess
 import sys
 import time
 
 from tabulate import tabulate
+
+# A child inherits its parent's peak memory, so a small process stands between.
+_WATCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, end="")
+"""
 
 
 def timed(work, repeats=1):
@@ -27,12 +33,11 @@ def in_turns(*works, rounds=3):
 def fresh_process(*words):
     """Give the seconds and the peak gigabytes of a Python command, and what it printed."""
     start = time.perf_counter()
-    command = [sys.executable, *map(str, words)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-        printed = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, printed
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9, printed
+    command = [sys.executable, "-S", "-c", _WATCHER, sys.executable, *map(str, words)]
+    child = subprocess.run(command, capture_output=True, text=True)
+    assert child.returncode == 0, child.stdout + child.stderr
+    printed, _, kilobytes = child.stdout.rpartition("\n")
+    return time.perf_counter() - start, int(kilobytes) * 1024 / 1e9, printed
 
 
 def show(headers, rows):
