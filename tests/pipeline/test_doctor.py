@@ -111,7 +111,10 @@ def test_warnings_do_not_fail_it(pacs):
 
 @pytest.mark.parametrize(("total", "said"), [(24_330, ["today's download"]), (24_788, [])])
 def test_terra_incognitas_two_sizes(tmp_path, total, said):
-    images = {f"location_{n}": {str(c): ["x"] for c in range(10)} for n in (100, 38, 43, 46)}
+    images = {
+        domain: {name: [str(tmp_path / domain / name / "0.jpg")] for name in "0123456789"}
+        for domain in ("location_100", "location_38", "location_43", "location_46")
+    }
     images["location_46"]["0"] *= total - 39
     listing = image_folders.Listing(tmp_path, images)
     findings = data_checks.check_listing("TerraIncognita", listing, own=False)
