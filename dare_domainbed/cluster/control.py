@@ -120,10 +120,11 @@ def follow(
 ) -> Survey:
     """Wait until no run is alive. Runs `left` over by a submit limit go in as room appears."""
     plan, started, alive_before = plan_of(runs), time.monotonic(), len(runs)
-    cancellations = ledger.cancellations()
+    cancellations, found = ledger.cancellations(), survey(ledger, plan)
+    if found.counts()["done"] == len(plan):
+        return found
     with progress_bar(total=len(plan), desc="Runs", unit="run") as progress:
         while True:
-            found = survey(ledger, plan)
             counts = found.counts()
             progress.update(counts["done"] - progress.n)
             progress.set_postfix(
@@ -138,6 +139,7 @@ def follow(
                 return found
             alive_before = alive
             time.sleep(min(1 + (time.monotonic() - started) / 20, _LONGEST_PAUSE_SECONDS))
+            found = survey(ledger, plan)
 
 
 def cancel(ledger: Ledger) -> int:
