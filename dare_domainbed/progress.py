@@ -13,4 +13,5 @@ def progress_bar(items: Any = None, desc: str = "", *, leave: bool = True, **opt
     if not sys.stderr.isatty():
         options.update(mininterval=_LOG_SECONDS, maxinterval=10 * _LOG_SECONDS)
         options.update(delay=0 if leave else _LOG_SECONDS)
+        options.update(position=0)  # A bar below another would write codes that move the cursor.
     return tqdm(items, desc, leave=leave, **options)
