@@ -1,6 +1,5 @@
 """One eval-mode pass of a network over the domains of a dataset."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from dare_domainbed.cpus import usable_cpus
 from dare_domainbed.errors import UserError
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.splits import seed_hash
@@ -57,8 +57,7 @@ def extract(
     """Give features, labels and domain numbers, in the order of `envs` and of their rows."""
     device = best_device()
     if workers is None:  # Without a GPU, the network wants every core.
-        cpus = len(os.sched_getaffinity(0)) if device.type == "cuda" else 0
-        workers = min(cpus, _MOST_WORKERS)
+        workers = min(usable_cpus(), _MOST_WORKERS) if device.type == "cuda" else 0
     network.to(device).eval()
     rows = _Rows(envs, seed)
     loader = DataLoader(

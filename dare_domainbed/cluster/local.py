@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dare_domainbed.cluster.ledger import Context, Ledger, Run, Submission
 from dare_domainbed.cluster.worker import execute, is_locked, try_lock
+from dare_domainbed.cpus import usable_cpus
 from dare_domainbed.progress import progress_bar
 
 
@@ -28,8 +29,7 @@ def _gpus() -> list[str]:
 def worker_environments(workers: int | None) -> list[dict[str, str]]:
     gpus = _gpus()
     count = min(workers or len(gpus), len(gpus)) if gpus else workers or 1
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max((cpus or 1) // count, 1))
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(usable_cpus() // count, 1))
     devices = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [{}] * count
     return [{"OMP_NUM_THREADS": threads, **device} for device in devices[:count]]
 

@@ -1,6 +1,8 @@
 """The whole experiment on the rotated digits, with no DomainBed and no download."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 from dare_domainbed import digits
 from dare_domainbed.backbone.small import DigitsNetwork
+from dare_domainbed.cpus import usable_cpus
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, run_arms
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.features import Features
@@ -17,44 +20,62 @@ from dare_domainbed.splits import Split, seed_hash, split_domains
 
 N_TRIALS, N_HPARAMS = 3, 20
 _STEPS, _BATCH_SIZE, _LEARNING_RATE = 200, 32, 1e-3
+_MOST_THREADS = 4
 
 
-def _train(
-    images: Features, splits: Sequence[Split], test_envs: Collection[int], seed: int
-) -> tuple[Features, Layer]:
-    """Train by ERM, and give every image's features and the network's own head."""
-    torch.manual_seed(seed)
-    random = np.random.RandomState(seed)
-    featurizer, head = DigitsNetwork(), nn.Linear(DigitsNetwork.n_outputs, digits.N_CLASSES)
-    network = nn.Sequential(featurizer, head)
-    optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
-    x, y = torch.from_numpy(images.X), torch.from_numpy(images.y)
-    pools = [split.in_rows for env, split in enumerate(splits) if env not in test_envs]
-    for _ in range(_STEPS):
-        batch = np.concatenate([random.choice(pool, _BATCH_SIZE) for pool in pools])
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(network(x[batch]), y[batch]).backward()
-        optimizer.step()
-    network.eval().requires_grad_(False)
-    rows = Features(featurizer(x).numpy(), images.y, images.domain)
-    return rows, Layer(head.weight.numpy(), head.bias.numpy())
+class _Training:
+    """One network's ERM. Only `__init__` draws from torch's stream, so any thread may `run` it."""
+
+    def __init__(self, seen: Sequence[Split], seed: int) -> None:
+        torch.manual_seed(seed)
+        self.random, self.pools = np.random.RandomState(seed), [split.in_rows for split in seen]
+        self.featurizer = DigitsNetwork()
+        self.head = nn.Linear(DigitsNetwork.n_outputs, digits.N_CLASSES)
+        self.network = nn.Sequential(self.featurizer, self.head)
+        self.network.to(memory_format=torch.channels_last)
+        self.optimizer = torch.optim.Adam(self.network.parameters(), _LEARNING_RATE, fused=True)
+
+    def run(self, images: Features) -> tuple[Features, Layer]:
+        """Give every image's features, and the network's own head."""
+        x, y = torch.from_numpy(images.X), torch.from_numpy(images.y)
+        for _ in range(_STEPS):
+            batch = np.concatenate([self.random.choice(pool, _BATCH_SIZE) for pool in self.pools])
+            self.optimizer.zero_grad()
+            nn.functional.cross_entropy(self.network(x[batch]), y[batch]).backward()
+            self.optimizer.step()
+        self.network.eval().requires_grad_(False)
+        rows = Features(self.featurizer(x).numpy(), images.y, images.domain)
+        return rows, Layer(self.head.weight.numpy(), self.head.bias.numpy())
 
 
 def run_demo() -> Study:
-    # The network is so small that further threads only wait for each other.
-    torch.set_num_threads(1)
     domains = enumerate(digits.rotated_digits())
     images = Features.joined([Features(x, y, np.full(len(y), env)) for env, (x, y) in domains])
     study = Study("Rotated digits", [f"{angle} deg" for angle in digits.ANGLES])
-    total = N_TRIALS * (len(study.envs) + 1)
-    with progress_bar(total=total, desc="Training", unit="network") as progress:
+    envs = range(len(study.envs))
+    splits = [split_domains(images.domain, trial) for trial in range(N_TRIALS)]
+    trainings = []
+    for trial, all_envs in enumerate(splits):
+        trainings.append(_Training(all_envs, seed_hash(trial)))
+        for env in envs:
+            others = [*all_envs[:env], *all_envs[env + 1 :]]
+            trainings.append(_Training(others, seed_hash(trial, env)))
+
+    # One network is too small to share among threads, so each thread trains its own.
+    torch.set_num_threads(1)
+    threads = min(usable_cpus(), _MOST_THREADS)
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    with ExitStack() as stack:
+        stack.callback(pool.shutdown, cancel_futures=True)
+        progress = progress_bar(total=len(trainings), desc="Training", unit="network")
+        stack.enter_context(progress)
+        trained = pool.map(lambda training: training.run(images), trainings)
         for trial in range(N_TRIALS):
-            splits = split_domains(images.domain, trial)
-            seen_all, its_head = _train(images, splits, [], seed_hash(trial))
+            seen_all, its_head = next(trained)
             progress.update()
-            for env in range(len(study.envs)):
-                rows, head = _train(images, splits, [env], seed_hash(trial, env))
-                case = Case(rows, splits, env, trial, digits.N_CLASSES)
+            for env in envs:
+                rows, head = next(trained)
+                case = Case(rows, splits[trial], env, trial, digits.N_CLASSES)
                 measures = study.measures[env, trial] = run_arms(case, N_HPARAMS, curve=False)
                 measures.arms[ERM] = case.score(head)
                 measures.arms[CHEATING_FULL] = case.score(its_head, seen_all)
