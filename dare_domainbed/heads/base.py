@@ -155,18 +155,23 @@ class Fitter:
 
     def fit(self, heads: Iterable[Any]) -> list[Any]:
         heads = list(heads)
-        X, y, sample_domain = self._inputs
         by_device: dict[str, list[LinearClassifier]] = {}
         for head in heads:
             if isinstance(head, LinearClassifier):
                 by_device.setdefault(str(head.device), []).append(head)
-            elif has_fit_parameter(head, "sample_domain"):
-                head.fit(X, y, sample_domain=sample_domain)
             else:
-                head.fit(X, y)
+                self._fit_foreign(head)
         for device, together in by_device.items():
             self._fit_together(together, device)
         return heads
+
+    def _fit_foreign(self, head: Any) -> None:
+        # On a copy: a head that standardises X in place would spoil every head after it.
+        X, y, sample_domain = copy.deepcopy(self._inputs)
+        if has_fit_parameter(head, "sample_domain"):
+            head.fit(X, y, sample_domain=sample_domain)
+        else:
+            head.fit(X, y)
 
     def _fit_together(self, heads: Sequence[LinearClassifier], device: str) -> None:
         # Work on copies, so that a refused or interrupted fit leaves every head as it was.

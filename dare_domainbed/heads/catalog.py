@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,7 @@ _RECIPES = {
     "GroupDRO-probe": Recipe(
         GroupDROProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 100))}
     ),
-    "DARE-JIT": Recipe(DAREClassifier, {**_WHITENED, "dare_penalty": (0.0, None)}, adapts=True),
+    "DARE-JIT": Recipe(partial(DAREClassifier, penalty=0.0), _WHITENED, adapts=True),
 }
 
 
@@ -116,6 +116,14 @@ def register_head(
     for hparam in search_space:
         if not hparam.startswith("head_"):
             raise UserError(f"The hparam {hparam!r} of {name} must start with 'head_'.")
+    try:
+        inspect.signature(estimator).bind(**{key.removeprefix("head_"): 0 for key in search_space})
+    except TypeError as error:
+        raise UserError(
+            f"The hparams of {name}, less 'head_', must be the arguments of its class: {error}."
+        ) from error
+    except ValueError:
+        pass  # A compiled class may show no signature.
     added = Recipe(estimator, dict(search_space))
     try:
         code = inspect.getsource(estimator)

@@ -8,11 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from dare_domainbed.errors import UserError
 from dare_domainbed.heads.adjustment import adapt_many
 from dare_domainbed.heads.base import Fitter
 
 # Finite, so that a softmax over the logits stays free of NaN.
 _NEVER = -1e30
+
+
+def _check_fitted(head: Any) -> None:
+    name = type(head).__name__
+    if missing := [one for one in ("classes_", "coef_", "intercept_") if not hasattr(head, one)]:
+        raise UserError(f"{name}.fit must set {' and '.join(missing)}.")
+    n_classes, n_rows = len(head.classes_), len(np.atleast_2d(head.coef_))
+    if n_rows != n_classes and (n_classes, n_rows) != (2, 1):
+        raise UserError(f"{name}.coef_ has {n_rows} rows. It needs one for each of its classes.")
+    if not (np.isfinite(head.coef_).all() and np.isfinite(head.intercept_).all()):
+        raise UserError(f"{name}.fit left NaN or infinity in coef_ or intercept_.")
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,7 @@ class Layer:
     @classmethod
     def of(cls, head: Any, n_classes: int) -> "Layer":
         """Spread a head over `n_classes` rows. A class that it never saw is never predicted."""
+        _check_fitted(head)
         coef = np.atleast_2d(head.coef_)
         weight = np.zeros((n_classes, coef.shape[1]), np.float32)
         bias = np.full(n_classes, _NEVER, np.float32)

@@ -36,6 +36,8 @@ def head_row(label: str, head: str, hparams: Mapping[str, Any]) -> HeadRow:
     """Make a row that fixes those of `hparams` which its head has."""
     catalog.check_row_name(label)
     recipe = catalog.recipe(head)
+    if recipe.revision and label in declarations.builtin_algorithms():
+        raise UserError(f"Your head {label} would pass for DomainBed's own {label}. Rename it.")
     fixed = {key: value for key, value in hparams.items() if key in recipe.space}
     recipe.build(fixed)
     fixed = {key: "inf" if value == float("inf") else value for key, value in fixed.items()}
