@@ -18,6 +18,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--n_hparams", type=count, default=20, metavar="N", help="draws of each head (20)")
     add("--n_trials", type=count, metavar="N", help="default: the sweep's, or 3")
     output.add_output_flags(parser)
+    add = parser.add_argument_group("with --features").add_argument
+    unseen = "the domains that the network was never trained on (default: all)"
+    add("--test_domains", nargs="+", metavar="NAME", help=unseen)
     add = parser.add_argument_group("with --input_dir").add_argument
     add("--datasets", nargs="+", metavar="NAME", help="only these datasets")
     add("--data_dir", type=output.path, metavar="DIR", help="default: the one each job recorded")
@@ -27,6 +30,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     output.check_output_flags(args)
     if args.input_dir:
+        if args.test_domains:
+            raise UserError("--test_domains goes with --features only.")
         control = not args.skip_control
         studies, warnings = diagnose(
             Request(
@@ -36,6 +41,9 @@ def run(args: argparse.Namespace) -> int:
     elif args.datasets or args.data_dir or args.skip_control:
         raise UserError("--datasets, --data_dir and --skip_control go with --input_dir only.")
     else:
-        studies, warnings = [study_features(args.features, args.n_trials or 3, args.n_hparams)], []
+        study, warnings = study_features(
+            args.features, args.n_trials or 3, args.n_hparams, args.test_domains
+        )
+        studies = [study]
     output.emit(diagnosis_document(studies, warnings), args)
     return 0

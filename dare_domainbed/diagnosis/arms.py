@@ -47,11 +47,20 @@ class Case:
         scored = (rows or self.rows).rows(self.splits[self.test_env].out_rows)
         return 100 * layer.accuracy(scored.X, scored.y)
 
+    def _validation_rows(self) -> list[np.ndarray]:
+        return [s.out_rows for env, s in enumerate(self.splits) if env != self.test_env]
+
     def validate(self, layers: Sequence[Layer]) -> np.ndarray:
         """Give each layer's mean accuracy on the training domains' out splits."""
-        others = (s.out_rows for env, s in enumerate(self.splits) if env != self.test_env)
-        by_env = [accuracies(layers, self.rows.X[rows], self.rows.y[rows]) for rows in others]
+        X, y = self.rows.X, self.rows.y
+        by_env = [accuracies(layers, X[rows], y[rows]) for rows in self._validation_rows()]
         return 100 * np.mean(by_env, axis=0)
+
+    def chance(self) -> float:
+        """Give what `validate` would for the best layer that always names one class."""
+        labels = (self.rows.y[rows] for rows in self._validation_rows())
+        by_env = [np.bincount(y, minlength=self.n_classes) / len(y) for y in labels]
+        return 100 * float(np.mean(by_env, axis=0).max())
 
     def fitter(self, cheat: np.ndarray | None = None) -> LayerFitter:
         members = self.training if cheat is None else np.concatenate([self.training, cheat])
@@ -61,13 +70,16 @@ class Case:
 
 @dataclass
 class Measures:
-    """All in percent, but for `geometry`."""
+    """All in percent, but for `n_scored` and `geometry`."""
 
     arms: dict[str, float] = field(default_factory=dict)
     curve: dict[int, float] = field(default_factory=dict)
     """The number of labelled test-domain rows -> the probe's accuracy."""
     in_domain: float = 0.0
     """The probe's accuracy on the training domains' out splits."""
+    chance: float = 0.0
+    """The accuracy there of always naming their commonest class."""
+    n_scored: int = 0
     geometry: dict[str, float] = field(default_factory=dict)
 
 
@@ -82,7 +94,8 @@ def run_arms(case: Case, n_hparams: int, curve: bool = True) -> Measures:
     def fit(fitter: LayerFitter, name: str, draws: Sequence[dict[str, Any]]) -> list[Layer]:
         return fitter.fit([catalog.recipe(name).build(one, case.device) for one in draws])
 
-    measures, honest, chosen = Measures(), case.fitter(), {}
+    measures = Measures(chance=case.chance(), n_scored=len(case.splits[case.test_env].out_rows))
+    honest, chosen = case.fitter(), {}
     for name, draws in drawn.items():
         layers = fit(honest, name, draws)
         validation = case.validate(layers)

@@ -1,5 +1,6 @@
 """DARE's two assumptions: whitening aligns the domains, and a new whitener can be guessed."""
 
+from collections import defaultdict
 from itertools import combinations
 
 import numpy as np
@@ -12,6 +13,7 @@ from dare_domainbed.heads.layers import Layer
 from dare_domainbed.heads.whitening import Spectra
 
 ALIGNED_RAW, ALIGNED_WHITENED = "cosine before whitening", "cosine after whitening"
+ALIGNED_POOLED = "cosine after one pooled whitener"
 GUESS_ERROR, IDENTITY_ERROR = "error of the guessed whitener", "error of no whitening"
 _DIRECTIONS = 512
 _L2 = 1e-2
@@ -34,6 +36,13 @@ def _mean_cosine(weights: list[np.ndarray], classes: list[np.ndarray]) -> float 
     return float(np.mean(cosines)) if cosines else None
 
 
+def _error_up_to_scale(guess: torch.Tensor, true: torch.Tensor) -> float:
+    """Give the relative error of the best multiple of `guess`: scale changes no prediction."""
+    guess, true = guess.double(), true.double()
+    best_multiple = (guess * true).sum() / guess.square().sum()
+    return float((best_multiple * guess - true).norm() / true.norm())
+
+
 def measure_geometry(case: Case) -> dict[str, float]:
     """Use each domain's in split, and DARE's default shrinkage."""
     if not np.isfinite(case.rows.X).all():
@@ -42,13 +51,18 @@ def measure_geometry(case: Case) -> dict[str, float]:
     domains = Domains(case.rows.X, members, case.device or torch.device("cpu"))
     shrinkage, spectra = DAREClassifier()._shrinkage(), Spectra(domains)
     whiteners = [spectra.of_domain(env, [shrinkage]) for env in members]
+    # Any whitener can raise the cosine. A shared one shows how much, without adjusting a domain.
+    pooled = spectra.pooled([shrinkage])
 
-    raw, whitened, classes = [], [], []
+    weights: dict[str, list[np.ndarray]] = defaultdict(list)
+    classes = []
     for env, rows in members.items():
         X, y = torch.cat(list(domains.blocks(env))), case.rows.y[rows]
         if len(np.unique(y)) > 1:
-            raw.append(_own_classifier(X, y, case.n_classes))
-            whitened.append(_own_classifier(whiteners[env].whiten(X, shrinkage), y, case.n_classes))
+            weights[ALIGNED_RAW].append(_own_classifier(X, y, case.n_classes))
+            for name, whitener in ((ALIGNED_POOLED, pooled), (ALIGNED_WHITENED, whiteners[env])):
+                whitened = whitener.whiten(X, shrinkage)
+                weights[name].append(_own_classifier(whitened, y, case.n_classes))
             classes.append(np.unique(y))
 
     # Random orthonormal directions give a Frobenius norm without forming a d x d matrix.
@@ -57,11 +71,9 @@ def measure_geometry(case: Case) -> dict[str, float]:
     directions = directions.to(domains.device)
     images = [whitener.whiten(directions, shrinkage) for whitener in whiteners]
     true = images.pop(case.test_env)
-    best_multiple = (true * directions).sum() / len(directions)
     found = {
-        ALIGNED_RAW: _mean_cosine(raw, classes),
-        ALIGNED_WHITENED: _mean_cosine(whitened, classes),
-        GUESS_ERROR: float((torch.stack(images).mean(0) - true).norm() / true.norm()),
-        IDENTITY_ERROR: float((best_multiple * directions - true).norm() / true.norm()),
+        **{name: _mean_cosine(of_domains, classes) for name, of_domains in weights.items()},
+        GUESS_ERROR: _error_up_to_scale(torch.stack(images).mean(0), true),
+        IDENTITY_ERROR: _error_up_to_scale(directions, true),
     }
     return {name: value for name, value in found.items() if value is not None}

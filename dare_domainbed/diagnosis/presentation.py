@@ -6,6 +6,7 @@ from typing import Any
 
 from dare_domainbed.diagnosis import geometry
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, ERM, PROBE
+from dare_domainbed.diagnosis.shares import shares_of
 from dare_domainbed.diagnosis.study import CONTROL, Study
 from dare_domainbed.diagnosis.verdict import verdict
 from dare_domainbed.report.document import Document, Table
@@ -18,17 +19,19 @@ Series = Mapping[str, Sequence[Estimate]]
 _ARMS = (ERM, PROBE, DARE, CHEATING_PROBE, CHEATING_FULL)
 _GEOMETRY = (
     geometry.ALIGNED_RAW,
+    geometry.ALIGNED_POOLED,
     geometry.ALIGNED_WHITENED,
     geometry.GUESS_ERROR,
     geometry.IDENTITY_ERROR,
 )
 _SCORING = (
-    "All arms are scored on the held-out domain's out split, which none was fitted or tuned on. "
-    "The cheating arms saw labels of that domain, so they are not methods."
+    "All arms are scored on the held-out domain's out split ({} rows), which none was fitted or "
+    "tuned on. The cheating arms saw labels of that domain, so they are not methods."
 )
 _GEOMETRY_NOTE = (
-    "Cosine: between the domains' own classifiers, 1 if they agree. Error: the distance from the "
-    "held-out domain's true whitener, as a share of that whitener's norm."
+    "Cosine: between the domains' own classifiers, 1 if they agree. Only the rise beyond the "
+    "pooled whitener comes from adjusting each domain. Error: the distance from the held-out "
+    "domain's true whitener, as a share of its norm, after the best rescaling."
 )
 
 
@@ -70,10 +73,16 @@ def diagnosis_document(studies: Sequence[Study], warnings: Sequence[str] = ()) -
         found, columns = verdict(study), [*study.envs, AVERAGE]
         verdicts[study.dataset] = asdict(found)
         arms = _measured({a + end: study.arm(a + end) for end in ("", CONTROL) for a in _ARMS})
-        notes = [*found.sentences, _SCORING, *dict.fromkeys(study.notes)]
+        scoring = _SCORING.format(span(one.n_scored for one in study.measures.values()))
+        notes = [*found.sentences, scoring, *dict.fromkeys(study.notes)]
         tables.append(_table(study, "features or head?", "Arm", arms, notes))
         rows += _long_rows(study, "accuracy", arms)
         panels.append(Panel(tables[-1].title, "Held-out domain", columns, arms))
+
+        shares = shares_of(study)
+        parts = {"head": shares.head, "features": shares.features}
+        tables.append(_table(study, "the shares of the gap, in points", "Share", parts, []))
+        rows += _long_rows(study, "share", parts)
 
         counts = study.label_counts()
         if len(counts) > 1:

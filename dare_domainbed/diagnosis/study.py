@@ -3,16 +3,28 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from dare_domainbed.diagnosis.arms import Case, Measures, run_arms
 from dare_domainbed.diagnosis.geometry import measure_geometry
+from dare_domainbed.errors import UserError
 from dare_domainbed.report.statistics import Estimate
 
 CONTROL = " (pretrained)"
 
 
 def measure(case: Case, n_hparams: int) -> Measures:
-    measures = run_arms(case, n_hparams)
-    measures.geometry = measure_geometry(case)
+    try:
+        measures = run_arms(case, n_hparams)
+        measures.geometry = measure_geometry(case)
+    except UserError:
+        raise
+    except ValueError as error:
+        largest = np.maximum(case.rows.X.max(0), -case.rows.X.min(0))
+        raise UserError(
+            f"The heads cannot be fitted. The largest feature is column {largest.argmax()}, which "
+            f"reaches {largest.max():.3g}. {error}"
+        ) from error
     return measures
 
 

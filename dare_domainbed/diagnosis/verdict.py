@@ -2,18 +2,23 @@
 
 from dataclasses import dataclass
 
-from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, ERM, PROBE
+from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, PROBE
+from dare_domainbed.diagnosis.shares import Shares, difference, shares_of
 from dare_domainbed.diagnosis.study import Study
-from dare_domainbed.report.statistics import CONFIDENCE, Difference, Estimate
+from dare_domainbed.report.statistics import CONFIDENCE, Difference, Estimate, ratio_interval
 
 # Below this many points, a share of a gap is mostly noise.
 _NEGLIGIBLE = 1.0
+# No gap is claimed to be absent while an interval reaches this many points.
+_SIZEABLE = 3.0
+# A probe has learnt little unless it removes this part of the errors of a constant guess.
+_ABOVE_CHANCE = 0.1
 
 
 @dataclass(frozen=True)
 class Verdict:
     bottleneck: str
-    """One of head, features and neither; or unknown, when a held-out domain is missing."""
+    """One of head, features, neither and unknown."""
     sentences: list[str]
     separated: bool = False
     """Whether the trials tell the two shares apart."""
@@ -22,16 +27,42 @@ class Verdict:
     dare: Difference | None = None
 
 
-def _points(difference: Difference) -> str:
-    if difference.low is None:
-        return f"{difference.mean:+.1f} points (no interval from {difference.n_pairs} trial(s))"
-    interval = f"{CONFIDENCE:.0%} interval {difference.low:+.1f} to {difference.high:+.1f}"
-    return f"{difference.mean:+.1f} points ({interval})"
+def _against_zero(share: Estimate) -> Difference:
+    return Difference.paired(share, Estimate.of(dict.fromkeys(share.by_trial, 0.0)))
 
 
-def _less(a: Estimate, b: Estimate) -> Estimate:
-    shared = a.by_trial.keys() & b.by_trial.keys()
-    return Estimate.of({trial: a.by_trial[trial] - b.by_trial[trial] for trial in shared})
+def _points(share: Difference) -> str:
+    if share.low is not None:
+        spread = f"{CONFIDENCE:.0%} interval {share.low:+.1f} to {share.high:+.1f}"
+    else:
+        spread = "one trial, so no interval" if share.n_pairs < 2 else "the same in every trial"
+    return f"{share.mean:+.1f} points ({spread})"
+
+
+def _may_be_sizeable(share: Difference) -> bool:
+    return share.n_pairs < 2 or (share.high or 0) >= _SIZEABLE
+
+
+def _near_chance(study: Study) -> str:
+    probe = study.estimates(lambda measures: measures.in_domain)[-1].mean or 0
+    chance = study.estimates(lambda measures: measures.chance)[-1].mean or 0
+    if not chance or probe - chance >= _ABOVE_CHANCE * (100 - chance):
+        return ""
+    return (
+        f"No verdict: even on its training domains the probe gets {probe:.0f}%, and always naming "
+        f"the commonest class gets {chance:.0f}%."
+    )
+
+
+def _recovered(gain: Estimate, head: Estimate) -> str:
+    if gain.mean is None or head.mean is None or head.mean < _NEGLIGIBLE:
+        return ""
+    part = f"That is {gain.mean / head.mean:.0%} of the head's share"
+    if len(head.by_trial) < 2:
+        return f"{part}."
+    if (interval := ratio_interval(gain, head)) is None:
+        return "The head's share is too uncertain to say what part of it that is."
+    return f"{part} ({CONFIDENCE:.0%} interval {interval[0]:.0%} to {interval[1]:.0%})."
 
 
 def _labels_needed(study: Study, target: float) -> str:
@@ -52,42 +83,56 @@ def _labels_needed(study: Study, target: float) -> str:
     )
 
 
+def _cautions(shares: Shares) -> list[str]:
+    cautions = []
+    if (shares.head[-1].mean or 0) <= -_NEGLIGIBLE:
+        cautions.append(
+            f"{CHEATING_PROBE} is below {shares.base}, though it saw more labels. That overstates "
+            f"the features' share, so the verdict counts it from {shares.base}."
+        )
+    if (shares.features[-1].mean or 0) <= -_NEGLIGIBLE:
+        cautions.append(
+            f"{CHEATING_FULL} is below {CHEATING_PROBE}, so it may have been trained too briefly. "
+            "That understates the features' share."
+        )
+    if shares.rough:
+        cautions.append(
+            f"With no {CHEATING_FULL} network the features' share is rough. It counts a held-out "
+            "domain that is simply harder, is zero for an easier one, and misses features that are "
+            "poor in every domain."
+        )
+    return cautions
+
+
 def verdict(study: Study) -> Verdict:
-    present = {arm for measures in study.measures.values() for arm in measures.arms}
-    base_name = ERM if ERM in present else PROBE
-    base, cheating, dare = (study.arm(name)[-1] for name in (base_name, CHEATING_PROBE, DARE))
-    ceiling, ceiling_name = study.arm(CHEATING_FULL)[-1], CHEATING_FULL
-    stand_in = not ceiling.by_trial.keys() & cheating.by_trial.keys()
-    if stand_in:
-        ceiling = study.estimates(lambda measures: measures.in_domain)[-1]
-        ceiling_name = "the probe's accuracy on the training domains"
-    head, features = Difference.paired(cheating, base), Difference.paired(ceiling, cheating)
-    gain = Difference.paired(dare, base)
+    shares = shares_of(study)
+    of_head, of_features = shares.head[-1], shares.features[-1]
+    of_dare = difference(study.arm(DARE)[-1], study.arm(shares.base)[-1])
+    head, features, gain = map(_against_zero, (of_head, of_features, of_dare))
     if head.mean is None or features.mean is None or gain.mean is None:
         return Verdict("unknown", ["No verdict: no trial has every held-out domain."])
+    if shares.rough and (near_chance := _near_chance(study)):
+        return Verdict("unknown", [near_chance])
 
-    lead = Difference.paired(_less(cheating, base), _less(ceiling, cheating))
+    lead = Difference.paired(of_head, of_features)
     separated = lead.low is not None and lead.high is not None and lead.low * lead.high > 0
-    if max(head.mean, features.mean) < _NEGLIGIBLE:
-        bottleneck, headline = "neither", "There is next to no gap to explain."
+    # What a cheating probe loses against the base is no fault of the features.
+    if max(head.mean, features.mean + min(head.mean, 0)) < _NEGLIGIBLE:
+        unsure = _may_be_sizeable(head) or _may_be_sizeable(features)
+        doubt = ", though these trials cannot rule one out" if unsure else ""
+        bottleneck, headline = "neither", f"There is next to no gap to explain{doubt}."
+        separated = False
     else:
         bottleneck = "head" if head.mean > features.mean else "features"
         doubt = "" if separated else ", though these trials cannot tell the two shares apart"
         headline = f"More of the gap lies in the {bottleneck}{doubt}."
-    recovered = ""
-    if head.mean >= _NEGLIGIBLE:
-        share = f"{gain.mean / head.mean:.0%}" if gain.mean > 0 else "none"
-        recovered = f", so it recovers {share} of the head's share"
+    ceiling = "the probe's accuracy on the training domains" if shares.rough else CHEATING_FULL
     sentences = [
         headline,
-        f"The head's share, from {base_name} to {CHEATING_PROBE}: {_points(head)}.",
-        f"The features' share, from {CHEATING_PROBE} to {ceiling_name}: {_points(features)}.",
-        f"{DARE} against {base_name}: {_points(gain)}{recovered}.",
-        _labels_needed(study, cheating.mean or 0),
+        f"The head's share, from {shares.base} to {CHEATING_PROBE}: {_points(head)}.",
+        f"The features' share, from {CHEATING_PROBE} to {ceiling}: {_points(features)}.",
+        f"{DARE} against {shares.base}: {_points(gain)}. {_recovered(of_dare, of_head)}".strip(),
+        _labels_needed(study, study.arm(CHEATING_PROBE)[-1].mean or 0),
+        *_cautions(shares),
     ]
-    if stand_in:
-        sentences.append(
-            f"With no {CHEATING_FULL} network the features' share is rough: it also counts a test "
-            "domain that is simply harder, and misses features that are poor in every domain."
-        )
     return Verdict(bottleneck, list(filter(None, sentences)), separated, head, features, gain)

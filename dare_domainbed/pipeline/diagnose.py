@@ -91,7 +91,10 @@ class _Diagnoser:
 
     def _cheating_full(self, case: Case, honest: Backbone) -> dict[str, float]:
         if case.trial not in self.cheating:
-            self.study.notes.append(f"For {CHEATING_FULL}, launch the spec with cheating = true.")
+            self.study.notes.append(
+                f"A trial has no finished {CHEATING_FULL} job. `launch` runs those for a spec with "
+                "cheating = true."
+            )
             return {}
         run = self.cheating[case.trial]
         backbone, rows = self._remembered("cheating", Backbone.of_run(run, honest.data_dir))

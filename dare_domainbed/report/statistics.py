@@ -72,3 +72,21 @@ class Difference:
             reason = "too few trials to test" if self.n_pairs < 2 else "the same in every trial"
             return f"{self.mean:+.1f} ({reason})"
         return f"{self.mean:+.1f} [{self.low:+.1f}, {self.high:+.1f}] p={self.p_value:.2g}"
+
+
+def ratio_interval(numerator: Estimate, denominator: Estimate) -> tuple[float, float] | None:
+    """Give Fieller's interval for the ratio of two paired means, or None if it has no ends."""
+    trials = sorted(numerator.by_trial.keys() & denominator.by_trial.keys())
+    if len(trials) < 2:
+        return None
+    from scipy import stats
+
+    pairs = np.array([[side.by_trial[t] for t in trials] for side in (numerator, denominator)])
+    means, reach = pairs.mean(1), stats.t.ppf((1 + CONFIDENCE) / 2, len(trials) - 1)
+    noise = reach**2 * np.cov(pairs) / len(trials)
+    # The ends are the r at which a t-test of numerator - r * denominator just rejects zero.
+    [[constant, linear], [_, square]] = np.outer(means, means) - noise
+    if square <= 0:
+        return None
+    half = np.sqrt(max(linear**2 - square * constant, 0))
+    return float((linear - half) / square), float((linear + half) / square)

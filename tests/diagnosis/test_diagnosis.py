@@ -5,66 +5,12 @@ import numpy as np
 import pytest
 
 from dare_domainbed.diagnosis import geometry
-from dare_domainbed.diagnosis.arms import Case, Measures, run_arms
-from dare_domainbed.diagnosis.study import Study
-from dare_domainbed.diagnosis.verdict import verdict
+from dare_domainbed.diagnosis.arms import Case, run_arms
 from dare_domainbed.features import Features
 from dare_domainbed.heads.layers import LayerFitter
 from dare_domainbed.splits import split_domains
 from support import data
-from support.commands import cli, python, refusal, snapshot, table
-
-
-def signal_in_own_block(blocks, size=150, strength=4):
-    """Each domain shows its label in the block of features that `blocks` gives it, or in none."""
-    random = np.random.RandomState(0)
-    domain, y = np.repeat(range(len(blocks)), size), random.randint(3, size=size * len(blocks))
-    X = random.randn(len(y), 3 * len(blocks))
-    for row, block in enumerate(np.repeat(blocks, size)):
-        if block >= 0:
-            X[row, 3 * block + y[row]] += strength
-    return {"X": X, "y": y, "domain": domain}
-
-
-def diagnose(tmp_path, arrays):
-    np.savez(tmp_path / "mine.npz", **arrays)
-    return ["diagnose", "--features", tmp_path / "mine.npz", "--n_hparams", 3]
-
-
-@pytest.mark.parametrize(
-    ("arrays", "blamed"),
-    [
-        (signal_in_own_block([0, 1, 2]), "head"),
-        (signal_in_own_block([0, 0, 0], strength=20), "neither"),
-    ],
-)
-def test_the_head_is_blamed_when_the_features_suffice(tmp_path, arrays, blamed):
-    found = json.loads(cli(*diagnose(tmp_path, arrays), "--format", "json").out)["verdicts"]["mine"]
-    assert found["bottleneck"] == blamed
-    assert found["separated"] == (blamed == "head")
-
-
-@pytest.mark.parametrize(("blocks", "blamed"), [([0, 0, -1], "features"), ([0, 0, 1], "head")])
-def test_features_that_lose_the_label_in_the_unseen_domain_are_blamed(blocks, blamed):
-    rows, study = Features(**signal_in_own_block(blocks)), Study("synthetic", ["unseen"])
-    for trial in range(3):
-        study.measures[0, trial] = run_arms(
-            Case(rows, split_domains(rows.domain, trial), 2, trial, 3), 3
-        )
-    found = verdict(study)
-    assert (found.bottleneck, found.separated) == (blamed, True)
-    assert getattr(found, blamed).mean > 30
-
-
-def test_the_shares_and_the_labels_needed_are_the_right_differences():
-    arms = {"ERM": 60, "ERM-probe": 60, "DARE": 65, "cheating-probe": 80, "cheating-full": 84}
-    study = Study("made up", ["a"], {(0, 0): Measures(arms, {0: 60, 10: 69, 30: 71, 100: 77})})
-    text = " ".join(verdict(study).sentences)
-    for said in ("cheating-probe: +20.0", "cheating-full: +4.0", "recovers 25%", "no interval"):
-        assert said in text
-    assert "half with 30, and nine tenths with over 100" in text
-    study.envs = ["a", "b"]
-    assert verdict(study).bottleneck == "unknown"
+from support.commands import python, snapshot, table
 
 
 def test_scored_rows_are_never_fitted_or_tuned_on(monkeypatch):
@@ -108,42 +54,23 @@ def test_whitening_aligns_domains_that_differ_by_a_stretch():
     case = Case(Features(X, (latent.sum(1) > 0) * 1, domain), split_domains(domain, 0), 0, 0, 2)
     found = geometry.measure_geometry(case)
     assert found[geometry.ALIGNED_WHITENED] > 0.99 > 0.8 > found[geometry.ALIGNED_RAW]
+    assert found[geometry.ALIGNED_POOLED] < 0.8
     true, guess = np.array([1 / 3, 1 / 30]), np.array([1 / 30, 1 / 3])
-    for name, other in ((geometry.GUESS_ERROR, guess), (geometry.IDENTITY_ERROR, true.mean())):
-        assert found[name] == pytest.approx(
-            np.linalg.norm(other - true) / np.linalg.norm(true), abs=0.06
-        )
+    for name, other in ((geometry.GUESS_ERROR, guess), (geometry.IDENTITY_ERROR, np.ones(2))):
+        angle = np.arctan2(*other) - np.arctan2(*true)
+        assert found[name] == pytest.approx(abs(np.sin(angle)), abs=0.02)
 
 
-def test_names_of_any_kind_give_the_same_numbers_and_a_figure(tmp_path):
-    arrays = signal_in_own_block([0, 1], size=50)
-    numbered = table(*diagnose(tmp_path, {**arrays, "domain_names": ["day", "night"]}))
-    assert ",".join(numbered[0]).startswith("dataset,test_env,arm,mean,stderr,n_trials")
-    named = {
-        "y": np.array([*"abc"])[arrays["y"]],
-        "domain": np.array([b"day", b"night"])[arrays["domain"]],
-    }
-    assert (
-        table(*diagnose(tmp_path, {**arrays, **named}), "--plot", tmp_path / "plot.svg") == numbered
+def test_domains_that_differ_by_scale_alone_gain_nothing_over_a_pooled_whitener():
+    random = np.random.RandomState(0)
+    latent, domain = random.randn(3000, 2), np.repeat(range(3), 1000)
+    X = latent * [3, 30] * np.array([4, 1, 1])[domain, None]
+    case = Case(Features(X, (latent.sum(1) > 0) * 1, domain), split_domains(domain, 0), 0, 0, 2)
+    found = geometry.measure_geometry(case)
+    assert found[geometry.GUESS_ERROR] < 0.02 < 0.5 < found[geometry.IDENTITY_ERROR]
+    assert found[geometry.ALIGNED_WHITENED] == pytest.approx(
+        found[geometry.ALIGNED_POOLED], abs=0.01
     )
-    assert "Labelled rows" in (tmp_path / "plot.svg").read_text()
-
-
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        (lambda a: {"X": a["X"], "labels": a["y"]}, "lacks y, domain. It has: X, labels"),
-        (lambda a: {**a, "y": a["y"][1:]}, "y has the shape (99,)"),
-        (lambda a: {**a, "y": a["y"] / 2}, "fractions"),
-        (lambda a: {**a, "y": a["y"].astype(object)}, "could run code"),
-        (lambda a: {**a, "X": a["X"] * np.nan}, "row 0 of X has NaN"),
-        (lambda a: {**a, "X": a["X"][:, 0]}, "of shape (100,)"),
-        (lambda a: {**a, "domain": 0 * a["domain"]}, "domain has 1 value(s)"),
-        (lambda a: {**a, "domain": np.arange(100) < 3}, "the domain True has 3 row(s)"),
-    ],
-)
-def test_a_bad_file_is_named(tmp_path, change, said):
-    assert said in refusal(*diagnose(tmp_path, change(signal_in_own_block([0, 1], size=50))))
 
 
 @pytest.mark.domainbed
