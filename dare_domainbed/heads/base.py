@@ -1,6 +1,7 @@
 """The scikit-learn protocol for our classifiers, and fitting any number of them together."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,8 @@ import torch
 from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, has_fit_parameter
+from sklearn.utils.metadata_routing import MetadataRouter, get_routing_for_object
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter
 
 from dare_domainbed.heads.designs import Design
 from dare_domainbed.heads.inputs import (
@@ -23,6 +24,7 @@ from dare_domainbed.heads.inputs import (
     check_training_set,
     to_numpy,
 )
+from dare_domainbed.heads.labels import are_usual, as_labels, encode
 from dare_domainbed.heads.losses import Loss
 from dare_domainbed.heads.solver import minimise
 from dare_domainbed.heads.whitening import Spectra
@@ -124,15 +126,17 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Give the accuracy on `X` and `y`."""
-        return super().score(X, to_numpy(y), to_numpy(sample_weight))
+        check_is_fitted(self)
+        y, sample_weight = np.asarray(as_labels(y)), to_numpy(sample_weight)
+        if are_usual(y) or are_usual(self.classes_):
+            return super().score(X, y, sample_weight)
+        check_consistent_length(predicted := self.predict(X), y.ravel())
+        return float(np.average(predicted == y.ravel(), weights=sample_weight))
 
 
 def _training_set(head: LinearClassifier, X: Any, y: Any, sample_domain: Any) -> TrainingSet:
-    domains, y = check_training_set(head, X, y, sample_domain)
-    if y.dtype == object and len({type(label) for label in y}) > 1:
-        raise ValueError("y mixes labels of several types, or has missing ones.")
-    check_classification_targets(y)
-    classes, codes = np.unique(y, return_inverse=True)
+    domains, y = check_training_set(head, X, as_labels(y), sample_domain)
+    classes, codes = encode(y)
     if len(classes) < 2:
         raise ValueError(f"y holds only one class, {classes.tolist()[0]!r}; a head needs two.")
     if len(classes) * len(y) > MAX_LOGITS:
@@ -141,6 +145,17 @@ def _training_set(head: LinearClassifier, X: Any, y: Any, sample_domain: Any) ->
         )
     labels = [torch.from_numpy(codes[rows]).to(domains.device) for rows in domains.rows]
     return TrainingSet(domains, Spectra(domains), classes, labels)
+
+
+def _passes_domains_on(head: Any) -> bool:
+    """Say whether `head.fit` takes `sample_domain` among its keywords, as a `Pipeline` may."""
+    parameters = inspect.signature(head.fit).parameters.values()
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return False
+    routing = get_routing_for_object(head)
+    return not isinstance(routing, MetadataRouter) or bool(
+        routing.consumes("fit", ["sample_domain"])
+    )
 
 
 class Fitter:
@@ -168,7 +183,8 @@ class Fitter:
     def _fit_foreign(self, head: Any) -> None:
         # On a copy: a head that standardises X in place would spoil every head after it.
         X, y, sample_domain = copy.deepcopy(self._inputs)
-        if has_fit_parameter(head, "sample_domain"):
+        routed = sample_domain is not None and _passes_domains_on(head)
+        if routed or has_fit_parameter(head, "sample_domain"):
             head.fit(X, y, sample_domain=sample_domain)
         else:
             head.fit(X, y)

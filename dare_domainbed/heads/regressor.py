@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from sklearn.base import RegressorMixin
+from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_is_fitted
 
 from dare_domainbed.heads.adjustment import DomainAdjusted
@@ -73,6 +74,7 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
         check_number("l2", self.l2, 0, 1e30)
         domains, y = check_training_set(self, X, y, sample_domain, numeric_y=True)
         y = y.astype(np.float64)
+        assert_all_finite(y, input_name="y")  # A None among objects has only now become NaN.
         self.intercept_ = float(np.mean([y[rows].mean() for rows in domains.rows]))
         domains.dtype = torch.float64  # A Gram matrix squares the condition number.
         spectra, shrinkage = Spectra(domains), self._shrinkage()

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import sklearn
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 
-from dare_domainbed import LinearProbe, fit_many, register_head
+from dare_domainbed import DAREClassifier, LinearProbe, fit_many, register_head
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import catalog
 from dare_domainbed.heads.layers import LayerFitter
@@ -31,6 +34,17 @@ def test_a_head_that_overwrites_its_input_spoils_no_other():
     alone = LinearProbe().fit(*data.domains())
     _, after = fit_many([Fixed(), LinearProbe()], *data.domains())
     np.testing.assert_array_equal(after.coef_, alone.coef_)
+
+
+def test_domains_reach_a_head_inside_a_pipeline_or_are_refused():
+    pipelines = [make_pipeline(DAREClassifier()), make_pipeline(LogisticRegression())]
+    with pytest.raises(ValueError, match="sample_domain"):
+        fit_many(pipelines, *data.domains())
+    with sklearn.config_context(enable_metadata_routing=True):
+        fit_many(pipelines, *data.domains())
+    np.testing.assert_array_equal(
+        pipelines[0][0].coef_, DAREClassifier().fit(*data.domains()).coef_
+    )
 
 
 @pytest.mark.parametrize(
