@@ -27,6 +27,7 @@ class Description(msgspec.Struct):
     input_shape: tuple[int, int, int]
     input_size: int | None
     classes: list[str]
+    arguments: dict[str, Any] = {}
 
 
 class ExportedModel(nn.Module):
@@ -38,7 +39,8 @@ class ExportedModel(nn.Module):
         shape = description.input_shape
         self.featurizer: Any
         if description.kind == "timm":
-            source, size = TimmSource(description.architecture), description.input_size
+            source = TimmSource(description.architecture, arguments=description.arguments)
+            size = description.input_size
             self.featurizer = TimmFeaturizer(source, shape, input_size=size, pretrained=False)
         else:
             self.featurizer = (DigitsNetwork if description.kind == "digits" else MnistNetwork)(

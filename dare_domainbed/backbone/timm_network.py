@@ -1,12 +1,11 @@
 """Any timm model as a featurizer of the kind that DomainBed's algorithms expect."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
+from dare_domainbed.backbone.loading import create_network
 from dare_domainbed.backbone.weights import TimmSource
 from dare_domainbed.errors import UserError
 
@@ -18,27 +17,6 @@ def resize(images: Tensor, size: int | None) -> Tensor:
     if size is None or images.shape[-2:] == (size, size):
         return images
     return nn.functional.interpolate(images, (size, size), mode="bilinear", antialias=True)
-
-
-def _create(source: TimmSource, channels: int, size: int, pretrained: bool) -> Any:
-    options: dict[str, Any] = {"num_classes": 0, "in_chans": channels, "pretrained": pretrained}
-    overlay = dict(source.statistics)
-    if pretrained and source.file:
-        overlay.update(state_dict=source.state_dict(), hf_hub_id=None, url=None, custom_load=False)
-    config = timm.models.get_pretrained_cfg(source.architecture)
-    if config is not None and config.fixed_input_size:
-        options["img_size"] = size
-    try:
-        return timm.create_model(source.architecture, pretrained_cfg_overlay=overlay, **options)
-    except Exception as error:  # The hub's clients raise many kinds.
-        reason = " ".join(str(error).split())[:300]
-        if source.file:
-            message = f"{source.file} does not fit {source.architecture}: {reason}"
-            raise UserError(message) from error
-        raise UserError(
-            f"The weights of {source.architecture} could not be loaded: {reason} On an offline "
-            "node, first run `dare-domainbed doctor --fetch_weights` where there is a network."
-        ) from error
 
 
 class TimmFeaturizer(nn.Module):
@@ -60,7 +38,7 @@ class TimmFeaturizer(nn.Module):
             raise UserError(f"timm_backbone needs images, but inputs have the shape {input_shape}.")
         channels, size = input_shape[0], input_size or input_shape[1]
         self.source, self.input_size, self.freeze_bn = source, input_size, freeze_bn
-        self.network = _create(source, channels, size, pretrained)
+        self.network = create_network(source, channels, size, pretrained)
         self.dropout = nn.Dropout(dropout)
         self.activation: nn.Module = nn.Identity()  # DomainBed's URM replaces this.
 
@@ -68,15 +46,21 @@ class TimmFeaturizer(nn.Module):
         config = self.network.pretrained_cfg
         mean, std = torch.tensor(config["mean"]), torch.tensor(config["std"])
         scale, shift = torch.ones(channels), torch.zeros(channels)
-        if tuple(input_shape) == (3, 224, 224) and len(mean) == 3:
-            scale = torch.tensor(IMAGENET_STD) / std
-            shift = (torch.tensor(IMAGENET_MEAN) - mean) / std
+        if channels >= 3 and tuple(input_shape[1:]) == (224, 224) and len(mean) == 3:
+            scale[:3] = torch.tensor(IMAGENET_STD) / std  # ARM adds a fourth channel of its own.
+            shift[:3] = (torch.tensor(IMAGENET_MEAN) - mean) / std
         self.register_buffer("input_scale", scale[:, None, None])
         self.register_buffer("input_shift", shift[:, None, None])
 
         # `num_features` is wrong for models with a hidden layer after pooling, so measure it.
-        with torch.no_grad():
-            self.n_outputs = self.network.eval()(torch.zeros(1, channels, size, size)).shape[1]
+        try:
+            with torch.no_grad():
+                self.n_outputs = self.network.eval()(torch.zeros(1, channels, size, size)).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"{source.architecture} cannot take images of {size} pixels, so set another "
+                f"timm_input_size. {error}"
+            ) from error
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -88,6 +72,6 @@ class TimmFeaturizer(nn.Module):
         super().train(mode)
         if self.freeze_bn:
             for module in self.network.modules():
-                if isinstance(module, nn.BatchNorm2d):
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
                     module.eval()
         return self

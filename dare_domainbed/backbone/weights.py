@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ import torch
 from dare_domainbed.errors import UserError
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
+# What DataParallel and torch.compile put before every name.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
 def load_checkpoint(path: Path) -> Any:
@@ -44,6 +47,8 @@ class TimmSource:
     file: Path | None = None
     statistics: dict[str, Any] = field(default_factory=dict)
     """The input mean and std from a local config.json."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Its `model_args`, such as another pooling."""
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         assert self.file is not None
@@ -53,7 +58,7 @@ class TimmSource:
                 state = state[wrapper]
         if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
             raise UserError(f"{self.file} does not hold a model's state dict.")
-        return {name.removeprefix("module."): tensor for name, tensor in state.items()}
+        return {_WRAPPERS.sub("", name): tensor for name, tensor in state.items()}
 
 
 def _check_architecture(name: str) -> str:
@@ -94,8 +99,9 @@ def timm_source(value: str) -> TimmSource:
             config = json.loads(config_path.read_bytes())
             known = config.get("pretrained_cfg", {})
             statistics = {key: known[key] for key in ("mean", "std") if key in known}
-            return TimmSource(_check_architecture(config["architecture"]), path, statistics)
-        except (json.JSONDecodeError, KeyError, AttributeError) as error:
+            architecture = _check_architecture(config["architecture"])
+            return TimmSource(architecture, path, statistics, {**(config.get("model_args") or {})})
+        except (json.JSONDecodeError, KeyError, AttributeError, TypeError) as error:
             raise UserError(f"{config_path} is not timm's: it names no architecture.") from error
     if not timm.is_model(path.stem):
         raise UserError(f"The architecture of {path} is unknown. Write it as 'resnet18={value}'.")

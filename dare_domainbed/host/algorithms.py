@@ -15,10 +15,12 @@ from dare_domainbed.heads import catalog
 from dare_domainbed.heads.layers import LayerFitter
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.input_store import InputStore
+from dare_domainbed.host.networks import admit_to_urm
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
 
 _BATCH_SIZE = 64  # What DomainBed evaluates with, so it is known to fit.
 _FEW_PER_CLASS = 100
+_LARGE_STORE_BYTES = 4e9
 
 
 class RefittedHead(nn.Module):
@@ -52,6 +54,8 @@ class RefittedHead(nn.Module):
                 "fit-heads`, which takes every training row.",
                 stacklevel=2,
             )
+        if ignored := our_hparams.of_other_heads(self.head_name, hparams):
+            warnings.warn(f"{self.head_name} ignores {', '.join(ignored)}.", stacklevel=2)
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self._head_hparams = hparams
         self._store_size = size
@@ -64,6 +68,13 @@ class RefittedHead(nn.Module):
     def update(self, minibatches: Sequence[tuple[Tensor, Tensor]], *args: Any, **kw: Any) -> Any:
         if not self._stores:
             self._stores = [InputStore(self._store_size // len(minibatches)) for _ in minibatches]
+            n_bytes = self._store_size * InputStore.bytes_per_input(minibatches[0][0])
+            if n_bytes > _LARGE_STORE_BYTES:
+                warnings.warn(
+                    f"{self.head_name}'s store of inputs will grow to {n_bytes / 1e9:.1f} GB. If "
+                    f"the job has less memory, lower {our_hparams.STORE_SIZE}.",
+                    stacklevel=2,
+                )
         for store, (inputs, labels) in zip(self._stores, minibatches, strict=True):
             store.add(inputs, labels)
         self._stale = self._training_step = True
@@ -154,6 +165,7 @@ def extend(algorithms: Any) -> None:
         algorithms.get_algorithm_class = _explain_absence(lookup, algorithms, reason)
     if reason:
         return
+    admit_to_urm(algorithms)
     for name, recipe in catalog.recipes().items():
         existing = getattr(algorithms, name, None)
         if not recipe.adapts and (existing is None or hasattr(existing, "head_name")):

@@ -72,7 +72,8 @@ def portable(trained: Trained, input_size: int | None, classes: list[str]) -> Ex
     original.eval()
     shape: Any = trained.input_shape
     kind, architecture = _kind_and_architecture(original)
-    model = ExportedModel(Description(kind, architecture, shape, input_size, classes))
+    arguments = original.source.arguments if isinstance(original, TimmFeaturizer) else {}
+    model = ExportedModel(Description(kind, architecture, shape, input_size, classes, arguments))
     model.featurizer.load_state_dict({**model.featurizer.state_dict(), **original.state_dict()})
     model.head.weight.copy_(torch.from_numpy(trained.head.weight))
     model.head.bias.copy_(torch.from_numpy(trained.head.bias))

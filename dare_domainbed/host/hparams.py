@@ -40,9 +40,17 @@ def is_our_head(algorithm: str) -> bool:
     return catalog.is_head(algorithm) and not _is_someone_elses(algorithm)
 
 
+def _keys_of_heads() -> set[str]:
+    return {name for recipe in catalog.recipes().values() for name in recipe.space}
+
+
 def our_keys() -> set[str]:
-    of_heads = {name for recipe in catalog.recipes().values() for name in recipe.space}
-    return {"timm_backbone", *_WHOLE_NUMBERS, *of_heads}
+    return {"timm_backbone", *_WHOLE_NUMBERS, *_keys_of_heads()}
+
+
+def of_other_heads(head: str, hparams: Mapping[str, Any]) -> list[str]:
+    """These are no mistake, since the stock sweep gives one `--hparams` to every algorithm."""
+    return sorted((hparams.keys() & _keys_of_heads()) - catalog.recipe(head).space.keys())
 
 
 def check_hparams(hparams: Mapping[str, Any]) -> None:

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 
+def _kept_type(inputs: Tensor) -> torch.dtype:
+    return torch.float16 if inputs.ndim == 4 and inputs.is_floating_point() else inputs.dtype
+
+
 class InputStore:
     """A ring buffer on the CPU. Images are kept in float16, which is finer than their 8 bits."""
 
@@ -15,17 +19,18 @@ class InputStore:
         self._inputs = self._labels = torch.empty(0)
         self._dtype = torch.float32
 
+    @staticmethod
+    def bytes_per_input(inputs: Tensor) -> int:
+        return inputs[0].numel() * _kept_type(inputs).itemsize
+
     def __len__(self) -> int:
         return min(self.seen, self.capacity)
 
     def add(self, inputs: Tensor, labels: Tensor) -> None:
         if not self.seen:
             self._dtype = inputs.dtype
-            kept = (
-                torch.float16 if inputs.ndim == 4 and inputs.is_floating_point() else inputs.dtype
-            )
             # The pages of an empty tensor take no memory until they are written.
-            self._inputs = torch.empty(self.capacity, *inputs.shape[1:], dtype=kept)
+            self._inputs = torch.empty(self.capacity, *inputs.shape[1:], dtype=_kept_type(inputs))
             self._labels = torch.empty(self.capacity, dtype=torch.long)
         inputs, labels = inputs.detach()[-self.capacity :], labels[-self.capacity :]
         slots = torch.arange(self.seen, self.seen + len(inputs)) % self.capacity

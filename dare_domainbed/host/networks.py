@@ -45,6 +45,20 @@ def _resize_input(size: int, module: Any, inputs: tuple[torch.Tensor]) -> torch.
     return resize(inputs[0], size)
 
 
+def admit_to_urm(algorithms: Any) -> None:
+    """URM asserts that its featurizer is of a class known to have an `activation`, as ours do."""
+    original: Any = getattr(getattr(algorithms, "URM", None), "_modify_generator_output", None)
+
+    def modify(self: Any) -> None:
+        if not isinstance(self.featurizer, TimmFeaturizer | DigitsNetwork):
+            return original(self)
+        with mock.patch.object(algorithms.networks, "MLP", type(self.featurizer)):
+            return original(self)
+
+    if original:
+        algorithms.URM._modify_generator_output = modify
+
+
 def extend(networks: Any) -> None:
     original = networks.Featurizer
 

@@ -177,6 +177,22 @@ def test_a_mistake_is_refused_before_training(tmp_path, algorithm, overrides, sa
     assert not (tmp_path / "results.jsonl").exists()
 
 
+def test_another_heads_hparam_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="IRM-probe ignores head_domain_weighting"):
+        stock.train(tmp_path, "IRM-probe", hparams={"head_domain_weighting": "pooled"}, steps=1)
+
+
+def test_a_store_that_will_outgrow_four_gigabytes_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="will grow to 4.7 GB"):
+        stock.train(tmp_path, "DARE", hparams={"head_store_size": 3_000_000}, steps=1)
+
+
+@pytest.mark.parametrize("backbone", ["digits", "timm"])
+def test_urm_bounds_the_features_of_our_networks(tmp_path, tiny_backbone, backbone):
+    job = stock.train(tmp_path, "URM", hparams=tiny_backbone if backbone == "timm" else None)
+    assert job["algorithm"].featurizer(1e3 * torch.randn(4, 1, 28, 28)).abs().max() <= 1
+
+
 @pytest.mark.parametrize("algorithm", ["DARE", "ERM-probe", "IRM-probe", "GroupDRO-probe"])
 @pytest.mark.parametrize("draw", [0, 3])
 def test_both_routes_draw_the_same_head_on_erms_backbone_hparams(tmp_path, algorithm, draw):
