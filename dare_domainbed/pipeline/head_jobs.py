@@ -18,6 +18,7 @@ from dare_domainbed.files import STATE_FOLDER, atomic_path, json_digest, set_asi
 from dare_domainbed.heads import catalog
 from dare_domainbed.heads.layers import Layer, LayerFitter, accuracies, adapt_layers
 from dare_domainbed.host.hparams import check_linear_head
+from dare_domainbed.host.job_data import is_dealt_at_random
 from dare_domainbed.pipeline.backbones import Backbone, splits_of
 from dare_domainbed.pipeline.jobs import Args, HeadRow, Search
 from dare_domainbed.progress import progress_bar
@@ -89,6 +90,9 @@ class _HeadWriter:
             "checkpoint": str(backbone.checkpoint or backbone.hparams["timm_backbone"]),
             "sha256": backbone.weights_digest,
             "origin": json_digest(backbone.origin),
+            "data": None
+            if is_dealt_at_random(backbone.args["dataset"])
+            else backbone.origin["data"],
             "fine_tuned": backbone.checkpoint is not None,
             "matches_its_job": mismatch is None,
             "backbone_draws": len(search.backbone_seeds),

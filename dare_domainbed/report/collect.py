@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from dare_domainbed.errors import UserError, unknown_name
-from dare_domainbed.report import provenance, variants
+from dare_domainbed.report import fairness, provenance, variants
 from dare_domainbed.report.leaderboard import (
     Board,
-    Entry,
     Rule,
     average_board,
     dataset_board,
@@ -55,16 +54,6 @@ def environment_names(
     return [str(env) for env in range(n_envs)]
 
 
-def _protocol_warnings(dataset: str, entries: list[Entry]) -> list[str]:
-    unlike = variants.differing(entry.settings for entry in entries) & set(variants.PROTOCOL)
-    unlabelled = [k for k in sorted(unlike) if not all(f"{k}=" in e.label for e in entries)]
-    lines = []
-    for key in unlabelled:
-        values = "; ".join(f"{e.label}: {e.settings.get(key, 'default')}" for e in entries)
-        lines.append(f"{dataset}: rows differ in {key}, and not only in algorithm ({values}).")
-    return lines
-
-
 def _head_warnings(boards: Sequence[Board]) -> list[str]:
     cells = (cell for board in boards for row in board.rows for cell in row.cells)
     faults: dict[str, set[Path]] = defaultdict(set)
@@ -96,6 +85,11 @@ def collect(
     run_here = [a for a in algorithms or () if f"\n{a} " not in (published_latex or "")]
     present = {run.args["algorithm"] for run in sweeps.runs}
     run_here += [a for a in algorithms or () if a in present]
+    if algorithms and not run_here:
+        raise UserError(
+            f"There are no runs of {', '.join(algorithms)} to set the published rows beside. Add "
+            f"one of these to --algorithms: {', '.join(sorted(present))}."
+        )
     _keep(sweeps, "algorithm", run_here, variants.algorithm_name((baseline or "").split(" (")[0]))
 
     entries = entries_by_dataset(sweeps)
@@ -108,7 +102,8 @@ def collect(
     for dataset, rows in entries.items():
         runs = [run for entry in rows for run in [*entry.runs.values(), *entry.unfinished]]
         envs[dataset] = environment_names(dataset, runs, env_names, known, warnings)
-        warnings += _protocol_warnings(dataset, rows)
+        warnings += fairness.within_dataset(dataset, rows)
+    warnings += fairness.across_datasets(entries)
 
     boards, compared = [], set()
     for rule in rules:

@@ -45,6 +45,7 @@ class Row:
     unranked: str = ""
     """Why the row stands apart from the ranking, if it does."""
     draws: Sequence[int] = ()
+    fixed: Sequence[str] = ()
 
     def estimates(self) -> list[Estimate]:
         return [*(cell.estimate for cell in self.cells), self.average]
@@ -136,6 +137,7 @@ def dataset_board(rule: Rule, dataset: str, envs: Sequence[str], entries: list[E
                 Estimate.average([cell.estimate for cell in cells]),
                 "uses test inputs" if run.last.get("uses_test_inputs") else "",
                 [choice.n_draws for cell in cells for choice in cell.choices.values()],
+                variants.fixed_for(entry.label, entry.settings),
             )
         )
     return Board(rule, dataset, envs, rows)

@@ -62,6 +62,8 @@ def _notes(board: Board, baseline: str | None) -> list[str]:
         )
     if ragged := [r.label for r in ours if r.average.n_trials > 1 and r.average.stderr is None]:
         notes.append(f"{', '.join(ragged)}: cells differ in their trials, so Avg has no error bar.")
+    if fixed := [f"{row.label}: {', '.join(row.fixed)}" for row in ours if row.fixed]:
+        notes.append(f"Fixed settings. {'; '.join(fixed)}.")
     if any(row.unranked not in ("", PUBLISHED) for row in board.rows):
         notes.append("Rows that use unlabelled test inputs are not domain generalization.")
     if baseline and any(row.label == baseline for row in board.rows):
@@ -69,6 +71,13 @@ def _notes(board: Board, baseline: str | None) -> list[str]:
             f"vs {baseline}: the difference in Avg, paired by trial, with its {CONFIDENCE:.0%} "
             "interval and a paired t-test, not corrected for multiple comparisons."
         )
+        trials_of = {row.label: row.average.by_trial.keys() for row in ours if row.average.by_trial}
+        base = trials_of.get(baseline)
+        if base and (uneven := [label for label, own in trials_of.items() if own != base]):
+            notes.append(
+                f"{', '.join(uneven)}: the trials are not those of {baseline}. The difference uses "
+                "the shared ones only, so it is not the gap between the two Avg cells."
+            )
     elif baseline:
         notes.append(f"The baseline {baseline} has no runs here.")
     return notes

@@ -9,6 +9,11 @@ from dare_domainbed.report.variants import PUBLISHED_BACKBONE
 
 PUBLISHED = "published"
 _TRIALS, _DRAWS = 3, 20
+_USUAL = {
+    "steps": (None, "5001"),
+    "holdout_fraction": (None, "0.2"),
+    "task": (None, "domain_generalization"),
+}
 _NUMBER = re.compile(r"(\d+\.\d+)(?: \$\\pm\$ (\d+\.\d+))?")
 
 
@@ -45,6 +50,9 @@ def unlike_published(dataset: str, entries: list[Entry]) -> list[str]:
     differences = set()
     for entry in entries:
         settings = entry.settings
+        for key, usual in _USUAL.items():
+            if settings.get(key) not in usual:
+                differences.add(f"{key}={settings[key]}")
         if settings["backbone"] == "small network":
             continue
         if settings["backbone"] != PUBLISHED_BACKBONE:
@@ -58,6 +66,7 @@ def unlike_published(dataset: str, entries: list[Entry]) -> list[str]:
     if not differences:
         return []
     return [
-        f"{dataset}: the published rows used a {PUBLISHED_BACKBONE} with frozen batch norm, but "
-        f"your runs used {' and '.join(sorted(differences))}. They are not comparable."
+        f"{dataset}: the published rows used DomainBed's default protocol and, on large images, "
+        f"a {PUBLISHED_BACKBONE} with frozen batch norm. Your runs used "
+        f"{' and '.join(sorted(differences))}. They are not comparable."
     ]

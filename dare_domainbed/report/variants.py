@@ -17,8 +17,13 @@ _ARGS = {
     "task": "domain_generalization",
 }
 _BACKBONE_HPARAMS = ("timm_backbone", "resnet18", "resnet50_augmix", "vit", "dinov2", "freeze_bn")
+_TRAINING = (
+    *("lr", "weight_decay", "batch_size", "resnet_dropout"),
+    *("data_augmentation", "class_balanced", "nonlinear_classifier"),
+)
 # What must match between two algorithms for their ranking to be about the algorithms.
-PROTOCOL = ("backbone", "freeze_bn", "timm_input_size", "fine_tuned", "domains", *_ARGS)
+PROTOCOL = ("backbone", "freeze_bn", "timm_input_size", "fine_tuned", "domains", *_ARGS, *_TRAINING)
+_NO_CHOICE_OF_A_ROW = (*PROTOCOL, "route", "head", "revision", "backbone_draws")
 MNIST_DATASETS = ("ColoredMNIST", "RotatedMNIST")
 SMALL_IMAGES = (*MNIST_DATASETS, "Debug28", "DebugDigits")
 PUBLISHED_BACKBONE = "torchvision ResNet-50"
@@ -66,6 +71,12 @@ def settings(run: Run) -> Settings:
         augmented_passes=source.get("augmented_passes") or None,
     )
     return {key: _text(value) for key, value in values.items() if value is not None}
+
+
+def fixed_for(label: str, one: Settings) -> list[str]:
+    """Give the settings that the user fixed for a row, and that its label does not show."""
+    chosen = sorted(one.keys() - set(_NO_CHOICE_OF_A_ROW))
+    return [f"{key}={one[key]}" for key in chosen if f"{key}=" not in label]
 
 
 def differing(every: Iterable[Settings]) -> set[str]:

@@ -68,9 +68,12 @@ def test_filters(collect, tmp_path):
 def test_published_rows_are_marked_and_an_unlike_backbone_is_named(collect, tmp_path):
     assert leaderboard(collect[2], flags=["--published"])["CORAL (published)", "Avg"] == 86.2
     assert not cli(*collect, "--published").err
+    assert "no runs of MMD" in refusal(*collect, "--published", "--algorithms", "MMD")
+    write_row(tmp_path / "sweep", "VREx", 0.5, steps=101)
+    assert "Your runs used steps=101" in cli(*collect, "--published").err
     write_row(tmp_path / "sweep", "IRM", 0.5, hparams='{"resnet18": true, "freeze_bn": false}')
     assert (
-        "not frozen (freeze_bn) and the backbone torchvision ResNet-18"
+        "not frozen (freeze_bn) and steps=101 and the backbone torchvision ResNet-18"
         in cli(*collect, "--published").err
     )
 

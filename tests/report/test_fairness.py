@@ -1,0 +1,59 @@
+"""Rows that differ in more than their algorithms must say so."""
+
+import pytest
+
+from support.commands import cli
+from support.fake_sweeps import record, write_job, write_row
+
+pytestmark = pytest.mark.domainbed
+
+
+def report(folder, *flags):
+    return cli("collect", "--input_dir", folder, "--selection", "train_domain", *flags)
+
+
+def write_heads(folder, algorithm, **source):
+    source = {"fine_tuned": False, "data": "d", "sha256": "w", "backbone_draws": 1, **source}
+    for env in range(4):
+        write_job(folder, [{**record(algorithm, [env], 0, 0.5), "source": source}])
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ({}, ""),
+        ({"data": "other"}, "different images or labels"),
+        ({"sha256": "other"}, "different weights"),
+        ({"backbone_draws": 20}, "rows differ in backbone_draws"),
+    ],
+)
+def test_heads_from_unlike_sources_get_a_warning(tmp_path, source, said):
+    write_heads(tmp_path, "DARE")
+    write_heads(tmp_path, "ERM-probe", **source)
+    warned = report(tmp_path).err
+    assert said in warned if said else not warned
+
+
+def test_unlike_training_gets_a_warning_and_a_rows_own_hparams_a_note(tmp_path):
+    write_row(tmp_path, "ERM", 0.75)
+    write_row(tmp_path, "DARE", 0.5, hparams='{"dare_penalty": 0}')
+    printed = report(tmp_path)
+    assert ("DARE: dare_penalty=0" in printed.out, printed.err) == (True, "")
+    write_row(tmp_path, "CORAL", 0.5, hparams='{"data_augmentation": false}')
+    assert "rows differ in data_augmentation" in report(tmp_path).err
+
+
+def test_an_average_over_unlike_backbones_gets_a_warning(tmp_path):
+    write_row(tmp_path, "ERM", 0.75)
+    write_row(tmp_path, "ERM", 0.75, dataset="ColoredMNIST", n_envs=3)
+    assert not report(tmp_path).err
+    write_row(tmp_path, "ERM", 0.75, dataset="VLCS", hparams='{"timm_backbone": "vit"}')
+    assert "joins datasets that differ in backbone" in report(tmp_path).err
+
+
+def test_a_difference_over_fewer_trials_than_the_average_says_so(tmp_path):
+    for algorithm in ("ERM", "CORAL"):
+        write_row(tmp_path, algorithm, 0.7)
+    assert "shared ones only" not in report(tmp_path, "--baseline", "ERM").out
+    write_row(tmp_path, "ERM", 0.9, trial=1)
+    assert "CORAL: the trials are not those of ERM" in report(tmp_path, "--baseline", "ERM").out
