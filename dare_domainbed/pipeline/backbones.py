@@ -1,6 +1,7 @@
 """A backbone on its dataset, and its features: from the store if they are there, else extracted."""
 
 import hashlib
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -106,6 +107,9 @@ class Backbone:
         envs = dict(enumerate(self.dataset))
         if augmented_pass:
             augmented = job_data.build_dataset(self.args, self.hparams, self.data_dir, augment=True)
+            if job_data.preprocessing(augmented) == job_data.preprocessing(self.dataset):
+                message = "DomainBed does not augment {}, so augmented passes only repeat its rows."
+                warnings.warn(message.format(self.args["dataset"]), stacklevel=2)
             envs = {env: augmented[env] for env in envs if env not in self.args["test_envs"]}
         workers = self.hparams.get("loader_workers")
         return Features(*extract(self.featurizer, envs, augmented_pass, workers))
@@ -115,7 +119,7 @@ class Backbone:
 
         A job records no sizes, but each of its accuracies times its split's size is whole.
         """
-        if not self.checkpoint or self.hparams.get("class_balanced"):
+        if not self.checkpoint:
             return
         sizes = list(map(len, self.dataset))
         for env, split in enumerate(splits_of(self.args, np.repeat(range(len(sizes)), sizes))):

@@ -117,6 +117,22 @@ def _defaults(algorithms: list[str], datasets: list[str]) -> dict[str, Any]:
     return {key: value for defaults in every for key, value in defaults.items()}
 
 
+def _check_effect(keys: Keys, overrides: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """Refuse an hparam that would change no result, only the names of finished jobs."""
+    for key in sorted(overrides.keys() - set(our_hparams.FOR_EVERY_ALGORITHM)):
+        if not keys.fine_tune:
+            raise UserError(f"fine_tune = false trains no network, so remove {key} from [hparams].")
+        others = [] if key in defaults else declarations.builtin_algorithms()
+        if owners := [name for name in others if key in _defaults([name], keys.datasets)]:
+            raise UserError(
+                f"In [hparams], {key} belongs to {', '.join(owners)}, which the spec does not "
+                "train. Remove it."
+            )
+    for key in ("resnet18", "resnet50_augmix", "vit", "dinov2"):
+        if overrides.get(key) and "timm_backbone" in overrides:
+            raise UserError(f"backbone and {key} name different networks. Keep one.")
+
+
 def _overrides(keys: Keys, trained: list[str], rows: list[HeadRow], path: Path) -> dict[str, Any]:
     defaults = _defaults(trained or ["ERM"], keys.datasets)
     of_heads = {key for row in rows for key in catalog.recipe(row.head).space}
@@ -130,6 +146,7 @@ def _overrides(keys: Keys, trained: list[str], rows: list[HeadRow], path: Path) 
             raise UserError(f"In [hparams], {key} cannot be {value!r}.{like}")
     if keys.backbone and overrides.setdefault("timm_backbone", keys.backbone) != keys.backbone:
         raise UserError("backbone and timm_backbone name different networks. Keep one.")
+    _check_effect(keys, overrides, defaults)
     our_hparams.check_hparams(overrides)
     our_hparams.check_training({**defaults, **overrides})
     if rows:

@@ -181,7 +181,7 @@ def test_a_replaced_checkpoint_is_refitted_and_the_old_heads_are_kept_aside(one_
 
 def test_data_that_has_changed_since_training_is_refused(tmp_path, tiny_backbone):
     root = data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS, "abc", each=14)
-    hparams = {**tiny_backbone, "loader_workers": 1}
+    hparams = {**tiny_backbone, "loader_workers": 1, "class_balanced": True}
     stock.train(tmp_path / "erm" / "job", "ERM", "PACS", hparams, data_dir=tmp_path, steps=1)
     (root / "sketch/a/0.png").write_bytes(b"<html>")
     unreadable = refusal(*fit(tmp_path / "erm", tmp_path / "heads"))
@@ -279,8 +279,10 @@ def test_one_pass_of_a_pretrained_backbone_serves_everything(tmp_path, tiny_back
     shutil.copy(image.with_name("1.png"), image)
     backbones.job_data._files_digest.cache_clear()  # Each real command is a new process.
     extractions.clear()
+    assert "fitted on different" not in cli("collect", "--input_dir", tmp_path / "all").err
     fit_pretrained("all")
     assert len(extractions) == 1
+    assert "different images or labels" in cli("collect", "--input_dir", tmp_path / "all").err
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,13 @@ def test_ordinary_ways_of_saving_and_paths(tmp_path, save, monkeypatch):
         (BASE + "[hparams]\nlr = -1", "lr must be"),
         (BASE + "[hparams]\nresnet18 = true", "would train a ResNet-50"),
         (BASE + "[hparams]\ndinov2 = true", "both vit and dinov2"),
+        (BASE + "[hparams]\nirm_lambda = 1000", "belongs to IRM"),
+        (BASE + 'backbone = "resnet18"\n[hparams]\nvit = true', "name different networks"),
+        (
+            BASE.replace(', "CORAL"', "")
+            + 'fine_tune = false\nbackbone = "resnet18"\nhparams.lr = 1',
+            "remove lr from [hparams]",
+        ),
         (BASE + "[hparams]\ndare_shrinkage = 7", "dare_shrinkage must be"),
         (BASE + "[hparams]\nnonlinear_classifier = true", "linear head"),
         (BASE + "[slurm]\nn_trials = 1", "Move it above the tables"),
