@@ -19,7 +19,7 @@ from dare_domainbed.host.networks import admit_to_urm
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
 
 _BATCH_SIZE = 64  # What DomainBed evaluates with, so it is known to fit.
-_FEW_PER_CLASS = 100
+_FEW_PER_CLASS = 200  # With 126, a head lost over 2 points on PACS.
 _LARGE_STORE_BYTES = 4e9
 
 
