@@ -21,11 +21,16 @@ def python_blocks(name):
     return re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/method.md"])
-def test_the_python_examples_fit_a_head(name):
+def test_the_readmes_example_runs_as_pasted(capsys):
+    [block] = python_blocks("README.md")
+    exec(block, {})
+    assert float(capsys.readouterr().out) > 0.8
+
+
+def test_the_methods_examples_fit_a_head():
     X, y, domains = data.domains()
     names = {"X": X, "y": y, "domains": domains, "X_new": X, "X_unlabelled": X}
-    for block in python_blocks(name):
+    for block in python_blocks("docs/method.md"):
         exec(block, names)
     assert np.mean(names["head"].predict(X) == y) > 0.5
 

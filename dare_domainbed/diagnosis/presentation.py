@@ -26,12 +26,13 @@ _GEOMETRY = (
 )
 _SCORING = (
     "All arms are scored on the held-out domain's out split ({} rows), which none was fitted or "
-    "tuned on. The cheating arms saw labels of that domain, so they are not methods."
+    "tuned on. The cheating arms saw labels of that domain, so they are not methods. Error bars "
+    "and intervals cover only what changes between trials, not new data or another backbone."
 )
 _GEOMETRY_NOTE = (
-    "Cosine: between the domains' own classifiers, 1 if they agree. Only the rise beyond the "
-    "pooled whitener comes from adjusting each domain. Error: the distance from the held-out "
-    "domain's true whitener, as a share of its norm, after the best rescaling."
+    "Cosine: between the domains' own classifiers, 1 if they agree. Any whitener moves it, up or "
+    "down, so judge each domain's own against the pooled one. Error: the distance from the "
+    "held-out domain's true whitener, as a share of its norm, after the best rescaling."
 )
 
 
@@ -92,7 +93,8 @@ def diagnosis_document(studies: Sequence[Study], warnings: Sequence[str] = ()) -
             notes = ["X: a domain has too few rows for that many labels."] if ragged else []
             tables.append(_table(study, title, "Labels", curve, notes))
             rows += _long_rows(study, "curve", {f"{n} labels": study.curve(n) for n in counts})
-            lines = {env: [cells[at] for cells in curve.values()] for at, env in enumerate(columns)}
+            drawn = columns if len(study.envs) > 1 else study.envs  # Or the average hides it.
+            lines = {env: [cells[at] for cells in curve.values()] for at, env in enumerate(drawn)}
             axis = "Labelled rows of the held-out domain"
             panels.append(Panel(tables[-1].title, axis, list(curve), lines, counts))
 

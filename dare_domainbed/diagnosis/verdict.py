@@ -85,6 +85,8 @@ def _labels_needed(study: Study, target: float) -> str:
 
 def _cautions(shares: Shares) -> list[str]:
     cautions = []
+    if len(shares.head[-1].by_trial) == 2:
+        cautions.append("The intervals rest on two trials, which can agree by luck. Run a third.")
     if (shares.head[-1].mean or 0) <= -_NEGLIGIBLE:
         cautions.append(
             f"{CHEATING_PROBE} is below {shares.base}, though it saw more labels. That overstates "

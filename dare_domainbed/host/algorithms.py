@@ -19,7 +19,7 @@ from dare_domainbed.host.networks import admit_to_urm
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
 
 _BATCH_SIZE = 64  # What DomainBed evaluates with, so it is known to fit.
-_FEW_PER_CLASS = 200  # With 126, a head lost over 2 points on PACS.
+_FEW_PER_CLASS = 200  # A judgement, from one seed on PACS (docs/results.md).
 _LARGE_STORE_BYTES = 4e9
 
 
@@ -50,7 +50,7 @@ class RefittedHead(nn.Module):
         if size < _FEW_PER_CLASS * num_classes:
             warnings.warn(
                 f"{self.head_name} fits its head on {size // num_classes} inputs a class, which "
-                f"will understate it. Raise {our_hparams.STORE_SIZE}, or use `dare-domainbed "
+                f"may understate it. Raise {our_hparams.STORE_SIZE}, or use `dare-domainbed "
                 "fit-heads`, which takes every training row.",
                 stacklevel=2,
             )

@@ -51,6 +51,13 @@ def test_a_domain_held_out_alone_keeps_its_numbers(tmp_path):
     assert "Unknown domain '3'" in refusal(*command, "--test_domains", 3)
 
 
+@pytest.mark.parametrize(("held_out", "averages"), [([2], 1), ([1, 2], 2)])
+def test_the_average_curve_never_hides_the_only_domains(tmp_path, held_out, averages):
+    command = diagnose(tmp_path, signal_in_own_block([0, 0, 1], size=50))
+    cli(*command, "--test_domains", *held_out, "--plot", tmp_path / "plot.svg")
+    assert (tmp_path / "plot.svg").read_text().count("<!-- Avg -->") == averages
+
+
 def test_names_of_any_kind_give_the_same_numbers_and_a_figure(tmp_path):
     arrays = signal_in_own_block([0, 1], size=50)
     numbered = table(*diagnose(tmp_path, {**arrays, "domain_names": ["day", "night"]}))

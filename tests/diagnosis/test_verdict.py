@@ -43,6 +43,7 @@ def test_the_shares_and_the_labels_needed_are_the_right_differences():
             "head",
             "20% of the head's share (95% interval -5% to 45%)",
         ),
+        ([1, 2], [10, 10.1], [10, 10.2], "head", "rest on two trials"),
         ([1, 1, 1], [2, 3, 2], [20, 21, 22], "features", "+1.0 points (the same in every trial)"),
     ],
 )
@@ -50,6 +51,7 @@ def test_the_words_follow_the_signs_and_the_intervals(dare, probe, full, bottlen
     found = verdict(made_up(dare, probe, full))
     assert found.bottleneck == bottleneck
     assert said in " ".join(found.sentences)
+    assert ("two trials" in " ".join(found.sentences)) == (len(dare) == 2)
 
 
 @pytest.mark.parametrize("seed", range(10))

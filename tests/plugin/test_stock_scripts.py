@@ -182,6 +182,11 @@ def test_another_heads_hparam_gets_a_warning(tmp_path):
         stock.train(tmp_path, "IRM-probe", hparams={"head_domain_weighting": "pooled"}, steps=1)
 
 
+def test_a_store_with_few_inputs_for_each_class_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="126 inputs a class"):
+        stock.train(tmp_path, "DARE", hparams={"head_store_size": 1260}, steps=1)
+
+
 def test_a_store_that_will_outgrow_four_gigabytes_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="will grow to 4.7 GB"):
         stock.train(tmp_path, "DARE", hparams={"head_store_size": 3_000_000}, steps=1)
