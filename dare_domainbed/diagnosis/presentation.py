@@ -27,7 +27,7 @@ _GEOMETRY = (
 _SCORING = (
     "All arms are scored on the held-out domain's out split ({} rows), which none was fitted or "
     "tuned on. The cheating arms saw labels of that domain, so they are not methods. Error bars "
-    "and intervals cover only what changes between trials, not new data or another backbone."
+    "and intervals cover only what changes between trials, not new data."
 )
 _GEOMETRY_NOTE = (
     "Cosine: between the domains' own classifiers, 1 if they agree. Any whitener moves it, up or "
