@@ -51,7 +51,7 @@ def make_messy(root, elsewhere):
 
 def test_a_messy_folder_gives_the_clean_ones_numbers_through_every_command(tmp_path, tiny_backbone):
     hparams = "".join(f"{key} = {value!r}\n" for key, value in tiny_backbone.items())
-    outcomes = []
+    outcomes, file_hashes = [], set()
     for name in ("clean", "messy"):
         root = data.image_folder(tmp_path / name / "my images", DOMAINS, CLASSES, each=12)
         if name == "messy":
@@ -68,8 +68,12 @@ def test_a_messy_folder_gives_the_clean_ones_numbers_through_every_command(tmp_p
         diagnosis = python(
             "-m", "dare_domainbed", "diagnose", "--input_dir", sweep, "--format", "csv"
         )
-        outcomes.append((records(sweep), board, diagnosis.out))
+        jobs = records(sweep)
+        heads = [line for lines in jobs.values() for line in lines if "source" in line]
+        file_hashes.update(line["source"].pop("data") for line in heads)
+        outcomes.append((jobs, board, diagnosis.out))
     assert outcomes[0] == outcomes[1]
+    assert len(file_hashes) == 2  # The same pixels, in other bytes.
     assert board.keys() == {(a, env) for a in ("ERM", "DARE") for env in [*DOMAINS, "Avg"]}
     assert f"Pets,{DOMAINS[1]},DARE (pretrained)," in diagnosis.out
 
