@@ -19,13 +19,8 @@ class Shares:
     """Whether the probe's accuracy on the training domains stands in for cheating-full."""
 
 
-def difference(a: Estimate, b: Estimate) -> Estimate:
-    shared = a.by_trial.keys() & b.by_trial.keys()
-    return Estimate.of({trial: a.by_trial[trial] - b.by_trial[trial] for trial in shared})
-
-
 def _steps(upper: list[Estimate], lower: list[Estimate]) -> list[Estimate]:
-    return list(map(difference, upper[:-1], lower[:-1]))
+    return list(map(Estimate.minus, upper[:-1], lower[:-1]))
 
 
 def _at_least_zero(share: Estimate) -> Estimate:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, PROBE
-from dare_domainbed.diagnosis.shares import Shares, difference, shares_of
+from dare_domainbed.diagnosis.shares import Shares, shares_of
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.report.statistics import CONFIDENCE, Difference, Estimate, ratio_interval
 
@@ -25,10 +25,6 @@ class Verdict:
     head: Difference | None = None
     features: Difference | None = None
     dare: Difference | None = None
-
-
-def _against_zero(share: Estimate) -> Difference:
-    return Difference.paired(share, Estimate.of(dict.fromkeys(share.by_trial, 0.0)))
 
 
 def _points(share: Difference) -> str:
@@ -109,8 +105,8 @@ def _cautions(shares: Shares) -> list[str]:
 def verdict(study: Study) -> Verdict:
     shares = shares_of(study)
     of_head, of_features = shares.head[-1], shares.features[-1]
-    of_dare = difference(study.arm(DARE)[-1], study.arm(shares.base)[-1])
-    head, features, gain = map(_against_zero, (of_head, of_features, of_dare))
+    of_dare = study.arm(DARE)[-1].minus(study.arm(shares.base)[-1])
+    head, features, gain = map(Difference.of, (of_head, of_features, of_dare))
     if head.mean is None or features.mean is None or gain.mean is None:
         return Verdict("unknown", ["No verdict: no trial has every held-out domain."])
     if shares.rough and (near_chance := _near_chance(study)):

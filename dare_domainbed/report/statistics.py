@@ -36,6 +36,11 @@ class Estimate:
             return cls.of(by_trial)
         return cls(float(np.mean(means)), None, min(part.n_trials for part in parts), by_trial)
 
+    def minus(self, other: "Estimate") -> "Estimate":
+        """Subtract trial by trial, over the trials that both have."""
+        shared = self.by_trial.keys() & other.by_trial.keys()
+        return Estimate.of({t: self.by_trial[t] - other.by_trial[t] for t in shared})
+
     def text(self, digits: int = 1) -> str:
         if self.mean is None:
             return "X"
@@ -53,17 +58,20 @@ class Difference:
 
     @classmethod
     def paired(cls, ours: Estimate, baseline: Estimate) -> "Difference":
-        trials = sorted(ours.by_trial.keys() & baseline.by_trial.keys())
-        a, b = (np.array([side.by_trial[t] for t in trials]) for side in (ours, baseline))
-        if not trials:
+        return cls.of(ours.minus(baseline))
+
+    @classmethod
+    def of(cls, gap: Estimate) -> "Difference":
+        values = [gap.by_trial[trial] for trial in sorted(gap.by_trial)]
+        if not values:
             return cls(None, 0)
-        if len(trials) < 2 or np.ptp(a - b) < 1e-9:
-            return cls(float(np.mean(a - b)), len(trials))
+        if len(values) < 2 or np.ptp(values) < 1e-9:
+            return cls(float(np.mean(values)), len(values))
         from scipy import stats  # It takes most of a second to import.
 
-        test = stats.ttest_rel(a, b)
+        test = stats.ttest_1samp(values, 0)
         low, high = map(float, test.confidence_interval(CONFIDENCE))
-        return cls(float(np.mean(a - b)), len(trials), low, high, float(test.pvalue))
+        return cls(float(np.mean(values)), len(values), low, high, float(test.pvalue))
 
     def text(self) -> str:
         if self.mean is None:
