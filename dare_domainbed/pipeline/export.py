@@ -55,7 +55,7 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
     enforce(f for f in check_dataset(run.args["dataset"], data_dir).findings if f.level == "error")
     if "source" in run.last:
         backbone, head = _shared_route(run, data_dir, checkpoint)
-    elif sources.is_erm(run) or "head_store_size" in run.last.get("hparams", {}):
+    elif sources.is_erm(run) or run.is_stock_head:
         backbone = Backbone.of_run(run, data_dir)
         head = backbone.trained.head
     else:

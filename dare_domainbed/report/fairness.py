@@ -19,9 +19,7 @@ _ACROSS_DATASETS = {
 
 
 def _is_head(entry: Entry) -> bool:
-    hparams = entry.any_run().last.get("hparams")
-    stock_head = isinstance(hparams, dict) and "head_store_size" in hparams
-    return stock_head or entry.settings["route"] == "shared"
+    return entry.any_run().is_stock_head or entry.settings["route"] == "shared"
 
 
 def _unlike_rows(dataset: str, entries: Sequence[Entry], keys: set[str]) -> list[str]:

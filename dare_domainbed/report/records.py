@@ -31,6 +31,12 @@ class Run:
     def args(self) -> Record:
         return self.last["args"]
 
+    @property
+    def is_stock_head(self) -> bool:
+        """Whether the job fitted one of our heads itself, from its store of inputs."""
+        hparams = self.last.get("hparams")
+        return isinstance(hparams, dict) and "head_store_size" in hparams
+
 
 def parse_overrides(text: Any) -> Record:
     """Give the value of a job's `--hparams` as a dict."""
