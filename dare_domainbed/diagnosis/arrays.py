@@ -1,7 +1,6 @@
 """The diagnosis of anyone's features."""
 
 from collections.abc import Collection
-from itertools import product
 from pathlib import Path
 
 from dare_domainbed.backbone.extraction import best_device
@@ -28,9 +27,12 @@ def study_features(
         raise unknown_name("domain", name, names)
     held_out = [env for env, name in enumerate(names) if name in (test_domains or names)]
     study = Study(path.stem, [names[env] for env in held_out], notes=list(_NOTES))
-    cases = list(product(enumerate(held_out), range(n_trials)))
-    for (column, env), trial in progress_bar(cases, "Diagnosing", leave=False):
-        splits = split_domains(rows.domain, trial)
-        case = Case(rows, splits, env, trial, int(rows.y.max()) + 1, best_device())
-        study.measures[column, trial] = measure(case, n_hparams)
+    n_classes = int(rows.y.max()) + 1
+    with progress_bar(total=n_trials * len(held_out), desc="Diagnosing", leave=False) as progress:
+        for trial in range(n_trials):
+            splits = split_domains(rows.domain, trial)
+            cases = [Case(rows, splits, env, trial, n_classes, best_device()) for env in held_out]
+            for column, measures in enumerate(measure(cases, n_hparams)):
+                study.measures[column, trial] = measures
+                progress.update()
     return study, warnings

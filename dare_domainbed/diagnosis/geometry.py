@@ -43,10 +43,13 @@ def _error_up_to_scale(guess: torch.Tensor, true: torch.Tensor) -> float:
     return float((best_multiple * guess - true).norm() / true.norm())
 
 
-def measure_geometry(case: Case) -> dict[str, float]:
-    """Use each domain's in split, and DARE's default shrinkage."""
+def measure_geometry(case: Case) -> list[dict[str, float]]:
+    """Give the measures with each domain held out in turn, since they share nearly all the work.
+
+    They use each domain's in split, and DARE's default shrinkage.
+    """
     if not np.isfinite(case.rows.X).all():
-        return {}
+        return [{} for _ in case.splits]
     members = {env: split.in_rows for env, split in enumerate(case.splits)}
     domains = Domains(case.rows.X, members, case.device or torch.device("cpu"))
     shrinkage, spectra = DAREClassifier()._shrinkage(), Spectra(domains)
@@ -64,16 +67,23 @@ def measure_geometry(case: Case) -> dict[str, float]:
                 whitened = whitener.whiten(X, shrinkage)
                 weights[name].append(_own_classifier(whitened, y, case.n_classes))
             classes.append(np.unique(y))
+    cosines = {
+        name: cosine
+        for name, of_domains in weights.items()
+        if (cosine := _mean_cosine(of_domains, classes)) is not None
+    }
 
     # Random orthonormal directions give a Frobenius norm without forming a d x d matrix.
     shape = domains.n_features, min(domains.n_features, _DIRECTIONS)
     directions = torch.linalg.qr(torch.randn(shape, generator=torch.Generator().manual_seed(0))).Q.T
     directions = directions.to(domains.device)
     images = [whitener.whiten(directions, shrinkage) for whitener in whiteners]
-    true = images.pop(case.test_env)
-    found = {
-        **{name: _mean_cosine(of_domains, classes) for name, of_domains in weights.items()},
-        GUESS_ERROR: _error_up_to_scale(torch.stack(images).mean(0), true),
-        IDENTITY_ERROR: _error_up_to_scale(directions, true),
-    }
-    return {name: value for name, value in found.items() if value is not None}
+    guesses = (torch.stack(images[:env] + images[env + 1 :]).mean(0) for env in members)
+    return [
+        {
+            **cosines,
+            GUESS_ERROR: _error_up_to_scale(guess, true),
+            IDENTITY_ERROR: _error_up_to_scale(directions, true),
+        }
+        for guess, true in zip(guesses, images, strict=True)
+    ]

@@ -1,6 +1,6 @@
 """The measures of every held-out domain and trial of one backbone on one dataset."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,10 +13,15 @@ from dare_domainbed.report.statistics import Estimate
 CONTROL = " (pretrained)"
 
 
-def measure(case: Case, n_hparams: int) -> Measures:
+def measure(cases: Sequence[Case], n_hparams: int) -> Iterator[Measures]:
+    """Measure cases that differ only in the domain that they hold out."""
+    geometry = None
     try:
-        measures = run_arms(case, n_hparams)
-        measures.geometry = measure_geometry(case)
+        for case in cases:
+            measures = run_arms(case, n_hparams)
+            geometry = geometry or measure_geometry(case)
+            measures.geometry = geometry[case.test_env]
+            yield measures
     except UserError:
         raise
     except ValueError as error:
@@ -25,7 +30,6 @@ def measure(case: Case, n_hparams: int) -> Measures:
             f"The heads cannot be fitted. The largest feature is column {largest.argmax()}, which "
             f"reaches {largest.max():.3g}. {error}"
         ) from error
-    return measures
 
 
 @dataclass

@@ -132,9 +132,8 @@ class _Diagnoser:
         if mismatch := backbone.mismatch(rows):
             self.warnings.append(mismatch)
         case = self._case(run, backbone, rows)
-        measures = self.study.measures[case.test_env, case.trial] = measure(
-            case, self.request.n_hparams
-        )
+        [measures] = measure([case], self.request.n_hparams)
+        self.study.measures[case.test_env, case.trial] = measures
         if backbone.checkpoint:
             measures.arms[ERM] = case.score(backbone.trained.head)
             measures.arms.update(

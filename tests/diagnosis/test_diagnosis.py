@@ -52,7 +52,7 @@ def test_whitening_aligns_domains_that_differ_by_a_stretch():
     latent, domain = random.randn(3000, 2), np.repeat(range(3), 1000)
     X = latent * np.array([[3, 30], [30, 3], [30, 3]])[domain]
     case = Case(Features(X, (latent.sum(1) > 0) * 1, domain), split_domains(domain, 0), 0, 0, 2)
-    found = geometry.measure_geometry(case)
+    found = geometry.measure_geometry(case)[case.test_env]
     assert found[geometry.ALIGNED_WHITENED] > 0.99 > 0.8 > found[geometry.ALIGNED_RAW]
     assert found[geometry.ALIGNED_POOLED] < 0.8
     true, guess = np.array([1 / 3, 1 / 30]), np.array([1 / 30, 1 / 3])
@@ -66,7 +66,7 @@ def test_domains_that_differ_by_scale_alone_gain_nothing_over_a_pooled_whitener(
     latent, domain = random.randn(3000, 2), np.repeat(range(3), 1000)
     X = latent * [3, 30] * np.array([4, 1, 1])[domain, None]
     case = Case(Features(X, (latent.sum(1) > 0) * 1, domain), split_domains(domain, 0), 0, 0, 2)
-    found = geometry.measure_geometry(case)
+    found = geometry.measure_geometry(case)[case.test_env]
     assert found[geometry.GUESS_ERROR] < 0.02 < 0.5 < found[geometry.IDENTITY_ERROR]
     assert found[geometry.ALIGNED_WHITENED] == pytest.approx(
         found[geometry.ALIGNED_POOLED], abs=0.01
