@@ -1,0 +1,152 @@
+"""Files that release 1 wrote must open, and give what it gave. Never edit them to pass."""
+
+import json
+import os
+import pickle
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import clone
+
+from dare_domainbed import load_model
+from dare_domainbed.cluster.task import run_task
+from dare_domainbed.host import checkout
+from support.commands import cli, python, records, snapshot
+
+GOLDEN = Path(__file__).parent / "release1"
+COMMANDS = json.loads((GOLDEN / "expected" / "commands.json").read_text())
+REPORTS = sorted(path.name for path in (GOLDEN / "expected").iterdir() if path.stem in COMMANDS)
+NUMBER = re.compile(r"(-?\d+\.\d+(?:e-?\d+)?)")
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    root = shutil.copytree(GOLDEN, tmp_path / "release1")
+    for file in [*root.rglob("*.json"), *root.rglob("*.jsonl")]:
+        file.write_text(file.read_text().replace("/tmp/release1", str(root)))
+    os.environ["DARE_DOMAINBED_DATASETS"] = f"Bugs={GOLDEN / 'images'}"
+    monkeypatch.chdir(root)
+    return root
+
+
+def results(folder):
+    return {
+        path: content for path, content in snapshot(folder).items() if "_dare" not in path.parts
+    }
+
+
+def logits_of(file):
+    model = load_model(file)
+    images = sorted((GOLDEN / "images" / "a").glob("*/*"))
+    return model(torch.stack([model.preprocess(image) for image in images])).detach().numpy()
+
+
+def holds(new, old):
+    """Say whether `new` has all that `old` has. A later release may add keys."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if "diagnose" in n else pytest.mark.domainbed) for n in REPORTS],
+)
+def test_each_report_is_the_same(stored, name):
+    command, style = name.split(".")
+    ours = cli(*COMMANDS[command].split(), "--format", style).out.partition("<img")[0]
+    theirs = (stored / "expected" / name).read_text()
+    if command in ("collect", "selected"):
+        assert ours == theirs
+        return
+    # Fitted numbers round differently from one processor to the next.
+    ours, theirs = NUMBER.split(ours), NUMBER.split(theirs)
+    assert ours[::2] == theirs[::2]
+    assert list(map(float, ours[1::2])) == pytest.approx(list(map(float, theirs[1::2])), abs=3e-3)
+
+
+def test_pickled_estimators_predict_adapt_and_fit_again():
+    heads = pickle.loads((GOLDEN / "estimators.pkl").read_bytes())
+    arrays, expected = np.load(GOLDEN / "features.npz"), np.load(GOLDEN / "expected/estimators.npz")
+    X = arrays["X"]
+    for number, head in enumerate(heads):
+        again = clone(head).fit(X, arrays["y"], arrays["domain"])
+        for one, tolerance in ((head, 1e-12), (again, 0.1)):
+            scores = getattr(one, "decision_function", one.predict)(X)
+            np.testing.assert_allclose(scores, expected[f"arr_{number}"], atol=tolerance)
+    np.testing.assert_allclose(heads[0].adapt(X[:40]).decision_function(X), expected["adapted"])
+
+
+def test_an_exported_model_gives_the_same_logits():
+    expected = np.load(GOLDEN / "expected" / "logits.npy")
+    np.testing.assert_allclose(logits_of(GOLDEN / "model.safetensors"), expected, atol=1e-3)
+
+
+@pytest.mark.domainbed
+def test_a_stock_route_checkpoint_exports_as_it_did(stored):
+    cli("export", "stock/dare", "--output", "again.safetensors")
+    np.testing.assert_array_equal(logits_of("again.safetensors"), logits_of("model.safetensors"))
+
+
+@pytest.mark.domainbed
+def test_a_stored_head_exports_with_its_recorded_accuracy(stored):
+    for file in stored.glob("heads/*/results.jsonl"):
+        record = json.loads(file.read_text())
+        cli("export", file.parent, "--output", file.parent / "model.safetensors")
+        right = logits_of(file.parent / "model.safetensors").argmax(1) == np.repeat(range(3), 5)
+        assert right.sum() == pytest.approx(12 * record["env0_in_acc"] + 3 * record["env0_out_acc"])
+
+
+@pytest.mark.domainbed
+@pytest.mark.parametrize(
+    ("sweep", "flags"),
+    [
+        ("heads", "--input_dir erm"),
+        (
+            "frozen",
+            "--pretrained weights --datasets Bugs --algorithms DARE-JIT ERM-probe --n_trials 2 "
+            '--single_test_envs --hparams {"timm_input_size":32}',
+        ),
+    ],
+)
+def test_stored_heads_count_and_stored_features_are_used(stored, sweep, flags):
+    command = ["fit-heads", "--output_dir", sweep, "--n_hparams", 1, *flags.split()]
+    before, features = records(stored / sweep), snapshot(stored / sweep / "_dare" / "features")
+    assert "Fitted 0 new" in cli(*command).out
+    shutil.rmtree(min(stored.glob(f"{sweep}/*/done")).parent)
+    report = cli(*command)
+    assert "Fitted 1 new" in report.out
+    assert "warning" not in report.err
+    assert holds(records(stored / sweep), before)
+    assert snapshot(stored / sweep / "_dare" / "features").items() >= features.items()
+
+
+@pytest.mark.domainbed
+def test_a_finished_sweep_reruns_nothing(stored):
+    for job in (stored / "after_the_queue").iterdir():
+        job.rename(stored / "launched" / job.name)
+    before = results(stored / "launched")
+    assert "0 run(s) launched; 5 were done" in cli("launch", "spec.toml").out
+    assert results(stored / "launched") == before
+    assert "5 runs: 5 done" in cli("status", "launched").out
+
+
+@pytest.mark.domainbed
+def test_a_task_that_release_1_queued_runs_to_its_end(stored):
+    [waiting] = stored.rglob("*_submitted.pkl")
+    call = pickle.loads(waiting.read_bytes())
+    assert call.function is run_task
+    tasks = waiting.with_name("tasks.json")
+    text = tasks.read_text().replace("@PYTHON@", sys.executable)
+    tasks.write_text(text.replace("@DOMAINBED@", str(checkout.root())))
+    arguments = (str(stored / "launched"), *call.args[1:])
+    python("-c", f"from {run_task.__module__} import run_task; run_task{arguments!r}")
+    assert "5 runs: 5 done" in cli("status", "launched").out
+    assert records(stored / "launched").keys() >= records(stored / "after_the_queue").keys()
