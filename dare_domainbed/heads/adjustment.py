@@ -16,6 +16,8 @@ Head = TypeVar("Head", bound="DomainAdjusted")
 
 
 class DomainAdjusted(BaseEstimator):
+    """A head that whitens each domain."""
+
     shrinkage: float
     shrinkage_target: str
     penalty: float

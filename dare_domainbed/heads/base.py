@@ -19,6 +19,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, h
 from dare_domainbed.heads.designs import Design
 from dare_domainbed.heads.inputs import (
     Domains,
+    SettingError,
     check_features,
     check_number,
     check_training_set,
@@ -38,6 +39,8 @@ Head = TypeVar("Head", bound="LinearClassifier")
 
 @dataclass(frozen=True)
 class TrainingSet:
+    """Checked rows and labels by domain, with their decompositions."""
+
     domains: Domains
     spectra: Spectra
     classes: np.ndarray
@@ -93,7 +96,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         check_number("l2", self.l2, 0, 1e30)
         check_number("tol", self.tol, 1e-30, 1e30)
         if not isinstance(self.max_iter, Integral) or self.max_iter < 1:
-            raise ValueError(f"max_iter must be a positive integer, not {self.max_iter!r}.")
+            raise SettingError("max_iter", f"must be a positive integer, not {self.max_iter!r}.")
 
     def _batch_key(self) -> Hashable:
         """Heads of one class with equal keys are fitted together."""
@@ -166,7 +169,7 @@ class Fitter:
 
     def __init__(self, X: Any, y: Any, sample_domain: Any) -> None:
         self._inputs = X, y, sample_domain
-        self._by_device: dict[str, tuple[TrainingSet, dict[str, Any]]] = {}
+        self._by_device: dict[str, tuple[TrainingSet, dict[str, int | np.ndarray]]] = {}
 
     def fit(self, heads: Iterable[Any]) -> list[Any]:
         heads = list(heads)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dare_domainbed.heads import losses, paths
+from dare_domainbed.heads import losses, warm_starts
 from dare_domainbed.heads.adjustment import DomainAdjusted
 from dare_domainbed.heads.base import LinearClassifier, TrainingSet
 from dare_domainbed.heads.designs import CentredDesign, RotatedRows, WhitenedDesign
@@ -147,13 +147,13 @@ class LinearProbe(_Probe):
     def _solve(cls, heads: Sequence[Any], design: CentredDesign, data: TrainingSet) -> Tensor:
         """Fit a few heads from zero, and start the others on the curve through those."""
         l2s = [float(head.l2) for head in heads]
-        first = paths.anchors(l2s)
+        first = warm_starts.anchors(l2s)
         rest = sorted(set(range(len(heads))) - set(first))
         loss = cls._losses(heads, data)
         known = data.solve([heads[at] for at in first], design, *loss)
         if not rest:
             return known
-        weights = paths.interpolate([l2s[at] for at in first], known, l2s)
+        weights = warm_starts.interpolate([l2s[at] for at in first], known, l2s)
         weights[first] = known
         weights[rest] = data.solve([heads[at] for at in rest], design, *loss, start=weights[rest])
         return weights

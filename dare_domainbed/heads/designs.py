@@ -19,6 +19,8 @@ _PRECONDITIONER_ROWS = 1_024
 
 
 class Design(Protocol):
+    """A linear map from weights to logits."""
+
     domain_sizes: list[int]
     penalised: Tensor
     """(width,): 1 for the weights that l2 applies to, else 0."""

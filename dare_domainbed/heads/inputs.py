@@ -16,6 +16,17 @@ ROWS_PER_BLOCK = 8_192
 _FLOATS = [np.float64, np.float32, np.float16]
 
 
+class SettingError(ValueError):
+    """An argument of a head that no data could be fitted with."""
+
+    def __init__(self, argument: str, problem: str) -> None:
+        super().__init__(argument, problem)
+        self.argument, self.problem = argument, problem
+
+    def __str__(self) -> str:
+        return f"{self.argument} {self.problem}"
+
+
 def to_numpy(values: Any) -> Any:
     """Turn a torch tensor into a NumPy array, and leave anything else as it is."""
     if not isinstance(values, torch.Tensor):
@@ -27,12 +38,12 @@ def to_numpy(values: Any) -> Any:
 def check_number(name: str, value: Any, low: float, high: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of {low:g} or more"
-        raise ValueError(f"{name} must be a number {bounds}, not {value!r}.")
+        raise SettingError(name, f"must be a number {bounds}, not {value!r}.")
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise SettingError(name, f"must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def check_features(head: BaseEstimator, X: Any, min_rows: int = 1) -> np.ndarray:

@@ -25,6 +25,8 @@ _INTERCEPT_CURVATURE = 1e-3
 
 @dataclass(frozen=True)
 class Solution:
+    """Where one head's search ended."""
+
     weights: Tensor  # (classes, width)
     objective: float
     n_iter: int

@@ -21,6 +21,8 @@ _THIN = 0.75
 
 @dataclass(frozen=True)
 class Shrinkage:
+    """How far a covariance is pulled, and to what."""
+
     amount: float
     target: str
 

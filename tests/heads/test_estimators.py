@@ -10,16 +10,17 @@ from sklearn.model_selection import GridSearchCV, LeaveOneGroupOut
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
+from torch.utils.flop_counter import FlopCounterMode
 
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
-from dare_domainbed.heads import base, inputs
+from dare_domainbed.heads import base, inputs, products
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
 from dare_domainbed.heads.layers import LayerFitter
-from dare_domainbed.heads.products import product
 from support import data
 
 CLASSIFIERS = [DAREClassifier(), DAREClassifier(penalty=np.inf), LinearProbe()]
 X, Y, DOMAIN = data.domains(width=12)
+ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.backends.mkl.is_available()
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
@@ -186,10 +187,15 @@ def test_working_in_blocks_changes_nothing(monkeypatch):
     np.testing.assert_allclose(coefficients(), whole, atol=1e-3)
 
 
+@pytest.mark.skipif(not ONEDNN, reason="This torch lacks oneDNN's linear operator, or MKL.")
 @pytest.mark.parametrize("layout", [torch.clone, lambda b: b.T.contiguous().T, lambda b: b[:, ::2]])
 def test_the_fast_product_is_the_plain_one(layout):
     left, right = torch.randn(5, 7, 700), layout(torch.randn(700, 600))
-    torch.testing.assert_close(product(left, right), left @ right, atol=1e-3, rtol=0)
+    assert products._onednn_works()
+    with FlopCounterMode(display=False) as plain:  # It does not count oneDNN's operator.
+        result = products.product(left, right)
+    assert (plain.get_total_flops() == 0) == (right.shape[1] == 600)  # Strided ones go to `@`.
+    torch.testing.assert_close(result, left @ right, atol=1e-3, rtol=0)
 
 
 def test_fitting_leaves_its_inputs_and_the_random_streams_alone():
