@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dare_domainbed.backbone.export import load_model
     from dare_domainbed.heads.base import fit_many
     from dare_domainbed.heads.catalog import register_head
     from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
     from dare_domainbed.heads.regressor import DARERegressor
+    from dare_domainbed.networks.export import load_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,7 +29,7 @@ _HOMES = {
     "DARERegressor": "heads.regressor",
     "LinearProbe": "heads.classifiers",
     "fit_many": "heads.base",
-    "load_model": "backbone.export",
+    "load_model": "networks.export",
     "register_head": "heads.catalog",
 }
 

@@ -1,11 +1,7 @@
 """The error for a user's mistake, and help in wording it."""
 
 import difflib
-import sys
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable
 
 
 class UserError(ValueError):
@@ -19,15 +15,3 @@ def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UserError:
     hint = f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
     choices = ", ".join(sorted(by_lower.values())) or "none"
     return UserError(f"Unknown {kind} {name!r}.{hint} Valid: {choices}.")
-
-
-@contextmanager
-def plain_warnings() -> Iterator[None]:
-    """Print warnings as one line for a user, with no file name or source."""
-
-    def show(message: Any, *details: Any, **more: Any) -> None:
-        print(f"warning: {message}", file=sys.stderr)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show
-        yield

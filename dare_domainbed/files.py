@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from dare_domainbed.errors import UserError
+
 # What the product keeps inside a sweep's folder that is not a DomainBed job.
 STATE_FOLDER = "_dare"
 
@@ -42,10 +44,6 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_bytes(text.encode("utf-8", "backslashreplace"))
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, sort_keys=True) + "\n")
-
-
 def set_aside(path: Path) -> None:
     """Rename `path`, if it exists, to the first free `NAME.1`, `NAME.2` and so on."""
     if path.exists():
@@ -53,6 +51,11 @@ def set_aside(path: Path) -> None:
         while (kept := path.with_name(f"{path.name}.{attempt}")).exists():
             attempt += 1
         path.rename(kept)
+
+
+def check_version(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise UserError(f"{path} is from a newer dare-domainbed. Upgrade to read it.")
 
 
 def file_digest(path: Path) -> str:

@@ -17,10 +17,11 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 1 << 20
+Table = dict[str, Any]
 Struct = TypeVar("Struct", bound=msgspec.Struct)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> Table:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)

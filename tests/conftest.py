@@ -50,6 +50,12 @@ _NEEDS = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slurm"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     for need, why_not in _NEEDS.items():
         if item.get_closest_marker(need) and (reason := why_not()):

@@ -8,7 +8,7 @@ import pytest
 
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.heads import catalog
-from dare_domainbed.pipeline.spec import Keys
+from dare_domainbed.pipeline.spec import SpecFile
 from support import data
 from support.commands import REPOSITORY, leaderboard, python
 
@@ -50,7 +50,7 @@ def test_the_example_head_works_on_both_routes(tmp_path, digits_sweep):
 def test_every_key_and_hparam_is_documented():
     hparams = [key for recipe in catalog.recipes().values() for key in recipe.space]
     for name, keys in [
-        ("docs/sweeps.md", Keys.__struct_fields__),
+        ("docs/sweeps.md", SpecFile.__struct_fields__),
         ("docs/slurm.md", SlurmOptions.__struct_fields__),
         ("docs/method.md", hparams),
     ]:

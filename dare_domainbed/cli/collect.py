@@ -4,10 +4,11 @@ import argparse
 
 from dare_domainbed.cli import output
 from dare_domainbed.host import declarations, selection
+from dare_domainbed.notices import warnings_kept
 from dare_domainbed.report.collect import collect
 from dare_domainbed.report.leaderboard import RULES
 from dare_domainbed.report.presentation import leaderboard_document
-from dare_domainbed.report.sweeps import read_sweeps
+from dare_domainbed.store.sweeps import read_sweeps
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,14 +26,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     output.check_output_flags(args)
-    boards, warnings = collect(
-        read_sweeps(args.input_dir, args.include_unfinished),
-        selection.rules(args.selection),
-        declarations.environments,
-        datasets=args.datasets,
-        algorithms=args.algorithms,
-        baseline=args.baseline,
-        published_latex=selection.published_latex() if args.published else None,
-    )
+    with warnings_kept() as warnings:
+        boards = collect(
+            read_sweeps(args.input_dir, args.include_unfinished),
+            selection.rules(args.selection),
+            declarations.environments,
+            datasets=args.datasets,
+            algorithms=args.algorithms,
+            baseline=args.baseline,
+            published_latex=selection.published_latex() if args.published else "",
+        )
     output.emit(leaderboard_document(boards, warnings, args.baseline, args.show_hparams), args)
     return 0

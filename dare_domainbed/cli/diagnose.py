@@ -5,9 +5,11 @@ import argparse
 from dare_domainbed.cli import output
 from dare_domainbed.diagnosis.arrays import study_features
 from dare_domainbed.diagnosis.presentation import diagnosis_document
+from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.errors import UserError
+from dare_domainbed.notices import warnings_kept
 from dare_domainbed.pipeline.diagnose import Request, diagnose
-from dare_domainbed.pipeline.fit_heads import MAX_DRAWS
+from dare_domainbed.store.search import MAX_DRAWS
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,23 +29,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--skip_control", action="store_true", help="leave out the pretrained backbone's arms")
 
 
-def run(args: argparse.Namespace) -> int:
-    output.check_output_flags(args)
+def _studies(args: argparse.Namespace) -> list[Study]:
     if args.input_dir:
         if args.test_domains:
             raise UserError("--test_domains goes with --features only.")
-        control = not args.skip_control
-        studies, warnings = diagnose(
-            Request(
-                args.input_dir, args.data_dir, args.datasets, args.n_hparams, args.n_trials, control
-            )
-        )
-    elif args.datasets or args.data_dir or args.skip_control:
+        where = args.input_dir, args.data_dir, args.datasets
+        return diagnose(Request(*where, args.n_hparams, args.n_trials, not args.skip_control))
+    if args.datasets or args.data_dir or args.skip_control:
         raise UserError("--datasets, --data_dir and --skip_control go with --input_dir only.")
-    else:
-        study, warnings = study_features(
-            args.features, args.n_trials or 3, args.n_hparams, args.test_domains
-        )
-        studies = [study]
+    return [study_features(args.features, args.n_trials or 3, args.n_hparams, args.test_domains)]
+
+
+def run(args: argparse.Namespace) -> int:
+    output.check_output_flags(args)
+    with warnings_kept() as warnings:
+        studies = _studies(args)
     output.emit(diagnosis_document(studies, warnings), args)
     return 0

@@ -2,13 +2,13 @@
 
 import argparse
 import shlex
-import sys
 
 from dare_domainbed.cli import output
 from dare_domainbed.cli.status import print_status
 from dare_domainbed.cluster import slurm
 from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.errors import UserError
+from dare_domainbed.notices import suggest
 from dare_domainbed.pipeline.launch import Launcher
 from dare_domainbed.pipeline.plan import Plan, plan
 from dare_domainbed.pipeline.spec import Spec, read_spec
@@ -40,7 +40,7 @@ def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     spec = read_spec(args.spec, args.data_dir, args.output_dir)
-    cluster, planned = args.cluster or spec.keys.cluster, plan(spec)
+    cluster, planned = args.cluster or spec.file.cluster, plan(spec)
     if args.dry_run:
         _show_plan(spec, planned, cluster)
         return 0
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         and (cluster == "slurm" or launched.n_alive)
         and launched.n_done < len(planned.runs)
     ):
-        print(f"Follow them with: dare-domainbed status {folder}", file=sys.stderr)
+        suggest(f"Follow them with: dare-domainbed status {folder}")
         if launched.left:
             raise UserError(launched.advice())
         return 0
@@ -61,6 +61,6 @@ def run(args: argparse.Namespace) -> int:
     print_status(found, {run.name: run.label for run in planned.runs})
     if found.counts()["done"] < len(planned.runs):
         return 1
-    rules = " ".join(spec.keys.selection)
-    print(f"Next: dare-domainbed collect --input_dir {folder} --selection {rules}", file=sys.stderr)
+    rules = " ".join(spec.file.selection)
+    suggest(f"Next: dare-domainbed collect --input_dir {folder} --selection {rules}")
     return 0

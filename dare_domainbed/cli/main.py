@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from dare_domainbed import __version__
-from dare_domainbed.errors import UserError, plain_warnings
+from dare_domainbed.errors import UserError
+from dare_domainbed.notices import plain_warnings, suggest
 
 _COMMANDS = {
     "demo": "run the whole experiment on built-in data",
@@ -59,7 +60,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print(
-            "Interrupted. Finished work is kept: run the command again to go on.", file=sys.stderr
-        )
+        suggest("Interrupted. Finished work is kept: run the command again to go on.")
         return 130

@@ -1,12 +1,12 @@
 """The flags and the printing that every report shares."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import atomic_path, write_text
+from dare_domainbed.notices import suggest, warn
 from dare_domainbed.report.document import Document
 from dare_domainbed.report.formats import FORMATS, SUFFIXES
 from dare_domainbed.report.plot import PLOT_FORMATS, figure_bytes
@@ -27,10 +27,6 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
-
-
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +61,7 @@ def emit(document: Document, args: argparse.Namespace) -> None:
         print(text, end="", flush=True)
     if style == "csv":  # It has no place for notes.
         for note in dict.fromkeys(note for table in document.tables for note in table.notes):
-            print(f"note: {note}", file=sys.stderr)
+            suggest(f"note: {note}")
     for warning in document.warnings:
         warn(warning)
     if args.plot:

@@ -2,7 +2,6 @@
 
 import shutil
 import time
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from dare_domainbed.cluster.ledger import MAX_RUNS, Context, Ledger, Planned, Ru
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.status import ALIVE, Survey, survey
 from dare_domainbed.errors import UserError
+from dare_domainbed.notices import warn
 from dare_domainbed.progress import progress_bar
 
 _LONGEST_PAUSE_SECONDS = 30
@@ -20,11 +20,15 @@ _CANCEL_SECONDS = 120
 
 @dataclass(frozen=True)
 class LocalOptions:
+    """How a pool on this machine runs."""
+
     workers: int | None = None
 
 
 @dataclass(frozen=True)
 class Launched:
+    """What a launch found and started. A submit `limit` may have `left` runs out."""
+
     n_done: int
     n_alive: int
     n_started: int
@@ -63,10 +67,9 @@ def _check_alive(
             "twice. Launch once they have ended, and they will count."
         )
     if outdated := sum(found.runs[name].outdated for name in alive if name in wanted):
-        warnings.warn(
+        warn(
             f"{outdated:,} live run(s) were submitted before the spec grew. Launch again once they "
-            "have ended, to add the rest.",
-            stacklevel=2,
+            "have ended, to add the rest."
         )
 
 

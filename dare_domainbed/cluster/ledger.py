@@ -11,7 +11,7 @@ import msgspec
 from filelock import FileLock
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import STATE_FOLDER, atomic_path
+from dare_domainbed.files import STATE_FOLDER, atomic_path, check_version
 
 FORMAT = 1
 MAX_RUNS = 200_000
@@ -28,6 +28,8 @@ class Stage(msgspec.Struct, omit_defaults=True):
 
 
 class Run(msgspec.Struct):
+    """Stages that one worker takes in turn."""
+
     name: str
     label: str
     stages: list[Stage]
@@ -41,10 +43,14 @@ class Context(msgspec.Struct):
 
 
 class _Versioned(msgspec.Struct, kw_only=True):
+    """A file of the ledger."""
+
     format: int = FORMAT
 
 
 class Planned(msgspec.Struct):
+    """What `status` needs to know of a run."""
+
     label: str
     markers: list[str]
     owner: str = ""
@@ -52,6 +58,8 @@ class Planned(msgspec.Struct):
 
 
 class _Plan(_Versioned):
+    """Every run that has been asked for, by name."""
+
     runs: dict[str, Planned]
 
 
@@ -68,6 +76,8 @@ class Submission(_Versioned):
 
 
 class Attempt(_Versioned):
+    """How a run's latest try stands."""
+
     token: str
     state: Literal["running", "failed", "stopped"]
     reason: str = ""
@@ -79,8 +89,7 @@ Stored = TypeVar("Stored", bound=_Versioned)
 def _read(path: Path, kind: type[Stored]) -> Stored:
     content = path.read_bytes()
     try:
-        if msgspec.json.decode(content, type=_Versioned).format > FORMAT:
-            raise UserError(f"{path} is from a newer dare-domainbed. Upgrade to read it.")
+        check_version(path, msgspec.json.decode(content, type=_Versioned).format, FORMAT)
         return msgspec.json.decode(content, type=kind)
     except msgspec.DecodeError as error:
         raise UserError(
@@ -95,6 +104,8 @@ def _write(path: Path, value: _Versioned) -> None:
 
 
 class Ledger:
+    """Reads and writes one sweep's state."""
+
     def __init__(self, sweep: Path) -> None:
         self.sweep = sweep.absolute()
         self.folder = self.sweep / STATE_FOLDER / "cluster"

@@ -34,6 +34,8 @@ _SUBMITIT_NAMES = {
 
 
 class SlurmOptions(msgspec.Struct, frozen=True):
+    """How tasks are packed and submitted. docs/slurm.md explains each key."""
+
     job_name: Annotated[str, msgspec.Meta(pattern=r"^[\w.+-]{1,60}\Z")] = "dare"
     max_concurrent: Positive | None = None
     runs_per_task: Positive = 1

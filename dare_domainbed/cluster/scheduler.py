@@ -14,11 +14,13 @@ _DEFAULT_ARRAY_SIZE = 1001
 
 
 class SlurmUnreachable(UserError):
-    pass
+    """Slurm gave no answer, so nothing is known of its queue."""
 
 
 @dataclass(frozen=True)
 class QueuedTask:
+    """One line of squeue."""
+
     job: str
     """The id of the whole array."""
     state: str

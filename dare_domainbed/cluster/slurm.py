@@ -11,8 +11,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -32,6 +30,8 @@ _SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
 
 @dataclass(frozen=True)
 class Submitted:
+    """The ids of the arrays that Slurm took, and the runs that it did not."""
+
     jobs: list[str]
     left: list[Run]
     limit: str = ""
@@ -39,6 +39,8 @@ class Submitted:
 
 
 class _Executor(submitit.SlurmExecutor):
+    """submitit's executor, which can also show its batch script."""
+
     @classmethod
     def affinity(cls) -> int:
         return 1  # A script can be shown where there is no Slurm.
@@ -51,7 +53,7 @@ class _Executor(submitit.SlurmExecutor):
 def _executor(
     folder: Path, token: str, options: SlurmOptions, n_tasks: int, after: Collection[str] = ()
 ) -> _Executor:
-    sbatch: dict[str, Any] = dict(options.sbatch)
+    sbatch = dict(options.sbatch)
     if after:
         ours = "afterany:" + ":".join(sorted(after))
         sbatch["dependency"] = ",".join(filter(None, [sbatch.get("dependency"), ours]))
@@ -99,7 +101,8 @@ def _submitting_environment(options: SlurmOptions) -> Iterator[None]:
     needed = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", *defaults)
     kept = {name: os.environ[name] for name in needed if name in os.environ}
     devices = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
-    with submitit.helpers.clean_env(devices), mock.patch.dict(os.environ, kept):
+    with submitit.helpers.clean_env(devices):
+        os.environ.update(kept)
         yield
 
 

@@ -17,6 +17,8 @@ _TAIL_BYTES = 8192
 
 @dataclass(frozen=True)
 class RunState:
+    """One of STATES, with what explains it."""
+
     state: str
     reason: str = ""
     logs: tuple[Path, ...] = ()
@@ -26,6 +28,8 @@ class RunState:
 
 @dataclass
 class Survey:
+    """Every run's state, and the arrays and pools that are alive."""
+
     runs: dict[str, RunState] = field(default_factory=dict)
     slurm_jobs: set[str] = field(default_factory=set)
     pools: set[str] = field(default_factory=set)
@@ -44,6 +48,8 @@ def log_tail(path: Path, n_lines: int) -> list[str]:
 
 
 class _Inspector:
+    """Works out the state of an unfinished run from its attempt, the queue and the logs."""
+
     def __init__(self, ledger: Ledger, live: Mapping[tuple[str, int], QueuedTask]) -> None:
         self.ledger, self.live = ledger, live
         self._task_logs: dict[str, dict[int, Path]] = {}

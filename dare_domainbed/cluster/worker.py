@@ -78,6 +78,8 @@ def _run_stages(
             log.write(f"--- {time.ctime()} on {os.uname().nodename}\n".encode())
             status = _call(stage, cwd, env, log, lock, stopping)
             if status < 0:
+                # A signal for the whole task may reach the child before it reaches us.
+                time.sleep(0 if stopping() else 1)
                 return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
             if status or not ledger.exist(stage.markers):
                 return f"it exited with status {status}" + ("" if status else " but left no result")
@@ -105,8 +107,6 @@ def execute(
             reason = _run_stages(ledger, run, submission.context.cwd, env, lock.fileno(), stopping)
         except OSError as error:
             reason = f"it could not start: {error}"
-        if "signal" in reason and not stopping():
-            time.sleep(1)  # A signal for the whole task may reach the child before it reaches us.
         if reason and not stopping():
             ledger.save_attempt(run.name, Attempt(submission.token, "failed", reason))
         else:

@@ -11,31 +11,36 @@ from typing import Any
 
 import numpy as np
 
+from dare_domainbed.data.feature_files import MIN_DOMAIN_ROWS
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.splits import Holdout, Split, seed_hash
 from dare_domainbed.errors import UserError
-from dare_domainbed.features import Features
+from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
+from dare_domainbed.evaluation.predictions import Predictions
+from dare_domainbed.evaluation.predictors import Predictor
+from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import catalog
-from dare_domainbed.heads.layers import Layer, LayerFitter, accuracies
-from dare_domainbed.splits import Split, seed_hash, training_rows
+from dare_domainbed.store.job import Hparams
 
 ERM, PROBE, DARE = "ERM", "ERM-probe", "DARE"
 CHEATING_PROBE, CHEATING_FULL = "cheating-probe", "cheating-full"
 _LABEL_COUNTS = (10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000)
 _TUNING_SHARE = 0.2
-MIN_DOMAIN_ROWS = 10
 
 
 @dataclass(frozen=True)
 class Case:
-    rows: Features
+    """One source, with one domain held out in one trial."""
+
+    source: FeatureSource
     splits: Sequence[Split]
     test_env: int
     trial: int
-    n_classes: int
     device: Any = None
 
-    @cached_property
-    def training(self) -> np.ndarray:
-        return training_rows(self.splits, [self.test_env])
+    @property
+    def features(self) -> Features:
+        return self.source.features
 
     @cached_property
     def labelled(self) -> np.ndarray:
@@ -43,29 +48,34 @@ class Case:
         random = np.random.RandomState(seed_hash("labelled", self.trial, self.test_env))
         return random.permutation(self.splits[self.test_env].in_rows)
 
-    def score(self, layer: Layer, rows: Features | None = None) -> float:
-        scored = (rows or self.rows).rows(self.splits[self.test_env].out_rows)
-        return 100 * layer.accuracy(scored.X, scored.y)
+    def score(self, predictor: Predictor, features: Features | None = None) -> float:
+        scored = (features or self.features).take(self.splits[self.test_env].out_rows)
+        return 100 * Predictions.of(predictor, scored).accuracy()
 
-    def _validation_rows(self) -> list[np.ndarray]:
-        return [s.out_rows for env, s in enumerate(self.splits) if env != self.test_env]
+    def _validation_rows(self) -> dict[int, np.ndarray]:
+        return {env: s.out_rows for env, s in enumerate(self.splits) if env != self.test_env}
 
-    def validate(self, layers: Sequence[Layer]) -> np.ndarray:
-        """Give each layer's mean accuracy on the training domains' out splits."""
-        X, y = self.rows.X, self.rows.y
-        by_env = [accuracies(layers, X[rows], y[rows]) for rows in self._validation_rows()]
+    def validate(self, evaluation: Evaluation) -> np.ndarray:
+        """Give each draw's mean accuracy on the training domains' out splits."""
+        by_env = [_accuracies(evaluation, *one) for one in self._validation_rows().items()]
         return 100 * np.mean(by_env, axis=0)
 
     def chance(self) -> float:
-        """Give what `validate` would for the best layer that always names one class."""
-        labels = (self.rows.y[rows] for rows in self._validation_rows())
-        by_env = [np.bincount(y, minlength=self.n_classes) / len(y) for y in labels]
+        """Give what `validate` would for the best head that always names one class."""
+        labels = (self.features.y[rows] for rows in self._validation_rows().values())
+        by_env = [np.bincount(y, minlength=self.features.n_classes) / len(y) for y in labels]
         return 100 * float(np.mean(by_env, axis=0).max())
 
-    def fitter(self, cheat: np.ndarray | None = None) -> LayerFitter:
-        members = self.training if cheat is None else np.concatenate([self.training, cheat])
-        seen = self.rows.rows(members)
-        return LayerFitter(seen.X, seen.y, seen.domain, self.n_classes)
+    def evaluate(self, searches: Sequence[Draws], *revealed: np.ndarray) -> list[Evaluation]:
+        holdout = Holdout(self.splits, [self.test_env], revealed)
+        return evaluate(self.source, holdout, searches, self.device)
+
+    def score_with_labels(self, probe: Hparams, revealed: np.ndarray) -> float:
+        return self.score(self.evaluate([Draws(PROBE, [probe])], revealed)[0].predictors[0])
+
+
+def _accuracies(evaluation: Evaluation, env: int, rows: np.ndarray) -> list[float]:
+    return [predictions.accuracy() for [predictions] in evaluation.predict(env, rows)]
 
 
 @dataclass
@@ -73,6 +83,8 @@ class Measures:
     """All in percent, but for `n_scored` and `geometry`."""
 
     arms: dict[str, float] = field(default_factory=dict)
+    control: dict[str, float] = field(default_factory=dict)
+    """The arms again, on the backbone before it was fine-tuned."""
     curve: dict[int, float] = field(default_factory=dict)
     """The number of labelled test-domain rows -> the probe's accuracy."""
     in_domain: float = 0.0
@@ -86,36 +98,28 @@ class Measures:
 def run_arms(case: Case, n_hparams: int, curve: bool = True) -> Measures:
     if min(len(s.in_rows) + len(s.out_rows) for s in case.splits) < MIN_DOMAIN_ROWS:
         raise UserError(f"The diagnosis needs at least {MIN_DOMAIN_ROWS} rows in every domain.")
-    drawn = {
-        name: [catalog.recipe(name).of_draw(draw, case.trial) for draw in range(n_hparams)]
+    probes, dares = (
+        Draws(name, [catalog.recipe(name).of_draw(draw, case.trial) for draw in range(n_hparams)])
         for name in (PROBE, DARE)
-    }
-
-    def fit(fitter: LayerFitter, name: str, draws: Sequence[dict[str, Any]]) -> list[Layer]:
-        return fitter.fit([catalog.recipe(name).build(one, case.device) for one in draws])
-
+    )
     measures = Measures(chance=case.chance(), n_scored=len(case.splits[case.test_env].out_rows))
-    honest, chosen = case.fitter(), {}
-    for name, draws in drawn.items():
-        layers = fit(honest, name, draws)
-        validation = case.validate(layers)
-        # Of equals, DomainBed takes the last draw.
-        best = len(layers) - 1 - int(validation[::-1].argmax())
-        measures.arms[name], chosen[name] = case.score(layers[best]), draws[best]
-        if name == PROBE:
-            measures.in_domain = float(validation[best])
-    del honest
+    for evaluation in case.evaluate([probes, dares]):
+        validation = case.validate(evaluation)
+        best = (
+            n_hparams - 1 - int(validation[::-1].argmax())
+        )  # Of equals, DomainBed takes the last.
+        measures.arms[evaluation.draws.head] = case.score(evaluation.predictors[best])
+        if evaluation.draws is probes:
+            measures.in_domain, chosen = float(validation[best]), probes.hparams[best]
 
-    n_tuning = max(int(len(case.labelled) * _TUNING_SHARE), 1)
-    tuning = case.rows.rows(case.labelled[:n_tuning])
-    layers = fit(case.fitter(case.labelled[n_tuning:]), PROBE, drawn[PROBE])
-    best = int(np.argmax(accuracies(layers, tuning.X, tuning.y)))
-    [layer] = fit(case.fitter(case.labelled), PROBE, [drawn[PROBE][best]])
-    measures.arms[CHEATING_PROBE] = case.score(layer)
+    tuning, rest = np.split(case.labelled, [max(int(len(case.labelled) * _TUNING_SHARE), 1)])
+    [evaluation] = case.evaluate([probes], rest)
+    tuned = probes.hparams[int(np.argmax(_accuracies(evaluation, case.test_env, tuning)))]
+    del evaluation  # It holds a copy of the training rows.
+    measures.arms[CHEATING_PROBE] = case.score_with_labels(tuned, case.labelled)
 
     if curve:  # With few labels there are none to tune on, so ERM-probe's own l2 serves.
         measures.curve[0] = measures.arms[PROBE]
         for count in (count for count in _LABEL_COUNTS if count <= len(case.labelled)):
-            [layer] = fit(case.fitter(case.labelled[:count]), PROBE, [chosen[PROBE]])
-            measures.curve[count] = case.score(layer)
+            measures.curve[count] = case.score_with_labels(chosen, case.labelled[:count])
     return measures

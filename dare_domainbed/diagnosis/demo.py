@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from dare_domainbed import digits
-from dare_domainbed.backbone.small import DigitsNetwork
 from dare_domainbed.cpus import usable_cpus
+from dare_domainbed.data import digits
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.splits import Split, seed_hash, split_domains
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, run_arms
 from dare_domainbed.diagnosis.study import Study
-from dare_domainbed.features import Features
-from dare_domainbed.heads.layers import Layer
+from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.splits import Split, seed_hash, split_domains
 
 N_TRIALS, N_HPARAMS = 3, 20
 _STEPS, _BATCH_SIZE, _LEARNING_RATE = 200, 32, 1e-3
@@ -75,7 +76,7 @@ def run_demo() -> Study:
             progress.update()
             for env in envs:
                 rows, head = next(trained)
-                case = Case(rows, splits[trial], env, trial, digits.N_CLASSES)
+                case = Case(GivenFeatures(rows, set(envs) - {env}), splits[trial], env, trial)
                 measures = study.measures[env, trial] = run_arms(case, N_HPARAMS, curve=False)
                 measures.arms[ERM] = case.score(head)
                 measures.arms[CHEATING_FULL] = case.score(its_head, seen_all)

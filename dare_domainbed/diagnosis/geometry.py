@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from dare_domainbed.diagnosis.arms import Case
+from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
 from dare_domainbed.heads.inputs import Domains
-from dare_domainbed.heads.layers import Layer
 from dare_domainbed.heads.whitening import Spectra
 
 ALIGNED_RAW, ALIGNED_WHITENED = "cosine before whitening", "cosine after whitening"
@@ -48,10 +48,10 @@ def measure_geometry(case: Case) -> list[dict[str, float]]:
 
     They use each domain's in split, and DARE's default shrinkage.
     """
-    if not np.isfinite(case.rows.X).all():
+    if not np.isfinite(case.features.X).all():
         return [{} for _ in case.splits]
     members = {env: split.in_rows for env, split in enumerate(case.splits)}
-    domains = Domains(case.rows.X, members, case.device or torch.device("cpu"))
+    domains = Domains(case.features.X, members, case.device or torch.device("cpu"))
     shrinkage, spectra = DAREClassifier()._shrinkage(), Spectra(domains)
     whiteners = [spectra.of_domain(env, [shrinkage]) for env in members]
     # Any whitener can raise the cosine. A shared one shows how much, without adjusting a domain.
@@ -60,12 +60,12 @@ def measure_geometry(case: Case) -> list[dict[str, float]]:
     weights: dict[str, list[np.ndarray]] = defaultdict(list)
     classes = []
     for env, rows in members.items():
-        X, y = torch.cat(list(domains.blocks(env))), case.rows.y[rows]
+        X, y = torch.cat(list(domains.blocks(env))), case.features.y[rows]
         if len(np.unique(y)) > 1:
-            weights[ALIGNED_RAW].append(_own_classifier(X, y, case.n_classes))
+            weights[ALIGNED_RAW].append(_own_classifier(X, y, case.features.n_classes))
             for name, whitener in ((ALIGNED_POOLED, pooled), (ALIGNED_WHITENED, whiteners[env])):
                 whitened = whitener.whiten(X, shrinkage)
-                weights[name].append(_own_classifier(whitened, y, case.n_classes))
+                weights[name].append(_own_classifier(whitened, y, case.features.n_classes))
             classes.append(np.unique(y))
     cosines = {
         name: cosine

@@ -1,15 +1,14 @@
 """Studies as a document, which has every format of the leaderboard."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
 
 from dare_domainbed.diagnosis import geometry
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, ERM, PROBE
 from dare_domainbed.diagnosis.shares import shares_of
-from dare_domainbed.diagnosis.study import CONTROL, Study
+from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.diagnosis.verdict import verdict
-from dare_domainbed.report.document import Document, Table
+from dare_domainbed.report.document import Document, LongRow, Table
 from dare_domainbed.report.leaderboard import AVERAGE
 from dare_domainbed.report.plot import Panel
 from dare_domainbed.report.presentation import span
@@ -47,12 +46,11 @@ def _table(
         [name, *(cell.text(digits) for cell in cells), span(cell.n_trials for cell in cells)]
         for name, cells in series.items()
     ]
-    breaks = [index for index, name in enumerate(series) if name.endswith(CONTROL)][:1]
     headers = [first, *study.envs, AVERAGE, "Trials"]
-    return Table(f"{study.dataset}: {title}", headers, rows, notes, breaks)
+    return Table(f"{study.dataset}: {title}", headers, rows, notes)
 
 
-def _long_rows(study: Study, measure: str, series: Series) -> list[dict[str, Any]]:
+def _long_rows(study: Study, measure: str, series: Series) -> list[LongRow]:
     return [
         {
             "dataset": study.dataset,
@@ -73,10 +71,13 @@ def diagnosis_document(studies: Sequence[Study], warnings: Sequence[str] = ()) -
     for study in studies:
         found, columns = verdict(study), [*study.envs, AVERAGE]
         verdicts[study.dataset] = asdict(found)
-        arms = _measured({a + end: study.arm(a + end) for end in ("", CONTROL) for a in _ARMS})
+        own = _measured({arm: study.arm(arm) for arm in _ARMS})
+        control = _measured({f"{arm} (pretrained)": study.control(arm) for arm in _ARMS})
+        arms = {**own, **control}
         scoring = _SCORING.format(span(one.n_scored for one in study.measures.values()))
         notes = [*found.sentences, scoring, *dict.fromkeys(study.notes)]
-        tables.append(_table(study, "features or head?", "Arm", arms, notes))
+        table = _table(study, "features or head?", "Arm", arms, notes)
+        tables.append(replace(table, breaks=[len(own)] if control else []))
         rows += _long_rows(study, "accuracy", arms)
         panels.append(Panel(tables[-1].title, "Held-out domain", columns, arms))
 

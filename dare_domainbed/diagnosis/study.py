@@ -10,8 +10,6 @@ from dare_domainbed.diagnosis.geometry import measure_geometry
 from dare_domainbed.errors import UserError
 from dare_domainbed.report.statistics import Estimate
 
-CONTROL = " (pretrained)"
-
 
 def measure(cases: Sequence[Case], n_hparams: int) -> Iterator[Measures]:
     """Measure cases that differ only in the domain that they hold out."""
@@ -25,7 +23,7 @@ def measure(cases: Sequence[Case], n_hparams: int) -> Iterator[Measures]:
     except UserError:
         raise
     except ValueError as error:
-        largest = np.maximum(case.rows.X.max(0), -case.rows.X.min(0))
+        largest = np.maximum(case.features.X.max(0), -case.features.X.min(0))
         raise UserError(
             f"The heads cannot be fitted. The largest feature is column {largest.argmax()}, which "
             f"reaches {largest.max():.3g}. {error}"
@@ -34,6 +32,8 @@ def measure(cases: Sequence[Case], n_hparams: int) -> Iterator[Measures]:
 
 @dataclass
 class Study:
+    """The measures of one backbone on one dataset."""
+
     dataset: str
     envs: Sequence[str]
     measures: dict[tuple[int, int], Measures] = field(default_factory=dict)
@@ -51,6 +51,9 @@ class Study:
 
     def arm(self, name: str) -> list[Estimate]:
         return self.estimates(lambda measures: measures.arms.get(name))
+
+    def control(self, name: str) -> list[Estimate]:
+        return self.estimates(lambda measures: measures.control.get(name))
 
     def curve(self, count: int) -> list[Estimate]:
         return self.estimates(lambda measures: measures.curve.get(count))

@@ -17,6 +17,8 @@ _ABOVE_CHANCE = 0.1
 
 @dataclass(frozen=True)
 class Verdict:
+    """Which part fails, and the differences that say so."""
+
     bottleneck: str
     """One of head, features, neither and unknown."""
     sentences: list[str]

@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from dare_domainbed.data.splits import seed_hash
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.files import json_digest
 from dare_domainbed.heads.base import LinearClassifier
 from dare_domainbed.heads.classifiers import DAREClassifier, GroupDROProbe, IRMProbe, LinearProbe
-from dare_domainbed.splits import seed_hash
+from dare_domainbed.heads.inputs import SettingError
 
 Draw = Callable[[np.random.RandomState], Any]
 ALIASES = {"ERMProbe": "ERM-probe"}
@@ -29,6 +30,8 @@ _DRAWS_HASHED = 20
 
 @dataclass(frozen=True)
 class Recipe:
+    """How a sweep makes one kind of head."""
+
     estimator: Callable[..., Any]
     space: Mapping[str, tuple[Any, Draw | None]]
     """hparam -> (default, random draw). Less its prefix, an hparam is the estimator's argument."""
@@ -38,14 +41,14 @@ class Recipe:
     revision: str = ""
     """For a user's head, a hash that changes with its code or its search space."""
 
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> Mapping[str, Any]:
         return {name: default for name, (default, _) in self.space.items()}
 
-    def of_draw(self, hparams_seed: int, trial: int) -> dict[str, Any]:
+    def of_draw(self, hparams_seed: int, trial: int) -> Mapping[str, Any]:
         """Give the hparams that DomainBed's training script gets for these two seeds."""
         return self.random(seed_hash(hparams_seed, trial)) if hparams_seed else self.defaults()
 
-    def random(self, seed: int) -> dict[str, Any]:
+    def random(self, seed: int) -> Mapping[str, Any]:
         """Draw each hparam from its own stream, as DomainBed does."""
         drawn = {
             name: draw(np.random.RandomState(seed_hash(seed, name))) if draw else default
@@ -64,10 +67,9 @@ class Recipe:
             head.set_params(device=device)
             try:
                 head._check_settings()
-            except ValueError as error:
-                argument = str(error).split()[0]
-                name = next((k for k in values if k.split("_", 1)[1] == argument), argument)
-                raise UserError(f"The hparam {name}{str(error)[len(argument) :]}") from error
+            except SettingError as error:
+                name = next((k for k in values if k.split("_", 1)[1] == error.argument), None)
+                raise UserError(f"The hparam {name or error.argument} {error.problem}") from error
         return head
 
 

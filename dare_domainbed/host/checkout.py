@@ -1,18 +1,16 @@
-"""Finding the user's DomainBed checkout, and importing from it."""
+"""Finding the user's DomainBed checkout."""
 
-import importlib
 import importlib.util
 import os
 import subprocess
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import _dare_domainbed_hook as hook
 
-from dare_domainbed import image_folders
+from dare_domainbed.data import image_folders
 from dare_domainbed.errors import UserError
-from dare_domainbed.host.registration import extend, foreign_layout
+from dare_domainbed.host.registration import foreign_layout
 
 URL = "https://github.com/facebookresearch/DomainBed"
 
@@ -34,17 +32,6 @@ def root() -> Path:
 def require_upstream_layout() -> None:
     if reason := foreign_layout(root() / "domainbed"):
         raise UserError(reason)
-
-
-def load(name: str) -> Any:
-    """Import `domainbed.<name>`, with the plugin registered in it."""
-    require_upstream_layout()
-    try:
-        module = importlib.import_module(f"domainbed.{name}")
-    except ImportError as error:
-        raise UserError(f"The DomainBed in {root()} cannot be imported: {error}") from error
-    extend(module)
-    return module
 
 
 @cache

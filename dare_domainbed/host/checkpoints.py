@@ -1,45 +1,44 @@
 """The networks inside a job's model.pkl."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dare_domainbed.backbone.export import Description, ExportedModel
-from dare_domainbed.backbone.small import DigitsNetwork
-from dare_domainbed.backbone.timm_network import TimmFeaturizer
-from dare_domainbed.backbone.weights import load_checkpoint
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads.layers import Layer
-from dare_domainbed.host import checkout
-from dare_domainbed.host.networks import without_downloads
-
-CHECKPOINT = "model.pkl"
-# If these differ, the network may have been trained on the rows that the job holds out.
-_HELD_OUT_BY = ("dataset", "test_envs", "trial_seed", "holdout_fraction")
+from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.host import modules
+from dare_domainbed.host.patches.networks import without_downloads
+from dare_domainbed.networks.export import Description, ExportedModel
+from dare_domainbed.networks.small import DigitsNetwork
+from dare_domainbed.networks.timm_network import TimmFeaturizer
+from dare_domainbed.networks.weights import load_checkpoint
+from dare_domainbed.store.job import Job
 
 
 @dataclass(frozen=True)
 class Trained:
+    """A network, cut into its featurizer and its linear head."""
+
     featurizer: Any
     head: Layer
     input_shape: tuple[int, ...]
 
 
-def load_trained(path: Path, args: Mapping[str, Any]) -> Trained:
+def load_trained(path: Path, job: Job) -> Trained:
     saved = load_checkpoint(path)
     try:
         state, shape = saved["model_dict"], tuple(saved["model_input_shape"])
-        for key in _HELD_OUT_BY:
-            if saved["args"].get(key) != args.get(key):
-                raise UserError(
-                    f"{path} is another job's: its {key} is {saved['args'].get(key)}, not "
-                    f"{args.get(key)}. Restore the right file."
-                )
+        if not (theirs := Job.of_args(saved["args"])):
+            raise LookupError("args")
+        if key := theirs.splits_unlike(job):
+            raise UserError(
+                f"{path} is another job's: its {key} is {theirs.as_args()[key]}, not "
+                f"{job.as_args()[key]}. Restore the right file."
+            )
         with without_downloads():
-            featurizer = checkout.load("networks").Featurizer(shape, saved["model_hparams"])
+            featurizer = modules.load("networks").Featurizer(shape, saved["model_hparams"])
         prefix = "featurizer."
         featurizer.load_state_dict(
             {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}

@@ -11,13 +11,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dare_domainbed import digits, image_folders
+from dare_domainbed.data import digits, image_folders
 from dare_domainbed.errors import UserError
-from dare_domainbed.host import checkout
+from dare_domainbed.host import checkout, modules
 
 
 @dataclass(frozen=True)
 class Declared:
+    """What a dataset's class says of it."""
+
     environments: tuple[str, ...] | None = None
     folder: str | None = None
     """For a folder of images, its name inside the data_dir."""
@@ -100,12 +102,8 @@ def environments(dataset: str) -> tuple[str, ...] | None:
 
 def n_environments(dataset: str) -> int:
     if folder := own_datasets().get(dataset):
-        count = len(image_folders.subfolders(folder))
-    else:
-        count = len(environments(dataset) or ()) or checkout.load("datasets").num_environments(
-            dataset
-        )
-    return count
+        return len(image_folders.subfolders(folder))
+    return len(environments(dataset) or ()) or modules.load("datasets").num_environments(dataset)
 
 
 @cache

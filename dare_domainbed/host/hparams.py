@@ -1,19 +1,19 @@
-"""Our search spaces in DomainBed's registry, and the check of the hparams that we own."""
+"""DomainBed's default hparams, and the check of those that we own."""
 
-import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.heads import catalog
+from dare_domainbed.host import modules
+from dare_domainbed.store.job import Hparams
 
 STORE_SIZE = "head_store_size"
 # 2.5 GB of 224 x 224 colour images in float16, the largest that DomainBed has.
 DEFAULT_STORE_SIZE = 8192
 DIGITS_NETWORK = "digits_network"
-_LARGEST_DIGITS_BATCH = 128  # MNIST's draws reach 512, which is more than a domain of ours.
 
 _WHOLE_NUMBERS = {
     "timm_input_size": (8, 4096),
@@ -28,7 +28,11 @@ _TRAINING_VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 }
 FOR_EVERY_ALGORITHM = ("timm_backbone", "timm_input_size", "loader_workers")
 _OUR_PREFIXES = (*catalog.PREFIXES, "timm_", "loader_")
-_host_keys: set[str] = set()
+host_keys: set[str] = set()  # The registry's own, as far as it has been asked.
+
+
+def default_hparams(algorithm: str, dataset: str) -> Hparams:
+    return modules.load("hparams_registry").default_hparams(algorithm, dataset)
 
 
 def _is_someone_elses(algorithm: str) -> bool:
@@ -48,15 +52,15 @@ def our_keys() -> set[str]:
     return {"timm_backbone", *_WHOLE_NUMBERS, *_keys_of_heads()}
 
 
-def of_other_heads(head: str, hparams: Mapping[str, Any]) -> list[str]:
+def of_other_heads(head: str, hparams: Hparams) -> list[str]:
     """These are no mistake, since the stock sweep gives one `--hparams` to every algorithm."""
     return sorted((hparams.keys() & _keys_of_heads()) - catalog.recipe(head).space.keys())
 
 
-def check_hparams(hparams: Mapping[str, Any]) -> None:
+def check_hparams(hparams: Hparams) -> None:
     """Refuse a mistyped or impossible hparam of ours, which DomainBed would silently accept."""
     valid = our_keys()
-    for key in hparams.keys() - valid - _host_keys:
+    for key in hparams.keys() - valid - host_keys:
         theirs = key.startswith("dare_") and _is_someone_elses("DARE")
         if key.lower().replace("-", "_").startswith(_OUR_PREFIXES) and not theirs:
             raise unknown_name("hparam", key, valid)
@@ -70,12 +74,12 @@ def check_hparams(hparams: Mapping[str, Any]) -> None:
         raise UserError(f"timm_backbone must be a timm model's name or a path, not {backbone!r}.")
 
 
-def check_linear_head(algorithm: str, hparams: Mapping[str, Any]) -> None:
+def check_linear_head(algorithm: str, hparams: Hparams) -> None:
     if hparams.get("nonlinear_classifier"):
         raise UserError(f"{algorithm} fits a linear head, so nonlinear_classifier must be false.")
 
 
-def check_training(hparams: Mapping[str, Any]) -> None:
+def check_training(hparams: Hparams) -> None:
     """Refuse values of DomainBed's own hparams that would crash every job, or mislead."""
     for key, (words, allowed) in _TRAINING_VALUES.items():
         value = hparams.get(key)
@@ -92,34 +96,16 @@ def check_training(hparams: Mapping[str, Any]) -> None:
         raise UserError("DomainBed's DINOv2 needs both vit and dinov2 to be true.")
 
 
-def check_job(algorithm: str, hparams: Mapping[str, Any]) -> None:
+def check_job(algorithm: str, hparams: Hparams) -> None:
     check_hparams(hparams)
     if is_our_head(algorithm):
         check_linear_head(algorithm, hparams)
         catalog.recipe(algorithm).build(hparams)
 
 
-def _extended(original: Callable[..., dict[str, Any]], drawn: bool) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def hparams_for(algorithm: str, dataset: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        ours, digits = is_our_head(algorithm), dataset == "DebugDigits"
-        # The registry's list of small-image datasets is fixed, so borrow a name from it.
-        hparams = original(
-            "ERM" if ours else algorithm, "RotatedMNIST" if digits else dataset, *args, **kwargs
-        )
-        _host_keys.update(hparams)
-        if digits:
-            hparams[DIGITS_NETWORK] = True
-            hparams["batch_size"] = min(hparams["batch_size"], _LARGEST_DIGITS_BATCH)
-        if ours:
-            recipe = catalog.recipe(algorithm)
-            of_head = recipe.random(*args[:1], **kwargs) if drawn else recipe.defaults()
-            hparams.update(of_head, **{STORE_SIZE: DEFAULT_STORE_SIZE})
-        return hparams
-
-    return hparams_for
-
-
-def extend(registry: Any) -> None:
-    registry.default_hparams = _extended(registry.default_hparams, drawn=False)
-    registry.random_hparams = _extended(registry.random_hparams, drawn=True)
+def check_algorithm(algorithm: str) -> None:
+    algorithms = modules.load("algorithms")
+    try:
+        algorithms.get_algorithm_class(algorithm)
+    except NotImplementedError:
+        raise unknown_name("algorithm", algorithm, algorithms.ALGORITHMS) from None

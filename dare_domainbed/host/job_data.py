@@ -3,8 +3,9 @@
 import hashlib
 import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,31 +14,35 @@ import numpy as np
 import torch
 
 from dare_domainbed.files import file_digest
-from dare_domainbed.host import checkout
-from dare_domainbed.host.datasets import add_own_datasets
-from dare_domainbed.report.variants import MNIST_DATASETS
+from dare_domainbed.host import modules
+from dare_domainbed.host.hparams import default_hparams
+from dare_domainbed.host.patches.datasets import add_own_datasets
+from dare_domainbed.store.job import Hparams
 
 _SAMPLED_ROWS = 64
 _READERS = 8
 
 
-def build_dataset(
-    args: Mapping[str, Any], hparams: Mapping[str, Any], data_dir: Path | None, augment: bool
-) -> Any:
-    datasets = checkout.load("datasets")
-    add_own_datasets(datasets)  # A sweep may have declared one since the import.
-    kind = datasets.get_dataset_class(args["dataset"])
-    # The MNIST and Debug datasets are dealt out from the random state that the job began with.
-    random.seed(args["seed"])
-    np.random.seed(args["seed"])
-    torch.manual_seed(args["seed"])
-    root = str(data_dir) if data_dir else None
-    return kind(root, list(args["test_envs"]), {**hparams, "data_augmentation": augment})
+@dataclass(frozen=True)
+class DatasetRecipe:
+    """All that decides which inputs one of DomainBed's datasets gives."""
 
+    name: str
+    hparams: Hparams
+    data_dir: Path | None
+    seed: int = 0
+    test_envs: Sequence[int] = ()
 
-def is_dealt_at_random(dataset: str) -> bool:
-    """Whether the job's seed decides which image lies in which domain."""
-    return dataset in (*MNIST_DATASETS, "Debug28", "Debug224")
+    def build(self, augment: bool = False) -> Any:
+        datasets = modules.load("datasets")
+        add_own_datasets(datasets)  # A sweep may have declared one since the import.
+        kind = datasets.get_dataset_class(self.name)
+        # The MNIST and Debug datasets are dealt out from the random state that the job began with.
+        random.seed(self.seed)
+        np.random.seed(self.seed)
+        torch.manual_seed(self.seed)
+        root = str(self.data_dir) if self.data_dir else None
+        return kind(root, list(self.test_envs), {**self.hparams, "data_augmentation": augment})
 
 
 @lru_cache(maxsize=16)
@@ -95,8 +100,7 @@ def _labels(env: Any) -> list[int]:
 
 def label_counts(name: str, data_dir: Path | None) -> dict[str, dict[str, int]]:
     """Count by domain and class, for a dataset that is not a plain folder of images."""
-    hparams = checkout.load("hparams_registry").default_hparams("ERM", name)
-    dataset = build_dataset({"dataset": name, "seed": 0, "test_envs": []}, hparams, data_dir, False)
+    dataset = DatasetRecipe(name, default_hparams("ERM", name), data_dir).build()
     domains = dataset.ENVIRONMENTS or range(len(dataset))
     return {
         str(domain): {str(label): n for label, n in sorted(Counter(_labels(env)).items())}

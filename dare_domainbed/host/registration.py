@@ -1,19 +1,17 @@
-"""Hands each of DomainBed's modules, once it has loaded, to the code that extends it.
+"""Hands each of DomainBed's modules, once it has loaded, to its patches.
 
-No companion imports DomainBed while it loads itself, so the order of imports never matters.
+No patch imports DomainBed while it loads itself, so the order of imports never matters.
 """
 
 import importlib
 from pathlib import Path
 from typing import Any
 
-_COMPANIONS = {
-    "domainbed.algorithms": "algorithms",
-    "domainbed.command_launchers": "launcher",
-    "domainbed.datasets": "datasets",
-    "domainbed.hparams_registry": "hparams",
-    "domainbed.networks": "networks",
-}
+from _dare_domainbed_hook import EXTENDED
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.notices import warn
+
 _UPSTREAM_FILES = ("algorithms.py", "datasets.py", "model_selection.py", "scripts/train.py")
 
 
@@ -38,11 +36,18 @@ def package_of(module: Any) -> Path:
 
 
 def extend(module: Any) -> None:
-    companion = _COMPANIONS.get(module.__name__)
+    """Installed start-up files call this, so its name and place must stay."""
+    name = module.__name__.removeprefix("domainbed.")
     # A reload keeps the module's attributes but makes a new spec, and must be extended again.
-    if companion is None or vars(module).get("_dare_extended") is module.__spec__:
+    if name not in EXTENDED or vars(module).get("_dare_extended") is module.__spec__:
         return
     # Only `algorithms` has something to say in a foreign fork: why our names are missing.
-    if companion == "algorithms" or not foreign_layout(package_of(module)):
-        importlib.import_module(f"dare_domainbed.host.{companion}").extend(module)
+    if name == "algorithms" or not foreign_layout(package_of(module)):
+        patches = importlib.import_module(f"dare_domainbed.host.patches.{name}").PATCHES
+        for patch, needed in patches.items():
+            try:
+                if all(hasattr(module, one) for one in needed.split()):
+                    patch(module)
+            except UserError as error:  # A bad variable costs only the names that it declares.
+                warn(f"dare-domainbed could not extend {module.__name__}: {error}")
     module._dare_extended = module.__spec__

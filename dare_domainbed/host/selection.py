@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.host import checkout
+from dare_domainbed.host import checkout, modules
 from dare_domainbed.report.leaderboard import Rule
-from dare_domainbed.report.records import Record
+from dare_domainbed.store.records import Record, accuracy_key
 
 _CLASSES = {
     "train_domain": "IIDAccuracySelectionMethod",
@@ -17,18 +17,26 @@ _CLASSES = {
 
 
 def _select(method: Any, query: Any, records: list[Record], env: int) -> tuple[Record, int] | None:
-    ranked = method.hparams_accs(query(records))
+    lines = [
+        {
+            **record.accuracies,
+            "step": record.step,
+            "args": {"test_envs": record.job.test_envs, "hparams_seed": record.job.hparams_seed},
+            "index": index,
+        }
+        for index, record in enumerate(records)
+    ]
+    ranked = method.hparams_accs(query(lines))
     if not len(ranked):
         return None
     # A rule returns an accuracy, not the record that it came from. No rule validates on that
     # accuracy, so with indices in its place the rule returns the record's index.
-    winners = list(ranked[0][1])
-    indexed = [{**record, f"env{env}_in_acc": index} for index, record in enumerate(winners)]
-    return winners[method.run_acc(query(indexed))["test_acc"]], len(ranked)
+    indexed = [{**line, accuracy_key(env, "in"): line["index"]} for line in ranked[0][1]]
+    return records[method.run_acc(query(indexed))["test_acc"]], len(ranked)
 
 
 def rules(keys: Sequence[str]) -> list[Rule]:
-    module, query = checkout.load("model_selection"), checkout.load("lib.query").Q
+    module, query = modules.load("model_selection"), modules.load("lib.query").Q
     methods = {key: getattr(module, _CLASSES[key]) for key in keys}
     return [Rule(key, m.name, partial(_select, m, query)) for key, m in methods.items()]
 

@@ -1,1 +1,1 @@
-"""Spec -> jobs -> backbone -> features -> heads."""
+"""What the commands do: spec -> jobs -> sources -> heads -> records."""

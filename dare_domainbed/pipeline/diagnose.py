@@ -8,32 +8,38 @@ from pathlib import Path
 
 import numpy as np
 
-from dare_domainbed.backbone.extraction import best_device
-from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, run_arms
-from dare_domainbed.diagnosis.study import CONTROL, Study, measure
+from dare_domainbed.checks.catalog import require
+from dare_domainbed.checks.needs import Needs
+from dare_domainbed.data.kinds import DEALT_AT_RANDOM
+from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, Measures, run_arms
+from dare_domainbed.diagnosis.study import Study, measure
 from dare_domainbed.errors import UserError, unknown_name
-from dare_domainbed.features import Features
+from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import STATE_FOLDER
-from dare_domainbed.findings import enforce
 from dare_domainbed.host import declarations
-from dare_domainbed.host.checkpoints import CHECKPOINT
-from dare_domainbed.host.data_checks import check_dataset
-from dare_domainbed.host.job_data import is_dealt_at_random
-from dare_domainbed.host.weight_cache import has_pretrained_backbone
-from dare_domainbed.pipeline import sources
-from dare_domainbed.pipeline.backbones import Backbone, splits_of
+from dare_domainbed.host.weights import has_pretrained_backbone
+from dare_domainbed.networks.extraction import best_device
+from dare_domainbed.notices import warn
+from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.plan import CHEATING_FOLDER
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.report import provenance, variants
+from dare_domainbed.report import fairness, variants
 from dare_domainbed.report.collect import environment_names
-from dare_domainbed.report.records import RESULTS, Run, read_run
-from dare_domainbed.report.sweeps import read_sweeps
+from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.store import provenance
+from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.job import Job
+from dare_domainbed.store.records import CHECKPOINT, RESULTS, JobResult, read_result
+from dare_domainbed.store.sweeps import read_sweeps
 
 _OF_THE_HEAD = ("head", "dare_", "revision", "augmented_passes")
 
 
 @dataclass(frozen=True)
 class Request:
+    """The flags of `diagnose --input_dir`."""
+
     inputs: Sequence[Path]
     data_dir: Path | None = None
     datasets: Collection[str] | None = None
@@ -42,160 +48,142 @@ class Request:
     control: bool = True
 
 
-def _is_pretrained(run: Run) -> bool:
-    source = run.last.get("source")
-    return isinstance(source, dict) and source.get("fine_tuned") is False
+def _is_pretrained(result: JobResult) -> bool:
+    return bool(result.last.source and not result.last.source.fine_tuned)
 
 
-def _backbone_settings(run: Run) -> variants.Settings:
-    return {k: v for k, v in variants.settings(run).items() if not k.startswith(_OF_THE_HEAD)}
+def _backbone_settings(result: JobResult) -> variants.Settings:
+    return {k: v for k, v in variants.settings(result).items() if not k.startswith(_OF_THE_HEAD)}
 
 
-def _validation(run: Run) -> tuple[float, int]:
+def _validation(result: JobResult) -> tuple[float, int]:
     """Rank a backbone by the training domains at its last step, which is what model.pkl holds."""
-    envs = set(range(run.n_envs)) - set(run.args["test_envs"])
-    return float(np.mean([run.last[f"env{e}_out_acc"] for e in envs])), run.args["hparams_seed"]
+    envs = set(range(result.last.n_envs)) - set(result.job.test_envs)
+    return float(np.mean([result.last.accuracy(e, "out") for e in envs])), result.job.hparams_seed
 
 
-def _cheating_runs(sweeps: Collection[Path]) -> list[Run]:
+def _cheating_jobs(sweeps: Collection[Path]) -> list[JobResult]:
     records = (path for sweep in sweeps for path in (sweep / CHEATING_FOLDER).glob(f"*/{RESULTS}"))
-    runs = (read_run(path.parent) for path in sorted(records))
-    return [run for run in runs if run.finished and (run.folder / CHECKPOINT).is_file()]
+    results = (read_result(path.parent) for path in sorted(records))
+    return [one for one in results if one.finished and (one.folder / CHECKPOINT).is_file()]
 
 
 class _Diagnoser:
-    def __init__(
-        self, request: Request, study: Study, cheating: Sequence[Run], warnings: list[str]
-    ):
-        self.request, self.study, self.warnings = request, study, warnings
-        self.cheating = {run.args["trial_seed"]: run for run in cheating}
+    """Fills one study. It keeps the sources that serve several held-out domains."""
+
+    def __init__(self, request: Request, study: Study, cheating: Sequence[JobResult]) -> None:
+        self.request, self.study, self.wants_control = request, study, request.control
+        self.cheating = {result.job.trial_seed: result for result in cheating}
         # Features are kept only in a sweep that is ours: a stock one is left as it is.
         ours = (d for d in request.inputs if os.access(d / STATE_FOLDER, os.W_OK))
-        self.store = next(ours, None)
-        self.control = request.control
-        self._shared: dict[str, tuple[Backbone, Features]] = {}
+        self.cache = FeatureCache(next(ours, None), request.inputs)
+        self._frozen: PretrainedSource | None = None
+        self._cheater: CheckpointSource | None = None
 
-    def _features(self, backbone: Backbone) -> Features:
-        return backbone.features(self.store, 0, self.request.inputs)
-
-    def _remembered(self, role: str, backbone: Backbone) -> tuple[Backbone, Features]:
-        if role not in self._shared or self._shared[role][0].name != backbone.name:
-            self._shared[role] = backbone, self._features(backbone)
-        return self._shared[role]
-
-    def _case(self, run: Run, backbone: Backbone, rows: Features) -> Case:
-        [env], splits = run.args["test_envs"], splits_of(run.args, rows.domain)
-        return Case(
-            rows, splits, env, run.args["trial_seed"], backbone.dataset.num_classes, best_device()
+    def _pretrained(self, job: Job, data_dir: Path | None) -> PretrainedSource:
+        self._frozen = self._frozen or PretrainedSource(
+            job.dataset, job.overrides, data_dir, self.cache
         )
+        return self._frozen
 
-    def _cheating_full(self, case: Case, honest: Backbone) -> dict[str, float]:
-        if case.trial not in self.cheating:
+    def _case(self, job: Job, source: FeatureSource) -> Case:
+        splits = job.holdout(source.features.domain).splits
+        return Case(source, splits, job.test_envs[0], job.trial_seed, best_device())
+
+    def _cheating_full(self, case: Case, honest: CheckpointSource) -> dict[str, float]:
+        if not (result := self.cheating.get(case.trial)):
             self.study.notes.append(
                 f"A trial has no finished {CHEATING_FULL} job. `launch` runs those for a spec with "
                 "cheating = true."
             )
             return {}
-        run = self.cheating[case.trial]
-        backbone, rows = self._remembered("cheating", Backbone.of_run(run, honest.data_dir))
-        if backbone.origin["data"] != honest.origin["data"]:
+        if not self._cheater or self._cheater.record is not result.last:
+            self._cheater = CheckpointSource.of_result(result, honest.data_dir, self.cache)
+        if self._cheater.data_digest != honest.data_digest:
             self.study.notes.append(f"No {CHEATING_FULL}: its job dealt the images out otherwise.")
             return {}
-        return {CHEATING_FULL: case.score(backbone.trained.head, rows)}
+        return {CHEATING_FULL: case.score(self._cheater.own_head, self._cheater.features)}
 
-    def _control(self, run: Run, honest: Backbone) -> dict[str, float]:
-        dataset = run.args["dataset"]
-        if not has_pretrained_backbone(dataset, honest.hparams) or is_dealt_at_random(dataset):
+    def _control(self, job: Job, honest: CheckpointSource) -> dict[str, float]:
+        if (
+            not has_pretrained_backbone(job.dataset, honest.hparams)
+            or job.dataset in DEALT_AT_RANDOM
+        ):
             self.study.notes.append("There is no control, since no pretrained backbone fits here.")
-        elif self.control:
+        elif self.wants_control:
             try:
-                backbone, rows = self._remembered(
-                    "control", Backbone.pretrained(run.args, honest.data_dir)
-                )
+                case = self._case(job, self._pretrained(job, honest.data_dir))
             except UserError as error:
-                self.warnings.append(f"The pretrained control is left out. {error}")
-                self.control = False
+                warn(f"The pretrained control is left out. {error}")
+                self.wants_control = False
                 return {}
-            measures = run_arms(
-                self._case(run, backbone, rows), self.request.n_hparams, curve=False
-            )
-            return {arm + CONTROL: value for arm, value in measures.arms.items()}
+            return run_arms(case, self.request.n_hparams, curve=False).arms
         return {}
 
-    def add(self, run: Run) -> None:
-        data_dir = sources.data_dir_of(run, self.request.data_dir)
-        if _is_pretrained(run):
-            backbone, rows = self._remembered("control", Backbone.pretrained(run.args, data_dir))
-        else:
-            backbone = Backbone.of_run(run, data_dir)
-            rows = self._features(backbone)
-        if mismatch := backbone.mismatch(rows):
-            self.warnings.append(mismatch)
-        case = self._case(run, backbone, rows)
-        [measures] = measure([case], self.request.n_hparams)
-        self.study.measures[case.test_env, case.trial] = measures
-        if backbone.checkpoint:
-            measures.arms[ERM] = case.score(backbone.trained.head)
-            measures.arms.update(
-                self._cheating_full(case, backbone), **self._control(run, backbone)
-            )
+    def _measure(self, case: Case) -> Measures:
+        [self.study.measures[case.test_env, case.trial]] = measure([case], self.request.n_hparams)
+        return self.study.measures[case.test_env, case.trial]
+
+    def add(self, result: JobResult) -> None:
+        job, data_dir = result.job, finished.data_dir_of(result, self.request.data_dir)
+        if _is_pretrained(result):
+            self._measure(self._case(job, self._pretrained(job, data_dir)))
+            return
+        source = CheckpointSource.of_result(result, data_dir, self.cache)
+        source.matches_its_job()
+        measures = self._measure(case := self._case(job, source))
+        measures.arms.update(
+            {ERM: case.score(source.own_head), **self._cheating_full(case, source)}
+        )
+        measures.control = self._control(job, source)
 
 
-def _experiments(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """Group the runs by dataset, and within it by any setting in which their backbones differ."""
+def _experiments(results: Sequence[JobResult]) -> dict[str, list[JobResult]]:
+    """Group the jobs by dataset, and within it by any setting in which their backbones differ."""
     by_dataset = defaultdict(list)
-    for run in runs:
-        by_dataset[run.args["dataset"]].append((run, _backbone_settings(run)))
+    for result in results:
+        by_dataset[result.job.dataset].append((result, _backbone_settings(result)))
     groups = defaultdict(list)
     for dataset, members in sorted(by_dataset.items()):
-        telling = sorted(
-            variants.differing(one for _, one in members) - {"route", "backbone_draws"}
-        )
-        for run, one in members:
-            detail = ", ".join(f"{key}={one.get(key, 'default')}" for key in telling)
-            groups[f"{dataset} ({detail})" if detail else dataset].append(run)
+        telling = variants.differing(one for _, one in members) - {"route", "backbone_draws"}
+        for result, one in members:
+            groups[variants.label(dataset, one, telling)].append(result)
     return groups
 
 
-def diagnose(request: Request) -> tuple[list[Study], list[str]]:
+def diagnose(request: Request) -> list[Study]:
     sweeps = read_sweeps(request.inputs)
-    single = [run for run in sweeps.runs if len(run.args["test_envs"]) == 1]
-    runs = sources.with_checkpoints(filter(sources.is_erm, single), sweeps)
-    runs += filter(_is_pretrained, single)
-    warnings = sources.warnings_of(sweeps)
-    if not runs:
-        wanted = "There is no finished ERM job with a checkpoint and one test env to diagnose."
-        raise UserError(" ".join([wanted, *warnings]))
-    present = {run.args["dataset"] for run in runs}
+    single = [result for result in sweeps.results if len(result.job.test_envs) == 1]
+    results = finished.with_checkpoints(filter(finished.is_erm, single), sweeps)
+    results += filter(_is_pretrained, single)
+    lack = "There is no finished ERM job with a checkpoint and one test env to diagnose."
+    sweeps.require(results, lack)
+    present = {result.job.dataset for result in results}
     for name in sorted(set(request.datasets or ()) - present):
         raise unknown_name("dataset in these runs:", name, present)
-    runs = [run for run in runs if run.args["dataset"] in (request.datasets or present)]
-    trials = sorted({run.args["trial_seed"] for run in runs})[: request.n_trials]
-    sources.declare_recorded_folders(runs)
-    for dataset, where in {
-        (r.args["dataset"], sources.data_dir_of(r, request.data_dir)) for r in runs
+    results = [result for result in results if result.job.dataset in (request.datasets or present)]
+    trials = sorted({result.job.trial_seed for result in results})[: request.n_trials]
+    finished.declare_recorded_folders(results)
+    for name, where in {
+        (r.job.dataset, finished.data_dir_of(r, request.data_dir)) for r in results
     }:
-        enforce(check_dataset(dataset, where).findings)
-    known, cheating = provenance.of_runs(runs, []), _cheating_runs({r.folder.parent for r in runs})
-    warnings += provenance.mixture_warnings(runs, known)
+        require(Needs([name], where), "heads")
+    known, cheating = (
+        provenance.of_results(results),
+        _cheating_jobs({r.folder.parent for r in results}),
+    )
+    fairness.of_launches(results, known)
 
     studies = []
-    for title, group in _experiments(runs).items():
-        dataset, settings = group[0].args["dataset"], _backbone_settings(group[0])
-        study = Study(
-            title, environment_names(dataset, group, declarations.environments, known, warnings)
-        )
+    for title, group in _experiments(results).items():
+        dataset, settings = group[0].job.dataset, _backbone_settings(group[0])
+        study = Study(title, environment_names(dataset, group, declarations.environments, known))
         alike = [
-            r
-            for r in cheating
-            if r.args["dataset"] == dataset and _backbone_settings(r) == settings
+            r for r in cheating if r.job.dataset == dataset and _backbone_settings(r) == settings
         ]
-        diagnoser = _Diagnoser(request, study, alike, warnings)
-        best = {
-            (run.args["trial_seed"], run.args["test_envs"][0]): run
-            for run in sorted(group, key=_validation)
-            if run.args["trial_seed"] in trials
-        }
+        diagnoser = _Diagnoser(request, study, alike)
+        ranked = (one for one in sorted(group, key=_validation) if one.job.trial_seed in trials)
+        best = {(result.job.trial_seed, result.job.test_envs[0]): result for result in ranked}
         for key in progress_bar(sorted(best), f"Diagnosing {dataset}", leave=False):
             diagnoser.add(best[key])
         if absent := [
@@ -203,4 +191,4 @@ def diagnose(request: Request) -> tuple[list[Study], list[str]]:
         ]:
             study.notes.append(f"X: no finished job holds out {', '.join(absent)} alone.")
         studies += [study] if best else []
-    return studies, warnings
+    return studies

@@ -2,68 +2,62 @@
 
 from pathlib import Path
 
-import safetensors.numpy
-
-from dare_domainbed.backbone.export import save_model
+from dare_domainbed.checks import datasets
+from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError
-from dare_domainbed.findings import enforce
-from dare_domainbed.heads.layers import Layer
+from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.host import job_data
-from dare_domainbed.host.checkpoints import CHECKPOINT, Trained, portable
-from dare_domainbed.host.data_checks import check_dataset
-from dare_domainbed.pipeline import sources
-from dare_domainbed.pipeline.backbones import Backbone
-from dare_domainbed.pipeline.head_jobs import HEAD_FILE
-from dare_domainbed.report.records import RESULTS, Run, read_run
+from dare_domainbed.host.checkpoints import Trained, portable
+from dare_domainbed.networks.export import save_model
+from dare_domainbed.notices import enforce
+from dare_domainbed.pipeline import finished
+from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.sources.network import NetworkSource
+from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.store import head_folders
+from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.records import CHECKPOINT, RESULTS, JobResult, Lineage, read_result
 
 
-def _shared_route(run: Run, data_dir: Path | None, moved_to: Path | None) -> tuple[Backbone, Layer]:
-    source = run.last["source"]
-    if run.last.get("uses_test_inputs"):
-        raise UserError(
-            f"{run.args['algorithm']} is whitened anew for each target, so it has no fixed head."
-        )
-    if source["fine_tuned"]:
-        recorded = Path(source["checkpoint"])
-        beside = run.folder.parent / recorded.parent.name / CHECKPOINT
-        checkpoint = moved_to or (recorded if recorded.is_file() else beside)
-        if not checkpoint.is_file():
-            raise UserError(
-                f"{moved_to or recorded} is not there. Name its place with --checkpoint."
-            )
-        backbone = Backbone(run.args, run.last["hparams"], data_dir, checkpoint)
-    else:
-        backbone = Backbone.pretrained(run.args, data_dir)
-    if backbone.weights_digest != source["sha256"]:
-        raise UserError(
-            f"The weights in {source['checkpoint']} are not those the head was fitted on."
-        )
-    try:
-        arrays = safetensors.numpy.load_file(run.folder / HEAD_FILE)
-        return backbone, Layer(arrays["weight"], arrays["bias"])
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise UserError(f"{run.folder / HEAD_FILE} is damaged: {error}") from error
+def _backbone_of_head(
+    result: JobResult, lineage: Lineage, data_dir: Path | None, moved_to: Path | None
+) -> NetworkSource:
+    if not lineage.fine_tuned:
+        return PretrainedSource(result.job.dataset, result.job.overrides, data_dir, FeatureCache())
+    recorded = Path(lineage.checkpoint)
+    beside = result.folder.parent / recorded.parent.name / CHECKPOINT
+    checkpoint = moved_to or (recorded if recorded.is_file() else beside)
+    if not checkpoint.is_file():
+        raise UserError(f"{moved_to or recorded} is not there. Name its place with --checkpoint.")
+    return CheckpointSource(result.last, checkpoint, data_dir, FeatureCache())
 
 
 def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path | None) -> None:
     if output.exists():
         raise UserError(f"{output} exists, and will not be overwritten. Choose another name.")
-    if not (folder / RESULTS).is_file() or not (run := read_run(folder.absolute())).finished:
+    if not (folder / RESULTS).is_file() or not (result := read_result(folder.absolute())).finished:
         raise UserError(f"{folder} is no finished job. `collect --show_hparams` names the folders.")
-    sources.declare_recorded_folders([run])
-    data_dir = sources.data_dir_of(run, data_dir)
-    enforce(f for f in check_dataset(run.args["dataset"], data_dir).findings if f.level == "error")
-    if "source" in run.last:
-        backbone, head = _shared_route(run, data_dir, checkpoint)
-    elif sources.is_erm(run) or run.is_stock_head:
-        backbone = Backbone.of_run(run, data_dir)
-        head = backbone.trained.head
+    finished.declare_recorded_folders([result])
+    job, data_dir = result.job, finished.data_dir_of(result, data_dir)
+    enforce(f for f in datasets.folders(Needs([job.dataset], data_dir)) if f.level == "error")
+    if result.last.uses_test_inputs:
+        raise UserError(
+            f"{job.algorithm} is whitened anew for each target, so it has no fixed head."
+        )
+    if lineage := result.last.source:
+        source = _backbone_of_head(result, lineage, data_dir, checkpoint)
+        if source.weights_digest != lineage.sha256:
+            raise UserError(f"The weights in {source.description} are not those of the head.")
+        head = Layer(*head_folders.read_layer(result.folder))
+    elif finished.is_erm(result) or result.last.is_stock_head:
+        source = CheckpointSource.of_result(result, data_dir, FeatureCache())
+        head = source.own_head
     else:
-        raise UserError(f"Only ERM and the heads can be exported, not {run.args['algorithm']}.")
-    classes = job_data.class_names(backbone.dataset)
+        raise UserError(f"Only ERM and the heads can be exported, not {job.algorithm}.")
+    classes = job_data.class_names(source.dataset)
     if len(classes) != len(head.bias):
         raise UserError(
             f"The head has {len(head.bias)} classes, but the data now has {len(classes)}."
         )
-    trained = Trained(backbone.featurizer, head, tuple(backbone.dataset.input_shape))
-    save_model(portable(trained, backbone.hparams.get("timm_input_size"), classes), output)
+    trained = Trained(source.featurizer, head, tuple(source.dataset.input_shape))
+    save_model(portable(trained, source.hparams.get("timm_input_size"), classes), output)

@@ -1,38 +1,51 @@
 """Adding heads to a finished ERM sweep, or to a pretrained backbone."""
 
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from dare_domainbed.checks.catalog import require
+from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import catalog
-from dare_domainbed.host import declarations, preflight
-from dare_domainbed.pipeline import sources
-from dare_domainbed.pipeline.backbones import Backbone
-from dare_domainbed.pipeline.head_jobs import fit_backbone
-from dare_domainbed.pipeline.jobs import HeadRow, Pretrained, Search, job_name
+from dare_domainbed.host import declarations
+from dare_domainbed.pipeline import finished
+from dare_domainbed.pipeline.head_jobs import fit_source
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.report import provenance, variants
-from dare_domainbed.report.records import Run
-from dare_domainbed.report.sweeps import read_sweeps
-
-MAX_DRAWS = 10_000
-MAX_AUGMENTED_PASSES = 100
+from dare_domainbed.report import variants
+from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.store import provenance
+from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.job import Hparams, Job
+from dare_domainbed.store.provenance import Provenance
+from dare_domainbed.store.records import JobResult
+from dare_domainbed.store.search import Grid, HeadRow, Search
+from dare_domainbed.store.sweeps import read_sweeps
 
 
 @dataclass
 class Outcome:
+    """What a command has fitted, and what it could not."""
+
     n_backbones: int = 0
     n_heads: int = 0
     problems: list[str] = field(default_factory=list)
 
+    def fit(
+        self, source: FeatureSource, jobs: list[Job], search: Search, sweep: Path, facts: Provenance
+    ) -> None:
+        if written := fit_source(source, jobs, search, sweep):
+            provenance.record(sweep, facts, written)
+        self.n_backbones += 1
+        self.n_heads += len(written)
 
-def head_row(label: str, head: str, hparams: Mapping[str, Any]) -> HeadRow:
+
+def head_row(label: str, head: str, hparams: Hparams) -> HeadRow:
     """Make a row that fixes those of `hparams` which its head has."""
     catalog.check_row_name(label)
     recipe = catalog.recipe(head)
@@ -46,7 +59,7 @@ def head_row(label: str, head: str, hparams: Mapping[str, Any]) -> HeadRow:
     )
 
 
-def head_rows(algorithms: Iterable[str], hparams: Mapping[str, Any]) -> list[HeadRow]:
+def head_rows(algorithms: Iterable[str], hparams: Hparams) -> list[HeadRow]:
     rows = {row.label: row for row in (head_row(name, name, hparams) for name in algorithms)}
     valid = {key for row in rows.values() for key in catalog.recipe(row.head).space}
     for key in sorted(hparams.keys() - valid):
@@ -54,63 +67,44 @@ def head_rows(algorithms: Iterable[str], hparams: Mapping[str, Any]) -> list[Hea
     return list(rows.values())
 
 
-def _experiment(run: Run) -> tuple[Any, ...]:
-    return run.args["dataset"], *sorted(variants.settings(run).items())
+def _experiment(result: JobResult) -> tuple[object, ...]:
+    return result.job.dataset, *sorted(variants.settings(result).items())
 
 
 def fit_on_sweeps(
     inputs: Sequence[Path], output: Path, search: Search, data_dir: Path | None
 ) -> Outcome:
     sweeps = read_sweeps(inputs)
-    runs = sources.with_checkpoints(filter(sources.is_erm, sweeps.runs), sweeps)
-    if not runs:
-        wanted = "There is no finished ERM job with a checkpoint to fit heads on."
-        raise UserError(" ".join([wanted, *sources.warnings_of(sweeps)]))
-    for warning in sources.warnings_of(sweeps):
-        warnings.warn(warning, stacklevel=2)
-    sources.declare_recorded_folders(runs)
+    results = finished.with_checkpoints(filter(finished.is_erm, sweeps.results), sweeps)
+    sweeps.require(results, "There is no finished ERM job with a checkpoint to fit heads on.")
+    finished.declare_recorded_folders(results)
     # Unfinished jobs count too, so that finishing them later moves no draw to another backbone.
     seeds = defaultdict(set)
-    for run in filter(sources.is_erm, [*sweeps.runs, *sweeps.unfinished]):
-        seeds[_experiment(run)].add(run.args["hparams_seed"])
-    data = {(run.args["dataset"], sources.data_dir_of(run, data_dir)) for run in runs}
-    facts = {(name, where): preflight.checked_facts([name], where) for name, where in data}
+    for result in filter(finished.is_erm, [*sweeps.results, *sweeps.unfinished]):
+        seeds[_experiment(result)].add(result.job.hparams_seed)
+    data = {(one.job.dataset, finished.data_dir_of(one, data_dir)) for one in results}
+    facts = {(name, where): require(Needs([name], where), "heads") for name, where in data}
 
-    outcome = Outcome()
-    distinct = {job_name(run.args): run for run in reversed(runs)}
-    for run in progress_bar(distinct.values(), "Backbones", unit="job"):
-        here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[_experiment(run)]))
-        if not here.draws_on(run.args["hparams_seed"]):
-            continue
-        where = sources.data_dir_of(run, data_dir)
-        try:
-            written = fit_backbone(Backbone.of_run(run, where), [run.args], here, output, inputs)
-        except UserError as error:
-            outcome.problems.append(str(error))
-            continue
-        if written:
-            provenance.record(output, facts[run.args["dataset"], where], written)
-        outcome.n_backbones += 1
-        outcome.n_heads += len(written)
+    outcome, cache = Outcome(), FeatureCache(output, inputs)
+    distinct = {result.job.name: result for result in reversed(results)}
+    for result in progress_bar(distinct.values(), "Backbones", unit="job"):
+        here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[_experiment(result)]))
+        if here.draws_on(result.job.hparams_seed):
+            where = finished.data_dir_of(result, data_dir)
+            try:
+                source = CheckpointSource.of_result(result, where, cache)
+                outcome.fit(source, [result.job], here, output, facts[result.job.dataset, where])
+            except UserError as error:
+                outcome.problems.append(str(error))
     return outcome
 
 
 def fit_on_pretrained(
-    datasets: Sequence[str],
-    overrides: Mapping[str, Any],
-    output: Path,
-    search: Search,
-    data_dir: Path | None,
-    n_trials: int,
-    pairs: bool,
+    needs: Needs, output: Path, search: Search, n_trials: int, pairs: bool
 ) -> Outcome:
-    facts, outcome = preflight.checked_facts(datasets, data_dir), Outcome()
-    for dataset in dict.fromkeys(datasets):
-        n_envs = declarations.n_environments(dataset)
-        settings = Pretrained(dataset, n_envs, dict(overrides), n_trials, pairs).settings()
-        written = fit_backbone(Backbone.pretrained(settings[0], data_dir), settings, search, output)
-        if written:
-            provenance.record(output, facts, written)
-        outcome.n_backbones += 1
-        outcome.n_heads += len(written)
+    facts, outcome = require(needs, "heads"), Outcome()
+    for dataset in dict.fromkeys(needs.datasets):
+        grid = Grid(dataset, declarations.n_environments(dataset), needs.overrides, n_trials, pairs)
+        source = PretrainedSource(dataset, needs.overrides, needs.data_dir, FeatureCache(output))
+        outcome.fit(source, grid.jobs(), search, output, facts)
     return outcome

@@ -2,9 +2,8 @@
 
 import os
 import sys
-import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, product
 from pathlib import Path
@@ -12,14 +11,15 @@ from pathlib import Path
 import msgspec
 
 from dare_domainbed.cluster.ledger import MAX_RUNS, Run, Stage
+from dare_domainbed.data.kinds import DEALT_AT_RANDOM
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, json_digest
 from dare_domainbed.host import declarations
-from dare_domainbed.host.job_data import is_dealt_at_random
-from dare_domainbed.pipeline import jobs
-from dare_domainbed.pipeline.jobs import Args, Order, Pretrained, Search, job_name
+from dare_domainbed.notices import warn
 from dare_domainbed.pipeline.spec import Spec
-from dare_domainbed.report.records import RESULTS, read_run
+from dare_domainbed.store.job import Job, held_out_sets
+from dare_domainbed.store.records import DONE, RESULTS, read_result
+from dare_domainbed.store.search import Grid, HeadsStage, Search
 
 MAX_HEADS = 1_000_000
 # Collectors read one level of a sweep, so jobs in here can never reach a leaderboard.
@@ -28,6 +28,8 @@ CHEATING_FOLDER = f"{STATE_FOLDER}/cheating"
 
 @dataclass
 class Plan:
+    """A spec's runs, with the backbones of each kind and the heads counted."""
+
     runs: list[Run] = field(default_factory=list)
     backbones: Counter[str] = field(default_factory=Counter)
     n_heads: int = 0
@@ -38,24 +40,26 @@ def _finished_elsewhere(sweep: Path, inside: str, ours: set[str]) -> dict[str, s
     found: dict[str, str] = {}
     for name in sorted(os.listdir(sweep / inside)) if (sweep / inside).is_dir() else ():
         folder = os.path.join(inside, name)
-        finished = (sweep / folder / file for file in ("done", RESULTS))
+        finished = (sweep / folder / file for file in (DONE, RESULTS))
         if folder not in ours and all(map(os.path.isfile, finished)):
-            run = read_run(sweep / folder)
-            if run.finished and "source" not in run.last:
-                found.setdefault(os.path.join(inside, job_name(run.args)), folder)
+            result = read_result(sweep / folder)
+            if result.finished and not result.last.source:
+                found.setdefault(os.path.join(inside, result.job.name), folder)
     return found
 
 
 class _Planner:
+    """Builds a `Plan`."""
+
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.keys, self.plan = spec, spec.keys, Plan()
-        self.pairs = "leave_one_out" in spec.keys.selection
-        self.n_envs = {name: declarations.n_environments(name) for name in spec.keys.datasets}
+        self.spec, self.file, self.plan = spec, spec.file, Plan()
+        self.pairs = "leave_one_out" in spec.file.selection
+        self.n_envs = {name: declarations.n_environments(name) for name in spec.file.datasets}
         self.overrides = {name: spec.overrides_of(name) for name in spec.trained}
-        self.erm_draws = spec.keys.backbone_draws or spec.keys.n_hparams
-        seeds = list(range(self.erm_draws if spec.keys.fine_tune else 1))
-        passes, keep = spec.keys.augmented_passes, spec.keys.keep_features
-        self.search = Search(spec.rows, spec.keys.n_hparams, seeds, passes, keep)
+        self.erm_draws = spec.file.backbone_draws or spec.file.n_hparams
+        seeds = list(range(self.erm_draws if spec.file.fine_tune else 1))
+        passes, keep = spec.file.augmented_passes, spec.file.keep_features
+        self.search = Search(spec.rows, spec.file.n_hparams, seeds, passes, keep)
 
     def check_size(self) -> None:
         for name, count in self.n_envs.items():
@@ -65,92 +69,88 @@ class _Planner:
         draws = sum(map(self.draws, self.spec.trained))
         for kind, each, limit in (
             ("training jobs", draws, MAX_RUNS),
-            ("heads", len(self.spec.rows) * self.keys.n_hparams, MAX_HEADS),
+            ("heads", len(self.spec.rows) * self.file.n_hparams, MAX_HEADS),
         ):
-            if (count := sets * self.keys.n_trials * each) > limit:
+            if (count := sets * self.file.n_trials * each) > limit:
                 raise UserError(f"The spec asks for {count:,} {kind}; the limit is {limit:,}.")
 
     def draws(self, algorithm: str) -> int:
-        return self.erm_draws if algorithm == "ERM" else self.keys.n_hparams
+        return self.erm_draws if algorithm == "ERM" else self.file.n_hparams
 
-    def train_args(
-        self, dataset: str, algorithm: str, envs: list[int], trial: int, draw: int
-    ) -> Args:
-        names = ("steps", "checkpoint_freq", "holdout_fraction")
-        settings = {name: getattr(self.keys, name) for name in names}
-        return jobs.train_args(
-            dataset, algorithm, envs, trial, draw, self.overrides[algorithm], **settings
-        )
+    def job(self, dataset: str, name: str, envs: Sequence[int], trial: int, draw: int) -> Job:
+        rest = {k: getattr(self.file, k) for k in ("steps", "checkpoint_freq", "holdout_fraction")}
+        return Job.swept(dataset, name, envs, trial, draw, overrides=self.overrides[name], **rest)
 
-    def training_jobs(self) -> Iterator[tuple[str, Args]]:
-        """Whole trials come first, so that a sweep that is cut short still gives a table."""
-        for trial, (dataset, n_envs) in product(range(self.keys.n_trials), self.n_envs.items()):
-            for algorithm in self.spec.trained:
-                held_out = jobs.held_out_sets(n_envs, self.pairs)
-                for draw, envs in product(range(self.draws(algorithm)), held_out):
-                    yield "", self.train_args(dataset, algorithm, envs, trial, draw)
-            if self.keys.cheating and is_dealt_at_random(dataset):
-                warnings.warn(
+    def training_jobs(self) -> Iterator[tuple[Job, bool]]:
+        """Give each job, and whether it cheats. Whole trials come first, for an early table."""
+        for trial, (dataset, n_envs) in product(range(self.file.n_trials), self.n_envs.items()):
+            for name in self.spec.trained:
+                for draw, envs in product(
+                    range(self.draws(name)), held_out_sets(n_envs, self.pairs)
+                ):
+                    yield self.job(dataset, name, envs, trial, draw), False
+            if self.file.cheating and dataset in DEALT_AT_RANDOM:
+                warn(
                     f"{dataset} gets no cheating-full network: each job deals its images out "
-                    "anew, so one would have trained on the rows that others score.",
-                    stacklevel=2,
+                    "anew, so one would have trained on the rows that others score."
                 )
-            elif self.keys.cheating:  # A test env past the last one holds nothing out.
-                yield CHEATING_FOLDER, self.train_args(dataset, "ERM", [n_envs], trial, 0)
+            elif self.file.cheating:  # A test env past the last one holds nothing out.
+                yield self.job(dataset, "ERM", [n_envs], trial, 0), True
 
-    def training_stage(self, folder: str, args: Args) -> Stage:
+    def training_stage(self, folder: str, job: Job) -> Stage:
         places = {"data_dir": self.spec.data_dir, "output_dir": self.spec.output_dir / folder}
         argv = [sys.executable, "-u", "-m", "domainbed.scripts.train"]
-        for key, value in {**args, **places}.items():
+        for key, value in {**job.as_args(), **places}.items():
             if value is not None and key != "uda_holdout_fraction":
                 argv += [f"--{key}", *map(str, value if isinstance(value, list) else [value])]
-        return Stage(argv, [f"{folder}/done"], f"{folder}/{RESULTS}")
+        return Stage(argv, [f"{folder}/{DONE}"], f"{folder}/{RESULTS}")
 
-    def head_folders(self, args: Args) -> list[str]:
-        rows = self.search.folders(args, self.keys.fine_tune)
-        return [name for row in rows for name in row.values()]
+    def head_folders(self, job: Job) -> list[str]:
+        return [
+            name for row in self.search.folders(job, self.file.fine_tune) for name in row.values()
+        ]
 
-    def heads_stage(self, source: str | Pretrained, folders: list[str]) -> Stage:
+    def heads_stage(self, source: str | Grid, folders: list[str]) -> Stage:
         self.plan.n_heads += len(folders)
         data_dir = str(self.spec.data_dir) if self.spec.data_dir else None
-        order = msgspec.json.encode(Order(str(self.spec.output_dir), data_dir, source, self.search))
-        argv = [sys.executable, "-u", "-m", "dare_domainbed.pipeline.stage", order.decode()]
-        return Stage(argv, [f"{folder}/done" for folder in folders])
+        told = msgspec.json.encode(
+            HeadsStage(str(self.spec.output_dir), data_dir, source, self.search)
+        )
+        argv = [sys.executable, "-u", "-m", "dare_domainbed.pipeline.stage", told.decode()]
+        return Stage(argv, [f"{folder}/{DONE}" for folder in folders])
 
     def add_fine_tuned(self) -> None:
         wanted = {
-            os.path.join(inside, job_name(args)): args for inside, args in self.training_jobs()
+            os.path.join(CHEATING_FOLDER * cheats, job.name): (job, cheats)
+            for job, cheats in self.training_jobs()
         }
         heads = {
-            folder: self.head_folders(args)
-            for folder, args in wanted.items()
-            if self.spec.rows and args["algorithm"] == "ERM" and CHEATING_FOLDER not in folder
+            folder: self.head_folders(job)
+            for folder, (job, cheats) in wanted.items()
+            if self.spec.rows and job.algorithm == "ERM" and not cheats
         }
-        ours = {*wanted, *chain.from_iterable(heads.values())}
-        sweep = self.spec.output_dir
-        moved = _finished_elsewhere(sweep, "", ours) | _finished_elsewhere(
-            sweep, CHEATING_FOLDER, ours
-        )
-        for folder, args in wanted.items():
-            kind = "cheating-full" if CHEATING_FOLDER in folder else args["algorithm"]
-            actual = moved.get(folder, folder)
-            stages = [self.training_stage(actual, args)]
-            if folder in heads:
-                stages.append(self.heads_stage(actual, heads[folder]))
-            envs = " ".join(map(str, args["test_envs"]))
+        ours, moved = {*wanted, *chain.from_iterable(heads.values())}, {}
+        for inside in ("", CHEATING_FOLDER):
+            moved.update(_finished_elsewhere(self.spec.output_dir, inside, ours))
+        for folder, (job, cheats) in wanted.items():
+            kind, actual = "cheating-full" if cheats else job.algorithm, moved.get(folder, folder)
+            stages = [self.training_stage(actual, job)]
+            stages += [self.heads_stage(actual, heads[folder])] if folder in heads else []
+            envs = " ".join(map(str, job.test_envs))
             label = (
-                f"dataset={args['dataset']} algorithm={kind} test_envs={envs} "
-                f"trial_seed={args['trial_seed']} hparams_seed={args['hparams_seed']}"
+                f"dataset={job.dataset} algorithm={kind} test_envs={envs} "
+                f"trial_seed={job.trial_seed} hparams_seed={job.hparams_seed}"
             )
             self.plan.backbones[kind] += 1
-            self.plan.runs.append(Run(os.path.basename(folder), label, stages))
+            self.plan.runs.append(Run(job.name, label, stages))
 
     def add_pretrained(self) -> None:
         for dataset, n_envs in self.n_envs.items():
-            settings = self.keys.n_trials, self.pairs, self.keys.holdout_fraction
-            source = Pretrained(dataset, n_envs, self.spec.overrides, *settings)
-            folders = [name for args in source.settings() for name in self.head_folders(args)]
-            stage = self.heads_stage(source, folders)
+            settings = self.file.n_trials, self.pairs, self.file.holdout_fraction
+            grid = Grid(dataset, n_envs, self.spec.overrides, *settings)
+            stage = self.heads_stage(
+                grid, [f for job in grid.jobs() for f in self.head_folders(job)]
+            )
             label = f"dataset={dataset} backbone={self.spec.overrides['timm_backbone']}"
             self.plan.runs.append(Run(json_digest(stage.markers), label, [stage]))
 
@@ -158,7 +158,7 @@ class _Planner:
 def plan(spec: Spec) -> Plan:
     planner = _Planner(spec)
     planner.check_size()
-    if spec.keys.fine_tune:
+    if spec.file.fine_tune:
         planner.add_fine_tuned()
     else:
         planner.add_pretrained()

@@ -7,16 +7,20 @@ from typing import Annotated, Any
 
 import msgspec
 
-from dare_domainbed import image_folders
-from dare_domainbed.backbone.weights import timm_source
+from dare_domainbed.checks.datasets import check_name
+from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster.options import SlurmOptions, slurm_options
+from dare_domainbed.data import image_folders
+from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.heads import catalog
-from dare_domainbed.host import checkout, data_checks, declarations
+from dare_domainbed.host import declarations
 from dare_domainbed.host import hparams as our_hparams
-from dare_domainbed.pipeline.fit_heads import MAX_AUGMENTED_PASSES, MAX_DRAWS, head_row
-from dare_domainbed.pipeline.jobs import HeadRow
+from dare_domainbed.networks.weights import timm_source
+from dare_domainbed.pipeline.fit_heads import head_row
 from dare_domainbed.report.leaderboard import RULES
+from dare_domainbed.store.job import Hparams
+from dare_domainbed.store.search import MAX_AUGMENTED_PASSES, MAX_DRAWS, HeadRow
 from dare_domainbed.toml_files import convert, read_toml, resolve_path
 
 FORMAT = 1
@@ -25,7 +29,7 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAWS)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class Keys(msgspec.Struct):
+class SpecFile(msgspec.Struct):
     """The file's own keys. docs/sweeps.md explains each."""
 
     datasets: Names
@@ -41,39 +45,48 @@ class Keys(msgspec.Struct):
     selection: Names = msgspec.field(default_factory=lambda: ["train_domain", "oracle"])
     steps: Positive | None = None
     checkpoint_freq: Positive | None = None
-    holdout_fraction: Annotated[float, msgspec.Meta(gt=0, lt=1)] = 0.2
+    holdout_fraction: Annotated[float, msgspec.Meta(gt=0, lt=1)] = DEFAULT_HOLDOUT
     cheating: bool = False
     augmented_passes: Annotated[int, msgspec.Meta(ge=0, le=MAX_AUGMENTED_PASSES)] = 0
     keep_features: bool = True
     cluster: str = "slurm"
-    hparams: dict[str, Any] = {}
-    heads: dict[str, dict[str, Any]] = {}
+    hparams: Hparams = {}
+    heads: dict[str, Hparams] = {}
     folders: dict[str, str] = {}
-    slurm: dict[str, Any] = {}
-    local: dict[str, Any] = {}
+    slurm: Hparams = {}
+    local: Hparams = {}
 
 
 class _LocalKeys(msgspec.Struct):
+    """The `[local]` table."""
+
     workers: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
 
 
 @dataclass(frozen=True)
 class Spec:
+    """A file's keys, with its paths resolved and its algorithms sorted into jobs and heads."""
+
     name: str
-    keys: Keys
+    file: SpecFile
     data_dir: Path | None
     output_dir: Path
     trained: list[str]
     """The algorithms that DomainBed's own script trains."""
     rows: list[HeadRow]
-    overrides: dict[str, Any]
+    overrides: Hparams
     """The `--hparams` of the training jobs."""
     slurm: SlurmOptions
     workers: int | None
 
-    def overrides_of(self, algorithm: str) -> dict[str, Any]:
+    def needs(self, cluster: str) -> Needs:
+        slurm = self.slurm if cluster == "slurm" else None
+        data = self.file.datasets, self.data_dir, self.file.holdout_fraction
+        return Needs(*data, self.trained, self.overrides, self.output_dir, slurm)
+
+    def overrides_of(self, algorithm: str) -> Hparams:
         """Leave out other algorithms' own hparams, so that adding one renames no finished job."""
-        own, every = (_defaults(a, self.keys.datasets) for a in ([algorithm], self.trained))
+        own, every = (_defaults(a, self.file.datasets) for a in ([algorithm], self.trained))
         return {k: v for k, v in self.overrides.items() if k in own or k not in every}
 
 
@@ -82,14 +95,14 @@ def _check_choice(kind: str, name: str, valid: Any) -> None:
         raise unknown_name(kind, name, valid)
 
 
-def _rows(keys: Keys, builtin: list[str]) -> list[HeadRow]:
+def _rows(file: SpecFile, builtin: list[str]) -> list[HeadRow]:
     rows = {}
-    for name in keys.algorithms:
-        if name not in builtin and name not in keys.heads:
+    for name in file.algorithms:
+        if name not in builtin and name not in file.heads:
             _check_choice("algorithm", name, [*builtin, *catalog.recipes(), *catalog.ALIASES])
-            row = head_row(name, name, keys.hparams)
+            row = head_row(name, name, file.hparams)
             rows[row.label] = row
-    for label, table in keys.heads.items():
+    for label, table in file.heads.items():
         fixed = dict(table)
         head = fixed.pop("head", label)
         if label in builtin or (catalog.is_head(label) and head != label):
@@ -98,7 +111,7 @@ def _rows(keys: Keys, builtin: list[str]) -> list[HeadRow]:
             raise UserError(f'[heads.{label}] must name its head, as in head = "DARE".')
         for key in fixed:
             _check_choice(f"key in [heads.{label}]:", key, ["head", *catalog.recipe(head).space])
-        row = head_row(label, head, {**keys.hparams, **fixed})
+        row = head_row(label, head, {**file.hparams, **fixed})
         rows[row.label] = row
     return list(rows.values())
 
@@ -111,19 +124,18 @@ def _same_kind(value: Any, default: Any) -> bool:
     return isinstance(value, str | int | float | list)
 
 
-def _defaults(algorithms: list[str], datasets: list[str]) -> dict[str, Any]:
-    registry = checkout.load("hparams_registry")
-    every = (registry.default_hparams(name, data) for name in algorithms for data in datasets)
+def _defaults(algorithms: list[str], datasets: list[str]) -> Hparams:
+    every = (our_hparams.default_hparams(name, data) for name in algorithms for data in datasets)
     return {key: value for defaults in every for key, value in defaults.items()}
 
 
-def _check_effect(keys: Keys, overrides: dict[str, Any], defaults: dict[str, Any]) -> None:
+def _check_effect(file: SpecFile, overrides: Hparams, defaults: Hparams) -> None:
     """Refuse an hparam that would change no result, only the names of finished jobs."""
     for key in sorted(overrides.keys() - set(our_hparams.FOR_EVERY_ALGORITHM)):
-        if not keys.fine_tune:
+        if not file.fine_tune:
             raise UserError(f"fine_tune = false trains no network, so remove {key} from [hparams].")
         others = [] if key in defaults else declarations.builtin_algorithms()
-        if owners := [name for name in others if key in _defaults([name], keys.datasets)]:
+        if owners := [name for name in others if key in _defaults([name], file.datasets)]:
             raise UserError(
                 f"In [hparams], {key} belongs to {', '.join(owners)}, which the spec does not "
                 "train. Remove it."
@@ -133,10 +145,10 @@ def _check_effect(keys: Keys, overrides: dict[str, Any], defaults: dict[str, Any
             raise UserError(f"backbone and {key} name different networks. Keep one.")
 
 
-def _overrides(keys: Keys, trained: list[str], rows: list[HeadRow], path: Path) -> dict[str, Any]:
-    defaults = _defaults(trained or ["ERM"], keys.datasets)
+def _overrides(file: SpecFile, trained: list[str], rows: list[HeadRow], path: Path) -> Hparams:
+    defaults = _defaults(trained or ["ERM"], file.datasets)
     of_heads = {key for row in rows for key in catalog.recipe(row.head).space}
-    overrides = {key: value for key, value in keys.hparams.items() if key not in of_heads}
+    overrides = {key: value for key, value in file.hparams.items() if key not in of_heads}
     valid = {*defaults, *of_heads, *our_hparams.FOR_EVERY_ALGORITHM}
     for key, value in overrides.items():
         if key not in declarations.hparams_read():
@@ -144,9 +156,9 @@ def _overrides(keys: Keys, trained: list[str], rows: list[HeadRow], path: Path) 
         if not _same_kind(value, defaults.get(key, value)):
             like = f" Its default is {defaults[key]!r}." if key in defaults else ""
             raise UserError(f"In [hparams], {key} cannot be {value!r}.{like}")
-    if keys.backbone and overrides.setdefault("timm_backbone", keys.backbone) != keys.backbone:
+    if file.backbone and overrides.setdefault("timm_backbone", file.backbone) != file.backbone:
         raise UserError("backbone and timm_backbone name different networks. Keep one.")
-    _check_effect(keys, overrides, defaults)
+    _check_effect(file, overrides, defaults)
     our_hparams.check_hparams(overrides)
     our_hparams.check_training({**defaults, **overrides})
     if rows:
@@ -166,19 +178,19 @@ def _backbone(value: str, path: Path) -> str:
     return value
 
 
-def _check_route(keys: Keys, trained: list[str], rows: list[HeadRow]) -> None:
+def _check_route(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> None:
     if not trained and not rows:
         raise UserError('The spec names no algorithm. Add, say, algorithms = ["ERM", "DARE"].')
-    if keys.backbone_draws and keys.backbone_draws > keys.n_hparams:
+    if file.backbone_draws and file.backbone_draws > file.n_hparams:
         raise UserError("backbone_draws cannot be above n_hparams, the number of draws in all.")
-    if keys.fine_tune:
+    if file.fine_tune:
         return
-    asked = {"algorithms": trained, "steps": keys.steps, "cheating": keys.cheating}
-    asked.update(checkpoint_freq=keys.checkpoint_freq, backbone_draws=keys.backbone_draws)
+    asked = {"algorithms": trained, "steps": file.steps, "cheating": file.cheating}
+    asked.update(checkpoint_freq=file.checkpoint_freq, backbone_draws=file.backbone_draws)
     for key, value in asked.items():
         if value:
             raise UserError(f"fine_tune = false trains no network, so remove {value} from {key}.")
-    if not keys.backbone and "timm_backbone" not in keys.hparams:
+    if not file.backbone and "timm_backbone" not in file.hparams:
         raise UserError('fine_tune = false needs a backbone, such as "resnet50.a1_in1k".')
 
 
@@ -196,38 +208,40 @@ def read_spec(
         if isinstance(table.get(key), str):
             table[key] = [table[key]]
     for name, inner in table.items():
-        for key in inner.keys() & set(Keys.__struct_fields__) if isinstance(inner, dict) else ():
+        for key in (
+            inner.keys() & set(SpecFile.__struct_fields__) if isinstance(inner, dict) else ()
+        ):
             if name != "folders":
                 raise UserError(
                     f"In {path}, {key} stands under [{name}]. Move it above the tables."
                 )
-    keys = convert(table, Keys, str(path))
-    keys.datasets = list(dict.fromkeys(keys.datasets))
-    _check_choice("cluster", keys.cluster, ["slurm", "local"])
-    for rule in keys.selection:
+    file = convert(table, SpecFile, str(path))
+    file.datasets = list(dict.fromkeys(file.datasets))
+    _check_choice("cluster", file.cluster, ["slurm", "local"])
+    for rule in file.selection:
         _check_choice("selection rule", rule, RULES)
-    image_folders.declare({name: resolve_path(text, path) for name, text in keys.folders.items()})
-    for dataset in keys.datasets:
-        data_checks.check_name(dataset)
+    image_folders.declare({name: resolve_path(text, path) for name, text in file.folders.items()})
+    for dataset in file.datasets:
+        check_name(dataset)
 
     builtin = declarations.builtin_algorithms()
-    rows = _rows(keys, builtin)
-    trained = [name for name in dict.fromkeys(keys.algorithms) if name in builtin]
-    _check_route(keys, trained, rows)
-    if keys.fine_tune and (rows or keys.cheating) and "ERM" not in trained:
+    rows = _rows(file, builtin)
+    trained = [name for name in dict.fromkeys(file.algorithms) if name in builtin]
+    _check_route(file, trained, rows)
+    if file.fine_tune and (rows or file.cheating) and "ERM" not in trained:
         trained.insert(0, "ERM")
-    data_dir = data_dir or (resolve_path(keys.data_dir, path) if keys.data_dir else None)
-    output_dir = output_dir or (resolve_path(keys.output_dir, path) if keys.output_dir else None)
+    data_dir = data_dir or (resolve_path(file.data_dir, path) if file.data_dir else None)
+    output_dir = output_dir or (resolve_path(file.output_dir, path) if file.output_dir else None)
     if output_dir is None and needs_output:
         raise UserError(f"{path} has no output_dir. Add one, or pass --output_dir.")
     return Spec(
         path.name,
-        keys,
+        file,
         data_dir.absolute() if data_dir else None,
         (output_dir or Path()).absolute(),
         trained,
         rows,
-        _overrides(keys, trained, rows, path),
-        slurm_options(keys.slurm, f"[slurm] of {path}"),
-        convert(keys.local, _LocalKeys, f"[local] of {path}").workers,
+        _overrides(file, trained, rows, path),
+        slurm_options(file.slurm, f"[slurm] of {path}"),
+        convert(file.local, _LocalKeys, f"[local] of {path}").workers,
     )

@@ -1,33 +1,39 @@
-"""The second stage of a launched run: features and heads. Run as a module, with its order."""
+"""The second stage of a launched run: features and heads. Queued tasks run this module."""
 
 import sys
 from pathlib import Path
 
 import msgspec
 
-from dare_domainbed.errors import UserError, plain_warnings
-from dare_domainbed.pipeline.backbones import Backbone
-from dare_domainbed.pipeline.head_jobs import fit_backbone
-from dare_domainbed.pipeline.jobs import Order
-from dare_domainbed.report.records import read_run
+from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.source import FeatureSource
+from dare_domainbed.notices import plain_warnings
+from dare_domainbed.pipeline.head_jobs import fit_source
+from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.records import read_result
+from dare_domainbed.store.search import Grid, HeadsStage
 
 
-def carry_out(order: Order) -> None:
-    sweep, data_dir = Path(order.sweep), Path(order.data_dir) if order.data_dir else None
-    if isinstance(order.source, str):
-        run = read_run(sweep / order.source)
-        if not run.last:
-            raise UserError(f"{run.folder} has no valid record. Move it away, and launch again.")
-        backbone, settings = Backbone.of_run(run, data_dir), [run.args]
+def carry_out(stage: HeadsStage) -> None:
+    sweep, data_dir = Path(stage.sweep), Path(stage.data_dir) if stage.data_dir else None
+    source: FeatureSource
+    if isinstance(grid := stage.source, Grid):
+        source = PretrainedSource(grid.dataset, grid.overrides, data_dir, FeatureCache(sweep))
+        jobs = grid.jobs()
     else:
-        settings = order.source.settings()
-        backbone = Backbone.pretrained(settings[0], data_dir)
-    fit_backbone(backbone, settings, order.search, sweep)
+        result = read_result(sweep / grid)
+        if not result.records:
+            raise UserError(f"{result.folder} has no valid record. Move it away, and launch again.")
+        source = CheckpointSource.of_result(result, data_dir, FeatureCache(sweep))
+        jobs = [result.job]
+    fit_source(source, jobs, stage.search, sweep)
 
 
 if __name__ == "__main__":
     try:
         with plain_warnings():
-            carry_out(msgspec.json.decode(sys.argv[1], type=Order))
+            carry_out(msgspec.json.decode(sys.argv[1], type=HeadsStage))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

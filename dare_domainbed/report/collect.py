@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from dare_domainbed.errors import UserError, unknown_name
-from dare_domainbed.report import fairness, provenance, variants
+from dare_domainbed.notices import warn
+from dare_domainbed.report import fairness, variants
 from dare_domainbed.report.leaderboard import (
     Board,
     Rule,
@@ -13,59 +14,72 @@ from dare_domainbed.report.leaderboard import (
     dataset_board,
     entries_by_dataset,
 )
-from dare_domainbed.report.published import published_rows, unlike_published
-from dare_domainbed.report.records import Run
-from dare_domainbed.report.sweeps import Sweeps
+from dare_domainbed.report.published import published_algorithms, published_rows, unlike_published
+from dare_domainbed.store import provenance
+from dare_domainbed.store.provenance import Provenance
+from dare_domainbed.store.records import JobResult
+from dare_domainbed.store.sweeps import Sweeps
 
 EnvNames = Callable[[str], Sequence[str] | None]
 
 
-def _keep(sweeps: Sweeps, key: str, wanted: Collection[str] | None, spared: str = "") -> None:
+def _keep(sweeps: Sweeps, key: str, wanted: Collection[str] | None) -> None:
     if not wanted:
         return
 
-    def name(run: Run) -> str:
-        return variants.algorithm_name(run.args[key])
+    def name(result: JobResult) -> str:
+        return variants.algorithm_name(getattr(result.job, key))
 
-    present = {name(run) for run in [*sweeps.runs, *sweeps.unfinished]}
+    present = set(map(name, [*sweeps.results, *sweeps.unfinished]))
     kept = set(map(variants.algorithm_name, wanted))
     for missing in sorted(kept - present):
         raise unknown_name(f"{key} in these runs:", missing, present)
-    sweeps.runs = [run for run in sweeps.runs if name(run) in {*kept, spared}]
-    sweeps.unfinished = [run for run in sweeps.unfinished if name(run) in {*kept, spared}]
+    sweeps.results = [result for result in sweeps.results if name(result) in kept]
+    sweeps.unfinished = [result for result in sweeps.unfinished if name(result) in kept]
+
+
+def _keep_algorithms(
+    sweeps: Sweeps, asked: Collection[str], baseline: str | None, published_latex: str
+) -> None:
+    # A published algorithm may be asked for although it was not run.
+    present = {result.job.algorithm for result in sweeps.results}
+    if not (run_here := set(asked) - (published_algorithms(published_latex) - present)):
+        raise UserError(
+            f"There are no runs of {', '.join(asked)} to set the published rows beside. Add "
+            f"one of these to --algorithms: {', '.join(sorted(present))}."
+        )
+    rows = entries_by_dataset(Sweeps(sweeps.results, sweeps.unfinished)).values()
+    wanted = variants.algorithm_name(baseline or "")
+    run_here |= {
+        e.algorithm for entries in rows for e in entries if wanted in (e.label, e.algorithm)
+    }
+    _keep(sweeps, "algorithm", run_here)
 
 
 def environment_names(
-    dataset: str,
-    runs: Sequence[Run],
-    declared: EnvNames,
-    known: Mapping[Path, provenance.Provenance],
-    warnings: list[str],
+    dataset: str, results: Sequence[JobResult], declared: EnvNames, known: Mapping[Path, Provenance]
 ) -> Sequence[str]:
-    n_envs = max(run.n_envs for run in runs)
-    names = declared(dataset)
-    if names is None:
-        recorded = (known[run.folder].images.get(dataset) for run in runs if run.folder in known)
+    n_envs = max(result.last.n_envs for result in results)
+    if (names := declared(dataset)) is None:
+        recorded = (known[r.folder].images.get(dataset) for r in results if r.folder in known)
         names = sorted(next(filter(None, recorded), {}))
     if len(names) == n_envs:
         return names
     problem = f"should have {len(names)} domains, but runs have {n_envs}" if names else "is unknown"
-    warnings.append(f"The dataset {dataset} {problem}, so its environments are numbered.")
+    warn(f"The dataset {dataset} {problem}, so its environments are numbered.")
     return [str(env) for env in range(n_envs)]
 
 
-def _head_warnings(boards: Sequence[Board]) -> list[str]:
+def _warn_of_selected_heads(boards: Sequence[Board]) -> None:
     cells = (cell for board in boards for row in board.rows for cell in row.cells)
     faults: dict[str, set[Path]] = defaultdict(set)
-    for run in (choice.run for cell in cells for choice in cell.choices.values()):
-        source = run.last.get("source")
-        if run.last.get("head_converged") is False:
-            faults["did not converge"].add(run.folder)
-        if isinstance(source, dict) and source.get("matches_its_job") is False:
-            faults["come from data or weights that changed after training"].add(run.folder)
-    return [
-        f"{len(at)} selected head(s) {fault}, such as {min(at)}." for fault, at in faults.items()
-    ]
+    for result in (choice.result for cell in cells for choice in cell.choices.values()):
+        if not result.last.head_converged:
+            faults["did not converge"].add(result.folder)
+        if result.last.source and not result.last.source.matches_its_job:
+            faults["come from data or weights that changed after training"].add(result.folder)
+    for fault, folders in faults.items():
+        warn(f"{len(folders)} selected head(s) {fault}, such as {min(folders)}.")
 
 
 def collect(
@@ -76,48 +90,37 @@ def collect(
     datasets: Collection[str] | None = None,
     algorithms: Collection[str] | None = None,
     baseline: str | None = None,
-    published_latex: str | None = None,
-) -> tuple[list[Board], list[str]]:
-    if not sweeps.runs:
-        raise UserError(" ".join(["There is no finished run to report.", *sweeps.warnings()]))
-    _keep(sweeps, "dataset", datasets)
-    # A published algorithm may be asked for although it was not run.
-    run_here = [a for a in algorithms or () if f"\n{a} " not in (published_latex or "")]
-    present = {run.args["algorithm"] for run in sweeps.runs}
-    run_here += [a for a in algorithms or () if a in present]
-    if algorithms and not run_here:
-        raise UserError(
-            f"There are no runs of {', '.join(algorithms)} to set the published rows beside. Add "
-            f"one of these to --algorithms: {', '.join(sorted(present))}."
-        )
-    _keep(sweeps, "algorithm", run_here, variants.algorithm_name((baseline or "").split(" (")[0]))
-
+    published_latex: str = "",
+) -> list[Board]:
+    if finished := sweeps.results:
+        _keep(sweeps, "dataset", datasets)
+        if algorithms:
+            _keep_algorithms(sweeps, algorithms, baseline, published_latex)
     entries = entries_by_dataset(sweeps)
-    unreadable: list[Path] = []
-    known = provenance.of_runs(sweeps.runs, unreadable)
-    if unreadable:
-        sweeps.remarks["unreadable provenance file(s) skipped"] = unreadable
-    warnings = sweeps.warnings() + provenance.mixture_warnings(sweeps.runs, known)
+    advice = " (--include_unfinished takes them in)"
+    sweeps.require(finished, "There is no finished run to report.", advice)
+    fairness.of_launches(sweeps.results, known := provenance.of_results(sweeps.results))
     envs = {}
     for dataset, rows in entries.items():
-        runs = [run for entry in rows for run in [*entry.runs.values(), *entry.unfinished]]
-        envs[dataset] = environment_names(dataset, runs, env_names, known, warnings)
-        warnings += fairness.within_dataset(dataset, rows)
-    warnings += fairness.across_datasets(entries)
+        results = [result for entry in rows for result in entry.all_results()]
+        envs[dataset] = environment_names(dataset, results, env_names, known)
+        fairness.within_dataset(dataset, rows)
+    fairness.across_datasets(entries)
 
     boards, compared = [], set()
     for rule in rules:
         of_rule = [dataset_board(rule, name, envs[name], rows) for name, rows in entries.items()]
         for board in of_rule:
-            if published_latex and (
-                rows_there := published_rows(published_latex, board, algorithms)
-            ):
+            if rows_there := published_rows(published_latex, board, algorithms):
                 board.rows += rows_there
                 compared.add(board.dataset)
         boards += [*of_rule, average_board(of_rule)] if len(of_rule) > 1 else of_rule
     for dataset in entries if published_latex else ():
-        absent = [f"DomainBed published no matching rows for {dataset}."]
-        warnings += unlike_published(dataset, entries[dataset]) if dataset in compared else absent
+        if dataset in compared:
+            unlike_published(dataset, entries[dataset])
+        else:
+            warn(f"DomainBed published no matching rows for {dataset}.")
     for board in boards:
         board.rank()
-    return boards, warnings + _head_warnings(boards)
+    _warn_of_selected_heads(boards)
+    return boards

@@ -6,6 +6,8 @@ from typing import Any
 
 from dare_domainbed.report.plot import Panel
 
+LongRow = dict[str, Any]  # A line of CSV, or an object of JSON.
+
 
 class Best(str):
     """A cell that each format marks in its own way."""
@@ -13,6 +15,8 @@ class Best(str):
 
 @dataclass(frozen=True)
 class Table:
+    """Cells as text, with the notes that stand below them."""
+
     title: str
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -25,11 +29,13 @@ class Table:
 
 @dataclass(frozen=True)
 class Document:
+    """A whole report."""
+
     title: str
     tables: Sequence[Table]
-    rows: Sequence[dict[str, Any]]
+    rows: Sequence[LongRow]
     """The same numbers in long form, for CSV and JSON."""
     panels: Sequence[Panel]
     warnings: Sequence[str] = ()
-    extras: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, object] = field(default_factory=dict)
     """Further keys for JSON."""

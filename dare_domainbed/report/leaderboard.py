@@ -1,14 +1,14 @@
 """Runs and selection rules -> ranked rows of cells."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dare_domainbed.report import variants
-from dare_domainbed.report.records import Record, Run
 from dare_domainbed.report.statistics import Estimate
-from dare_domainbed.report.sweeps import Sweeps
+from dare_domainbed.store.records import JobResult, Record
+from dare_domainbed.store.sweeps import Sweeps
 
 AVERAGE = "Avg"
 RULES = ("train_domain", "leave_one_out", "oracle")
@@ -16,6 +16,8 @@ RULES = ("train_domain", "leave_one_out", "oracle")
 
 @dataclass(frozen=True)
 class Rule:
+    """One of DomainBed's ways to select a model."""
+
     key: str
     title: str
     select: Callable[[list[Record], int], tuple[Record, int] | None]
@@ -24,13 +26,17 @@ class Rule:
 
 @dataclass(frozen=True)
 class Choice:
-    run: Run
+    """What a rule selected in one trial."""
+
+    result: JobResult
     step: int
     n_draws: int
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One row on one held-out domain, with the choice behind each trial."""
+
     estimate: Estimate
     choices: Mapping[int, Choice] = field(default_factory=dict)
     why_empty: str = ""
@@ -38,6 +44,8 @@ class Cell:
 
 @dataclass
 class Row:
+    """One algorithm, in one setting."""
+
     label: str
     algorithm: str
     cells: list[Cell]
@@ -53,12 +61,13 @@ class Row:
 
 @dataclass
 class Board:
-    """One dataset under one rule; or, with `dataset == AVERAGE`, a column for each dataset."""
+    """One dataset under one rule; or the averages, with a column for each dataset."""
 
     rule: Rule
     dataset: str
     columns: Sequence[str]
     rows: list[Row]
+    is_averages: bool = False
 
     def rank(self) -> None:
         self.rows.sort(key=lambda r: (r.unranked, r.average.mean is None, -(r.average.mean or 0)))
@@ -66,32 +75,39 @@ class Board:
 
 @dataclass
 class Entry:
-    """The runs of one row on one dataset."""
+    """The jobs of one row on one dataset."""
 
-    label: str
+    algorithm: str
     settings: variants.Settings
-    runs: dict[tuple[int, int, frozenset[int]], Run] = field(default_factory=dict)
-    unfinished: list[Run] = field(default_factory=list)
+    shown: Collection[str]
+    """The settings that its label names."""
+    results: dict[tuple[int, int, frozenset[int]], JobResult] = field(default_factory=dict)
+    """By the jobs' slots."""
+    unfinished: list[JobResult] = field(default_factory=list)
 
-    def any_run(self) -> Run:
-        return next(iter([*self.runs.values(), *self.unfinished]))
+    @property
+    def label(self) -> str:
+        return variants.label(self.algorithm, self.settings, self.shown)
+
+    def all_results(self) -> list[JobResult]:
+        return [*self.results.values(), *self.unfinished]
 
 
 def entries_by_dataset(sweeps: Sweeps) -> dict[str, list[Entry]]:
-    every = [*sweeps.runs, *sweeps.unfinished]
-    settings = [variants.settings(run) for run in every]
-    labels = variants.row_labels(every, settings)
+    every = sorted([*sweeps.results, *sweeps.unfinished], key=lambda result: not result.finished)
+    settings = list(map(variants.settings, every))
+    telling = variants.telling_keys([result.job for result in every], settings)
     left_out = set(map(id, sweeps.unfinished))
     entries: dict[str, dict[str, Entry]] = defaultdict(dict)
     repeats: list[Path] = []
-    ordered = sorted(zip(every, labels, settings, strict=True), key=lambda x: not x[0].finished)
-    for run, label, one in ordered:
-        entry = entries[run.args["dataset"]].setdefault(label, Entry(label, one))
-        job = run.args["trial_seed"], run.args["hparams_seed"], frozenset(run.args["test_envs"])
-        if id(run) in left_out:
-            entry.unfinished.append(run)
-        elif entry.runs.setdefault(job, run) is not run:
-            repeats.append(run.folder)
+    for result, one in zip(every, settings, strict=True):
+        name = variants.algorithm_name(result.job.algorithm)
+        entry = Entry(name, one, telling[name])
+        entry = entries[result.job.dataset].setdefault(entry.label, entry)
+        if id(result) in left_out:
+            entry.unfinished.append(result)
+        elif entry.results.setdefault(result.job.slot, result) is not result:
+            repeats.append(result.folder)
     if repeats:
         remark = "run(s) skipped that repeat another's trial, draw, test envs and settings"
         sweeps.remarks[remark] = repeats
@@ -99,9 +115,9 @@ def entries_by_dataset(sweeps: Sweeps) -> dict[str, list[Entry]]:
 
 
 def _why_empty(entry: Entry, env: int) -> str:
-    if any(env in run.args["test_envs"] for run in entry.unfinished):
+    if any(env in result.job.test_envs for result in entry.unfinished):
         return "runs are unfinished; finish them, or pass --include_unfinished"
-    if not any(test_envs == {env} for _, _, test_envs in entry.runs):
+    if not any(test_envs == {env} for _, _, test_envs in entry.results):
         return "no run holds out that domain alone; launch one with it as the only test env"
     return (
         "leave-one-out needs the two-env runs of the same draw and step; sweep without "
@@ -111,35 +127,27 @@ def _why_empty(entry: Entry, env: int) -> str:
 
 def _cell(entry: Entry, env: int, rule: Rule) -> Cell:
     by_trial: dict[int, list[Record]] = defaultdict(list)
-    for (trial, _, test_envs), run in entry.runs.items():
+    for (trial, _, test_envs), result in entry.results.items():
         if env in test_envs:
-            by_trial[trial] += run.checkpoints
+            by_trial[trial] += result.records
     accuracies, choices = {}, {}
     for trial, records in sorted(by_trial.items()):
         if selected := rule.select(records, env):
             record, n_draws = selected
-            run = entry.runs[trial, record["args"]["hparams_seed"], frozenset([env])]
-            accuracies[trial] = 100 * record[f"env{env}_in_acc"]
-            choices[trial] = Choice(run, record["step"], n_draws)
+            accuracies[trial] = 100 * record.accuracy(env, "in")
+            choices[trial] = Choice(entry.results[record.job.slot], record.step, n_draws)
     return Cell(Estimate.of(accuracies), choices, "" if choices else _why_empty(entry, env))
 
 
 def dataset_board(rule: Rule, dataset: str, envs: Sequence[str], entries: list[Entry]) -> Board:
     rows = []
     for entry in entries:
-        run = entry.any_run()
         cells = [_cell(entry, env, rule) for env in range(len(envs))]
-        rows.append(
-            Row(
-                entry.label,
-                variants.algorithm_name(run.args["algorithm"]),
-                cells,
-                Estimate.average([cell.estimate for cell in cells]),
-                "uses test inputs" if run.last.get("uses_test_inputs") else "",
-                [choice.n_draws for cell in cells for choice in cell.choices.values()],
-                variants.fixed_for(entry.label, entry.settings),
-            )
-        )
+        average = Estimate.average([cell.estimate for cell in cells])
+        unranked = "uses test inputs" if entry.all_results()[0].last.uses_test_inputs else ""
+        draws = [choice.n_draws for cell in cells for choice in cell.choices.values()]
+        fixed = variants.fixed_for(entry.settings, entry.shown)
+        rows.append(Row(entry.label, entry.algorithm, cells, average, unranked, draws, fixed))
     return Board(rule, dataset, envs, rows)
 
 
@@ -158,4 +166,4 @@ def average_board(boards: Sequence[Board]) -> Board:
             draws += list(found[label].draws)
         average = Estimate.average([cell.estimate for cell in cells])
         rows.append(Row(label, model.algorithm, cells, average, model.unranked, draws))
-    return Board(boards[0].rule, AVERAGE, [board.dataset for board in boards], rows)
+    return Board(boards[0].rule, AVERAGE, [board.dataset for board in boards], rows, True)

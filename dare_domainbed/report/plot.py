@@ -19,6 +19,8 @@ _MAX_PIXELS = 30_000
 
 @dataclass(frozen=True)
 class Panel:
+    """One pair of axes."""
+
     title: str
     axis: str
     ticks: Sequence[str]

@@ -3,10 +3,9 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from dare_domainbed.errors import unknown_name
-from dare_domainbed.report.document import Best, Document, Table
+from dare_domainbed.report.document import Best, Document, LongRow, Table
 from dare_domainbed.report.leaderboard import AVERAGE, Board, Row
 from dare_domainbed.report.plot import Panel
 from dare_domainbed.report.published import PUBLISHED
@@ -22,7 +21,7 @@ def span(counts: Iterable[int]) -> str:
 
 
 def _title(board: Board) -> str:
-    name = "Averages" if board.dataset == AVERAGE else board.dataset
+    name = "Averages" if board.is_averages else board.dataset
     return f"{name}, model selection: {board.rule.title}"
 
 
@@ -110,7 +109,7 @@ def _table(board: Board, baseline: str | None) -> Table:
     return Table(_title(board), headers, rows, _notes(board, baseline), breaks)
 
 
-def _selected(row: Row, column: int) -> list[dict[str, Any]]:
+def _selected(row: Row, column: int) -> list[LongRow]:
     if column == len(row.cells):
         return []
     cell = row.cells[column]
@@ -118,10 +117,10 @@ def _selected(row: Row, column: int) -> list[dict[str, Any]]:
         {
             "trial": trial,
             "accuracy": cell.estimate.by_trial[trial],
-            "folder": str(choice.run.folder),
+            "folder": str(choice.result.folder),
             "step": choice.step,
-            "hparams_seed": choice.run.args["hparams_seed"],
-            "hparams": choice.run.last.get("hparams"),
+            "hparams_seed": choice.result.job.hparams_seed,
+            "hparams": choice.result.last.hparams,
         }
         for trial, choice in cell.choices.items()
     ]
@@ -141,20 +140,20 @@ def _hparams_table(board: Board) -> Table:
     return Table(f"Selected runs. {_title(board)}", headers, rows, listing=True)
 
 
-def _long_rows(board: Board, baseline: str | None, show_hparams: bool) -> Iterable[dict[str, Any]]:
+def _long_rows(board: Board, baseline: str | None, show_hparams: bool) -> Iterable[LongRow]:
     for row in board.rows:
         differences = _differences(board, row, baseline)
         for column, (env, estimate) in enumerate(
             zip([*board.columns, AVERAGE], row.estimates(), strict=True)
         ):
             cell = row.cells[column] if column < len(row.cells) else None
-            if cell and board.dataset == AVERAGE:
+            if cell and board.is_averages:
                 continue  # It is that dataset's own Avg.
             draws = (
                 [c.n_draws for c in cell.choices.values()] if cell and cell.choices else row.draws
             )
             why_empty = cell.why_empty if cell else "a cell is missing"
-            line: dict[str, Any] = {
+            line: LongRow = {
                 "selection": board.rule.key,
                 "dataset": board.dataset,
                 "algorithm": row.label,
@@ -184,7 +183,7 @@ def _panel(board: Board) -> Panel:
         for row in board.rows
         if any(estimate.mean is not None for estimate in row.estimates())
     }
-    axis = "Dataset" if board.dataset == AVERAGE else "Held-out domain"
+    axis = "Dataset" if board.is_averages else "Held-out domain"
     return Panel(_title(board), axis, [*board.columns, AVERAGE], series)
 
 

@@ -3,17 +3,15 @@
 import re
 from collections.abc import Collection
 
+from dare_domainbed.notices import warn
 from dare_domainbed.report.leaderboard import Board, Cell, Entry, Row
 from dare_domainbed.report.statistics import Estimate
 from dare_domainbed.report.variants import PUBLISHED_BACKBONE
+from dare_domainbed.store.job import Job
 
 PUBLISHED = "published"
 _TRIALS, _DRAWS = 3, 20
-_USUAL = {
-    "steps": (None, "5001"),
-    "holdout_fraction": (None, "0.2"),
-    "task": (None, "domain_generalization"),
-}
+_USUAL = {"steps": "5001", "holdout_fraction": str(Job.holdout_fraction), "task": Job.task}
 _NUMBER = re.compile(r"(\d+\.\d+)(?: \$\\pm\$ (\d+\.\d+))?")
 
 
@@ -34,6 +32,10 @@ def _table(latex: str) -> dict[str, list[Estimate]]:
     return rows
 
 
+def published_algorithms(latex: str) -> set[str]:
+    return {name for table in latex.split("\\subsubsection") for name in _table(table)}
+
+
 def published_rows(latex: str, board: Board, algorithms: Collection[str] | None) -> list[Row]:
     of_rule = _section(latex, "subsection", f"Model selection: {board.rule.title}")
     rows = []
@@ -46,12 +48,12 @@ def published_rows(latex: str, board: Board, algorithms: Collection[str] | None)
     return rows
 
 
-def unlike_published(dataset: str, entries: list[Entry]) -> list[str]:
+def unlike_published(dataset: str, entries: list[Entry]) -> None:
     differences = set()
     for entry in entries:
         settings = entry.settings
         for key, usual in _USUAL.items():
-            if settings.get(key) not in usual:
+            if settings.get(key, usual) != usual:
                 differences.add(f"{key}={settings[key]}")
         if settings["backbone"] == "small network":
             continue
@@ -63,10 +65,9 @@ def unlike_published(dataset: str, entries: list[Entry]) -> list[str]:
             differences.add("batch norm that is not frozen (freeze_bn)")
         if size := settings.get("timm_input_size"):
             differences.add(f"inputs of {size} pixels")
-    if not differences:
-        return []
-    return [
-        f"{dataset}: the published rows used DomainBed's default protocol and, on large images, "
-        f"a {PUBLISHED_BACKBONE} with frozen batch norm. Your runs used "
-        f"{' and '.join(sorted(differences))}. They are not comparable."
-    ]
+    if differences:
+        warn(
+            f"{dataset}: the published rows used DomainBed's default protocol and, on large "
+            f"images, a {PUBLISHED_BACKBONE} with frozen batch norm. Your runs used "
+            f"{' and '.join(sorted(differences))}. They are not comparable."
+        )

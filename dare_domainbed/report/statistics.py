@@ -10,6 +10,8 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean over trials. Without any, it is an empty cell."""
+
     mean: float | None = None
     stderr: float | None = None
     n_trials: int = 0
@@ -50,6 +52,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Difference:
+    """A paired difference, with its interval and t-test if the trials allow them."""
+
     mean: float | None
     n_pairs: int
     low: float | None = None

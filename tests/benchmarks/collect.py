@@ -6,14 +6,14 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import fresh_process, show
-from dare_domainbed.host import checkout
-from dare_domainbed.pipeline.jobs import held_out_sets
+from dare_domainbed.host import modules
+from dare_domainbed.store.job import held_out_sets
 from support.fake_sweeps import record, write_job
 
 
 def write_algorithm(sweep, name):
     """Write one algorithm's 600 runs of 18 checkpoints, with records of the real size."""
-    hparams = checkout.load("hparams_registry").default_hparams("ERM", "PACS")
+    hparams = modules.load("hparams_registry").default_hparams("ERM", "PACS")
     args = {"data_dir": "/data", "output_dir": "/sweep/" + 32 * "0", "seed": 1, "steps": None}
     args.update(holdout_fraction=0.2, uda_holdout_fraction=0, task="domain_generalization")
     args.update(hparams=None, checkpoint_freq=None, skip_model_save=False)

@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import fresh_process, show, timed
-from dare_domainbed.host.data_checks import check_dataset
+from dare_domainbed.checks import datasets
+from dare_domainbed.checks.needs import Needs
 
 DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
 
@@ -19,9 +20,10 @@ def main():
             (folder / "0.jpg").touch()
             for number in range(1, 290):
                 os.link(folder / "0.jpg", folder / f"{number}.jpg")
-        seconds, report = timed(lambda: check_dataset("DomainNet", Path(name)))
+        needs = Needs(["DomainNet"], Path(name))
+        seconds, _ = timed(lambda: list(datasets.folders(needs)))
         whole, _, _ = fresh_process("-m", "dare_domainbed", "doctor", "--data_dir", name)
-    files = sum(report.listing.counts().values())
+    files = sum(needs.listings["DomainNet"].counts().values())
     show(["files", "data checks, s", "all of doctor, s"], [[files, seconds, whole]])
 
 

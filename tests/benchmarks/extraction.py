@@ -7,8 +7,9 @@ import timm
 import torch
 
 from benchmarks.measure import in_turns, timed
-from dare_domainbed.backbone.extraction import best_device, extract
-from dare_domainbed.pipeline.backbones import Backbone
+from dare_domainbed.networks.extraction import best_device, extract
+from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.store.features import FeatureCache
 from support import data
 
 
@@ -20,9 +21,7 @@ def _bare_loop(network, images, batch_size):
 def rows():
     found = []
     for name in ("resnet18.a1_in1k", "resnet50.a1_in1k"):
-        backbone = Backbone.pretrained(
-            {"dataset": "PACS", "hparams": {"timm_backbone": name}}, data.REAL
-        )
+        backbone = PretrainedSource("PACS", {"timm_backbone": name}, data.REAL, FeatureCache())
         envs = {0: backbone.dataset[0]}
         images = torch.stack([image for env in envs.values() for image, _ in env]).to(best_device())
         network = timm.create_model(name, pretrained=True, num_classes=0).eval().to(best_device())

@@ -10,9 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import baselines, extraction
 from benchmarks.measure import show, timed
 from dare_domainbed import fit_many
+from dare_domainbed.data.splits import Holdout, split_domains
 from dare_domainbed.heads import catalog
 from dare_domainbed.heads.products import product
-from dare_domainbed.splits import split_domains, training_rows
 from support import data
 
 ONEDNN_FLOPS = {torch.ops.mkldnn._linear_pointwise: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[0]}
@@ -21,7 +21,7 @@ ONEDNN_FLOPS = {torch.ops.mkldnn._linear_pointwise: lambda a, b, *_, **__: 2 * a
 def pacs_features():
     """Give the training rows of the first trial, with art_painting held out."""
     arrays = np.load(data.REAL / "pacs_resnet50.npz")
-    rows = training_rows(split_domains(arrays["domain"], trial=0), [0])
+    rows = Holdout(split_domains(arrays["domain"], trial=0), [0]).training_rows()
     y, domain = (arrays[name][rows].astype(np.int64) for name in ("y", "domain"))
     return arrays["X"][rows].astype(np.float32), y, domain
 

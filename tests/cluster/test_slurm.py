@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from dare_domainbed.checks.machine import slurm_request
+from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster import control
 from dare_domainbed.cluster.ledger import Ledger, Run
 from dare_domainbed.cluster.options import slurm_options
 from dare_domainbed.errors import UserError
-from dare_domainbed.host.preflight import check_slurm
 from support import cheap_runs as cheap
 from support.cheap_runs import UNTIL_GO, assert_whole, starts, states
 from support.commands import cli, wait_for
@@ -184,7 +185,8 @@ def test_a_refused_request_is_named_and_the_next_launch_works(slurm, tmp_path):
     [({"cpus_per_task": 2}, "ok"), ({"cpus_per_task": 64}, "error"), ({"partition": "x"}, "error")],
 )
 def test_a_request_that_could_never_run_is_found_beforehand(slurm, tmp_path, options, level):
-    assert check_slurm(tmp_path, slurm_options(options, "a test")).level == level
+    [finding] = slurm_request(Needs(sweep=tmp_path, slurm=slurm_options(options, "a test")))
+    assert finding.level == level
     assert not slurm.tasks()
 
 

@@ -4,11 +4,12 @@ import os
 import numpy as np
 import pytest
 
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.splits import split_domains
 from dare_domainbed.diagnosis import geometry
 from dare_domainbed.diagnosis.arms import Case, run_arms
-from dare_domainbed.features import Features
-from dare_domainbed.heads.layers import LayerFitter
-from dare_domainbed.splits import split_domains
+from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.heads.base import Fitter
 from support import data
 from support.commands import python, snapshot, table
 
@@ -17,13 +18,13 @@ def test_scored_rows_are_never_fitted_or_tuned_on(monkeypatch):
     X, y, domain = data.domains((60, 60, 60))
     splits = split_domains(domain, 0)
     scored, fitted, layers = splits[1].out_rows, set(), []
-    real_init, real_score = LayerFitter.__init__, Case.score
+    real_init, real_score = Fitter.__init__, Case.score
 
     def init(self, rows, *rest):
         fitted.update(rows[:, 0])
         real_init(self, rows, *rest)
 
-    monkeypatch.setattr(LayerFitter, "__init__", init)
+    monkeypatch.setattr(Fitter, "__init__", init)
     monkeypatch.setattr(
         Case, "score", lambda c, layer: layers.append(layer.weight) or real_score(c, layer)
     )
@@ -32,7 +33,7 @@ def test_scored_rows_are_never_fitted_or_tuned_on(monkeypatch):
         layers.clear()
         labels = y.copy()
         labels[spoiled_rows] = (labels[spoiled_rows] + 1) % 3
-        run_arms(Case(Features(X, labels, domain), splits, 1, 0, 3), 5)
+        run_arms(Case(GivenFeatures(Features(X, labels, domain), ()), splits, 1, 0), 5)
         return np.stack(layers)
 
     clean = chosen([])
@@ -51,7 +52,8 @@ def test_whitening_aligns_domains_that_differ_by_a_stretch():
     random = np.random.RandomState(0)
     latent, domain = random.randn(3000, 2), np.repeat(range(3), 1000)
     X = latent * np.array([[3, 30], [30, 3], [30, 3]])[domain]
-    case = Case(Features(X, (latent.sum(1) > 0) * 1, domain), split_domains(domain, 0), 0, 0, 2)
+    source = GivenFeatures(Features(X, (latent.sum(1) > 0) * 1, domain), ())
+    case = Case(source, split_domains(domain, 0), 0, 0)
     found = geometry.measure_geometry(case)[case.test_env]
     assert found[geometry.ALIGNED_WHITENED] > 0.99 > 0.8 > found[geometry.ALIGNED_RAW]
     assert found[geometry.ALIGNED_POOLED] < 0.8
@@ -65,7 +67,8 @@ def test_domains_that_differ_by_scale_alone_gain_nothing_over_a_pooled_whitener(
     random = np.random.RandomState(0)
     latent, domain = random.randn(3000, 2), np.repeat(range(3), 1000)
     X = latent * [3, 30] * np.array([4, 1, 1])[domain, None]
-    case = Case(Features(X, (latent.sum(1) > 0) * 1, domain), split_domains(domain, 0), 0, 0, 2)
+    source = GivenFeatures(Features(X, (latent.sum(1) > 0) * 1, domain), ())
+    case = Case(source, split_domains(domain, 0), 0, 0)
     found = geometry.measure_geometry(case)[case.test_env]
     assert found[geometry.GUESS_ERROR] < 0.02 < 0.5 < found[geometry.IDENTITY_ERROR]
     assert found[geometry.ALIGNED_WHITENED] == pytest.approx(

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from dare_domainbed.diagnosis.npz_files import read_features
+from dare_domainbed.data.feature_files import read_features
+from dare_domainbed.notices import warnings_kept
 from support.commands import cli, refusal, table
 
 
@@ -83,7 +84,8 @@ def test_names_of_any_kind_give_the_same_numbers_and_a_figure(tmp_path):
 def test_each_way_of_naming_domains_names_them_rightly(tmp_path, numbers, names):
     arrays = signal_in_own_block([0, 1], size=50)
     diagnose(tmp_path, {**arrays, "domain": np.repeat(numbers, 50), "domain_names": names})
-    assert read_features(tmp_path / "mine.npz")[1:] == (["day", "night"], [])
+    with warnings_kept() as warned:
+        assert (read_features(tmp_path / "mine.npz").domain_names, warned) == (["day", "night"], [])
 
 
 @pytest.mark.parametrize(

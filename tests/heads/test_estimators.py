@@ -15,7 +15,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
 from dare_domainbed.heads import base, inputs, products
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
-from dare_domainbed.heads.layers import LayerFitter
 from support import data
 
 CLASSIFIERS = [DAREClassifier(), DAREClassifier(penalty=np.inf), LinearProbe()]
@@ -204,17 +203,3 @@ def test_fitting_leaves_its_inputs_and_the_random_streams_alone():
     fit_many([DAREClassifier(), LinearProbe(), DARERegressor()], rows, Y, DOMAIN)
     assert torch.equal(torch.get_rng_state(), state)
     np.testing.assert_array_equal(rows, X.astype(np.float32))
-
-
-def test_a_layer_never_predicts_a_class_that_it_has_not_seen():
-    y = np.where(Y == 0, 1, 3)
-    [layer] = LayerFitter(X, y, DOMAIN, n_classes=5).fit([LinearProbe()])
-    np.testing.assert_array_equal(
-        (X @ layer.weight.T + layer.bias).argmax(1), layer.head.predict(X)
-    )
-
-
-def test_a_diverged_backbone_scores_badly_and_stops_nothing():
-    with pytest.warns(UserWarning, match="diverged"):
-        [layer] = LayerFitter(_spoiled(np.nan), Y, DOMAIN, 3).fit([DAREClassifier()])
-    assert layer.accuracy(X, Y) == np.bincount(Y).max() / len(Y)

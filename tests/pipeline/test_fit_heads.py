@@ -9,15 +9,18 @@ import safetensors.numpy
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from dare_domainbed import DAREClassifier, features, register_head
-from dare_domainbed.backbone.weights import load_checkpoint
+from dare_domainbed import DAREClassifier, register_head
+from dare_domainbed.data.features import Features
 from dare_domainbed.heads import catalog
-from dare_domainbed.host.networks import without_downloads
-from dare_domainbed.pipeline import backbones
-from dare_domainbed.pipeline.backbones import Backbone, splits_of
-from dare_domainbed.pipeline.jobs import Search
+from dare_domainbed.host import job_data
+from dare_domainbed.host.patches.networks import without_downloads
+from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.report.leaderboard import RULES
-from dare_domainbed.report.records import read_run
+from dare_domainbed.sources import network
+from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.records import read_result
+from dare_domainbed.store.search import Search
 from support import data, stock
 from support.commands import cli, leaderboard, records, refusal, snapshot, start, table, wait_for
 
@@ -29,7 +32,7 @@ def fit(source, output, *flags):
 
 
 def jobs(sweep):
-    return [read_run(path.parent) for path in sorted(sweep.glob("*/results.jsonl"))]
+    return [read_result(path.parent) for path in sorted(sweep.glob("*/results.jsonl"))]
 
 
 @pytest.fixture(scope="module")
@@ -42,14 +45,14 @@ def clean(digits_sweep, tmp_path_factory):
 
 @pytest.fixture
 def one_job(digits_sweep, tmp_path):
-    job = next(run for run in jobs(digits_sweep) if run.args["test_envs"] == [0])
+    job = next(run for run in jobs(digits_sweep) if run.job.test_envs == (0,))
     return shutil.copytree(job.folder, tmp_path / "erm" / "job")
 
 
 @pytest.fixture
 def extractions(monkeypatch):
-    calls, real = [], backbones.extract
-    monkeypatch.setattr(backbones, "extract", lambda *args: calls.append(args) or real(*args))
+    calls, real = [], network.extract
+    monkeypatch.setattr(network, "extract", lambda *args: calls.append(args) or real(*args))
     return calls
 
 
@@ -66,25 +69,19 @@ def test_both_collectors_give_both_heads_a_number_under_every_rule(clean):
 
 def test_each_record_is_dare_on_a_backbone_that_saw_none_of_its_test_envs(clean):
     for run in jobs(clean):
-        saved = load_checkpoint(Path(run.last["source"]["checkpoint"]))
-        assert saved["args"]["test_envs"] == run.args["test_envs"]
-    run = next(
-        r
-        for r in jobs(clean)
-        if r.args["algorithm"] == "DARE"
-        and r.args["hparams_seed"]
-        and r.args["test_envs"] == [1, 2]
+        saved = load_checkpoint(Path(run.last.source.checkpoint))
+        assert saved["args"]["test_envs"] == list(run.job.test_envs)
+    last = next(
+        r.last for r in jobs(clean) if (r.job.algorithm, *r.job.slot) == ("DARE", 0, 1, {1, 2})
     )
-    source = read_run(Path(run.last["source"]["checkpoint"]).parent)
-    rows = Backbone.of_run(source, None).features(None)
-    splits = splits_of(run.args, rows.domain)
-    seen, test = (
-        rows.rows(np.concatenate([splits[0].in_rows, splits[3].in_rows])),
-        rows.rows(splits[1].in_rows),
-    )
-    drawn = [run.last["hparams"][key] for key in ("dare_shrinkage", "dare_penalty", "head_l2")]
+    backbone = read_result(Path(last.source.checkpoint).parent)
+    features = CheckpointSource.of_result(backbone, None, FeatureCache()).features
+    splits = last.job.holdout(features.domain).splits
+    seen = features.take(np.concatenate([splits[0].in_rows, splits[3].in_rows]))
+    test = features.take(splits[1].in_rows)
+    drawn = [last.hparams[key] for key in ("dare_shrinkage", "dare_penalty", "head_l2")]
     head = DAREClassifier(*drawn).fit(seen.X, seen.y, seen.domain)
-    assert run.last["env1_in_acc"] == pytest.approx(head.score(test.X, test.y), abs=0.006)
+    assert last.accuracy(1, "in") == pytest.approx(head.score(test.X, test.y), abs=0.006)
 
 
 @pytest.mark.parametrize(
@@ -118,16 +115,16 @@ def test_erms_own_head_on_the_stored_features_repeats_its_last_record(
     cli(*fit(job.parent, tmp_path / "heads", "--data_dir", tmp_path / "moved"))
 
     [stored] = (tmp_path / "heads").rglob("*-0.safetensors")
-    rows, last = features.Features(**safetensors.numpy.load_file(stored)), read_run(job).last
+    rows, last = Features(**safetensors.numpy.load_file(stored)), read_result(job).last
     state = load_checkpoint(job / "model.pkl")["model_dict"]
     predicted = (
         torch.from_numpy(rows.X) @ state["classifier.weight"].T + state["classifier.bias"]
     ).argmax(1)
     assert len(predicted.unique()) > 1
-    right, splits = predicted.numpy() == rows.y, splits_of(last["args"], rows.domain)
+    right, splits = predicted.numpy() == rows.y, last.job.holdout(rows.domain).splits
     for env in (0, 2):
-        assert right[splits[env].in_rows].mean() == last[f"env{env}_in_acc"]
-        assert right[splits[env].out_rows].mean() == last[f"env{env}_out_acc"]
+        assert right[splits[env].in_rows].mean() == last.accuracy(env, "in")
+        assert right[splits[env].out_rows].mean() == last.accuracy(env, "out")
 
 
 def test_a_kill_midway_and_two_at_once_end_as_a_clean_run(digits_sweep, clean, tmp_path):
@@ -277,7 +274,7 @@ def test_one_pass_of_a_pretrained_backbone_serves_everything(tmp_path, tiny_back
 
     image = tmp_path / "PACS" / "photo" / "cat" / "0.png"
     shutil.copy(image.with_name("1.png"), image)
-    backbones.job_data._files_digest.cache_clear()  # Each real command is a new process.
+    job_data._files_digest.cache_clear()  # Each real command is a new process.
     extractions.clear()
     assert "fitted on different" not in cli("collect", "--input_dir", tmp_path / "all").err
     fit_pretrained("all")

@@ -4,11 +4,13 @@ import shutil
 
 import pytest
 
-from dare_domainbed.host import checkout, declarations, preflight
-from dare_domainbed.pipeline.jobs import job_name
+from dare_domainbed.checks.catalog import require
+from dare_domainbed.checks.needs import Needs
+from dare_domainbed.host import declarations, modules
 from dare_domainbed.pipeline.plan import plan
 from dare_domainbed.pipeline.spec import read_spec
-from dare_domainbed.report import provenance
+from dare_domainbed.store import provenance
+from dare_domainbed.store.job import Job
 from support import data
 from support.commands import REPOSITORY, cli, refusal
 
@@ -52,12 +54,12 @@ def test_two_env_runs_come_only_with_leave_one_out(tmp_path):
 
 def test_training_jobs_are_the_stock_sweeps(tmp_path):
     text = BASE + 'n_hparams = 2\nsteps = 9\nselection = ["leave_one_out"]\n[hparams]\nlr = 0.1'
-    theirs = checkout.load("scripts.sweep").make_args_list(
+    theirs = modules.load("scripts.sweep").make_args_list(
         *(3, ["PACS"], ["ERM", "CORAL"], 0, 2, 9, "anywhere"),
         *("domain_generalization", 0.2, False, '{"lr":1e-1}'),
     )
     ours = plan(read_spec(write(tmp_path, text))).runs
-    assert sorted(run.name for run in ours) == sorted(map(job_name, theirs))
+    assert sorted(run.name for run in ours) == sorted(Job.of_args(args).name for args in theirs)
 
 
 def test_one_algorithms_own_hparam_renames_no_job_of_another(tmp_path):
@@ -77,7 +79,7 @@ def test_launch_notices_changed_data_and_missing_checkpoints(tmp_path):
         marker.parent.mkdir(parents=True)
         marker.touch()
     with pytest.warns(UserWarning, match="published"):
-        facts = preflight.checked_facts(["PACS"], tmp_path)
+        facts = require(Needs(["PACS"], tmp_path), "heads")
     provenance.record(sweep, facts, [run.name for run in runs])
     assert "warning" not in cli("launch", spec).err
     (tmp_path / "PACS/photo/cat/0.png").unlink()
@@ -87,7 +89,7 @@ def test_launch_notices_changed_data_and_missing_checkpoints(tmp_path):
 
 
 def test_what_is_read_from_the_source_is_what_an_import_gives():
-    datasets = checkout.load("datasets")
+    datasets = modules.load("datasets")
     declared = {
         name: list(one.environments) for name, one in declarations.builtin_datasets().items()
     }

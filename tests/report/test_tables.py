@@ -1,6 +1,4 @@
 import json
-import subprocess
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -8,11 +6,10 @@ from PIL import Image
 from scipy import stats
 
 from support.commands import cli, leaderboard, refusal, table
-from support.fake_sweeps import write_row
+from support.fake_sweeps import AWKWARD, write_row
 
 pytestmark = pytest.mark.domainbed
 ERM, DARE = [0.70, 0.72, 0.71], [0.73, 0.76, 0.72]
-AWKWARD = ["IB_ERM", "=cmd()", r"<b>&\input{x}$#%~^", "[a]|*é*--中"]
 
 
 @pytest.fixture
@@ -86,31 +83,10 @@ def test_show_hparams_names_the_run_behind_a_cell(collect):
     assert chosen["hparams"] == {"lr": 0.005}
 
 
-def test_names_stay_text_in_html_csv_and_markdown(awkward):
-    class Page(HTMLParser):
-        texts, links = [], []
-        handle_data = texts.append
-
-        def handle_starttag(self, tag, attributes):
-            self.links.extend(value for name, value in attributes if name in ("src", "href"))
-
-    Page().feed(cli(*awkward, "--format", "html").out)
-    assert {*AWKWARD, "+90%"} <= set(Page.texts)
-    assert [link[:19] for link in Page.links] == ["data:image/svg+xml;"]
+def test_names_from_records_reach_the_report_as_text(awkward):
     rows = table(*awkward)
     assert {row["algorithm"] for row in rows} == {"'=cmd()", AWKWARD[0], *AWKWARD[2:]}
     assert rows[0]["test_env"] == "+90%"
-    assert r"\[a\]\|\*é\*" in cli(*awkward, "--format", "markdown").out
-
-
-@pytest.mark.latex
-def test_latex_compiles_and_names_stay_text(awkward, tmp_path):
-    cli(*awkward, "--latex", "--output", tmp_path / "table.tex")
-    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "table.tex"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, done.stdout
-    source = (tmp_path / "table.tex").read_text()
-    assert all(text in source for text in (r"IB\_ERM", r"+90\%", r"\textbackslash{}input\{x\}"))
 
 
 def test_files_are_written_but_never_over_results(collect, tmp_path):

@@ -57,7 +57,7 @@ def tiny_backbone(folder):
 
 def mnist_files(data_dir, n_images=150):
     """Write scikit-learn's digits in MNIST's file format, for DomainBed's own MNIST datasets."""
-    from dare_domainbed.digits import rotated_digits
+    from dare_domainbed.data.digits import rotated_digits
 
     images, labels = rotated_digits()[0]
     raw = data_dir / "MNIST" / "raw"

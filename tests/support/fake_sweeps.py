@@ -3,6 +3,8 @@
 import json
 import uuid
 
+AWKWARD = ["IB_ERM", "=cmd()", r"<b>&\input{x}$#%~^", "[a]|*é*--中"]
+
 
 def record(
     algorithm, test_envs, step, accuracy, *, trial=0, draw=0, dataset="PACS", n_envs=4, **args

@@ -9,12 +9,12 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
-from dare_domainbed.host import checkout
+from dare_domainbed.host import modules
 
 
 def script(name, *words):
     """Give the script's globals, and what it printed."""
-    checkout.load("datasets")
+    modules.load("datasets")
     out = io.StringIO()
     argv = mock.patch.object(sys, "argv", [name, *map(str, words)])
     with argv, redirect_stdout(out), redirect_stderr(io.StringIO()):
@@ -34,7 +34,7 @@ def sweep(
     folder, dataset="DebugDigits", draws=(0,), pairs=False, steps=3, data_dir=".", hparams=None
 ):
     """Run the ERM jobs of one trial that the stock sweep makes."""
-    module = checkout.load("scripts.sweep")
+    module = modules.load("scripts.sweep")
     overrides = json.dumps(hparams) if hparams else None
     for args in module.make_args_list(
         *(1, [dataset], ["ERM"], draws[0], draws[-1] + 1, steps, str(data_dir)),

@@ -21,6 +21,8 @@ def configured_checkout() -> str:
 
 
 class _ExtendingLoader:
+    """Loads one of DomainBed's modules, and then patches it."""
+
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
@@ -33,11 +35,16 @@ class _ExtendingLoader:
             from dare_domainbed.host.registration import extend
 
             extend(module)
-        except Exception as error:  # Whatever is wrong with us, DomainBed must still import.
-            print(f"dare-domainbed could not extend {module.__name__}: {error}", file=sys.stderr)
+        except Exception as error:  # Half patched, DomainBed would ignore our hparams in silence.
+            raise RuntimeError(
+                f"dare-domainbed could not extend {module.__name__}: {error!r}. Install it again, "
+                "or set DARE_DOMAINBED_AUTOLOAD=0 to run DomainBed without it."
+            ) from error
 
 
 class _Finder:
+    """Finds the checkout if Python cannot, and wraps the loaders of the modules that we patch."""
+
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         package, _, child = name.partition(".")
         if package != "domainbed" or (child and child not in EXTENDED):

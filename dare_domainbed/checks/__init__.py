@@ -1,0 +1,1 @@
+"""What can be found wrong before compute is spent. `catalog` lists every check."""

@@ -1,0 +1,52 @@
+"""Every check, and which of them each command makes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from dare_domainbed.checks import datasets, machine, training
+from dare_domainbed.checks.needs import Needs
+from dare_domainbed.host import checkout, declarations
+from dare_domainbed.notices import Finding, enforce
+from dare_domainbed.store.provenance import Provenance
+
+Check = Callable[[Needs], Iterable[Finding]]
+# The cheap ones come first, since a launch stops at the first that fails.
+CHECKS: dict[Check, str] = {
+    machine.libraries: "doctor",
+    machine.domainbed: "doctor",
+    training.algorithms: "stock",
+    training.checkpoints: "launch",
+    machine.slurm_request: "doctor launch stock",
+    machine.slurm_presence: "doctor",
+    datasets.folders: "doctor launch stock heads",
+    datasets.counts: "doctor",
+    datasets.images: "doctor",
+    training.weights: "doctor launch stock",
+    machine.registration: "doctor launch",
+    datasets.unchanged: "relaunch",
+}
+
+
+def _of(occasion: str) -> Sequence[Check]:
+    return [check for check, occasions in CHECKS.items() if occasion in occasions.split()]
+
+
+def examine(needs: Needs) -> Iterator[Finding]:
+    """Give all that `doctor` finds. With no DomainBed, the later checks cannot be made."""
+    for check in _of("doctor"):
+        for finding in check(needs):
+            yield finding
+            if check is machine.domainbed and finding.level == "error":
+                return
+
+
+def require(needs: Needs, occasion: str) -> Provenance:
+    """Refuse work that would fail. Else give what lets the leaderboard warn of unlike runs."""
+    for check in _of(occasion):
+        enforce(check(needs))
+    own = declarations.own_datasets()
+    return Provenance(
+        checkout.commit(),
+        machine.versions("dare-domainbed", "torch", "torchvision", "timm", "pillow"),
+        {name: listing.counts() for name, listing in needs.listings.items() if listing},
+        {name: str(own[name]) for name in needs.datasets if name in own},
+    )

@@ -1,0 +1,94 @@
+"""Checks of the libraries, the checkout, the plugin and Slurm."""
+
+import importlib.metadata
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from dare_domainbed.checks.needs import Needs
+from dare_domainbed.cluster import slurm
+from dare_domainbed.cluster.options import SlurmOptions
+from dare_domainbed.cluster.scheduler import SlurmUnreachable
+from dare_domainbed.errors import UserError
+from dare_domainbed.host import checkout
+from dare_domainbed.notices import Finding
+
+_LIBRARIES = ("dare-domainbed", "torch", "torchvision", "timm", "numpy", "scikit-learn", "submitit")
+_FRESH_PROCESS = """
+from domainbed import algorithms, datasets, hparams_registry
+algorithms.get_algorithm_class("ERM-probe"), datasets.get_dataset_class("DebugDigits")
+"""
+
+
+def versions(*packages: str) -> dict[str, str]:
+    found = {name: importlib.metadata.version(name) for name in packages}
+    return {"python": platform.python_version(), **found}
+
+
+def libraries(needs: Needs) -> Iterator[Finding]:
+    yield Finding("ok", ", ".join(map(" ".join, versions(*_LIBRARIES).items())) + ".")
+    gpus = Counter(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+    listed = ", ".join(f"{n} x {name}" for name, n in gpus.items())
+    yield Finding("ok", f"GPU: {listed or 'none on this machine, so work done here uses the CPU'}.")
+
+
+def domainbed(needs: Needs) -> list[Finding]:
+    try:
+        checkout.require_upstream_layout()
+    except UserError as error:
+        return [Finding("error", str(error))]
+    return [
+        Finding("ok", f"DomainBed: {checkout.root()}, commit {checkout.commit() or 'unknown'}.")
+    ]
+
+
+def registration(needs: Needs) -> list[Finding]:
+    """Import DomainBed as a job will."""
+    environment = checkout.worker_environment()
+    if not needs.autoload:
+        del environment["DARE_DOMAINBED_AUTOLOAD"]
+    done = subprocess.run(
+        [sys.executable, "-c", _FRESH_PROCESS],
+        env={**os.environ, **environment},
+        cwd=checkout.root(),
+        capture_output=True,
+        errors="replace",
+    )
+    if not done.returncode:
+        return [Finding("ok", "The plugin is registered in a fresh process.")]
+    cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+    text = (
+        f"A fresh process does not get DomainBed with the plugin ({cause}). Unset "
+        "DARE_DOMAINBED_AUTOLOAD if it is 0; else install dare-domainbed again with pip, and "
+        "whatever this message says is missing."
+    )
+    return [Finding("error", text)]
+
+
+def slurm_request(needs: Needs) -> list[Finding]:
+    if not needs.slurm:
+        return []
+    try:
+        objection = slurm.objection(needs.sweep, needs.slurm)
+    except SlurmUnreachable as error:
+        return [Finding("error", f"{error} Try on a login node, or pass --cluster local.")]
+    if objection:
+        return [
+            Finding("error", f"Slurm would refuse the request ({objection}). Mend its options.")
+        ]
+    return [Finding("ok", "Slurm answers, and would accept the request.")]
+
+
+def slurm_presence(needs: Needs) -> Iterator[Finding]:
+    if not needs.slurm:
+        plain = Needs(sweep=Path("/"), slurm=SlurmOptions())
+        answers = shutil.which("sbatch") and slurm_request(plain)[0].level == "ok"
+        absent = "Slurm is absent, or takes no plain request; none was asked of it."
+        yield Finding("ok", "Slurm answers." if answers else absent)

@@ -1,0 +1,31 @@
+"""What a piece of work needs in order to succeed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dare_domainbed.cluster.options import SlurmOptions
+from dare_domainbed.data.image_folders import Listing
+from dare_domainbed.data.splits import DEFAULT_HOLDOUT
+from dare_domainbed.store.job import Hparams
+
+
+@dataclass
+class Needs:
+    """Every check takes one of these, and finds nothing where it asks for nothing."""
+
+    datasets: Sequence[str] = ()
+    data_dir: Path | None = None
+    holdout_fraction: float = DEFAULT_HOLDOUT
+    algorithms: Sequence[str] = ()
+    overrides: Hparams = field(default_factory=dict)
+    sweep: Path = Path()
+    slurm: SlurmOptions | None = None
+    backbones: Sequence[Path] = ()
+    """The folders of finished jobs that are still to get heads."""
+    autoload: bool = True
+    """Whether jobs get the plugin whatever DARE_DOMAINBED_AUTOLOAD says, as launched ones do."""
+    read_images: bool = False
+    fetch_weights: bool = False
+    listings: dict[str, Listing | None] = field(default_factory=dict)
+    """What the check of the data saw, kept for later checks. None: sound, but no image folder."""

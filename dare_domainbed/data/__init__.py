@@ -1,0 +1,1 @@
+"""Images, features and splits, as users bring them."""

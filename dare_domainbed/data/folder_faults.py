@@ -1,0 +1,156 @@
+"""What is wrong with a folder of images, as DomainBed would read it. No image is opened."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from dare_domainbed.data.image_folders import Listing, is_clutter
+from dare_domainbed.notices import Finding, some
+
+# Images and classes, as the DomainBed paper gives them.
+PUBLISHED = {
+    "PACS": (9_991, 7),
+    "VLCS": (10_729, 5),
+    "OfficeHome": (15_588, 65),
+    "TerraIncognita": (24_788, 10),
+    "DomainNet": (586_575, 345),
+}
+_TERRA_TODAY = 24_330
+_SPLIT_NAMES = {"train", "test", "val", "valid", "validation", "crossval", "full", "images"}
+_error = partial(Finding, "error")
+
+
+def _all_deeper(listing: Listing, domains: Sequence[str]) -> bool:
+    """Whether every class of these domains begins with a subfolder, rather than an image."""
+    return all(
+        os.path.dirname(paths[0]) != str(listing.root / domain / name)
+        for domain in domains
+        for name, paths in listing.images[domain].items()
+        if paths
+    )
+
+
+def _nesting(dataset: str, listing: Listing) -> Iterator[Finding]:
+    domains = [name for name in listing.images if not is_clutter(name)]
+    remedy = "The layout must be domain/class/image."
+    if len(domains) == 1:
+        yield _error(
+            f"{dataset}: {listing.root} holds only the folder {domains[0]}, which would be the "
+            f"only domain. If it is an extra level, move its contents up. {remedy}"
+        )
+    elif not any(listing.counts().values()):
+        yield _error(f"{dataset}: {listing.root} has no images at the right depth. {remedy}")
+    elif {name.lower() for name in domains} <= _SPLIT_NAMES and _all_deeper(listing, domains):
+        yield _error(
+            f"{dataset}: {some(domains)} in {listing.root} would be the domains, and the folders "
+            f"inside them the classes. Point to one of them instead. {remedy}"
+        )
+    else:
+        wrapped = []
+        for domain in domains:
+            classes = [name for name, paths in listing.images[domain].items() if paths]
+            deeper = _all_deeper(listing, [domain])
+            splits = {name.lower() for name in classes} <= _SPLIT_NAMES
+            if classes and deeper and (len(classes) == 1 or splits):
+                wrapped.append(f"{domain}/{classes[0]}")
+        if wrapped:
+            yield _error(
+                f"{dataset}: there is an extra level between domains and classes, at "
+                f"{some(wrapped)} in {listing.root}. Move the class folders up. {remedy}"
+            )
+        elif _all_deeper(listing, domains):
+            yield Finding(
+                "warning",
+                f"{dataset}: the classes would be {some(listing.classes)}, but their images lie in "
+                f"further subfolders. If those are the classes, remove a level. {remedy}",
+            )
+
+
+def _clutter(dataset: str, listing: Listing) -> Iterator[Finding]:
+    stray = [name for name in listing.images if is_clutter(name)]
+    for domain in sorted(listing.images.keys() - set(stray)):
+        for name, paths in listing.images[domain].items():
+            start = len(str(listing.root)) + 1
+            if is_clutter(name):
+                stray.append(f"{domain}/{name}")
+            else:
+                stray += [path[start:] for path in paths if f"{os.sep}." in path[start:]]
+    if stray:
+        yield _error(
+            f"{dataset}: DomainBed would take {some(stray)} for a domain, a class or an image. "
+            f"Move that out of {listing.root}."
+        )
+
+
+def _abbreviates(short: str, folder: str) -> bool:
+    return re.match(".*".join(map(re.escape, short)), folder, re.IGNORECASE) is not None
+
+
+def _domains(dataset: str, listing: Listing, expected: Sequence[str]) -> Iterator[Finding]:
+    found = list(listing.images)
+    if len(found) != len(expected):
+        yield _error(
+            f"{dataset} has the {len(expected)} domains {', '.join(expected)}, but DomainBed "
+            f"would take each of the {len(found)} folders in {listing.root} for one: "
+            f"{some(found, 12)}. Move stray folders out, or restore the missing ones."
+        )
+    elif not all(map(_abbreviates, expected, found)):
+        yield Finding(
+            "warning",
+            f"{dataset}: the folders {', '.join(found)} will be printed, in that order, as "
+            f"{', '.join(expected)}. If that mislabels them, rename them so that they sort right.",
+        )
+
+
+def _classes(dataset: str, listing: Listing, own: bool) -> Iterator[Finding]:
+    if clash := listing.lookalikes():
+        yield _error(f"{dataset}: {clash}")
+        return
+    classes = listing.classes
+    if len(classes) < 2:
+        yield _error(f"{dataset}: {listing.root} has fewer than two classes. Add their folders.")
+    for domain, images in listing.images.items():
+        if not any(images.values()):
+            yield _error(
+                f"{dataset}: {listing.root / domain} would be a domain, but has no class folder "
+                "with images. Move it out, or fill it."
+            )
+        elif absent := [name for name in classes if not images.get(name)]:
+            lacks = f"{dataset}: the domain {domain} has no images of {some(absent)}."
+            if own:
+                yield Finding("warning", f"{lacks} Labels are unaffected; check that it is meant.")
+            else:
+                yield _error(
+                    f"{lacks} DomainBed would shift its labels, or stop. Restore the class, remove "
+                    "it everywhere if it is a stray folder, or declare the data as your own."
+                )
+
+
+def _published(dataset: str, listing: Listing) -> Iterator[Finding]:
+    found = sum(listing.counts().values()), len(listing.classes)
+    if dataset in PUBLISHED and found != PUBLISHED[dataset]:
+        images, classes = PUBLISHED[dataset]
+        remedy = "Download it again, or say so beside your results."
+        if (dataset, found[0]) == ("TerraIncognita", _TERRA_TODAY):
+            remedy = "That is what today's download yields; say so beside your results."
+        yield Finding(
+            "warning",
+            f"{dataset} has {found[0]:,} images in {found[1]} classes here, but {images:,} in "
+            f"{classes} in the published results. {remedy}",
+        )
+
+
+def faults_of(
+    dataset: str, listing: Listing, *, own: bool, domains: Sequence[str] | None = None
+) -> list[Finding]:
+    """Report the outermost fault alone, since the inner ones follow from it."""
+    layers = [_nesting(dataset, listing)]
+    layers += [] if own else [_clutter(dataset, listing)]
+    layers += [_domains(dataset, listing, domains)] if domains else []
+    findings: list[Finding] = []
+    for layer in (*layers, _classes(dataset, listing, own), _published(dataset, listing)):
+        findings += layer
+        if any(finding.level == "error" for finding in findings):
+            break
+    return findings

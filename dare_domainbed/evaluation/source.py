@@ -1,0 +1,79 @@
+"""What every source of features tells about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+
+from dare_domainbed.data.features import Features
+from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.predictors import Predictor
+from dare_domainbed.files import json_digest
+from dare_domainbed.store.job import Hparams
+from dare_domainbed.store.records import Lineage
+
+
+class FeatureSource(ABC):
+    """Where features come from. A subclass gives `description`, `seen_domains` and `load`."""
+
+    description: str
+    seen_domains: Collection[int]
+    """The domains whose rows, labelled or not, shaped the features."""
+
+    # What its heads' records inherit from the job that trained it, if one did.
+    hparams: Hparams = MappingProxyType({})
+    data_dir: Path | None = None
+    step: int = 0
+    epoch: float = 0
+
+    @abstractmethod
+    def load(self) -> Features:
+        """Give the features of every row, in the dataset's order."""
+
+    @cached_property
+    def features(self) -> Features:
+        return self.load()
+
+    def augmented(self, number: int) -> Features:
+        """Give an augmented copy of the rows of every domain that heads may train on."""
+        raise UserError(f"{self.description} has no images, so it has no augmented passes.")
+
+    def discard_features(self, augmented_passes: int) -> None:  # noqa: B027
+        """Remove the files in which the features were kept, if there are any."""
+
+    @property
+    def own_head(self) -> Predictor | None:
+        return None
+
+    @property
+    def name(self) -> str:
+        """It names the source's files."""
+        return json_digest(self.description)
+
+    @property
+    def variant(self) -> tuple[str, ...]:
+        """What tells its heads' folders from those of another source that serves the same jobs."""
+        return (self.description,)
+
+    @cached_property
+    def digest(self) -> str:
+        """It changes whenever the features would, and heads are then fitted again."""
+        return self.features.checksum()
+
+    def lineage(self) -> Lineage:
+        fine_tuned = bool(self.seen_domains)
+        return Lineage(backbone=self.description, origin=self.digest, fine_tuned=fine_tuned)
+
+
+@dataclass
+class GivenFeatures(FeatureSource):
+    """Features that are in memory already."""
+
+    given: Features
+    seen_domains: Collection[int]
+    description: str = "the features"
+
+    def load(self) -> Features:
+        return self.given

@@ -1,0 +1,80 @@
+"""Our heads among DomainBed's algorithms."""
+
+import functools
+import inspect
+from typing import Any
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.heads import catalog
+from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
+from dare_domainbed.host.stock_route import RefittedHead
+from dare_domainbed.networks.small import DigitsNetwork
+from dare_domainbed.networks.timm_network import TimmFeaturizer
+from dare_domainbed.patching import swapped
+
+
+def _incompatibility(algorithms: Any) -> str | None:
+    package = package_of(algorithms)
+    if reason := foreign_layout(package):
+        return reason
+    erm: Any = getattr(algorithms, "ERM", None)
+    if erm is None or not hasattr(algorithms, "ALGORITHMS"):
+        return unsupported(package, "it has no ERM or no list of algorithms")
+    # A fork may add optional arguments, as DiWA does.
+    parameters = inspect.signature(erm).parameters.values()
+    built_from = [one.name for one in parameters if one.default is one.empty]
+    updated_from = list(inspect.signature(erm.update).parameters)
+    if built_from != ["input_shape", "num_classes", "num_domains", "hparams"]:
+        return unsupported(package, f"its ERM takes {', '.join(built_from)}")
+    if updated_from[1:2] != ["minibatches"]:
+        return unsupported(package, f"its ERM.update takes {', '.join(updated_from[1:])}")
+    return None
+
+
+def explain_absence(algorithms: Any) -> None:
+    """Make the lookup of a head that is not registered say why, and not just "not found"."""
+    lookup = algorithms.get_algorithm_class
+
+    @functools.wraps(lookup)
+    def get_algorithm_class(algorithm_name: str) -> type:
+        if catalog.is_head(algorithm_name) and not hasattr(algorithms, algorithm_name):
+            raise UserError(
+                _incompatibility(algorithms)
+                or f"{algorithm_name} needs the test domain's inputs, which a DomainBed algorithm "
+                "never sees. Add it to an ERM sweep with `dare-domainbed fit-heads`."
+            )
+        return lookup(algorithm_name)
+
+    algorithms.get_algorithm_class = get_algorithm_class
+
+
+def admit_to_urm(algorithms: Any) -> None:
+    """Let URM take our networks. It asserts a class known to have an `activation`, as ours do."""
+    original: Any = getattr(algorithms.URM, "_modify_generator_output", None)
+
+    def modify(self: Any) -> None:
+        if not isinstance(self.featurizer, TimmFeaturizer | DigitsNetwork):
+            return original(self)
+        with swapped(algorithms.networks, "MLP", type(self.featurizer)):
+            return original(self)
+
+    if original:
+        algorithms.URM._modify_generator_output = modify
+
+
+def add_heads(algorithms: Any) -> None:
+    """Add each head as a subclass of the checkout's ERM, unless the checkout has that name."""
+    if _incompatibility(algorithms):
+        return
+    for name, recipe in catalog.recipes().items():
+        existing = getattr(algorithms, name, None)
+        if not recipe.adapts and (existing is None or hasattr(existing, "head_name")):
+            members = {"head_name": name, "__module__": algorithms.__name__}
+            setattr(algorithms, name, type(name, (RefittedHead, algorithms.ERM), members))
+            algorithms.ALGORITHMS.append(name)
+    for alias, name in catalog.ALIASES.items():
+        if not hasattr(algorithms, alias):
+            setattr(algorithms, alias, getattr(algorithms, name))
+
+
+PATCHES = {explain_absence: "get_algorithm_class", admit_to_urm: "URM", add_heads: ""}

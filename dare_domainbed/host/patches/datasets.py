@@ -1,0 +1,125 @@
+"""DebugDigits and users' own folders as DomainBed datasets, and the hparams that datasets obey."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset
+from torchvision import transforms
+
+from dare_domainbed.data import digits
+from dare_domainbed.errors import UserError
+from dare_domainbed.host import declarations
+from dare_domainbed.host.hparams import check_hparams
+from dare_domainbed.host.patches import own_datasets
+from dare_domainbed.notices import warn
+from dare_domainbed.store.job import Hparams
+
+
+def _add_dataset(datasets: Any, dataset: type) -> None:
+    if not hasattr(datasets, dataset.__name__):
+        dataset.__module__, dataset.__qualname__ = datasets.__name__, dataset.__name__
+        setattr(datasets, dataset.__name__, dataset)
+        datasets.DATASETS.append(dataset.__name__)
+
+
+def add_digits(datasets: Any) -> None:
+    """Add DebugDigits, since no stock dataset can be learnt without a download."""
+
+    class DebugDigits(datasets.MultipleDomainDataset):
+        """scikit-learn's digits at four angles."""
+
+        N_STEPS = 301
+        CHECKPOINT_FREQ = 100
+        N_WORKERS = 0
+        INPUT_SHAPE = digits.INPUT_SHAPE
+        ENVIRONMENTS = list(digits.DOMAIN_NAMES)  # noqa: RUF012
+
+        def __init__(self, root: str, test_envs: list[int], hparams: Hparams) -> None:
+            super().__init__()
+            self.input_shape, self.num_classes = digits.INPUT_SHAPE, digits.N_CLASSES
+            domains = digits.rotated_digits()
+            self.datasets = [TensorDataset(*map(torch.from_numpy, pair)) for pair in domains]
+
+    _add_dataset(datasets, DebugDigits)
+
+
+def obey_loader_workers(datasets: Any) -> None:
+    """Check our hparams, and set N_WORKERS: 8 for each loader are too many for most allocations.
+
+    Subclasses keep hparams from the base's `__init__`, but `__new__` sees every argument.
+    """
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        dataset: Any = object.__new__(cls)
+        hparams = kwargs.get("hparams", args[2] if len(args) > 2 else None)
+        if isinstance(hparams, Mapping):
+            check_hparams(hparams)
+            if hparams.get("loader_workers") is not None:
+                dataset.N_WORKERS = hparams["loader_workers"]
+        return dataset
+
+    datasets.MultipleDomainDataset.__new__ = staticmethod(new)
+
+
+def watch_image_folders(datasets: Any) -> None:
+    """Warn of labels that shift between domains, and load images at `timm_input_size`."""
+    original = datasets.MultipleEnvironmentImageFolder.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if len({tuple(environment.classes) for environment in self.datasets}) > 1:
+            warn(
+                "The domains have different class folders, so their labels do not match and every "
+                "accuracy will be wrong. `dare-domainbed doctor` names the folders."
+            )
+        # Augmenting at 224 pixels, only to shrink the result, would take most of a small job.
+        hparams = kwargs.get("hparams", args[-1] if args else None)
+        if isinstance(hparams, Mapping) and (size := hparams.get("timm_input_size")):
+            for environment in self.datasets:
+                for step in getattr(environment.transform, "transforms", []):
+                    if isinstance(step, transforms.Resize | transforms.RandomResizedCrop):
+                        step.size = (size, size)
+
+    datasets.MultipleEnvironmentImageFolder.__init__ = init
+
+
+def draw_from_small_domains(datasets: Any) -> None:
+    """Give weights to a domain with fewer rows than a batch, or its loader would wait for ever.
+
+    It draws with replacement anyway, and does fill a batch if it is given weights.
+    """
+    loader = importlib.import_module("domainbed.lib.fast_data_loader").InfiniteDataLoader
+    original = loader.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, dataset: Any, weights: Any, batch_size: int, *args: Any, **kw: Any) -> None:
+        if weights is None and 0 < len(dataset) < batch_size:
+            weights = [1.0] * len(dataset)
+        original(self, dataset, weights, batch_size, *args, **kw)
+
+    if list(inspect.signature(original).parameters)[1:4] == ["dataset", "weights", "batch_size"]:
+        loader.__init__ = init
+
+
+def add_own_datasets(datasets: Any) -> None:
+    """Add the folders that the user has declared, so that no fork is needed for one's own data."""
+    for name, folder in declarations.own_datasets().items():
+        if name in datasets.DATASETS:
+            continue
+        if hasattr(datasets, name):
+            raise UserError(f"DomainBed uses the name {name} itself. Give your dataset another.")
+        _add_dataset(datasets, own_datasets.dataset_class(datasets, name, folder))
+
+
+PATCHES = {
+    obey_loader_workers: "MultipleDomainDataset",
+    watch_image_folders: "MultipleEnvironmentImageFolder",
+    add_digits: "MultipleDomainDataset DATASETS",
+    draw_from_small_domains: "MultipleDomainDataset",
+    add_own_datasets: "MultipleEnvironmentImageFolder DATASETS",
+}

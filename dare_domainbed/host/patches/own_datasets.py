@@ -1,0 +1,66 @@
+"""A user's domain/class/image folder as a DomainBed dataset."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from dare_domainbed.data import image_folders
+from dare_domainbed.data.folder_faults import faults_of
+from dare_domainbed.data.images import open_rgb
+from dare_domainbed.notices import enforce
+from dare_domainbed.patching import swapped
+from dare_domainbed.store.job import Hparams
+
+
+class ListedImages(Dataset):
+    """Like torchvision's ImageFolder, but its labels come from the classes of all domains."""
+
+    def __init__(self, images: Mapping[str, list[str]], classes: list[str], transform: Any) -> None:
+        self.classes, self.transform = classes, transform
+        self.samples = [(p, y) for y, name in enumerate(classes) for p in images.get(name, ())]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        path, label = self.samples[index]
+        return self.transform(open_rgb(path)), label
+
+
+class _DomainNames:
+    """Listed on first use, since a folder that is absent must not break DomainBed's import."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __get__(self, instance: Any, owner: type) -> list[str]:
+        return image_folders.subfolders(self.folder)
+
+
+def dataset_class(datasets: Any, name: str, folder: Path) -> type:
+    base = datasets.MultipleEnvironmentImageFolder
+
+    def no_listing(path: str, transform: Any) -> Any:
+        return SimpleNamespace(transform=transform, classes=())
+
+    def init(self: Any, root: str, test_envs: list[int], hparams: Hparams) -> None:
+        listing = image_folders.list_images(folder)
+        enforce(f for f in faults_of(name, listing, own=True) if f.level == "error")
+        # DomainBed makes its transforms inside this constructor, so run it to be handed them.
+        transforms = {}
+        with swapped(datasets, "ImageFolder", no_listing):
+            for augment in (False, True):
+                base.__init__(self, str(folder), [], augment, hparams)
+                transforms[augment] = self.datasets[0].transform
+        classes, augment = listing.classes, bool(hparams["data_augmentation"])
+        self.datasets = [
+            ListedImages(images, classes, transforms[augment and env not in test_envs])
+            for env, images in enumerate(listing.images.values())
+        ]
+        self.num_classes = len(classes)
+
+    members = {"__init__": init, "CHECKPOINT_FREQ": 300, "ENVIRONMENTS": _DomainNames(folder)}
+    return type(name, (base,), members)

@@ -1,0 +1,123 @@
+"""Our heads as DomainBed algorithms: ERM's training, with a convex head at every checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.splits import Holdout, Split
+from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.evaluate import Draws, evaluate
+from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.host import hparams as our_hparams
+from dare_domainbed.host.input_store import InputStore
+from dare_domainbed.notices import warn
+from dare_domainbed.store.job import Hparams
+
+_BATCH_SIZE = 64  # What DomainBed evaluates with, so it is known to fit.
+_FEW_PER_CLASS = 200  # A judgement, from one seed on PACS (docs/results.md).
+_LARGE_STORE_BYTES = 4e9
+
+
+class RefittedHead(nn.Module):
+    """Mixed in ahead of the checkout's own ERM, which does all of the training.
+
+    Nothing tells an algorithm that a checkpoint has come. So `update` marks the head as stale,
+    and whatever next needs it (`predict` or `state_dict`) refits it.
+    """
+
+    head_name: str
+    featurizer: Any
+    head_weight: Tensor
+    head_bias: Tensor
+    head_fitted: Tensor
+
+    def __init__(
+        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        our_hparams.check_job(self.head_name, hparams)
+        size = hparams.get(our_hparams.STORE_SIZE) or our_hparams.DEFAULT_STORE_SIZE
+        if size < 2 * num_domains:
+            raise UserError(f"{our_hparams.STORE_SIZE}={size} leaves a domain under 2 inputs.")
+        if size < _FEW_PER_CLASS * num_classes:
+            warn(
+                f"{self.head_name} fits its head on {size // num_classes} inputs a class, which "
+                f"may understate it. Raise {our_hparams.STORE_SIZE}, or use `dare-domainbed "
+                "fit-heads`, which takes every training row."
+            )
+        if ignored := our_hparams.of_other_heads(self.head_name, hparams):
+            warn(f"{self.head_name} ignores {', '.join(ignored)}.")
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self._head_hparams = hparams
+        self._store_size = size
+        self._stores: list[InputStore] = []
+        self._stale = self._training_step = False
+        self.register_buffer("head_weight", torch.zeros(num_classes, self.featurizer.n_outputs))
+        self.register_buffer("head_bias", torch.zeros(num_classes))
+        self.register_buffer("head_fitted", torch.tensor(False))
+
+    def update(self, minibatches: Sequence[tuple[Tensor, Tensor]], *args: Any, **kw: Any) -> Any:
+        if not self._stores:
+            self._stores = [InputStore(self._store_size // len(minibatches)) for _ in minibatches]
+            n_bytes = self._store_size * InputStore.bytes_per_input(minibatches[0][0])
+            if n_bytes > _LARGE_STORE_BYTES:
+                warn(
+                    f"{self.head_name}'s store of inputs will grow to {n_bytes / 1e9:.1f} GB. If "
+                    f"the job has less memory, lower {our_hparams.STORE_SIZE}."
+                )
+        for store, (inputs, labels) in zip(self._stores, minibatches, strict=True):
+            store.add(inputs, labels)
+        self._stale = self._training_step = True
+        try:
+            return super().update(minibatches, *args, **kw)  # type: ignore[misc]
+        finally:
+            self._training_step = False
+
+    def predict(self, x: Tensor) -> Tensor:
+        if self._training_step:  # ERM's `update` takes its loss from `predict`.
+            return super().predict(x)  # type: ignore[misc]
+        self._refit_if_stale()
+        if not self.head_fitted:
+            raise RuntimeError(f"{self.head_name} has no head yet: update it or load a checkpoint.")
+        return nn.functional.linear(self.featurizer(x), self.head_weight, self.head_bias)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._refit_if_stale()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._stale = False
+        super()._load_from_state_dict(*args, **kwargs)
+
+    @torch.no_grad()
+    def _refit_if_stale(self) -> None:
+        if not self._stale:
+            return
+        device = self.head_weight.device
+        labels = torch.cat([store.labels() for store in self._stores]).numpy()
+        domain = np.repeat(range(len(self._stores)), [len(store) for store in self._stores])
+        # An algorithm is given only the training domains' in splits, so nothing is held out.
+        holdout = Holdout([Split(np.arange(len(labels)), np.arange(0))], test_envs=())
+        draws = Draws(self.head_name, [self._head_hparams])
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            classes = list(map(str, range(len(self.head_bias))))
+            rows = Features(self._stored_features(device), labels, domain, classes)
+            source = GivenFeatures(rows, seen_domains=range(len(self._stores)))
+            [layer] = evaluate(source, holdout, [draws], device)[0].predictors
+        self.head_weight.copy_(torch.from_numpy(layer.weight))
+        self.head_bias.copy_(torch.from_numpy(layer.bias))
+        self.head_fitted.fill_(True)
+        self._stale = False
+
+    def _stored_features(self, device: torch.device) -> np.ndarray:
+        modes = {module: module.training for module in self.featurizer.modules()}
+        self.featurizer.eval()
+        try:
+            batches = (b for store in self._stores for b in store.batches(_BATCH_SIZE, device))
+            return torch.cat([self.featurizer(batch).float().cpu() for batch in batches]).numpy()
+        finally:
+            for module, training in modes.items():
+                module.training = training

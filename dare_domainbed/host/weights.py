@@ -1,0 +1,60 @@
+"""The pretrained weights that a job's network asks for, and whether they are on this machine."""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+from dare_domainbed.data.kinds import SMALL_IMAGES
+from dare_domainbed.errors import UserError
+from dare_domainbed.host import modules
+from dare_domainbed.networks.weights import timm_source
+from dare_domainbed.store.job import Hparams
+
+
+def has_pretrained_backbone(dataset: str, hparams: Hparams) -> bool:
+    return bool(hparams.get("timm_backbone")) or dataset not in SMALL_IMAGES
+
+
+def _in_torch_cache(pattern: str) -> bool:
+    return any(Path(torch.hub.get_dir(), "checkpoints").glob(pattern))
+
+
+def _timm_is_cached(name: str) -> bool:
+    if ":" in name:
+        repository, url = name.partition(":")[2], None
+    else:
+        config: Any = timm.models.get_pretrained_cfg(name)
+        repository, url = config.hf_hub_id, config.url
+    files = ("model.safetensors", "pytorch_model.bin") if repository else ()
+    on_hub = any(isinstance(try_to_load_from_cache(repository, file), str) for file in files)
+    return on_hub or bool(not repository and url and _in_torch_cache(Path(url).name))
+
+
+def needed(hparams: Hparams) -> dict[str, bool]:
+    """Give each set of weights that building the network asks for, and whether it is here."""
+    if name := hparams.get("timm_backbone"):
+        source = timm_source(name)
+        return {name: source.file.is_file() if source.file else _timm_is_cached(name)}
+    if hparams.get("vit"):
+        return {"DINOv2": _in_torch_cache("dinov2_vitb14*")}
+    # DomainBed builds torchvision's ResNet even where timm's then replaces it.
+    resnet = "resnet18-f37072fd" if hparams.get("resnet18") else "resnet50-0676ba61"
+    needed = {f"torchvision's {resnet[:8]}": _in_torch_cache(f"{resnet}.pth")}
+    if hparams.get("resnet50_augmix"):
+        needed["resnet50.ram_in1k"] = _timm_is_cached("resnet50.ram_in1k")
+    return needed
+
+
+def pretrained_featurizer(input_shape: tuple[int, ...], hparams: Hparams) -> Any:
+    try:
+        return modules.load("networks").Featurizer(input_shape, hparams)
+    except UserError:
+        raise
+    except Exception as error:  # The download clients raise many kinds.
+        raise UserError(
+            f"The weights of {' and '.join(needed(hparams))} could not be fetched ({error}). "
+            "Try where there is a network, or choose a timm backbone."
+        ) from error

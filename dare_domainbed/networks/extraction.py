@@ -1,0 +1,77 @@
+"""One eval-mode pass of a network over the domains of a dataset."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from dare_domainbed.cpus import usable_cpus
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.splits import seed_hash
+from dare_domainbed.errors import UserError
+from dare_domainbed.progress import progress_bar
+
+# On a CPU, small batches keep the activations in cache.
+_BATCH_SIZES = {"cpu": 8, "cuda": 64}
+_MOST_WORKERS = 8
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class _Rows(Dataset):
+    """Each row has its own seed, so that augmentation does not depend on workers or order."""
+
+    def __init__(self, envs: Mapping[int, Any], seed: int) -> None:
+        self.envs, self.seed = envs, seed
+        self.domain = np.repeat(list(envs), [len(env) for env in envs.values()])
+        self.index = np.concatenate([np.arange(len(env)) for env in envs.values()])
+
+    def __len__(self) -> int:
+        return len(self.domain)
+
+    def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
+        env, index = int(self.domain[row]), int(self.index[row])
+        torch.default_generator.manual_seed(seed_hash(self.seed, env, index))
+        image, label = self.envs[env][index]
+        return image, int(label)
+
+
+def _batches(loader: DataLoader) -> Iterator[Any]:
+    try:
+        yield from loader
+    except OSError as error:
+        cause = str(error).strip().splitlines()[-1]  # A worker sends its whole traceback.
+        raise UserError(
+            f"An image cannot be read: {cause}. `dare-domainbed doctor --read_images` lists every "
+            "such file."
+        ) from error
+
+
+@torch.no_grad()
+def extract(
+    network: torch.nn.Module, envs: Mapping[int, Any], seed: int = 0, workers: int | None = None
+) -> Features:
+    """Give the features in the order of `envs` and of their rows."""
+    device = best_device()
+    if workers is None:  # Without a GPU, the network wants every core.
+        workers = min(usable_cpus(), _MOST_WORKERS) if device.type == "cuda" else 0
+    network.to(device).eval()
+    rows = _Rows(envs, seed)
+    loader = DataLoader(
+        rows, _BATCH_SIZES[device.type], num_workers=workers, pin_memory=device.type == "cuda"
+    )
+    X, y, start = np.empty((0, 0), np.float32), np.empty(len(rows), np.int64), 0
+    progress = progress_bar(total=len(rows), desc="Features", unit="image", leave=False)
+    with torch.random.fork_rng([]), progress:
+        for images, labels in _batches(loader):
+            batch = network(images.to(device, non_blocking=True)).float().cpu().numpy()
+            if not start:
+                X = np.empty((len(rows), batch.shape[1]), np.float32)
+            X[start : start + len(batch)], y[start : start + len(batch)] = batch, labels.numpy()
+            start += len(batch)
+            progress.update(len(batch))
+    return Features(X, y, rows.domain.astype(np.int64))

@@ -1,0 +1,78 @@
+"""The one way to tell the user something that is neither a result nor an error."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.patching import swapped
+
+_listeners: list[Callable[[str], None]] = [lambda text: warnings.warn(text, stacklevel=3)]
+
+
+def warn(text: str) -> None:
+    """Give a Python warning; in a command, a line on stderr; in a report, a part of it too."""
+    _listeners[-1](text)
+
+
+def suggest(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+@contextmanager
+def _listening(listener: Callable[[str], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Print each warning once, as one line with no file name or source. Libraries' too."""
+    show = cache(lambda text: suggest(f"warning: {text}"))
+    with _listening(show), swapped(warnings, "showwarning", lambda text, *_: show(str(text))):
+        yield
+
+
+@contextmanager
+def warnings_kept() -> Iterator[list[str]]:
+    """Gather the warnings for a report to hold. If the block fails, they are given at once."""
+    kept: list[str] = []
+    try:
+        with _listening(kept.append):
+            yield kept
+    except UserError:
+        for text in kept:
+            warn(text)
+        raise
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a check found. An error would crash a run or give wrong numbers."""
+
+    level: Literal["ok", "table", "warning", "error"]
+    text: str
+
+
+def enforce(findings: Iterable[Finding]) -> None:
+    errors = []
+    for finding in dict.fromkeys(findings):
+        if finding.level == "warning":
+            warn(finding.text)
+        elif finding.level == "error":
+            errors.append(finding.text)
+    if errors:
+        raise UserError("\n".join(errors))
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    listed = list(map(str, names))
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more

@@ -1,0 +1,39 @@
+"""The backbones that finished sweeps offer, and where their data is."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from dare_domainbed.data import image_folders
+from dare_domainbed.host import declarations
+from dare_domainbed.store import provenance
+from dare_domainbed.store.records import CHECKPOINT, JobResult
+from dare_domainbed.store.sweeps import Sweeps
+
+
+def declare_recorded_folders(results: Sequence[JobResult]) -> None:
+    """Know the own datasets that these jobs were launched with, unless they are declared anew."""
+    declared = image_folders.declared()
+    launches = {id(launch): launch for launch in provenance.of_results(results).values()}
+    recorded = {name: Path(path) for one in launches.values() for name, path in one.folders.items()}
+    image_folders.declare({name: path for name, path in recorded.items() if name not in declared})
+
+
+def data_dir_of(result: JobResult, given: Path | None) -> Path | None:
+    where = given or result.last.data_dir
+    is_own = result.job.dataset in declarations.own_datasets()
+    return Path(where).absolute() if where and not is_own else None
+
+
+def is_erm(result: JobResult) -> bool:
+    return result.job.algorithm == "ERM" and not result.last.source
+
+
+def with_checkpoints(results: Iterable[JobResult], sweeps: Sweeps) -> list[JobResult]:
+    """Keep the jobs that have a checkpoint, and note the others among the sweeps' remarks."""
+    kept = []
+    for result in results:
+        if (result.folder / CHECKPOINT).is_file():
+            kept.append(result)
+        else:
+            sweeps.remarks[f"ERM job(s) with no {CHECKPOINT} left out"].append(result.folder)
+    return kept

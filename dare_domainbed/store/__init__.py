@@ -1,0 +1,1 @@
+"""Jobs, records, and the other files that a sweep keeps, each with its version."""

@@ -1,0 +1,116 @@
+"""Finding the jobs in the folders that a user names, and accounting for each one left out."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.files import STATE_FOLDER
+from dare_domainbed.notices import some, warn
+from dare_domainbed.progress import progress_bar
+from dare_domainbed.store.records import RESULTS, JobResult, read_result
+
+MAX_RUNS = 2_000_000
+UNFINISHED = "unfinished run(s) left out"
+
+
+@dataclass
+class Sweeps:
+    """The jobs that count, those left out as unfinished, and what was skipped or repaired."""
+
+    results: list[JobResult] = field(default_factory=list)
+    unfinished: list[JobResult] = field(default_factory=list)
+    remarks: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
+
+    def require(self, wanted: Sequence[JobResult], lack: str, if_unfinished: str = "") -> None:
+        """Give the remarks as warnings; or, if they explain why `wanted` is empty, as an error."""
+        lines = [
+            f"{len(paths)} {remark}{if_unfinished * (remark == UNFINISHED)}: {some(paths, 3)}."
+            for remark, paths in self.remarks.items()
+        ]
+        if not wanted:
+            raise UserError(" ".join([lack, *lines]))
+        for line in lines:
+            warn(line)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        with os.scandir(folder) as entries:
+            names = sorted(entry.name for entry in entries if entry.is_dir())
+    except OSError as error:
+        raise UserError(f"{folder} cannot be read: {error.strerror}.") from error
+    hidden = (STATE_FOLDER, "__MACOSX")
+    return [folder / name for name in names if not name.startswith(".") and name not in hidden]
+
+
+def _is_job(folder: Path) -> bool:
+    started = any(os.path.exists(folder / name) for name in (RESULTS, "out.txt"))
+    return started or re.fullmatch("[0-9a-f]{32}", folder.name) is not None
+
+
+def _job_folders(root: Path, sweeps: Sweeps) -> list[Path]:
+    if not root.is_dir():
+        problem = "is a file" if root.exists() else "does not exist"
+        raise UserError(f"{root} {problem}. Give the folder that was a sweep's --output_dir.")
+    jobs, deeper = [], {}
+    for folder in _subfolders(root):
+        if _is_job(folder):
+            jobs.append(folder)
+        elif os.access(folder, os.R_OK) and (inside := list(filter(_is_job, _subfolders(folder)))):
+            deeper[folder] = inside
+        else:
+            sweeps.remarks["folder(s) with no results skipped"].append(folder)
+    if not jobs and (root / RESULTS).is_file():
+        return [root]
+    if not jobs and not deeper:
+        raise UserError(
+            f"{root} holds no DomainBed jobs (folders with a {RESULTS}). Give the folder that was "
+            "a sweep's --output_dir."
+        )
+    for folder in deeper:
+        verdict = "not read (add them to --input_dir)" if jobs else "read"
+        sweeps.remarks[f"sweep(s) one level deeper {verdict}"].append(folder)
+    return jobs or [job for inside in deeper.values() for job in inside]
+
+
+def read_sweeps(roots: Sequence[Path], include_unfinished: bool = False) -> Sweeps:
+    sweeps = Sweeps()
+    by_real_path = {job.resolve(): job for root in roots for job in _job_folders(root, sweeps)}
+    if len(by_real_path) > MAX_RUNS:
+        raise UserError(
+            f"These folders hold {len(by_real_path):,} jobs; the limit is {MAX_RUNS:,}."
+        )
+    for folder in progress_bar(by_real_path.values(), "Reading", leave=False):
+        try:
+            result = read_result(folder)
+        except FileNotFoundError:
+            result = JobResult(folder)
+        except OSError as error:
+            sweeps.remarks[f"unreadable run(s) skipped ({error.strerror})"].append(folder)
+            continue
+        for remark in _sort_in(result, sweeps, include_unfinished):
+            sweeps.remarks[remark].append(folder)
+    return sweeps
+
+
+def _sort_in(result: JobResult, sweeps: Sweeps, include_unfinished: bool) -> Iterator[str]:
+    if result.bad_lines:
+        yield "run(s) with half-written, overlong or invalid lines, which were skipped"
+    if result.restarted:
+        yield "restarted run(s), of which the last attempt stands"
+    if not result.records:
+        yield "unfinished run(s) with no record yet"
+    elif not set() < set(result.job.test_envs) <= set(range(result.last.n_envs)):
+        yield "run(s) that hold out no domain skipped"
+    elif result.finished:
+        sweeps.results.append(result)
+    elif include_unfinished:
+        sweeps.results.append(result)
+        yield "unfinished run(s) included"
+    else:
+        sweeps.unfinished.append(result)
+        yield UNFINISHED

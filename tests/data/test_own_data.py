@@ -1,0 +1,118 @@
+import os
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dare_domainbed.data import image_folders
+from dare_domainbed.data.images import open_rgb
+from dare_domainbed.host import job_data
+from support import data, stock
+from support.commands import cli, leaderboard, python, records
+
+pytestmark = pytest.mark.domainbed
+DOMAINS, CLASSES = ["by day", "nuit étoilée"], ["Kätzchen", "big dog"]
+
+
+def _transparent(grey):
+    """Hide black under the white pixels, as drawing programs do."""
+    pixels = np.asarray(grey)
+    layers = [np.where(pixels == 255, 0, pixels), np.where(pixels == 255, 0, 255)]
+    return Image.fromarray(np.stack(layers, 2).astype(np.uint8)).convert("RGBA")
+
+
+def make_messy(root, elsewhere):
+    kinds = [
+        (".PNG", lambda grey: grey),
+        (".png", lambda grey: grey.convert("P")),
+        (".TIF", lambda grey: grey.convert("CMYK")),
+        (".png", _transparent),
+        (".png", lambda grey: Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)),
+    ]
+    for number, path in enumerate(sorted(root.glob("*/*/*"))):
+        suffix, change = kinds[number % len(kinds)]
+        grey = open_rgb(path).convert("L")
+        path.unlink()
+        change(grey).save(path.with_suffix(suffix))
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7")
+    for folder in [root, *root.glob("*/"), *root.glob("*/*/")]:
+        (folder / ".DS_Store").write_bytes(b"\0")
+        (folder / "notes.txt").write_text("notes")
+        for clutter in ("__MACOSX", ".ipynb_checkpoints"):
+            (folder / clutter / "inner").mkdir(parents=True)
+            (folder / clutter / "inner" / "0.png").write_bytes(b"\0")
+    linked = root / DOMAINS[0] / CLASSES[0]
+    shutil.move(linked, elsewhere)
+    linked.symlink_to(elsewhere)
+    (root / DOMAINS[1] / CLASSES[1] / "loop").symlink_to(root / DOMAINS[1] / CLASSES[1])
+
+
+def test_a_messy_folder_gives_the_clean_ones_numbers_through_every_command(tmp_path, tiny_backbone):
+    hparams = "".join(f"{key} = {value!r}\n" for key, value in tiny_backbone.items())
+    outcomes, file_hashes = [], set()
+    for name in ("clean", "messy"):
+        root = data.image_folder(tmp_path / name / "my images", DOMAINS, CLASSES, each=12)
+        if name == "messy":
+            make_messy(root, tmp_path / "elsewhere")
+        (tmp_path / name / "spec.toml").write_text(
+            'datasets = ["Pets"]\nalgorithms = ["DARE"]\noutput_dir = "out"\ncluster = "local"\n'
+            "n_trials = 1\nn_hparams = 2\nbackbone_draws = 1\nsteps = 4\n"
+            f'[folders]\nPets = "my images"\n[local]\nworkers = 2\n[hparams]\n{hparams}'
+        )
+        cli("launch", tmp_path / name / "spec.toml")
+        del os.environ[image_folders.VARIABLE]  # Later commands learn it from the sweep.
+        sweep = tmp_path / name / "out"
+        board = leaderboard(sweep)
+        diagnosis = python(
+            "-m", "dare_domainbed", "diagnose", "--input_dir", sweep, "--format", "csv"
+        )
+        jobs = records(sweep)
+        heads = [line for lines in jobs.values() for line in lines if "source" in line]
+        file_hashes.update(line["source"].pop("data") for line in heads)
+        outcomes.append((jobs, board, diagnosis.out))
+    assert outcomes[0] == outcomes[1]
+    assert len(file_hashes) == 2  # The same pixels, in other bytes.
+    assert board.keys() == {(a, env) for a in ("ERM", "DARE") for env in [*DOMAINS, "Avg"]}
+    assert f"Pets,{DOMAINS[1]},DARE (pretrained)," in diagnosis.out
+
+
+def own_dataset(name, root, hparams, augment=False):
+    image_folders.declare({name: root})
+    return job_data.DatasetRecipe(name, hparams, None, test_envs=[1]).build(augment)
+
+
+def test_an_own_folder_is_read_as_domainbed_reads_its_own(tmp_path, tiny_backbone):
+    image_folders.declare({"SameAsPacs": data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS)})
+    own_dataset("SameAsPacs", tmp_path / "PACS", tiny_backbone)
+    lasts = []
+    for name in ("PACS", "SameAsPacs"):
+        job = stock.train(tmp_path / "jobs" / name, "CORAL", name, tiny_backbone, data_dir=tmp_path)
+        lasts.append({k: v for k, v in job["results"].items() if k not in ("args", "step_time")})
+    assert lasts[0] == lasts[1]
+    printed = stock.script("collect_results", "--input_dir", tmp_path / "jobs")[1]
+    assert "art_painting" in printed.split("Dataset: SameAsPacs")[1].splitlines()[1]
+
+
+def test_a_class_that_one_domain_lacks_shifts_no_label(tmp_path, tiny_backbone):
+    data.image_folder(tmp_path, ["a"], ["ant", "bee", "cow"])
+    data.image_folder(tmp_path, ["b"], ["cow"])
+    dataset = own_dataset("Lacking", tmp_path, tiny_backbone)
+    assert dataset.num_classes == 3
+    assert {label for _, label in dataset[1].samples} == {2}
+
+
+@pytest.mark.parametrize("other", ["kätzchen", unicodedata.normalize("NFD", "Kätzchen")])
+def test_class_names_that_only_look_alike_are_named(tmp_path, tiny_backbone, other):
+    data.image_folder(tmp_path, ["a"], ["dog", "Kätzchen"])
+    data.image_folder(tmp_path, ["b"], ["dog", other])
+    with pytest.raises(ValueError, match=r"'K\\xe4tzchen' \(in a\) and .*tzchen' \(in b\)"):
+        own_dataset(f"Alike{len(other)}", tmp_path, tiny_backbone)
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (4, 2)).save(tmp_path / "photo.jpg", exif=exif)
+    assert open_rgb(tmp_path / "photo.jpg").size == (2, 4)
