@@ -36,8 +36,9 @@ class DomainAdjusted(BaseEstimator):
     def _training_spectra(
         self, spectra: Spectra, shrinkages: Sequence[Shrinkage]
     ) -> list[Spectrum]:
+        """Give one spectrum for all domains, or one for each."""
         if self.whitening == "pooled":
-            return [spectra.pooled(shrinkages)] * len(spectra.domains)
+            return [spectra.pooled(shrinkages)]
         return [spectra.of_domain(e, shrinkages) for e in range(len(spectra.domains))]
 
     def _set_coef(self, whitened: torch.Tensor, spectra: Spectra) -> None:
@@ -48,8 +49,10 @@ class DomainAdjusted(BaseEstimator):
         else:
             guesses = self._training_spectra(spectra, [shrinkage])
         coef = torch.stack([guess.whiten(whitened, shrinkage) for guess in guesses]).mean(0)
-        self.whitened_coef_ = whitened.cpu().numpy()
-        self.coef_ = coef.cpu().numpy()
+        single = all(guess.basis.dtype == torch.float32 for guess in guesses)
+        dtype = torch.float32 if single else torch.float64
+        self.whitened_coef_ = whitened.to(dtype).cpu().numpy()
+        self.coef_ = coef.to(dtype).cpu().numpy()
 
     def adapt(self: Head, X: Any) -> Head:
         """Give a copy of this head that whitens with the covariance of unlabelled rows `X`.
@@ -65,8 +68,12 @@ def adapt_many(heads: Sequence[Head], X: Any) -> list[Head]:
         check_is_fitted(head)
     X = check_features(heads[0], X, min_rows=2)
     target = Spectra(Domains(X, {"X": np.arange(len(X))}, torch.device("cpu")))
+    if any(head.whitened_coef_.dtype == np.float64 for head in heads):
+        target = target.at_least(torch.float64)
     whitener = target.of_domain(0, [head._shrinkage() for head in heads])
     adapted = copy.deepcopy(list(heads))
     for head in adapted:
-        head.coef_ = whitener.whiten(torch.tensor(head.whitened_coef_), head._shrinkage()).numpy()
+        whitened = torch.tensor(head.whitened_coef_)
+        dtype = torch.promote_types(whitened.dtype, whitener.basis.dtype)
+        head.coef_ = whitener.whiten(whitened.to(dtype), head._shrinkage()).numpy()
     return adapted

@@ -1,16 +1,25 @@
 """DARE's classifier, and the probes that it is compared with."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from dare_domainbed.heads import losses, warm_starts
 from dare_domainbed.heads.adjustment import DomainAdjusted
-from dare_domainbed.heads.base import LinearClassifier, TrainingSet
+from dare_domainbed.heads.base import LinearClassifier
 from dare_domainbed.heads.designs import CentredDesign, RotatedRows, WhitenedDesign
+from dare_domainbed.heads.exact_design import ExactDesign
 from dare_domainbed.heads.inputs import check_choice, check_number
+from dare_domainbed.heads.stages import Designs
+from dare_domainbed.heads.training_set import Solution, TrainingSet
+from dare_domainbed.heads.whiteners import Whiteners
+from dare_domainbed.heads.whitening import Spectrum
+
+# Terms of a logit that cancel from this size lose its fourth decimal in float32.
+_LARGEST_FLOAT32_TERMS = 1e3
 
 
 class DAREClassifier(LinearClassifier, DomainAdjusted):
@@ -26,7 +35,7 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
     test_whitener : for unseen domains, the "mean_whitener" or the root of the "mean_covariance".
     whitening : "per_domain", or "pooled" for one whitener of all rows.
     tol : how far the objective may lie above its minimum.
-    max_iter : the solver warns if it needs more iterations.
+    max_iter : the solver warns if it cannot prove that within so many iterations.
     device : where to fit. By default, where `X` is.
 
     Attributes
@@ -68,37 +77,59 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["DAREClassifier"], data: TrainingSet) -> None:
-        spectra = heads[0]._training_spectra(data.spectra, [head._shrinkage() for head in heads])
-        rotated = RotatedRows(data.domains, spectra)
+        dtype, shrinkages = data.working_dtype(heads), [head._shrinkage() for head in heads]
+        spectra = heads[0]._training_spectra(data.spectra.at_least(dtype), shrinkages)
+        rotated = RotatedRows(data.domains, spectra, dtype)
         for block in data.in_blocks(heads):
-            shrinkages = [head._shrinkage() for head in block]
-            design = WhitenedDesign(rotated, shrinkages, data.setting(block, "penalty"))
-            solved = data.solve(block, design, losses.dare_loss(data.labels, design.penalties))
-            for head, weights in zip(block, data.as_stored(solved), strict=True):
-                head._set_coef(weights, data.spectra)
-                head.intercept_ = np.zeros(len(weights), head.coef_.dtype)
+            whiteners = cls._whiteners(block, spectra, data)
+            designs = Designs(
+                WhitenedDesign(rotated, whiteners),
+                ExactDesign(data.domains, whiteners),
+                partial(cls._careful_design, block, data),
+            )
+            solved = data.solve(block, designs, losses.DARELoss(data.targets, whiteners.penalties))
+            for head, solution in zip(block, solved, strict=True):
+                head._set_coef(solution.as_stored(), data.spectra.at_least(solution.dtype))
+                head.intercept_ = np.zeros(len(head.coef_), head.coef_.dtype)
+
+    @staticmethod
+    def _whiteners(
+        heads: Sequence["DAREClassifier"], spectra: Sequence[Spectrum], data: TrainingSet
+    ) -> Whiteners:
+        shrinkages = [head._shrinkage() for head in heads]
+        return Whiteners(data.domains, spectra, shrinkages, data.setting(heads, "penalty"))
+
+    @classmethod
+    def _careful_design(cls, heads: Sequence["DAREClassifier"], data: TrainingSet) -> ExactDesign:
+        shrinkages = [head._shrinkage() for head in heads]
+        spectra = heads[0]._training_spectra(data.spectra.at_least(torch.float64), shrinkages)
+        return ExactDesign(data.domains, cls._whiteners(heads, spectra, data))
 
 
 class _Probe(LinearClassifier):
     """A head on the features as they are, with an unpenalised intercept."""
 
     @classmethod
-    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.Loss]:
+    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.CrossEntropy]:
         raise NotImplementedError
 
     @classmethod
-    def _solve(cls, heads: Sequence[Any], design: CentredDesign, data: TrainingSet) -> Tensor:
-        return data.solve(heads, design, *cls._losses(heads, data))
+    def _solve(cls, heads: Sequence[Any], designs: Designs, data: TrainingSet) -> list[Solution]:
+        return data.solve(heads, designs, *cls._losses(heads, data))
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["_Probe"], data: TrainingSet) -> None:
-        design = CentredDesign(data.domains)
+        fast = CentredDesign(data.domains, data.working_dtype(heads))
+        exact = ExactDesign(data.domains, fast.centre)
+        designs, centre = Designs(fast, exact, lambda: exact), fast.centre.double()
         for block in data.in_blocks(heads):
-            solved = data.as_stored(cls._solve(block, design, data))
-            for head, weights in zip(block, solved, strict=True):
+            for head, solution in zip(block, cls._solve(block, designs, data), strict=True):
+                weights = solution.as_stored()
                 slopes = weights[:, :-1].clone().contiguous()
-                head.coef_ = slopes.cpu().numpy()
-                head.intercept_ = (weights[:, -1] - slopes @ design.centre).cpu().numpy()
+                terms = slopes.abs() @ data.domains.means.abs().amax(0)
+                dtype = solution.dtype if terms.max() < _LARGEST_FLOAT32_TERMS else torch.float64
+                head.coef_ = slopes.to(dtype).cpu().numpy()
+                head.intercept_ = (weights[:, -1] - slopes @ centre).to(dtype).cpu().numpy()
 
 
 class LinearProbe(_Probe):
@@ -138,25 +169,25 @@ class LinearProbe(_Probe):
         return self.domain_weighting
 
     @classmethod
-    def _losses(cls, heads: Sequence["LinearProbe"], data: TrainingSet) -> list[losses.Loss]:
+    def _losses(
+        cls, heads: Sequence["LinearProbe"], data: TrainingSet
+    ) -> list[losses.CrossEntropy]:
         pooled = heads[0].domain_weighting == "pooled"
-        shares = [size if pooled else 1 for size in data.domains.sizes]
-        return [losses.weighted_cross_entropy(data.labels, [s / sum(shares) for s in shares])]
+        return [losses.CrossEntropy(data.targets, data.domains.totals if pooled else None)]
 
     @classmethod
-    def _solve(cls, heads: Sequence[Any], design: CentredDesign, data: TrainingSet) -> Tensor:
+    def _solve(cls, heads: Sequence[Any], designs: Designs, data: TrainingSet) -> list[Solution]:
         """Fit a few heads from zero, and start the others on the curve through those."""
         l2s = [float(head.l2) for head in heads]
         first = warm_starts.anchors(l2s)
         rest = sorted(set(range(len(heads))) - set(first))
         loss = cls._losses(heads, data)
-        known = data.solve([heads[at] for at in first], design, *loss)
-        if not rest:
-            return known
-        weights = warm_starts.interpolate([l2s[at] for at in first], known, l2s)
-        weights[first] = known
-        weights[rest] = data.solve([heads[at] for at in rest], design, *loss, start=weights[rest])
-        return weights
+        solved = data.solve([heads[at] for at in first], designs, *loss)
+        if rest:
+            known = torch.stack([solution.weights for solution in solved])
+            start = warm_starts.interpolate([l2s[at] for at in first], known, l2s)[rest]
+            solved += data.solve([heads[at] for at in rest], designs, *loss, start=start)
+        return [solved[at] for at in np.argsort(first + rest)]
 
 
 class _PenalisedProbe(_Probe):
@@ -186,18 +217,18 @@ class GroupDROProbe(_PenalisedProbe):
     """Minimises a smooth maximum of the domains' losses, within log(E) / strength of the true."""
 
     @classmethod
-    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.Loss]:
-        return [losses.worst_domain_loss(data.labels, data.setting(heads, "strength"))]
+    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.CrossEntropy]:
+        return [losses.WorstDomainLoss(data.targets, data.setting(heads, "strength"))]
 
 
 class IRMProbe(_PenalisedProbe):
     """Adds the IRMv1 penalty. That is not convex, so the result is a stationary point."""
 
     @classmethod
-    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.Loss]:
+    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.CrossEntropy]:
         # Zero weights have no penalty, so start from the plain probe, as annealing would.
         strengths = data.setting(heads, "strength")
         return [
-            losses.irm_loss(data.labels, 0 * strengths),
-            losses.irm_loss(data.labels, strengths),
+            losses.IRMLoss(data.targets, 0 * strengths),
+            losses.IRMLoss(data.targets, strengths),
         ]

@@ -5,6 +5,7 @@ product per domain. A single head of a few classes would be bound by memory traf
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Protocol
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from dare_domainbed.heads.inputs import Domains
 from dare_domainbed.heads.products import product
-from dare_domainbed.heads.whitening import Shrinkage, Spectrum
+from dare_domainbed.heads.whiteners import Whiteners, served
+from dare_domainbed.heads.whitening import Spectrum
 
 _PRECONDITIONER_RANK = 48
 _PRECONDITIONER_ROWS = 1_024
@@ -34,6 +36,10 @@ class Design(Protocol):
     def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
         """Project onto the feasible subspace."""
 
+
+class FastDesign(Design, Protocol):
+    """A design in the working dtype, with a cheap guess at its curvature."""
+
     def precondition(self, vectors: Tensor, heads: Tensor, curvature: Tensor, l2: Tensor) -> Tensor:
         """Apply a guess at the inverse Hessian, up to a factor per head.
 
@@ -43,93 +49,62 @@ class Design(Protocol):
 
 def _damp(vectors: Tensor, directions: Tensor, kept: Tensor) -> Tensor:
     """Scale the parts of `vectors` along orthonormal `directions` (..., r, d) by `kept` (h, r)."""
+    directions = directions.to(vectors.dtype)
     along = vectors @ directions.mT
     return vectors - (along * (1 - kept).to(vectors.dtype)[:, None, :]) @ directions
 
 
-def mean_directions(whitened_means: Tensor, row_norm: Tensor) -> tuple[Tensor, Tensor]:
-    """Give orthonormal directions that span (..., domains, d) means, and their lengths.
-
-    A length that is rounding noise beside `row_norm` counts as zero: centred data must not have
-    a random direction taken from it.
-    """
-    _, lengths, directions = torch.linalg.svd(whitened_means.double(), full_matrices=False)
-    return directions, lengths * (lengths > 1e-6 * row_norm[..., None])
-
-
-def check_room(lengths: Tensor, n_features: int) -> None:
-    if (lengths.count_nonzero(-1) >= n_features).any():
-        raise ValueError(
-            f"The domain means span all {n_features} feature(s), so the exact constraint leaves "
-            "only a constant prediction. Use a finite penalty."
-        )
-
-
 class RotatedRows:
-    """Each domain's rows in its own eigenbasis, where any whitener is diagonal."""
+    """Each domain's rows in its whitener's eigenbasis, where every shrinkage is diagonal."""
 
-    def __init__(self, domains: Domains, spectra: Sequence[Spectrum]) -> None:
-        self.spectra = spectra
-        self.bases = [spectrum.basis.to(domains.dtype) for spectrum in spectra]
+    def __init__(self, domains: Domains, spectra: Sequence[Spectrum], dtype: torch.dtype) -> None:
+        self.bases = [spectrum.basis.to(dtype) for spectrum in spectra]
         self.rows = []
-        for e, basis in enumerate(self.bases):
-            rotated, start = basis.new_empty(domains.sizes[e], basis.shape[1]), 0
-            for block in domains.blocks(e, spectra[e].basis.dtype):
-                rotated[start : start + len(block)] = product(block, spectra[e].basis)
-                start += len(block)
-            self.rows.append(rotated)
-        self.means = [rows.mean(0) for rows in self.rows]
+        for spectrum, members in zip(spectra, served(spectra, domains), strict=True):
+            basis = spectrum.basis
+            for e in members:
+                rotated = basis.new_empty(domains.sizes[e], basis.shape[1], dtype=dtype)
+                start = 0
+                for block in domains.blocks(e, basis.dtype):
+                    rotated[start : start + len(block)] = product(block, basis)
+                    start += len(block)
+                self.rows.append(rotated)
 
 
 class WhitenedDesign:
-    """B' W_e x, with each head's own shrinkage. An infinite penalty is the exact constraint."""
+    """B' W_e x, with each head's own shrinkage."""
 
-    def __init__(self, data: RotatedRows, shrinkages: Sequence[Shrinkage], penalties: Tensor):
-        self.data = data
+    def __init__(self, data: RotatedRows, whiteners: Whiteners) -> None:
+        self.rows, self.whiteners = data.rows, whiteners
         self.domain_sizes = [len(rows) for rows in data.rows]
         self.penalised = torch.ones_like(data.bases[0][:, 0])
-        self.gains = [
-            torch.stack([spectrum.gains(s) for s in shrinkages]).to(self.penalised)
-            for spectrum in data.spectra
-        ]
-        means = torch.stack(
-            [(g * m) @ b.T for g, m, b in zip(self.gains, data.means, data.bases, strict=True)], 1
-        )
-        variances = [g**2 * s.variances for g, s in zip(self.gains, data.spectra, strict=True)]
-        spread = torch.stack([v.sum(1) for v in variances]).mean(0)
-        self.bulk = torch.stack([v[:, -_PRECONDITIONER_RANK:].mean(1) for v in variances]).mean(0)
-        directions, lengths = mean_directions(
-            means, (spread + means.square().sum(2).mean(1)).sqrt()
-        )
+        gains = [gain.to(self.penalised) for gain in whiteners.gains]
+        self.groups = list(zip(data.bases, gains, whiteners.members, strict=True))
+        _, lengths, directions = torch.linalg.svd(whiteners.means, full_matrices=False)
         self.directions = directions.to(self.penalised)
         self.mean_energy = lengths**2 / len(data.rows)
-        exact = penalties.isinf()
-        check_room(lengths[exact], len(self.penalised))
-        self.forbidden = exact[:, None] & (lengths > 0)
-        self.penalties = penalties.masked_fill(exact, 0)
 
     def forward(self, weights: Tensor, heads: Tensor) -> list[Tensor]:
-        return [
-            product(product(weights, basis).mul_(gains[heads, None, :]), rows.T)
-            for rows, basis, gains in zip(self.data.rows, self.data.bases, self.gains, strict=True)
-        ]
+        logits = []
+        for basis, gains, members in self.groups:
+            rotated = product(weights, basis).mul_(gains[heads, None, :])
+            logits += [product(rotated, self.rows[e].T) for e in members]
+        return logits
 
     def backward(self, gradients: Sequence[Tensor], heads: Tensor) -> Tensor:
-        parts = zip(gradients, self.data.rows, self.data.bases, self.gains, strict=True)
         total = self.penalised.new_zeros(*gradients[0].shape[:2], len(self.penalised))
-        for gradient, rows, basis, gains in parts:
-            total += product(product(gradient, rows).mul_(gains[heads, None, :]), basis.T)
+        for basis, gains, members in self.groups:
+            rotated = reduce(Tensor.add_, (product(gradients[e], self.rows[e]) for e in members))
+            total += product(rotated.mul_(gains[heads, None, :]), basis.T)
         return total
 
     def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
-        if not self.forbidden.any():
-            return weights
-        return _damp(weights, self.directions[heads], (~self.forbidden[heads]).double())
+        return self.whiteners.constrain(weights, heads)
 
     def precondition(self, vectors: Tensor, heads: Tensor, curvature: Tensor, l2: Tensor) -> Tensor:
         # Whitening evens out everything but the domain means, which the penalty makes stiff.
-        soft = (curvature * self.bulk[heads] + l2)[:, None]
-        at_mean = curvature + self.penalties[heads] / (vectors.shape[1] + 1)
+        soft = (curvature * self.whiteners.bulk[heads] + l2)[:, None]
+        at_mean = curvature + self.whiteners.penalties[heads] / (vectors.shape[1] + 1)
         stiff = at_mean[:, None] * self.mean_energy[heads]
         return _damp(vectors, self.directions[heads], (soft / (soft + stiff)).nan_to_num(1.0))
 
@@ -137,33 +112,37 @@ class WhitenedDesign:
 class CentredDesign:
     """B' (x - centre) + b, with b as the last column. Centring uncouples b from B."""
 
-    def __init__(self, domains: Domains) -> None:
+    def __init__(self, domains: Domains, dtype: torch.dtype) -> None:
         self.domain_sizes = domains.sizes
-        self.centre = domains.means.mean(0).to(domains.dtype)
+        self.centre = domains.means.mean(0).to(dtype)
         self.rows = []
         for e, size in enumerate(domains.sizes):
             centred, start = self.centre.new_empty(size, domains.n_features), 0
-            for block in domains.blocks(e):
+            for block in domains.blocks(e, dtype, small=True):
                 torch.sub(block, self.centre, out=centred[start : start + len(block)])
                 start += len(block)
             self.rows.append(centred)
         self.penalised = torch.cat([torch.ones_like(self.centre), self.centre.new_zeros(1)])
-        self.directions, self.variances = self._principal_components()
+        self.directions, self.variances = self._principal_components(domains)
 
-    def _principal_components(self) -> tuple[Tensor, Tensor]:
+    def _principal_components(self, domains: Domains) -> tuple[Tensor, Tensor]:
         """Estimate the few directions that hold most variance, from a sample of the rows."""
-        share = max(_PRECONDITIONER_ROWS // len(self.rows), 1)
-        sample = torch.cat([rows[:: max(len(rows) // share, 1)] for rows in self.rows])
+        each = max(_PRECONDITIONER_ROWS // len(self.rows), 1)
+        strides = [max(len(rows) // each, 1) for rows in self.rows]
+        sample = torch.cat([rows[::step] for rows, step in zip(self.rows, strides, strict=True)])
+        parts = zip(domains.shares, domains.totals, strides, strict=True)
+        weights = torch.cat([shares[::step] * total for shares, total, step in parts])
+        sample *= (weights / weights.sum()).sqrt().to(sample)[:, None]
         if not sample.square().sum().isfinite():
             raise ValueError("X is so large that its variance overflows. Scale the features down.")
         rank = min(_PRECONDITIONER_RANK, *sample.shape)
         # A generator of our own leaves the caller's random stream alone.
         seeded = torch.Generator().manual_seed(0)
-        basis = torch.randn(sample.shape[1], rank, generator=seeded).to(sample)
+        basis = torch.randn(sample.shape[1], rank, generator=seeded, device="cpu").to(sample)
         for _ in range(2):
             basis = torch.linalg.qr(product(product(basis.T, sample.T), sample).T).Q
         _, lengths, turn = torch.linalg.svd(product(sample, basis), full_matrices=False)
-        variances = lengths.double() ** 2 / len(sample)
+        variances = lengths.double() ** 2
         return turn @ basis.T, variances.clamp(min=max(1e-8 * float(variances[0]), 1e-30))
 
     def forward(self, weights: Tensor, heads: Tensor) -> list[Tensor]:

@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_array, validate_data
+
+from dare_domainbed.heads.precision import has_float64
 
 MAX_FEATURES = 65_536
 MAX_DOMAINS = 10_000
 ROWS_PER_BLOCK = 8_192
+# Left unset, sample_weight would be an error in a pipeline that routes it to another step.
+FIT_REQUESTS = {"sample_domain": True, "sample_weight": False}
+_NUMBERS_IN_CACHE = 2**18
 _FLOATS = [np.float64, np.float32, np.float16]
 
 
@@ -54,7 +59,13 @@ def check_features(head: BaseEstimator, X: Any, min_rows: int = 1) -> np.ndarray
 
 
 def check_training_set(
-    head: BaseEstimator, X: Any, y: Any, sample_domain: Any, *, numeric_y: bool = False
+    head: BaseEstimator,
+    X: Any,
+    y: Any,
+    sample_domain: Any,
+    sample_weight: Any,
+    *,
+    numeric_y: bool = False,
 ) -> tuple["Domains", np.ndarray]:
     device = _choose_device(head.device, X)
     # Finiteness is checked in torch, which does it many times faster on float16.
@@ -63,7 +74,10 @@ def check_training_set(
     )
     if X.shape[1] > MAX_FEATURES:
         raise ValueError(f"X has {X.shape[1]:,} features; the limit is {MAX_FEATURES:,}.")
-    domains = Domains(X, _rows_by_domain(sample_domain, len(X)), device)
+    weights = _check_weights(sample_weight, len(X))
+    rows = _rows_by_domain(sample_domain, weights)
+    # Every fit is audited in float64, which MPS lacks.
+    domains = Domains(X, rows, device if has_float64(device) else torch.device("cpu"), weights)
     domains.check_finite()
     return domains, y
 
@@ -77,7 +91,26 @@ def _choose_device(asked: Any, X: Any) -> torch.device:
         raise ValueError(f"device={asked!r} cannot be used here: {error}") from error
 
 
-def _rows_by_domain(sample_domain: Any, n_rows: int) -> dict[Any, np.ndarray]:
+def _check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(n_rows)
+    if isinstance(sample_weight, Real):
+        sample_weight = [sample_weight] * n_rows
+    weights = check_array(
+        to_numpy(sample_weight), dtype=np.float64, ensure_2d=False, input_name="sample_weight"
+    )
+    if weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, but X has {n_rows} rows.")
+    if weights.min() < 0:
+        raise ValueError(f"sample_weight[{weights.argmin()}] is negative.")
+    if not weights.any():
+        raise ValueError("Every sample_weight is zero; at least one must be non-zero.")
+    return weights
+
+
+def _rows_by_domain(sample_domain: Any, weights: np.ndarray) -> dict[Any, np.ndarray]:
+    """Group the rows, less those of no weight."""
+    n_rows = len(weights)
     if sample_domain is None:
         sample_domain = [0] * n_rows
     if not isinstance(sample_domain, list | tuple):
@@ -104,16 +137,23 @@ def _rows_by_domain(sample_domain: Any, n_rows: int) -> dict[Any, np.ndarray]:
         raise ValueError(
             f"sample_domain names {len(rows):,} domains; the limit is {MAX_DOMAINS:,}."
         )
-    for name, members in rows.items():
-        if len(members) < 2:
+    kept = {name: np.array(members)[weights[members] > 0] for name, members in rows.items()}
+    for name, members in kept.items():
+        if len(members) == 1 and weights[members[0]] < 2:
             raise ValueError(f"Domain {name!r} has only one row (1 sample); each needs at least 2.")
-    return {name: np.array(members) for name, members in rows.items()}
+    return {name: members for name, members in kept.items() if len(members)}
 
 
 class Domains:
     """The rows of `X` by domain. They are copied to the device in blocks, never all at once."""
 
-    def __init__(self, X: np.ndarray, rows: dict[Any, np.ndarray], device: torch.device) -> None:
+    def __init__(
+        self,
+        X: np.ndarray,
+        rows: dict[Any, np.ndarray],
+        device: torch.device,
+        weights: np.ndarray | None = None,
+    ) -> None:
         self.X = X
         self.names = list(rows)
         self.rows = list(rows.values())
@@ -121,20 +161,46 @@ class Domains:
         self.n_features = X.shape[1]
         self.device = device
         self.dtype = torch.float64 if X.dtype == np.float64 else torch.float32
+        weights = np.ones(len(X)) if weights is None else weights / weights.max()
+        self.totals = [float(weights[members].sum()) for members in self.rows]
+        self.shares = [
+            torch.from_numpy(weights[members] / total).to(device)
+            for members, total in zip(self.rows, self.totals, strict=True)
+        ]
+        """Each row's share of its domain."""
         self.means = torch.stack([self._mean(domain) for domain in range(len(self))])
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def blocks(self, domain: int, dtype: torch.dtype | None = None) -> Iterator[torch.Tensor]:
-        """Yield the domain's rows in order, as fresh tensors that the caller may change."""
-        for start in range(0, self.sizes[domain], ROWS_PER_BLOCK):
-            block = self.X[self.rows[domain][start : start + ROWS_PER_BLOCK]]
-            yield torch.from_numpy(block).to(self.device, dtype or self.dtype)
+    def blocks(
+        self, domain: int, dtype: torch.dtype | None = None, *, small: bool = False
+    ) -> Iterator[torch.Tensor]:
+        """Yield the domain's rows in order, as fresh tensors that the caller may change.
+
+        `small` blocks stay in a CPU's cache, which pays when there is little to do with each.
+        """
+        size = ROWS_PER_BLOCK
+        if small and self.device.type == "cpu":
+            size = min(size, _NUMBERS_IN_CACHE // self.n_features + 1)
+        for start in range(0, self.sizes[domain], size):
+            block = self.X[self.rows[domain][start : start + size]]
+            yield torch.from_numpy(block).to(self.device).to(dtype or self.dtype)
+
+    def weighted_blocks(
+        self, domain: int, dtype: torch.dtype, centre: torch.Tensor | float, total: float
+    ) -> Iterator[torch.Tensor]:
+        """Yield blocks whose Gram matrix is `total` times the scatter about `centre`."""
+        scales = (total * self.shares[domain]).sqrt().to(dtype).split(ROWS_PER_BLOCK)
+        for block, scale in zip(self.blocks(domain, dtype), scales, strict=True):
+            yield block.sub_(centre).mul_(scale[:, None])
 
     def _mean(self, domain: int) -> torch.Tensor:
-        sums = [block.sum(0).double() for block in self.blocks(domain)]
-        return torch.stack(sums).sum(0) / self.sizes[domain]
+        mean, start = self.shares[domain].new_zeros(self.n_features), 0
+        for block in self.blocks(domain, torch.float64, small=True):
+            mean.addmv_(block.T, self.shares[domain][start : start + len(block)])
+            start += len(block)
+        return mean
 
     def check_finite(self) -> None:
         # One bad value spoils its column's mean, so the means are all that need a look.

@@ -2,94 +2,123 @@
 
 Logits come as one (heads, classes, rows) tensor per domain. A loss returns its value per head,
 in float64, and its gradient in the logits, shaped like them. `heads` says which heads of the
-batch are present, since converged ones drop out.
+batch are present, since converged ones drop out. No loss is ever negative.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-Loss = Callable[[Sequence[Tensor], Tensor], tuple[Tensor, list[Tensor]]]
+Evaluation = tuple[Tensor, list[Tensor]]
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True)
+class Targets:
+    """One domain's class codes, and each row's share of the domain in float64."""
+
+    labels: Tensor
+    shares: Tensor
+
+
+def _cross_entropy(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     """Give one domain's mean cross-entropy (heads,), and probabilities less one-hot labels."""
-    at_label = labels.expand(len(logits), 1, -1)
+    at_label = targets.labels.expand(len(logits), 1, -1)
     log_probabilities = logits.log_softmax(1)
     own = log_probabilities.gather(1, at_label)
     # The clamp keeps subnormal numbers, which are very slow, out of the matrix products.
     errors = log_probabilities.clamp_(min=-60).exp_().scatter_(1, at_label, own.expm1())
-    return -own.mean((1, 2), dtype=torch.float64), errors
+    return -own[:, 0].double() @ targets.shares, errors
 
 
-def _per_head(values: Tensor, like: Tensor) -> Tensor:
-    return values.to(like.dtype)[:, None, None]
+def _by_row(weights: Tensor, targets: Targets, like: Tensor) -> Tensor:
+    """Spread each head's weight of a domain over its rows: (heads, 1, rows)."""
+    return (weights[:, None, None] * targets.shares).to(like.dtype)
 
 
-def weighted_cross_entropy(labels: Sequence[Tensor], weights: Sequence[float]) -> Loss:
-    """sum over e of weights[e] * CE_e."""
+class CrossEntropy:
+    """sum over e of weights[e] * CE_e. Every other loss builds on it."""
 
-    def loss(logits: Sequence[Tensor], heads: Tensor) -> tuple[Tensor, list[Tensor]]:
-        values, gradients = [], []
-        for domain, y, weight in zip(logits, labels, weights, strict=True):
-            value, errors = _cross_entropy(domain, y)
-            values.append(weight * value)
-            gradients.append(errors.mul_(weight / len(y)))
-        return torch.stack(values).sum(0), gradients
+    def __init__(self, targets: Sequence[Targets], weights: Sequence[float] | None = None) -> None:
+        self.targets = targets
+        given = targets[0].shares.new_tensor(weights or [1.0] * len(targets))
+        self._weights = given[:, None] / given.sum()
 
-    return loss
+    def _combine(self, values: Tensor, heads: Tensor) -> tuple[Tensor, Tensor]:
+        """From the (domains, heads) cross-entropies, give the loss and its slope in each."""
+        return (self._weights * values).sum(0), self._weights
+
+    def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> Evaluation:
+        values, gradients = zip(*map(_cross_entropy, logits, self.targets), strict=True)
+        value, weights = self._combine(torch.stack(values), heads)
+        for gradient, weight, targets in zip(gradients, weights, self.targets, strict=True):
+            gradient.mul_(_by_row(weight, targets, gradient))
+        return value, list(gradients)
+
+    def masses(self, logits: Sequence[Tensor], heads: Tensor) -> list[Tensor]:
+        """Give the weight that each row's cross-entropy has at these logits."""
+        values = [_cross_entropy(*pair)[0] for pair in zip(logits, self.targets, strict=True)]
+        _, weights = self._combine(torch.stack(values), heads)
+        return list(map(_by_row, weights, self.targets, logits))
 
 
-def dare_loss(labels: Sequence[Tensor], penalties: Tensor) -> Loss:
+class DARELoss(CrossEntropy):
     """mean over e of [ CE_e + penalty * KL(uniform || softmax(logits of the mean row)) ].
 
     The head is linear, so the logits of a domain's mean row are the mean of its logits.
     """
-    fit = weighted_cross_entropy(labels, [1 / len(labels)] * len(labels))
 
-    def loss(logits: Sequence[Tensor], heads: Tensor) -> tuple[Tensor, list[Tensor]]:
-        value, gradients = fit(logits, heads)
-        weight = penalties[heads] / len(logits)
-        for domain, gradient in zip(logits, gradients, strict=True):
-            _, n_classes, n_rows = domain.shape
-            at_mean = domain.mean(2).double().log_softmax(1)
-            value += weight * (-at_mean.mean(1) - math.log(n_classes))
-            pull = weight[:, None] * (at_mean.exp() - 1 / n_classes) / n_rows
-            gradient += pull.to(gradient.dtype)[:, :, None]
-        return value, gradients
+    def __init__(self, targets: Sequence[Targets], penalties: Tensor) -> None:
+        super().__init__(targets)
+        self._penalties = penalties
 
-    return loss
+    def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> Evaluation:
+        value, gradients = super().__call__(logits, heads)
+        weight = self._penalties[heads] / len(logits)
+        shares = [targets.shares.to(logits[0].dtype) for targets in self.targets]
+        at_means = torch.stack(list(map(torch.matmul, logits, shares))).double()
+        at_means -= at_means.mean(2, keepdim=True)
+        n_classes = at_means.shape[2]
+        # A huge penalty would magnify the rounding of log(k), and expm1 can overflow.
+        near, far = at_means.expm1().mean(2).log1p(), at_means.logsumexp(2) - math.log(n_classes)
+        divergences = torch.where(far < 1, near, far)
+        pulls = weight[:, None] / n_classes * (at_means - divergences[:, :, None]).expm1()
+        for gradient, pull, share in zip(gradients, pulls.to(shares[0]), shares, strict=True):
+            gradient.addcmul_(pull[:, :, None], share)
+        return value + weight * divergences.sum(0), gradients
 
 
-def worst_domain_loss(labels: Sequence[Tensor], sharpness: Tensor) -> Loss:
+class WorstDomainLoss(CrossEntropy):
     """log(mean over e of exp(sharpness * CE_e)) / sharpness: a smooth maximum over domains."""
 
-    def loss(logits: Sequence[Tensor], heads: Tensor) -> tuple[Tensor, list[Tensor]]:
-        values, gradients = zip(*map(_cross_entropy, logits, labels), strict=True)
-        scaled = torch.stack(values) * sharpness[heads]
-        for gradient, weight in zip(gradients, scaled.softmax(0), strict=True):
-            gradient.mul_(_per_head(weight / gradient.shape[2], gradient))
-        return (scaled.logsumexp(0) - math.log(len(logits))) / sharpness[heads], list(gradients)
+    def __init__(self, targets: Sequence[Targets], sharpness: Tensor) -> None:
+        super().__init__(targets)
+        self._sharpness = sharpness
 
-    return loss
+    def _combine(self, values: Tensor, heads: Tensor) -> tuple[Tensor, Tensor]:
+        sharpness = self._sharpness[heads]
+        scaled = values * sharpness
+        return (scaled.logsumexp(0) - math.log(len(values))) / sharpness, scaled.softmax(0)
 
 
-def irm_loss(labels: Sequence[Tensor], penalties: Tensor) -> Loss:
+class IRMLoss(CrossEntropy):
     """mean over e of [ CE_e + penalty * (d/dw CE_e(w * logits) at w = 1)^2 ]: IRMv1."""
 
-    def loss(logits: Sequence[Tensor], heads: Tensor) -> tuple[Tensor, list[Tensor]]:
-        values, gradients = [], []
-        for domain, y in zip(logits, labels, strict=True):
-            value, errors = _cross_entropy(domain, y)
-            slope = (errors * domain).sum(1).mean(1, dtype=torch.float64)
+    def __init__(self, targets: Sequence[Targets], penalties: Tensor) -> None:
+        super().__init__(targets)
+        self._penalties = penalties
+
+    def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> Evaluation:
+        values, gradients, penalties = [], [], self._penalties[heads]
+        for domain, targets, weight in zip(logits, self.targets, self._weights, strict=True):
+            value, errors = _cross_entropy(domain, targets)
+            slope = (errors * domain).sum(1).double() @ targets.shares
             probabilities = domain.softmax(1)
             spread = domain - (probabilities * domain).sum(1, keepdim=True)
             slope_gradient = spread.mul_(probabilities).add_(errors)
-            errors.addcmul_(slope_gradient, _per_head(2 * penalties[heads] * slope, errors))
-            values.append(value + penalties[heads] * slope**2)
-            gradients.append(errors.div_(len(y) * len(logits)))
+            errors.addcmul_(slope_gradient, (2 * penalties * slope).to(errors)[:, None, None])
+            values.append(value + penalties * slope**2)
+            gradients.append(errors.mul_(_by_row(weight, targets, errors)))
         return torch.stack(values).mean(0), gradients
-
-    return loss

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,18 +12,42 @@ from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_is_fitted
 
 from dare_domainbed.heads.adjustment import DomainAdjusted
-from dare_domainbed.heads.designs import check_room, mean_directions
-from dare_domainbed.heads.inputs import check_features, check_number, check_training_set, to_numpy
+from dare_domainbed.heads.inputs import (
+    FIT_REQUESTS,
+    Domains,
+    check_features,
+    check_number,
+    check_training_set,
+    to_numpy,
+)
+from dare_domainbed.heads.roots import ridge, triangular_root
+from dare_domainbed.heads.whiteners import Whiteners
 from dare_domainbed.heads.whitening import Spectra
 
 
-def _ridge(rows: torch.Tensor, targets: torch.Tensor, l2: float) -> torch.Tensor:
-    """Minimise |rows @ b - targets|^2 + l2 |b|^2, through the smaller Gram matrix."""
-    wide = rows.shape[1] > rows.shape[0]
-    gram = rows @ rows.T if wide else rows.T @ rows
-    gram.diagonal().add_(l2)
-    inverse = torch.linalg.pinv(gram, hermitian=True)
-    return rows.T @ (inverse @ targets) if wide else inverse @ (rows.T @ targets)
+def _rows_and_targets(
+    domains: Domains, whiteners: Whiteners, targets: Sequence[torch.Tensor]
+) -> Iterator[torch.Tensor]:
+    """Yield the least-squares system in blocks, with the target as the last column."""
+    means = (whiteners.penalties / len(domains)).sqrt() * whiteners.means[0]
+    yield torch.nn.functional.pad(means, (0, 1))  # Heavy rows go first, for the QR's accuracy.
+    for at, members in enumerate(whiteners.members):
+        for e in members:
+            scaled, start = targets[e] * (domains.shares[e] / len(domains)).sqrt(), 0
+            for block in domains.weighted_blocks(e, torch.float64, 0.0, 1 / len(domains)):
+                rows = whiteners.apply(at, block[None], slice(None))[0]
+                yield torch.cat([rows, scaled[start : start + len(rows), None]], 1)
+                start += len(rows)
+
+
+def _least_squares(system: torch.Tensor, forbidden: torch.Tensor, l2: float) -> torch.Tensor:
+    """Solve the ridge problem among the vectors orthogonal to the rows of `forbidden`."""
+    rows, targets = system[:, :-1], system[:, -1]
+    if len(forbidden) == 0 and len(rows) >= rows.shape[1]:
+        return ridge(rows, targets, l2)
+    # The answer lies in the span of the rows, and a QR keeps the forbidden part of it in front.
+    allowed = torch.linalg.qr(torch.cat([forbidden, rows]).T).Q[:, len(forbidden) :]
+    return allowed @ ridge(rows @ allowed, targets, l2)
 
 
 class DARERegressor(RegressorMixin, DomainAdjusted):
@@ -38,7 +63,7 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
     whitened_coef_ : b, which applies to whitened features.
     """
 
-    __metadata_request__fit: ClassVar = {"sample_domain": True}
+    __metadata_request__fit: ClassVar = FIT_REQUESTS
 
     def __init__(
         self,
@@ -62,40 +87,35 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")
 
-    def fit(self, X: Any, y: Any, sample_domain: Any = None) -> "DARERegressor":
-        """Fit on features `X`, targets `y` and each row's domain (one domain if None)."""
+    def fit(
+        self, X: Any, y: Any, sample_domain: Any = None, sample_weight: Any = None
+    ) -> "DARERegressor":
+        """Fit on features `X`, targets `y` and each row's domain (one domain if None).
+
+        A whole-number `sample_weight` counts as that many copies of its row.
+        """
         draft = copy.copy(self)  # A refused fit leaves this head as it was.
-        draft._fit(X, y, sample_domain)
+        draft._fit(X, y, sample_domain, sample_weight)
         self.__dict__ = dict(vars(draft))
         return self
 
-    def _fit(self, X: Any, y: Any, sample_domain: Any) -> None:
+    def _fit(self, X: Any, y: Any, sample_domain: Any, sample_weight: Any) -> None:
         self._check_adjustment()
         check_number("l2", self.l2, 0, 1e30)
-        domains, y = check_training_set(self, X, y, sample_domain, numeric_y=True)
+        domains, y = check_training_set(self, X, y, sample_domain, sample_weight, numeric_y=True)
         y = y.astype(np.float64)
         assert_all_finite(y, input_name="y")  # A None among objects has only now become NaN.
-        self.intercept_ = float(np.mean([y[rows].mean() for rows in domains.rows]))
-        domains.dtype = torch.float64  # A Gram matrix squares the condition number.
-        spectra, shrinkage = Spectra(domains), self._shrinkage()
-        blocks, means, targets = [], [], []
-        for e, spectrum in enumerate(self._training_spectra(spectra, [shrinkage])):
-            weight = (len(domains) * domains.sizes[e]) ** -0.5
-            blocks += [weight * spectrum.whiten(block, shrinkage) for block in domains.blocks(e)]
-            means.append(spectrum.whiten(domains.means[e], shrinkage))
-            targets.append(weight * (y[domains.rows[e]] - self.intercept_))
-        rows = torch.cat(blocks)
-        del blocks
-        if math.isinf(self.penalty):
-            directions, lengths = mean_directions(torch.stack(means), rows.norm())
-            check_room(lengths, domains.n_features)
-            forbidden = directions[lengths > 0]
-            rows.addmm_(rows @ forbidden.T, forbidden, alpha=-1)
-        else:
-            rows = torch.cat([rows, (self.penalty / len(domains)) ** 0.5 * torch.stack(means)])
-            targets.append(np.zeros(len(domains)))
-        solution = _ridge(rows, torch.from_numpy(np.concatenate(targets)).to(rows), self.l2)
-        self._set_coef(solution, spectra)
+        targets = [torch.from_numpy(y[rows]).to(domains.device) for rows in domains.rows]
+        self.intercept_ = float(torch.stack(list(map(torch.dot, targets, domains.shares))).mean())
+        spectra, shrinkages = Spectra(domains).at_least(torch.float64), [self._shrinkage()]
+        penalty = domains.means.new_tensor([float(self.penalty)])
+        whiteners = Whiteners(
+            domains, self._training_spectra(spectra, shrinkages), shrinkages, penalty
+        )
+        centred = [target - self.intercept_ for target in targets]
+        system = triangular_root(_rows_and_targets(domains, whiteners, centred))
+        forbidden = whiteners.forbidden_rows(0)
+        self._set_coef(_least_squares(system, forbidden, self.l2), spectra)
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

@@ -4,7 +4,7 @@ Minimises, per head, loss(logits(B)) + (l2 / 2) |B|^2. Logits are linear in B, s
 needs no matrix product, and an iteration costs exactly one forward and one backward pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,25 +12,33 @@ from scipy.linalg import helmert
 from torch import Tensor
 
 from dare_domainbed.heads.designs import Design
-from dare_domainbed.heads.losses import Loss
+from dare_domainbed.heads.losses import CrossEntropy
 
 _MEMORY = 10
 _LINE_SEARCH_STEPS = 40
 _FLAT_ENOUGH = 0.3
-# Without a usable l2 the gradient bounds nothing, so a long stall counts as convergence too.
 _STALL_ITERATIONS = 10
-_STALL_SHARE = 1e-3
 _INTERCEPT_CURVATURE = 1e-3
+
+Preconditioner = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Solution:
-    """Where one head's search ended."""
+class Goal:
+    """For each head of a batch, its l2 and the three reasons to stop searching."""
 
-    weights: Tensor  # (classes, width)
-    objective: float
-    n_iter: int
-    converged: bool
+    l2: Tensor
+    gap: Tensor
+    stall: Tensor
+    iterations: Tensor
+
+
+def contrasts_of(weights: Tensor) -> Tensor:
+    """Give the (k - 1, k) basis of contrasts between classes, in which `weights` are kept.
+
+    Adding one vector to every class changes no probability, so this saves a class's products.
+    """
+    return torch.from_numpy(helmert(weights.shape[1] + 1)).to(weights)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -42,28 +50,27 @@ def _scaled(factors: Tensor, vectors: Tensor) -> Tensor:
 
 
 class _Search:
-    """The state of the heads that are still being fitted.
-
-    Adding one vector to every class changes no probability, so weights are kept in an
-    orthonormal basis of the k - 1 contrasts between classes. That saves a class's products.
-    """
+    """The state of the heads that are still being fitted."""
 
     def __init__(
-        self, design: Design, loss: Loss, n_classes: int, l2: Tensor, start: Tensor | None
+        self,
+        design: Design,
+        precondition: Preconditioner,
+        loss: CrossEntropy,
+        l2: Tensor,
+        heads: Tensor,
+        start: Tensor,
     ) -> None:
-        self.design, self.loss, self.l2 = design, loss, l2
-        self.contrasts = torch.from_numpy(helmert(n_classes)).to(design.penalised)
-        self.heads = torch.arange(len(l2), device=l2.device)
-        self.weights = design.penalised.new_zeros(len(l2), n_classes - 1, len(design.penalised))
-        self.logits = [
-            self.weights.new_zeros(len(l2), n_classes, size) for size in design.domain_sizes
-        ]
-        if start is not None:
-            self.weights = self.contrasts @ start
-            self.logits = [self.contrasts.T @ z for z in design.forward(self.weights, self.heads)]
+        self.design, self.precondition, self.loss = design, precondition, loss
+        self.heads, self.l2, self.weights = heads, l2, start.clone()
+        self.contrasts = contrasts_of(start)
+        if start.any():
+            self.logits = [self.contrasts.T @ z for z in design.forward(start, heads)]
+        else:
+            shape = len(heads), self.contrasts.shape[1]
+            self.logits = [start.new_zeros(*shape, size) for size in design.domain_sizes]
         self.history: list[tuple[Tensor, Tensor, Tensor]] = []
         self.recent_gains = l2.new_full((len(l2), _STALL_ITERATIONS), torch.inf)
-        self.lost = torch.zeros_like(l2, dtype=torch.bool)
         self.value, in_logits = loss(self.logits, self.heads)
         self.gradient = self._gradient(in_logits)
 
@@ -72,20 +79,18 @@ class _Search:
         ridge = _scaled(self.l2, self.weights * self.design.penalised)
         return self.design.constrain(fit + ridge, self.heads)
 
-    def objective(self) -> Tensor:
-        return self.value + self.l2 / 2 * _dot(self.weights * self.design.penalised, self.weights)
-
-    def converged(self, tol: Tensor) -> Tensor:
-        """An l2-strongly convex objective lies within |gradient|^2 / (2 l2) of its minimum."""
+    def finished(self, goal: Goal, iteration: int) -> Tensor:
+        """Guess which heads are done, or can get no further. Only an audit can tell."""
         squares = self.gradient.square().sum(1).double()
         ridged = squares @ self.design.penalised.double()
         free = squares @ (1 - self.design.penalised.double())
         gap = (ridged / self.l2 + free / _INTERCEPT_CURVATURE) / 2
-        stalled = self.recent_gains.sum(1) <= _STALL_SHARE * tol
-        return (gap <= tol) | (squares.sum(1) == 0) | stalled
+        gaining = self.recent_gains.sum(1) > goal.stall[self.heads]  # False after an overflow.
+        spent = iteration >= goal.iterations[self.heads]
+        return (gap <= goal.gap[self.heads]) | (squares.sum(1) == 0) | ~gaining | spent
 
     def keep(self, kept: Tensor) -> None:
-        for name in ("heads", "l2", "weights", "value", "gradient", "recent_gains", "lost"):
+        for name in ("heads", "l2", "weights", "value", "gradient", "recent_gains"):
             setattr(self, name, getattr(self, name)[kept])
         self.logits = [part[kept] for part in self.logits]
         self.history = [(s[kept], y[kept], rho[kept]) for s, y, rho in self.history]
@@ -94,7 +99,7 @@ class _Search:
         curvature = self.value.clamp(1e-8, 1) / self.contrasts.shape[1]
 
         def precondition(vectors: Tensor) -> Tensor:
-            return self.design.precondition(vectors, self.heads, curvature, self.l2)
+            return self.precondition(vectors, self.heads, curvature, self.l2)
 
         direction, alphas = -self.gradient, []
         for s, y, rho in reversed(self.history):
@@ -146,7 +151,7 @@ class _Search:
             value, in_logits = self.loss(list(trial), self.heads)
             here = linear + length * quadratic + sum(map(_dot, in_logits, moves))
             rose = ~(value + length * (linear + length * quadratic / 2) <= self.value + noise)
-            settled = ((here.abs() <= -_FLAT_ENOUGH * slope) & ~rose) | (length == 0)
+            settled = ((here.abs() <= -_FLAT_ENOUGH * slope) & ~rose) | ~(length > 0)
             if settled.all() or not remaining:
                 break
             in_logits = []  # Free them before the next trial.
@@ -160,37 +165,27 @@ class _Search:
             if remaining == 1:
                 length = torch.where(settled, length, low)
         self.value = value
-        self.lost = ~(value.isfinite() & slope.isfinite())
         return length, here, in_logits
 
 
-@torch.no_grad()
 def minimise(
     design: Design,
-    loss: Loss,
-    n_classes: int,
-    l2: Tensor,
-    tol: Tensor,
-    max_iter: Tensor,
-    start: Tensor | None = None,
-) -> list[Solution]:
-    """Fit one head per entry of `l2`. Each leaves the batch as soon as it has converged."""
-    search = _Search(design, loss, n_classes, l2, start)
-    solutions: dict[int, Solution] = {}
-    iteration = 0
-    while len(search.heads):
+    precondition: Preconditioner,
+    loss: CrossEntropy,
+    goal: Goal,
+    heads: Tensor,
+    start: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Give the weights and iteration counts of `heads`. Each leaves as soon as it is finished."""
+    search = _Search(design, precondition, loss, goal.l2[heads], heads, start)
+    weights, n_iter = torch.empty_like(start), torch.zeros_like(heads)
+    places, iteration = torch.arange(len(heads), device=heads.device), 0
+    while len(places):
         search.step()
         iteration += 1
-        if search.lost.any():
-            raise ValueError("The solver overflowed. Scale the features or the penalty down.")
-        converged = search.converged(tol[search.heads])
-        finished = converged | (iteration >= max_iter[search.heads])
-        if finished.any():
-            objectives = search.objective()
-            for at in finished.nonzero()[:, 0].tolist():
-                weights = search.contrasts.T @ search.weights[at]
-                solutions[int(search.heads[at])] = Solution(
-                    weights, float(objectives[at]), iteration, bool(converged[at])
-                )
-            search.keep(~finished)
-    return [solutions[head] for head in range(len(l2))]
+        going = (~search.finished(goal, iteration)).nonzero()[:, 0]
+        if len(going) < len(places):
+            weights[places], n_iter[places] = search.weights, iteration
+            places = places[going]
+            search.keep(going)
+    return weights, n_iter

@@ -3,20 +3,30 @@
 One decomposition serves every shrinkage, and W itself is never formed.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 from torch import Tensor
 
 from dare_domainbed.heads.inputs import Domains, check_choice, check_number
+from dare_domainbed.heads.precision import dependable
 from dare_domainbed.heads.products import product
+from dare_domainbed.heads.roots import graded_svd, independent, triangular_root
 
-# Beyond this ratio of largest to smallest shrunk variance, float32 gets W wrong in the 3rd digit.
-_FLOAT32_CONDITION = 1e4
-_SINGULAR_CONDITION = 1e13
 # With fewer rows than this share of the features, a QR and a smaller eigh beat the full eigh.
 _THIN = 0.75
+_STRIP = 512
+
+
+class _Method(Enum):
+    """A way to decompose, and the condition number up to which it gets W right."""
+
+    EIGH_32 = 1e4
+    EIGH_64 = 1e10
+    SVD_OF_ROWS = 1e22
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,8 @@ class Spectrum:
 
     basis: Tensor
     variances: Tensor
+    regular: bool = False
+    """Whether S is known to be invertible, with every variance accurate however small."""
 
     def _floor(self, shrinkage: Shrinkage) -> float:
         mean_variance = float(self.variances.sum()) / len(self.basis)
@@ -49,9 +61,10 @@ class Spectrum:
     def _shrunk(self, shrinkage: Shrinkage) -> Tensor:
         return (1 - shrinkage.amount) * self.variances + self._floor(shrinkage)
 
-    def condition(self, shrinkage: Shrinkage) -> float:
+    def condition(self, shrinkage: Shrinkage, offset: float = 0.0) -> float:
+        """The ratio of the largest shrunk variance, plus `offset`, to the least."""
         shrunk = self._shrunk(shrinkage)
-        return float(shrunk[-1] / shrunk[0]) if shrunk[0] > 0 else torch.inf
+        return (float(shrunk[-1]) + offset) / float(shrunk[0]) if shrunk[0] > 0 else torch.inf
 
     def gains(self, shrinkage: Shrinkage) -> Tensor:
         """The eigenvalues of W along the basis, (r,)."""
@@ -61,30 +74,52 @@ class Spectrum:
         """Multiply each row of `vectors` (m, d) by W."""
         n_features, rank = self.basis.shape
         outside = self._floor(shrinkage) ** -0.5 if rank < n_features else 0.0
-        inside = product(vectors.to(self.basis), self.basis) * (self.gains(shrinkage) - outside)
-        return product(inside, self.basis.T).to(vectors) + outside * vectors
+        rows = vectors.to(self.basis)
+        inside = product(rows, self.basis) * (self.gains(shrinkage) - outside)
+        return (product(inside, self.basis.T) + outside * rows).to(vectors)
 
 
 def _decompose(
-    domains: Domains, members: Sequence[int], centres: Tensor, dtype: torch.dtype
+    domains: Domains, members: Sequence[int], centres: Tensor, method: _Method
 ) -> Spectrum:
     """Decompose the mean, over `members`, of each domain's scatter about its centre."""
-    width = domains.n_features
-    span = None
+    dtype = torch.float32 if method is _Method.EIGH_32 else torch.float64
+    width, span = domains.n_features, None
     if sum(domains.sizes[e] for e in members) < _THIN * width:
         rows = torch.cat([block for e in members for block in domains.blocks(e, dtype)])
         span = torch.linalg.qr(rows.T).Q
         width = span.shape[1]
-    covariance = torch.zeros(width, width, dtype=dtype, device=domains.device)
-    for e, centre in zip(members, centres.to(dtype), strict=True):
-        for block in domains.blocks(e, dtype):
-            centred = block.sub_(centre) if span is None else product(block.sub_(centre), span)
-            weight = 1 / (domains.sizes[e] * len(members))
-            covariance.add_(product(centred.T, centred), alpha=weight)
-    if not covariance.isfinite().all():
-        raise ValueError("X is so large that its covariance overflows. Scale the features down.")
-    variances, basis = torch.linalg.eigh(covariance)
-    return Spectrum(basis if span is None else product(span, basis), variances.clamp_(min=0))
+
+    def scatter() -> Iterator[Tensor]:
+        for e, centre in zip(members, centres.to(dtype), strict=True):
+            for block in domains.weighted_blocks(e, dtype, centre, 1 / len(members)):
+                yield block if span is None else product(block, span)
+
+    regular = False
+    if method is _Method.SVD_OF_ROWS:
+        root = triangular_root(scatter())
+        root = torch.cat([root, root.new_zeros(width - len(root), width)])
+        if span is None:
+            # A constant column is left with the rounding error of its mean.
+            root *= root.norm(dim=0) > 1e-14 * centres.abs().amax(0)
+            regular = independent(root)
+        lengths, basis = graded_svd(root, regular)
+        variances = lengths**2
+    else:
+        lower = torch.zeros(width, width, dtype=dtype, device=domains.device)
+        for block in scatter():
+            # eigh reads only the lower triangle.
+            columns = block.T.contiguous()
+            for start in range(0, width, _STRIP):
+                end = start + _STRIP
+                lower[start:end, :end] += product(columns[start:end], columns[:end].T)
+        if not lower.isfinite().all():
+            raise ValueError(
+                "X is so large that its covariance overflows. Scale the features down."
+            )
+        variances, basis = torch.linalg.eigh(lower)
+    basis = basis if span is None else product(span, basis)
+    return Spectrum(basis, variances.clamp_(min=0), regular)
 
 
 class Spectra:
@@ -92,7 +127,14 @@ class Spectra:
 
     def __init__(self, domains: Domains) -> None:
         self.domains = domains
-        self._known: dict[tuple[str, torch.dtype], Spectrum] = {}
+        self._dtype = domains.dtype
+        self._known: dict[tuple[str, _Method], Spectrum] = {}
+
+    def at_least(self, dtype: torch.dtype) -> "Spectra":
+        """Give a view whose decompositions are no coarser than `dtype`."""
+        view = copy.copy(self)
+        view._dtype = torch.promote_types(self._dtype, dtype)
+        return view
 
     def of_domain(self, e: int, shrinkages: Sequence[Shrinkage]) -> Spectrum:
         name = f"domain {self.domains.names[e]!r}" if len(self.domains) > 1 else "X"
@@ -110,16 +152,24 @@ class Spectra:
     def _get(
         self, name: str, members: Sequence[int], centres: Tensor, shrinkages: Sequence[Shrinkage]
     ) -> Spectrum:
-        for dtype in (self.domains.dtype, torch.float64):
-            if (name, dtype) not in self._known:
-                self._known[name, dtype] = _decompose(self.domains, members, centres, dtype)
-            spectrum = self._known[name, dtype]
-            worst = max(shrinkages, key=spectrum.condition)
-            limit = _SINGULAR_CONDITION if dtype == torch.float64 else _FLOAT32_CONDITION
-            if spectrum.condition(worst) < limit:
+        single = dependable(self._dtype, self.domains.device) == torch.float32
+        # W applies to rows that are not centred, so a far mean magnifies its errors.
+        offset = float(centres.square().sum(1).max()) / 10
+        for method in list(_Method)[0 if single else 1 :]:
+            if (name, method) not in self._known:
+                self._known[name, method] = _decompose(self.domains, members, centres, method)
+            spectrum = self._known[name, method]
+            last = method is _Method.SVD_OF_ROWS
+            unfit = [
+                shrinkage.amount
+                for shrinkage in shrinkages
+                if not spectrum.condition(shrinkage, 0 if last else offset) < method.value
+                or (last and shrinkage.amount == 0)
+            ]
+            if spectrum.regular or not unfit:
                 return spectrum
         raise ValueError(
-            f"The covariance of {name} is singular at shrinkage={worst.amount:g}: it has constant "
+            f"The covariance of {name} is singular at shrinkage={min(unfit):g}: it has constant "
             "or collinear features, or fewer rows than features. Raise shrinkage, or scale the "
             "features down."
         )

@@ -13,7 +13,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from torch.utils.flop_counter import FlopCounterMode
 
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
-from dare_domainbed.heads import base, inputs, products
+from dare_domainbed.heads import inputs, products, training_set
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
 from dare_domainbed.heads.layers import LayerFitter
 from support import data
@@ -183,7 +183,7 @@ def test_working_in_blocks_changes_nothing(monkeypatch):
 
     whole = coefficients()
     monkeypatch.setattr(inputs, "ROWS_PER_BLOCK", 7)
-    monkeypatch.setattr(base, "_NUMBERS_PER_BLOCK", 1)
+    monkeypatch.setattr(training_set, "_NUMBERS_PER_BLOCK", 1)
     np.testing.assert_allclose(coefficients(), whole, atol=1e-3)
 
 

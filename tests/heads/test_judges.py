@@ -148,12 +148,13 @@ def test_irm_lowers_its_penalty_and_still_classifies():
     assert irm.objective_ < 0.8 * np.log(3)
 
 
-@pytest.mark.parametrize("make", [losses.dare_loss, losses.worst_domain_loss, losses.irm_loss])
+@pytest.mark.parametrize("make", [losses.DARELoss, losses.WorstDomainLoss, losses.IRMLoss])
 def test_gradients_are_those_of_finite_differences(make):
     torch.manual_seed(0)
     labels = [torch.randint(3, (size,)) for size in (5, 8)]
     logits, moves = ([torch.randn(2, 3, len(y)).double() for y in labels] for _ in range(2))
-    loss, heads = make(labels, torch.tensor([0.5, 7.0]).double()), torch.arange(2)
+    targets = [losses.Targets(y, torch.randn(len(y)).double().softmax(0)) for y in labels]
+    loss, heads = make(targets, torch.tensor([0.5, 7.0]).double()), torch.arange(2)
 
     def value(step):
         return loss([z + step * move for z, move in zip(logits, moves, strict=True)], heads)[0]

@@ -1,0 +1,116 @@
+"""Upper bounds, in float64, on how far a head's objective lies above the least.
+
+Take the loss as weighted cross-entropies plus a rest, and the rest as its tangent, which lies
+below it if it is convex. For any probabilities q in place of the head's own p, duality gives
+
+    gap <= sum over rows of mass * KL(q || p) + |gradient at q|^2 / (2 l2),
+
+provided that the gradient at q is zero in every weight that l2 spares. Each bound chooses a q,
+and uses KL(q || p) <= sum of (q - p)^2 / p. IRM's rest is not convex, so there a small bound
+shows a stationary point.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from dare_domainbed.heads.exact_design import ExactDesign
+from dare_domainbed.heads.losses import CrossEntropy
+from dare_domainbed.heads.roots import triangular_root
+from dare_domainbed.heads.solver import contrasts_of
+
+# A direction this much shorter than its columns is their rounding, as between repeated columns.
+_RESOLUTION = 1e-12
+
+
+class Audit:
+    """Some heads' weights (heads, contrasts, width), evaluated afresh."""
+
+    def __init__(
+        self, design: ExactDesign, loss: CrossEntropy, heads: Tensor, l2: Tensor, weights: Tensor
+    ) -> None:
+        self._design, self._loss, self._heads, self._l2 = design, loss, heads, l2
+        self._contrasts = contrasts_of(weights)
+        self.weights = design.constrain(weights, heads)
+        self._logits = [self._contrasts.T @ z for z in design.forward(self.weights, heads)]
+        self._masses = loss.masses(self._logits, heads)
+        value, self._in_logits = loss(self._logits, heads)
+        self.objective = value + l2 / 2 * (self.weights * design.penalised).square().sum((1, 2))
+
+    def _gradient(self, in_logits: Sequence[Tensor]) -> Tensor:
+        fit = self._design.backward([self._contrasts @ part for part in in_logits], self._heads)
+        ridge = self._l2[:, None, None] * self.weights * self._design.penalised
+        return self._design.constrain(fit + ridge, self._heads)
+
+    def gap_by_ridge(self) -> Tensor:
+        """Bound each head's gap by the curvature of the ridge, and of the loss in the intercept."""
+        in_logits, moved = self._in_logits, torch.zeros_like(self._l2)
+        if self._design.centre is not None:
+            in_logits, moved = self._with_intercept_settled()
+        squares = (self._gradient(in_logits) * self._design.penalised).square().sum((1, 2))
+        gap = moved + torch.where(squares == 0, 0, squares / (2 * self._l2))
+        return torch.fmin(gap, self.objective)  # No objective is negative.
+
+    def _with_intercept_settled(self) -> tuple[list[Tensor], Tensor]:
+        """Take for q the linear effect of a Newton step in the intercept. Give also its cost."""
+        probabilities = [z.softmax(1) for z in self._logits]
+        weighted = list(map(torch.mul, probabilities, self._masses))
+        hessian = torch.stack(
+            [w.sum(2).diag_embed() - w @ p.mT for w, p in zip(weighted, probabilities, strict=True)]
+        ).sum(0)
+        slope = self._contrasts @ torch.stack([g.sum(2, True) for g in self._in_logits]).sum(0)
+        step = -torch.linalg.solve_ex(self._contrasts @ hessian @ self._contrasts.T, slope).result
+        shift = self._contrasts.T @ step
+        settled = [
+            gradient + w * (shift - shift.mT @ p)
+            for gradient, w, p in zip(self._in_logits, weighted, probabilities, strict=True)
+        ]
+        stays_positive = shift.amax((1, 2)) - shift.amin((1, 2)) <= 1
+        return settled, torch.where(stays_positive, (slope * step).sum((1, 2)).abs(), torch.inf)
+
+    def gap_by_curvature(self) -> float:
+        """Bound one head's gap in any units, and with no help from l2.
+
+        A row's least probability is a floor on its curvature. The Newton step of those floors
+        gives a q that is positive as long as no logit moves by more than 1.
+        """
+        gradient = self._gradient(self._in_logits)
+        step = self._inverse_hessian(lambda p: p.amin(0))(gradient)
+        moves = [self._contrasts.T @ z for z in self._design.forward(step, self._heads)]
+        if not torch.cat(moves, 2).abs().max() <= 1:
+            return torch.inf
+        return float((gradient * step).sum().abs())
+
+    def preconditioner(self) -> Callable[[Tensor], Tensor]:
+        """Invert one head's Hessian, with each row's curvature averaged over the contrasts."""
+        return self._inverse_hessian(lambda p: (p * (1 - p)).sum(0) / (len(p) - 1) + 1e-9)
+
+    def _inverse_hessian(self, curvature: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        design, whiteners = self._design, self._design.whiteners
+        pairs = zip(self._logits, self._masses, strict=True)
+        blocks = design.scaled_rows(
+            [m[0, 0] * curvature(z[0].softmax(0)) for z, m in pairs], self._heads
+        )
+        root = triangular_root(blocks)
+        ridge = (self._l2 * design.penalised).sqrt().maximum(_RESOLUTION * root.norm(dim=0))
+        stiff = []
+        if whiteners:  # DARE's penalty is a cross-entropy too, of each domain's mean row.
+            shares = zip(self._logits, self._loss.targets, strict=True)
+            at_means = torch.stack([z[0] @ targets.shares for z, targets in shares], 1)
+            weights = whiteners.penalties[self._heads] / len(self._logits)
+            scales = (weights * curvature(at_means.softmax(0))).sqrt()
+            stiff = [scales[:, None] * whiteners.means[self._heads][0]]
+        root = triangular_root([*stiff, root, ridge.masked_fill(ridge == 0, 1e-30).diag()])
+        walls = root.new_zeros(len(root), 0)
+        if whiteners:
+            rows = whiteners.forbidden_rows(int(self._heads))
+            turned = torch.linalg.solve_triangular(root.T, rows.T, upper=False)
+            walls = torch.linalg.qr(turned).Q
+
+        def apply(vectors: Tensor) -> Tensor:
+            half = torch.linalg.solve_triangular(root.T, vectors[0].T, upper=False)
+            half -= walls @ (walls.T @ half)
+            return torch.linalg.solve_triangular(root, half, upper=True).T[None]
+
+        return apply

@@ -1,0 +1,115 @@
+"""A classifier's checked training data, and solving batches of heads on it."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+
+from dare_domainbed.heads.inputs import Domains, check_training_set
+from dare_domainbed.heads.label_sets import label_mismatch
+from dare_domainbed.heads.labels import as_labels, encode
+from dare_domainbed.heads.losses import CrossEntropy, Targets
+from dare_domainbed.heads.precision import dependable
+from dare_domainbed.heads.solver import contrasts_of
+from dare_domainbed.heads.stages import Designs, Fit
+from dare_domainbed.heads.whitening import Spectra
+
+MAX_LOGITS = 2_000_000_000
+# The solver holds about 25 copies of the weights, and its audit 10 of the logits, as float32.
+_NUMBERS_PER_BLOCK = 400_000_000
+# A float32 whitener can move the objective by a tenth of this.
+_FINEST_FLOAT32_TOL = 1e-5
+
+Head = TypeVar("Head")
+
+
+@dataclass(frozen=True)
+class Solution:
+    """One head's (classes, width) weights in float64, and the dtype that was enough for them."""
+
+    weights: torch.Tensor
+    dtype: torch.dtype
+
+    def as_stored(self) -> torch.Tensor:
+        """Two classes get one row, as scikit-learn has it."""
+        return self.weights.diff(dim=0) if len(self.weights) == 2 else self.weights
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """Checked rows and labels by domain, with their decompositions."""
+
+    domains: Domains
+    spectra: Spectra
+    classes: np.ndarray
+    targets: list[Targets]
+
+    @classmethod
+    def of(cls, head: Any, X: Any, y: Any, sample_domain: Any, sample_weight: Any) -> "TrainingSet":
+        domains, y = check_training_set(head, X, as_labels(y), sample_domain, sample_weight)
+        kept = np.sort(np.concatenate(domains.rows))
+        codes = np.zeros(len(y), np.int64)
+        classes, codes[kept] = encode(y[kept])
+        if len(classes) < 2:
+            raise ValueError(f"y holds only one class, {classes.tolist()[0]!r}; a head needs two.")
+        if len(classes) * len(y) > MAX_LOGITS:
+            raise ValueError(
+                f"{len(y):,} rows times {len(classes):,} classes is past the limit of "
+                f"{MAX_LOGITS:,}."
+            )
+        present = (classes[np.unique(codes[rows])].tolist() for rows in domains.rows)
+        if mismatch := label_mismatch(dict(zip(domains.names, present, strict=True))):
+            warnings.warn(mismatch, stacklevel=5)
+        labels = (torch.from_numpy(codes[rows]).to(domains.device) for rows in domains.rows)
+        return cls(domains, Spectra(domains), classes, list(map(Targets, labels, domains.shares)))
+
+    def setting(self, heads: Sequence[Any], name: str) -> torch.Tensor:
+        return self.domains.means.new_tensor([float(getattr(head, name)) for head in heads])
+
+    def working_dtype(self, heads: Sequence[Any]) -> torch.dtype:
+        if min(head.tol for head in heads) < _FINEST_FLOAT32_TOL:
+            return torch.float64
+        return dependable(self.domains.dtype, self.domains.device)
+
+    def in_blocks(self, heads: Sequence[Head]) -> Iterator[Sequence[Head]]:
+        """Split `heads` into batches whose working memory stays bounded."""
+        each = len(self.classes) * (10 * sum(self.domains.sizes) + 25 * self.domains.n_features)
+        size = max(_NUMBERS_PER_BLOCK // each, 1)
+        return (heads[start : start + size] for start in range(0, len(heads), size))
+
+    def solve(
+        self,
+        heads: Sequence[Any],
+        designs: Designs,
+        *losses: CrossEntropy,
+        start: torch.Tensor | None = None,
+    ) -> list[Solution]:
+        """Minimise each loss from where the one before ended."""
+        l2, tol, max_iter = (self.setting(heads, name) for name in ("l2", "tol", "max_iter"))
+        weights = l2.new_zeros(len(heads), len(self.classes) - 1, len(designs.fast.penalised))
+        contrasts = contrasts_of(weights)
+        if start is not None:
+            weights = contrasts @ start
+        for loss in losses:
+            fit = Fit(designs, loss, l2, tol, max_iter, weights).run()
+            weights = fit.weights
+        reports = torch.stack([fit.objective, fit.n_iter, fit.gap], 1).tolist()
+        for head, (objective, n_iter, gap) in zip(heads, reports, strict=True):
+            head.classes_ = self.classes.copy()
+            head.objective_, head.n_iter_ = objective, int(n_iter)
+            head.converged_ = bool(gap <= head.tol)
+            if not head.converged_:
+                remedy = "max_iter or l2" if n_iter >= head.max_iter else "tol or l2"
+                message = (
+                    f"{head!r} did not converge in {head.n_iter_} iterations: its objective may "
+                    f"lie {gap:.2g} above the least. Raise {remedy}."
+                )
+                warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return [
+            Solution(one, torch.float64 if at in fit.refined else designs.fast.penalised.dtype)
+            for at, one in enumerate(contrasts.T @ weights)
+        ]
