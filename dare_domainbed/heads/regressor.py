@@ -44,10 +44,10 @@ def _least_squares(system: torch.Tensor, forbidden: torch.Tensor, l2: float) -> 
     """Solve the ridge problem among the vectors orthogonal to the rows of `forbidden`."""
     rows, targets = system[:, :-1], system[:, -1]
     if len(forbidden) == 0 and len(rows) >= rows.shape[1]:
-        return ridge(rows, targets, l2)
+        return ridge(rows, targets, l2, rows.new_ones(rows.shape[1]).diag())
     # The answer lies in the span of the rows, and a QR keeps the forbidden part of it in front.
     allowed = torch.linalg.qr(torch.cat([forbidden, rows]).T).Q[:, len(forbidden) :]
-    return allowed @ ridge(rows @ allowed, targets, l2)
+    return ridge(rows, targets, l2, allowed)
 
 
 class DARERegressor(RegressorMixin, DomainAdjusted):

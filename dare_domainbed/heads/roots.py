@@ -47,13 +47,17 @@ def independent(root: Tensor) -> bool:
     return bool(lengths.all()) and bool(torch.linalg.svdvals(root / lengths)[-1] > 3e-7)
 
 
-def ridge(root: Tensor, targets: Tensor, l2: float) -> Tensor:
-    """Give the shortest b that minimises |root @ b - targets|^2 + l2 |b|^2."""
-    system = torch.cat([root, torch.diag(root.new_full(root.shape[1:], l2**0.5))])
-    units = system.norm(dim=0)
+def ridge(rows: Tensor, targets: Tensor, l2: float, allowed: Tensor) -> Tensor:
+    """Give the shortest b that minimises |rows @ b - targets|^2 + l2 |b|^2.
+
+    b is a combination of the orthonormal columns of `allowed`.
+    """
+    system = torch.cat([rows @ allowed, rows.new_full(allowed.shape[1:], l2**0.5).diag()])
+    # Sizes before any cancellation, so that a column of rounding noise stays small.
+    units = rows.norm(dim=0) @ allowed.abs() + l2**0.5
     units = units.masked_fill(units == 0, 1)
     left, values, turn = torch.linalg.svd(system / units, full_matrices=False)
     seen = values > 1e-13 * values[0]
-    solution = (targets @ left[: len(root), seen] / values[seen]) @ turn[seen] / units
+    solution = (targets @ left[: len(rows), seen] / values[seen]) @ turn[seen] / units
     idle = torch.linalg.qr((turn[~seen] / units).T).Q
-    return solution - idle @ (solution @ idle)
+    return allowed @ (solution - idle @ (solution @ idle))

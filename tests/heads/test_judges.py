@@ -77,6 +77,13 @@ def test_the_regressor_without_whitening_or_constraint_is_ridge():
     np.testing.assert_allclose(DARERegressor(1, 0, 0.5).fit(X, y).coef_, judge.coef_, atol=1e-9)
 
 
+@pytest.mark.parametrize("penalty", [0, np.inf])
+def test_without_l2_the_regressor_is_the_shortest_best_fit(penalty):
+    X, y, _ = data.domains((20,), width=30)
+    shortest = np.linalg.pinv(X) @ (y - y.mean())  # It fits exactly, so it meets the constraint.
+    np.testing.assert_allclose(DARERegressor(1, penalty, 0).fit(X, y).coef_, shortest, atol=1e-9)
+
+
 @given(
     seed=st.integers(0, 999),
     n_classes=st.integers(2, 5),
