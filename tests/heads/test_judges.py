@@ -77,6 +77,13 @@ def test_the_regressor_without_whitening_or_constraint_is_ridge():
     np.testing.assert_allclose(DARERegressor(1, 0, 0.5).fit(X, y).coef_, judge.coef_, atol=1e-9)
 
 
+@pytest.mark.parametrize("penalty", [0, np.inf])
+def test_without_l2_the_regressor_is_the_shortest_best_fit(penalty):
+    X, y, _ = data.domains((20,), width=30)
+    shortest = np.linalg.pinv(X) @ (y - y.mean())  # It fits exactly, so it meets the constraint.
+    np.testing.assert_allclose(DARERegressor(1, penalty, 0).fit(X, y).coef_, shortest, atol=1e-9)
+
+
 @given(
     seed=st.integers(0, 999),
     n_classes=st.integers(2, 5),
@@ -148,12 +155,13 @@ def test_irm_lowers_its_penalty_and_still_classifies():
     assert irm.objective_ < 0.8 * np.log(3)
 
 
-@pytest.mark.parametrize("make", [losses.dare_loss, losses.worst_domain_loss, losses.irm_loss])
+@pytest.mark.parametrize("make", [losses.DARELoss, losses.WorstDomainLoss, losses.IRMLoss])
 def test_gradients_are_those_of_finite_differences(make):
     torch.manual_seed(0)
     labels = [torch.randint(3, (size,)) for size in (5, 8)]
     logits, moves = ([torch.randn(2, 3, len(y)).double() for y in labels] for _ in range(2))
-    loss, heads = make(labels, torch.tensor([0.5, 7.0]).double()), torch.arange(2)
+    targets = [losses.Targets(y, torch.randn(len(y)).double().softmax(0)) for y in labels]
+    loss, heads = make(targets, torch.tensor([0.5, 7.0]).double()), torch.arange(2)
 
     def value(step):
         return loss([z + step * move for z, move in zip(logits, moves, strict=True)], heads)[0]
