@@ -1,6 +1,7 @@
 """The one way to tell the user something that is neither a result nor an error."""
 
 import sys
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -76,3 +77,8 @@ def some(names: Iterable[object], most: int = 5) -> str:
     listed = list(map(str, names))
     more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more
+
+
+def one_line(text: str) -> str:
+    """Put a space for each character that would move the cursor, or cannot be written."""
+    return "".join(" " if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)

@@ -18,6 +18,7 @@ CHECKS: dict[Check, str] = {
     machine.slurm_request: "doctor launch stock",
     machine.slurm_presence: "doctor",
     datasets.folders: "doctor launch stock heads",
+    datasets.shades: "doctor launch stock heads",
     datasets.counts: "doctor",
     datasets.images: "doctor",
     training.weights: "doctor launch stock",
@@ -49,4 +50,5 @@ def require(needs: Needs, occasion: str) -> Provenance:
         machine.versions("dare-domainbed", "torch", "torchvision", "timm", "pillow"),
         {name: listing.counts() for name, listing in needs.listings.items() if listing},
         {name: str(own[name]) for name in needs.datasets if name in own},
+        {name: one.fingerprint() for name, one in needs.listings.items() if one and name in own},
     )

@@ -1,4 +1,4 @@
-"""Checks of the data. Only `images` opens any."""
+"""Checks of the data. Only `shades` and `images` open any."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from dare_domainbed.data.kinds import MNIST_DATASETS
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.host import declarations
 from dare_domainbed.host.job_data import label_counts
-from dare_domainbed.notices import Finding
+from dare_domainbed.notices import Finding, one_line
 from dare_domainbed.patching import swapped
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.store import provenance
@@ -131,6 +131,23 @@ def unchanged(needs: Needs) -> Iterator[Finding]:
                     f"{dataset} now has the images {listing.counts()}, but finished jobs here saw "
                     f"{other}. They are not run again: for new results, choose a new output_dir.",
                 )
+                continue
+            saw = {one.contents[dataset] for one in finished.values() if dataset in one.contents}
+            if listing and saw and saw != {listing.fingerprint()}:
+                yield Finding(
+                    "warning",
+                    f"{listing.root} is not the {dataset} that finished jobs here saw. They are "
+                    "not run again: for new results, choose a new output_dir.",
+                )
+
+
+def shades(needs: Needs) -> Iterator[Finding]:
+    """A dataset of 12-bit or float images would stop every job, so try one of each class."""
+    for dataset, listing in needs.listings.items():
+        for path in listing.samples() if listing and dataset in declarations.own_datasets() else ():
+            if isinstance(error := _reading_error(path), UserError):
+                yield _error(f"{dataset}: {error}")
+                break
 
 
 def counts(needs: Needs) -> Iterator[Finding]:
@@ -142,9 +159,14 @@ def counts(needs: Needs) -> Iterator[Finding]:
             continue
         classes = dict.fromkeys(name for domain in found.values() for name in domain)
         columns = [[domain.get(name, 0) for name in classes] for domain in found.values()]
-        rows = [[name, *row, sum(row)] for name, *row in zip(classes, *columns, strict=True)]
+        rows = [
+            [one_line(name), *row, sum(row)] for name, *row in zip(classes, *columns, strict=True)
+        ]
         rows.append(["all", *map(sum, columns), sum(map(sum, columns))])
-        yield Finding("table", tabulate(rows, [dataset, *found, "all"], disable_numparse=[0]))
+        yield Finding(
+            "table",
+            tabulate(rows, list(map(one_line, [dataset, *found, "all"])), disable_numparse=[0]),
+        )
 
 
 def _reading_error(path: str) -> Exception | None:

@@ -5,6 +5,7 @@ import argparse
 from dare_domainbed.cli import output
 from dare_domainbed.host import declarations, selection
 from dare_domainbed.notices import warnings_kept
+from dare_domainbed.pipeline.data_folders import data_folders
 from dare_domainbed.report.collect import collect
 from dare_domainbed.report.leaderboard import RULES
 from dare_domainbed.report.presentation import leaderboard_document
@@ -27,10 +28,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     output.check_output_flags(args)
     with warnings_kept() as warnings:
+        sweeps = read_sweeps(args.input_dir, declarations.default_steps, args.include_unfinished)
         boards = collect(
-            read_sweeps(args.input_dir, args.include_unfinished),
+            sweeps,
             selection.rules(args.selection),
             declarations.environments,
+            data_folders([*sweeps.results, *sweeps.unfinished]),
             datasets=args.datasets,
             algorithms=args.algorithms,
             baseline=args.baseline,

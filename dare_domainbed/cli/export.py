@@ -15,7 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--checkpoint",
         type=output.path,
         metavar="FILE",
-        help="if the ERM job's model.pkl has moved",
+        help="in place of the job's model.pkl",
     )
 
 

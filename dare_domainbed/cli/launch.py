@@ -31,7 +31,7 @@ def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
     print(f"Heads to fit: {planned.n_heads:,}")
     print(f"Slurm tasks: {n_tasks:,}")
     ledger = Ledger(spec.output_dir)
-    done = sum(all(ledger.exist(stage.markers) for stage in run.stages) for run in planned.runs)
+    done = sum(all(map(ledger.is_finished, run.stages)) for run in planned.runs)
     print(f"Output: {spec.output_dir} ({done:,} of {len(planned.runs):,} runs are done)")
     if cluster == "local":
         print("The tasks will run on this machine. With --cluster slurm:")

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -37,6 +38,14 @@ def _import_quickly(name: str) -> ModuleType:
         gc.enable()
 
 
+def _drop_unwritten_output() -> None:
+    """On a full disk or a closed pipe, Python's own last flush would print a second error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="dare-domainbed", description="DARE for DomainBed.")
@@ -50,14 +59,24 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_flags(command)
             command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Reports are UTF-8, in any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         with plain_warnings():
-            return args.run(args)
+            status = args.run(args)
+        sys.stdout.flush()
+        return status
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_unwritten_output()
         return 141
     except (UserError, OSError) as error:
+        _drop_unwritten_output()
         print(f"error: {error}", file=sys.stderr)
+        return 2
+    except UnicodeEncodeError as error:
+        print(
+            f"error: {error.object!a} does not fit this locale. Set PYTHONUTF8=1.", file=sys.stderr
+        )
         return 2
     except KeyboardInterrupt:
         suggest("Interrupted. Finished work is kept: run the command again to go on.")

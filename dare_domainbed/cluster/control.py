@@ -54,7 +54,14 @@ class Launched:
 def plan_of(runs: Sequence[Run]) -> dict[str, Planned]:
     if len(runs) > MAX_RUNS:
         raise UserError(f"The sweep has {len(runs):,} runs; the limit is {MAX_RUNS:,}.")
-    return {r.name: Planned(r.label, [m for s in r.stages for m in s.markers]) for r in runs}
+    return {
+        run.name: Planned(
+            run.label,
+            [marker for stage in run.stages for marker in stage.markers],
+            last_steps={k: v for stage in run.stages for k, v in stage.last_steps.items()},
+        )
+        for run in runs
+    }
 
 
 def _check_alive(

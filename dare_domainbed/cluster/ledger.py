@@ -1,6 +1,7 @@
 """What a sweep remembers of its runs and their submissions, in `_dare/cluster`."""
 
 import os
+import re
 import time
 import uuid
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from dare_domainbed.files import STATE_FOLDER, atomic_path, check_version
 
 FORMAT = 1
 MAX_RUNS = 200_000
+_TAIL_BYTES = 16_384
 
 
 class Stage(msgspec.Struct, omit_defaults=True):
@@ -25,6 +27,18 @@ class Stage(msgspec.Struct, omit_defaults=True):
     """The stage is finished once all of these exist."""
     appends_to: str | None = None
     """A file to set aside before each attempt, since the command would add to it."""
+    last_step: int | None = None
+    """That file's last `step` must be as large, since a marker may outlive what it stood for."""
+    overwrites: list[str] = []
+    """Further files to set aside before each attempt."""
+
+    @property
+    def last_steps(self) -> dict[str, int]:
+        return (
+            {}
+            if not self.appends_to or self.last_step is None
+            else {self.appends_to: self.last_step}
+        )
 
 
 class Run(msgspec.Struct):
@@ -55,6 +69,8 @@ class Planned(msgspec.Struct):
     markers: list[str]
     owner: str = ""
     """The spec that asked for the run."""
+    last_steps: dict[str, int] = {}
+    """The step that each of these files must reach."""
 
 
 class _Plan(_Versioned):
@@ -116,6 +132,21 @@ class Ledger:
 
     def exist(self, markers: Iterable[str]) -> bool:
         return all(os.path.exists(os.path.join(self.sweep, marker)) for marker in markers)
+
+    def _reaches(self, records: str, step: int) -> bool:
+        try:
+            with open(os.path.join(self.sweep, records), "rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+                lines = file.read().splitlines()
+        except OSError:
+            return False
+        whole = (line for line in reversed(lines) if line.rstrip().endswith(b"}"))
+        steps = re.findall(rb'"step": ?(\d+)', next(whole, b""))
+        return bool(steps) and int(steps[-1]) >= step
+
+    def is_finished(self, work: Stage | Planned) -> bool:
+        ends = work.last_steps.items()
+        return self.exist(work.markers) and all(self._reaches(*end) for end in ends)
 
     def plan(self) -> dict[str, Planned]:
         path = self.folder / "plan.json"

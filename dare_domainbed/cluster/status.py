@@ -63,6 +63,10 @@ class _Inspector:
 
     def state(self, planned: Planned, submission: Submission, index: int, run: Run) -> RunState:
         state = self._as_submitted(run.name, submission, index)
+        if state.state not in ALIVE and self.ledger.exist(planned.markers):
+            return RunState(
+                "failed", "its records stop short of its last step, though it has a `done`"
+            )
         submitted = {marker for stage in run.stages for marker in stage.markers}
         if submitted.issuperset(planned.markers):
             return state
@@ -101,7 +105,7 @@ def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
         for run in task
         if run.name in plan
     }
-    unfinished = {name for name, planned in plan.items() if not ledger.exist(planned.markers)}
+    unfinished = {name for name, planned in plan.items() if not ledger.is_finished(planned)}
     on_slurm = {name for name in unfinished & latest.keys() if latest[name][0].cluster == "slurm"}
     live = {}
     if on_slurm:
@@ -125,7 +129,7 @@ def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
                 inspector.state(planned, *latest[name]) if name in latest else RunState("stopped")
             )
             # It may have finished between the first look and the queue's answer.
-            if state.state not in ALIVE and ledger.exist(planned.markers):
+            if state.state not in ALIVE and ledger.is_finished(planned):
                 state = RunState("done")
         result.runs[name] = replace(state, logs=tuple(filter(os.path.exists, state.logs)))
     return result

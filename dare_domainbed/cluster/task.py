@@ -41,7 +41,7 @@ def run_task(sweep: str, token: str, index: int) -> None:
         for run in submission.tasks[index]:
             attempt = ledger.attempt(run.name)
             failed_here = attempt and attempt.token == token and attempt.state == "failed"
-            if not failed_here and not all(ledger.exist(stage.markers) for stage in run.stages):
+            if not failed_here and not all(map(ledger.is_finished, run.stages)):
                 runs.append(run)
         return runs
 

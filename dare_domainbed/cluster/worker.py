@@ -66,22 +66,22 @@ def _run_stages(
     ledger: Ledger, run: Run, cwd: str, env: Mapping[str, str], lock: int, stopping: Stopping
 ) -> str:
     """Give the reason why the run did not finish, or nothing."""
-    finished = [ledger.exist(stage.markers) for stage in run.stages]
+    finished = list(map(ledger.is_finished, run.stages))
     if all(finished):
         return ""
     with ledger.run_file(run.name, "log").open("ab", buffering=0) as log:
         for stage in run.stages[finished.index(False) :]:
             if stopping():
                 return "it was stopped"
-            if stage.appends_to:
-                set_aside(ledger.sweep / stage.appends_to)
+            for file in filter(None, [*stage.overwrites, stage.appends_to]):
+                set_aside(ledger.sweep / file)
             log.write(f"--- {time.ctime()} on {os.uname().nodename}\n".encode())
             status = _call(stage, cwd, env, log, lock, stopping)
             if status < 0:
                 # A signal for the whole task may reach the child before it reaches us.
                 time.sleep(0 if stopping() else 1)
                 return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
-            if status or not ledger.exist(stage.markers):
+            if status or not ledger.is_finished(stage):
                 return f"it exited with status {status}" + ("" if status else " but left no result")
     return ""
 

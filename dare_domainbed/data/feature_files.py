@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from dare_domainbed.data.features import Features
+from dare_domainbed.data.label_sets import label_mismatch
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import warn
+from dare_domainbed.notices import some, warn
 
 MAX_BYTES = 64 << 30
 MAX_FEATURES = 65_536
@@ -124,6 +125,14 @@ def read_features(path: Path) -> Features:
     if sizes.min() < MIN_DOMAIN_ROWS:
         small = f"the domain {envs[sizes.argmin()]} has {sizes.min()} row(s)"
         raise UserError(f"In {path}, {small}; each needs at least {MIN_DOMAIN_ROWS}.")
+    by_domain = {name: classes[np.unique(y[domain == env])] for env, name in enumerate(envs)}
+    if mismatch := label_mismatch(by_domain):
+        raise UserError(f"In {path}, the domains' labels do not match. {mismatch}")
+    for name, own in by_domain.items():
+        if len(lacked := np.setdiff1d(classes, own)):
+            warn(
+                f"In {path}, the domain {name} has no rows of {some(map(_text, lacked.tolist()))}."
+            )
     for doubt in _doubts(X, classes):
         warn(doubt)
     return Features(X, y, domain, list(map(_text, classes.tolist())), envs)

@@ -24,6 +24,12 @@ class Features:
     def n_classes(self) -> int:
         return len(self.class_names) or int(self.y.max()) + 1
 
+    def have_diverged(self) -> bool:
+        return not -1e15 < float(self.X.min()) <= float(self.X.max()) < 1e15
+
+    def have_collapsed(self) -> bool:
+        return bool((self.X.min(0) == self.X.max(0)).all())
+
     def take(self, rows: np.ndarray) -> "Features":
         names = None if self.row_names is None else self.row_names[rows]
         return replace(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
+from dare_domainbed.files import file_digest, json_digest
 
 VARIABLE = "DARE_DOMAINBED_DATASETS"
 # The same as torchvision's ImageFolder takes.
@@ -99,6 +100,15 @@ class Listing:
 
     def paths(self) -> list[str]:
         return [path for of in self.images.values() for paths in of.values() for path in paths]
+
+    def samples(self) -> list[str]:
+        """Give the first image of each class in each domain."""
+        return [paths[0] for of in self.images.values() for paths in of.values() if paths]
+
+    def fingerprint(self) -> str:
+        """Hash all names and a sample of the files: enough to tell a copy from other data."""
+        names = [path[len(str(self.root)) :] for path in self.paths()]
+        return json_digest([names, [file_digest(Path(path)) for path in self.samples()]])
 
     def lookalikes(self) -> str | None:
         """Name the classes that differ only by case, Unicode form or outer spaces."""

@@ -11,6 +11,7 @@ from dare_domainbed.errors import unknown_name
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.networks.extraction import best_device
 from dare_domainbed.progress import progress_bar
+from dare_domainbed.report.leaderboard import apart_from_the_average
 
 _NOTES = (
     "The network behind these features must never have been trained on a held-out domain. "
@@ -28,7 +29,11 @@ def study_features(
     for name in sorted(set(test_domains or ()) - set(names)):
         raise unknown_name("domain", name, names)
     held_out = [env for env, name in enumerate(names) if name in (test_domains or names)]
-    study = Study(path.stem, [names[env] for env in held_out], notes=list(_NOTES))
+    study = Study(
+        path.stem,
+        [apart_from_the_average(names[env], "domain") for env in held_out],
+        notes=list(_NOTES),
+    )
     with progress_bar(total=n_trials * len(held_out), desc="Diagnosing", leave=False) as progress:
         for trial in range(n_trials):
             splits = split_domains(source.features.domain, trial)

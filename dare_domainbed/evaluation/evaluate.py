@@ -11,7 +11,7 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
-from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.evaluation.predictors import Layer, Predictor, predictor_of
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import catalog
 from dare_domainbed.heads.adjustment import adapt_many
@@ -31,11 +31,11 @@ class Draws:
 class _Training:
     """The rows that heads learn from. A bad backbone must score badly rather than stop a job."""
 
-    def __init__(self, rows: Features, n_classes: int, device: Any) -> None:
+    def __init__(self, rows: Features, n_classes: int, device: Any, balanced: bool) -> None:
         X, y, domain = rows.X, rows.y, rows.domain
-        self.n_classes, self.device = n_classes, device
+        self.X, self.n_classes, self.device = X, n_classes, device
         self.constant: Layer | None = None
-        if diverged := not (-1e15 < float(X.min()) <= float(X.max()) < 1e15):
+        if diverged := rows.have_diverged():
             warn("The backbone has diverged, so heads predict one class.")
         if diverged or len(np.unique(y)) < 2:
             bias = np.eye(1, n_classes, int(np.bincount(y).argmax()), np.float32)[0]
@@ -43,7 +43,14 @@ class _Training:
         if np.bincount(domain)[domain].min() < 2:
             # Doubling every row changes no mean, covariance or loss.
             X, y, domain = (np.repeat(array, 2, axis=0) for array in (X, y, domain))
-        self.fitter = Fitter(X, y, domain)
+        self.fitter = Fitter(X, y, domain, _balancing_weights(y, domain) if balanced else None)
+
+
+def _balancing_weights(y: np.ndarray, domain: np.ndarray) -> np.ndarray:
+    """Give each class of a domain the same weight, and leave the domain its total."""
+    counts = np.zeros((domain.max() + 1, y.max() + 1))
+    np.add.at(counts, (domain, y), 1)
+    return counts.sum(1)[domain] / np.count_nonzero(counts, axis=1)[domain] / counts[domain, y]
 
 
 @dataclass
@@ -61,13 +68,13 @@ class Evaluation:
         heads = [recipe.build(one, training.device) for one in self.draws.hparams]
         return [] if training.constant else training.fitter.fit(heads)
 
-    def _predictors_of(self, heads: Sequence[Any]) -> list[Layer]:
+    def _predictors_of(self, heads: Sequence[Any]) -> list[Predictor]:
         if constant := self._training.constant:
             return [constant] * len(self.draws.hparams)
-        return [Layer.of(head, self._training.n_classes) for head in heads]
+        return [predictor_of(head, self._training.n_classes, self._training.X) for head in heads]
 
     @cached_property
-    def predictors(self) -> list[Layer]:
+    def predictors(self) -> list[Predictor]:
         """One for each draw, before any adaptation."""
         return self._predictors_of(self._heads)
 
@@ -107,5 +114,5 @@ def evaluate(
     for copy in map(source.augmented, range(1, augmented_passes + 1)):
         covered = np.flatnonzero(np.isin(features.domain, copy.domain))
         parts.append(copy.take(np.searchsorted(covered, members)))
-    training = _Training(Features.joined(parts), features.n_classes, device)
+    training = _Training(Features.joined(parts), features.n_classes, device, source.class_balanced)
     return [Evaluation(draws, features, holdout, training) for draws in searches]

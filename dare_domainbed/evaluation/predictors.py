@@ -1,15 +1,18 @@
 """Fitted heads, as functions from features to logits over all of a dataset's classes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from dare_domainbed.errors import UserError
+from dare_domainbed.heads.base import LinearClassifier
 
 # Finite, so that a softmax over the logits stays free of NaN.
 _NEVER = -1e30
+_ROWS_COMPARED = 2_000
 
 
 class Predictor(Protocol):
@@ -17,6 +20,10 @@ class Predictor(Protocol):
 
     def logits(self, X: np.ndarray) -> np.ndarray:
         """Give (rows, classes) scores, of which the largest is the prediction."""
+
+    @property
+    def layer(self) -> "Layer | None":
+        """The linear layer that predicts the same, if there is one."""
 
 
 def _check_fitted(head: Any) -> None:
@@ -49,7 +56,64 @@ class Layer:
         weight[rows], bias[rows] = coef, head.intercept_
         return cls(weight, bias)
 
+    @property
+    def layer(self) -> "Layer":
+        return self
+
     def logits(self, X: np.ndarray) -> np.ndarray:
         # In torch, since NumPy's threads would spin against those that the solver uses.
         rows, weight, bias = map(torch.from_numpy, (X, self.weight, self.bias))
         return torch.addmm(bias, rows.float(), weight.T).numpy()
+
+
+@dataclass(frozen=True)
+class OwnPredictions:
+    """A user's estimator, scored by its `predict`. An SVM's `coef_`, say, is not that layer."""
+
+    head: Any
+    n_classes: int
+    trained_on: np.ndarray
+
+    def _scores(self, X: np.ndarray) -> np.ndarray | None:
+        if hasattr(self.head, "predict_proba"):
+            return np.log(np.clip(self.head.predict_proba(X.copy()), 1e-30, None))
+        if hasattr(self.head, "decision_function"):
+            scores = np.asarray(self.head.decision_function(X.copy()))
+            return np.stack([0 * scores, scores], 1) if scores.ndim == 1 else scores
+        return None
+
+    def logits(self, X: np.ndarray) -> np.ndarray:
+        logits = np.full((len(X), self.n_classes), _NEVER, np.float32)
+        usable = np.flatnonzero(np.isfinite(X).all(1))
+        if not len(usable):
+            return logits
+        rows, classes = X[usable], getattr(self.head, "classes_", ())
+        labels = np.asarray(self.head.predict(rows.copy())).ravel()
+        if len(labels) != len(rows) or not np.isin(labels, range(self.n_classes)).all():
+            raise UserError(
+                f"{type(self.head).__name__}.predict must give a label of y for each row."
+            )
+        if (scores := self._scores(rows)) is not None and scores.shape == (len(rows), len(classes)):
+            logits[np.ix_(usable, classes)] = np.nan_to_num(scores, nan=_NEVER)
+        overruled = logits[usable].argmax(1) != labels
+        above = np.nextafter(logits[usable[overruled]].max(1).clip(0), np.float32(np.inf))
+        logits[usable[overruled], labels[overruled].astype(int)] = above
+        return logits
+
+    @cached_property
+    def layer(self) -> Layer | None:
+        try:
+            layer = Layer.of(self.head, self.n_classes)
+            rows = self.trained_on[:: len(self.trained_on) // _ROWS_COMPARED + 1]
+            # Easy rows would agree under a wrong layer too, so try blends of two rows as well.
+            rows = np.concatenate([rows, (rows + np.roll(rows, len(rows) // 3 + 1, 0)) / 2])
+            agreed = layer.logits(rows).argmax(1) == self.logits(rows).argmax(1)
+        except (ValueError, RuntimeError):
+            return None
+        return layer if agreed.mean() > 0.999 else None
+
+
+def predictor_of(head: Any, n_classes: int, trained_on: np.ndarray) -> Predictor:
+    if isinstance(head, LinearClassifier) or not hasattr(head, "predict"):
+        return Layer.of(head, n_classes)
+    return OwnPredictions(head, n_classes, trained_on)

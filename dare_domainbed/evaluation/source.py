@@ -48,6 +48,11 @@ class FeatureSource(ABC):
         return None
 
     @property
+    def class_balanced(self) -> bool:
+        """Whether heads must weigh each domain's classes equally, as its job's batches did."""
+        return bool(self.hparams.get("class_balanced"))
+
+    @property
     def name(self) -> str:
         """It names the source's files."""
         return json_digest(self.description)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
+from dare_domainbed.data.label_sets import label_mismatch
 from dare_domainbed.heads.inputs import Domains, check_training_set
-from dare_domainbed.heads.label_sets import label_mismatch
 from dare_domainbed.heads.labels import as_labels, encode
 from dare_domainbed.heads.losses import CrossEntropy, Targets
 from dare_domainbed.heads.precision import dependable

@@ -16,6 +16,9 @@ from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.store.job import Job
 
+# What DomainBed's networks did before they had these hparams.
+BEFORE_2024 = {"vit": False, "dinov2": False, "resnet50_augmix": False, "freeze_bn": True}
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -26,19 +29,23 @@ class Trained:
     input_shape: tuple[int, ...]
 
 
-def load_trained(path: Path, job: Job) -> Trained:
+def load_trained(path: Path, job: Job | None) -> Trained:
+    """Refuse a checkpoint that is not of `job`, if one is given."""
     saved = load_checkpoint(path)
     try:
         state, shape = saved["model_dict"], tuple(saved["model_input_shape"])
         if not (theirs := Job.of_args(saved["args"])):
             raise LookupError("args")
-        if key := theirs.splits_unlike(job):
+        if job and (key := theirs.unlike(job)):
             raise UserError(
                 f"{path} is another job's: its {key} is {theirs.as_args()[key]}, not "
                 f"{job.as_args()[key]}. Restore the right file."
             )
+        if not state.get("head_fitted", True):
+            raise UserError(f"{path} holds no head, since {theirs.algorithm} is no linear layer.")
+        hparams = {**BEFORE_2024, **saved["model_hparams"]}
         with without_downloads():
-            featurizer = modules.load("networks").Featurizer(shape, saved["model_hparams"])
+            featurizer = modules.load("networks").Featurizer(shape, hparams)
         prefix = "featurizer."
         featurizer.load_state_dict(
             {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}

@@ -24,6 +24,7 @@ class Declared:
     folder: str | None = None
     """For a folder of images, its name inside the data_dir."""
     needs_data: bool = True
+    n_steps: int | None = None
 
 
 def _parse(name: str) -> list[ast.stmt]:
@@ -66,10 +67,16 @@ def builtin_datasets() -> dict[str, Declared]:
                 tuple(map(str, names)) if names else None,
                 _image_folder(node) if is_folder else inherited.folder,
                 "Debug" not in node.name,
+                _constants(node.body).get("N_STEPS", inherited.n_steps),
             )
     listed = _constants(body).get("DATASETS", classes)
     found = {name: classes.get(name, Declared()) for name in listed}
-    return {"DebugDigits": Declared(digits.DOMAIN_NAMES, needs_data=False), **found}
+    return {"DebugDigits": Declared(digits.DOMAIN_NAMES, None, False, digits.N_STEPS), **found}
+
+
+def default_steps(dataset: str) -> int | None:
+    known = builtin_datasets()  # A user's own folder has PACS's schedule.
+    return known.get("PACS" if dataset in image_folders.declared() else dataset, Declared()).n_steps
 
 
 @cache

@@ -1,5 +1,6 @@
 """What the leaderboard takes from the checkout: its selection rules and published tables."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,8 +18,11 @@ _CLASSES = {
 
 
 def _select(method: Any, query: Any, records: list[Record], env: int) -> tuple[Record, int] | None:
+    # The rules count domains by their out splits, which a fork may skip for a test env.
+    unrecorded = {accuracy_key(e, "out"): math.nan for e in range(records[0].n_envs)}
     lines = [
         {
+            **unrecorded,
             **record.accuracies,
             "step": record.step,
             "args": {"test_envs": record.job.test_envs, "hparams_seed": record.job.hparams_seed},
@@ -27,7 +31,7 @@ def _select(method: Any, query: Any, records: list[Record], env: int) -> tuple[R
         for index, record in enumerate(records)
     ]
     ranked = method.hparams_accs(query(lines))
-    if not len(ranked):
+    if not len(ranked) or any(math.isnan(accuracy["val_acc"]) for accuracy, _ in ranked):
         return None
     # A rule returns an accuracy, not the record that it came from. No rule validates on that
     # accuracy, so with indices in its place the rule returns the record's index.

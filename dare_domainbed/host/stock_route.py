@@ -11,6 +11,7 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout, Split
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, evaluate
+from dare_domainbed.evaluation.predictors import Predictor
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.input_store import InputStore
@@ -55,6 +56,7 @@ class RefittedHead(nn.Module):
         self._store_size = size
         self._stores: list[InputStore] = []
         self._stale = self._training_step = False
+        self._own: Predictor | None = None  # A user's head that answers for itself.
         self.register_buffer("head_weight", torch.zeros(num_classes, self.featurizer.n_outputs))
         self.register_buffer("head_bias", torch.zeros(num_classes))
         self.register_buffer("head_fitted", torch.tensor(False))
@@ -80,6 +82,9 @@ class RefittedHead(nn.Module):
         if self._training_step:  # ERM's `update` takes its loss from `predict`.
             return super().predict(x)  # type: ignore[misc]
         self._refit_if_stale()
+        if self._own:
+            features = self.featurizer(x).detach().float().cpu().numpy()
+            return torch.from_numpy(self._own.logits(features)).to(x.device)
         if not self.head_fitted:
             raise RuntimeError(f"{self.head_name} has no head yet: update it or load a checkpoint.")
         return nn.functional.linear(self.featurizer(x), self.head_weight, self.head_bias)
@@ -89,7 +94,7 @@ class RefittedHead(nn.Module):
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._stale = False
+        self._stale, self._own = False, None
         super()._load_from_state_dict(*args, **kwargs)
 
     @torch.no_grad()
@@ -106,11 +111,12 @@ class RefittedHead(nn.Module):
             classes = list(map(str, range(len(self.head_bias))))
             rows = Features(self._stored_features(device), labels, domain, classes)
             source = GivenFeatures(rows, seen_domains=range(len(self._stores)))
-            [layer] = evaluate(source, holdout, [draws], device)[0].predictors
-        self.head_weight.copy_(torch.from_numpy(layer.weight))
-        self.head_bias.copy_(torch.from_numpy(layer.bias))
-        self.head_fitted.fill_(True)
-        self._stale = False
+            [predictor] = evaluate(source, holdout, [draws], device)[0].predictors
+        if layer := predictor.layer:
+            self.head_weight.copy_(torch.from_numpy(layer.weight))
+            self.head_bias.copy_(torch.from_numpy(layer.bias))
+        self.head_fitted.fill_(layer is not None)
+        self._stale, self._own = False, None if predictor is layer else predictor
 
     def _stored_features(self, device: torch.device) -> np.ndarray:
         modes = {module: module.training for module in self.featurizer.modules()}

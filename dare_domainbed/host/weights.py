@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from dare_domainbed.data.kinds import SMALL_IMAGES
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import modules
-from dare_domainbed.networks.weights import timm_source
+from dare_domainbed.networks.weights import TimmSource, timm_source
 from dare_domainbed.store.job import Hparams
 
 
@@ -22,14 +22,15 @@ def _in_torch_cache(pattern: str) -> bool:
     return any(Path(torch.hub.get_dir(), "checkpoints").glob(pattern))
 
 
-def _timm_is_cached(name: str) -> bool:
-    if ":" in name:
-        repository, url = name.partition(":")[2], None
-    else:
-        config: Any = timm.models.get_pretrained_cfg(name)
-        repository, url = config.hf_hub_id, config.url
+def _timm_is_cached(source: TimmSource) -> bool:
+    config: Any = None if source.repository else timm.models.get_pretrained_cfg(source.architecture)
+    url = getattr(config, "url", None)
+    repository, _, revision = (
+        source.repository or getattr(config, "hf_hub_id", "") or ""
+    ).partition("@")
     files = ("model.safetensors", "pytorch_model.bin") if repository else ()
-    on_hub = any(isinstance(try_to_load_from_cache(repository, file), str) for file in files)
+    found = (try_to_load_from_cache(repository, file, revision=revision or None) for file in files)
+    on_hub = any(isinstance(path, str) for path in found)
     return on_hub or bool(not repository and url and _in_torch_cache(Path(url).name))
 
 
@@ -37,14 +38,14 @@ def needed(hparams: Hparams) -> dict[str, bool]:
     """Give each set of weights that building the network asks for, and whether it is here."""
     if name := hparams.get("timm_backbone"):
         source = timm_source(name)
-        return {name: source.file.is_file() if source.file else _timm_is_cached(name)}
+        return {name: source.file.is_file() if source.file else _timm_is_cached(source)}
     if hparams.get("vit"):
         return {"DINOv2": _in_torch_cache("dinov2_vitb14*")}
     # DomainBed builds torchvision's ResNet even where timm's then replaces it.
     resnet = "resnet18-f37072fd" if hparams.get("resnet18") else "resnet50-0676ba61"
     needed = {f"torchvision's {resnet[:8]}": _in_torch_cache(f"{resnet}.pth")}
     if hparams.get("resnet50_augmix"):
-        needed["resnet50.ram_in1k"] = _timm_is_cached("resnet50.ram_in1k")
+        needed["resnet50.ram_in1k"] = _timm_is_cached(TimmSource("resnet50.ram_in1k"))
     return needed
 
 

@@ -13,10 +13,11 @@ from torchvision.transforms import functional
 
 from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import atomic_path, check_version
+from dare_domainbed.files import check_version
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
+from dare_domainbed.store.tensor_files import save_arrays
 
 FORMAT = 1
 
@@ -69,9 +70,9 @@ class ExportedModel(nn.Module):
 
 def save_model(model: ExportedModel, path: Path) -> None:
     metadata = {"format": str(FORMAT), "model": msgspec.json.encode(model.description).decode()}
-    state = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
-    with atomic_path(path) as temporary:
-        safetensors.torch.save_file(state, temporary, metadata)
+    save_arrays(
+        path, {name: one.cpu().numpy() for name, one in model.state_dict().items()}, metadata
+    )
 
 
 def load_model(path: str | os.PathLike) -> ExportedModel:

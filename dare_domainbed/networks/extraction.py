@@ -1,10 +1,12 @@
 """One eval-mode pass of a network over the domains of a dataset."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import ImageFile
 from torch.utils.data import DataLoader, Dataset
 
 from dare_domainbed.cpus import usable_cpus
@@ -40,10 +42,15 @@ class _Rows(Dataset):
         return image, int(label)
 
 
+def _pad_truncated_images(as_the_parent_does: bool, worker: int) -> None:
+    """A worker that is spawned, not forked, never imports the module of DomainBed that sets it."""
+    ImageFile.LOAD_TRUNCATED_IMAGES = as_the_parent_does
+
+
 def _batches(loader: DataLoader) -> Iterator[Any]:
     try:
         yield from loader
-    except OSError as error:
+    except (OSError, UserError) as error:
         cause = str(error).strip().splitlines()[-1]  # A worker sends its whole traceback.
         raise UserError(
             f"An image cannot be read: {cause}. `dare-domainbed doctor --read_images` lists every "
@@ -62,7 +69,11 @@ def extract(
     network.to(device).eval()
     rows = _Rows(envs, seed)
     loader = DataLoader(
-        rows, _BATCH_SIZES[device.type], num_workers=workers, pin_memory=device.type == "cuda"
+        rows,
+        _BATCH_SIZES[device.type],
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=partial(_pad_truncated_images, ImageFile.LOAD_TRUNCATED_IMAGES),
     )
     X, y, start = np.empty((0, 0), np.float32), np.empty(len(rows), np.int64), 0
     progress = progress_bar(total=len(rows), desc="Features", unit="image", leave=False)

@@ -1,5 +1,6 @@
 """Building a timm model, and making sure that a user's weights really went into it."""
 
+import string
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,15 +30,14 @@ def _watch_loading() -> Iterator[list[Any]]:
         yield outcomes
 
 
-def _is_a_further_block(network: nn.Module, key: str) -> bool:
-    """Tell the layers of a deeper network from a projection head, which is rightly left out."""
-    module = network
-    for part in key.split("."):
-        children = dict(module.named_children())
-        if part not in children:
-            return part.isdigit() and "0" in children
-        module = children[part]
-    return False
+def _is_of_the_backbone(network: Any, key: str) -> bool:
+    """Tell a larger network's layers from a classifier or a projection head, which may go."""
+    root, classifiers = key.split(".")[0], network.pretrained_cfg.get("classifier") or ()
+    classifiers = [classifiers] if isinstance(classifiers, str) else classifiers
+    if root in (name.split(".")[0] for name in classifiers):
+        return False
+    families = {name.rstrip(string.digits) for name, _ in network.named_children()}
+    return root.rstrip(string.digits) in families or ("token" in root and "mask" not in root)
 
 
 def _check_loaded(network: nn.Module, outcome: Any) -> None:
@@ -45,8 +45,8 @@ def _check_loaded(network: nn.Module, outcome: Any) -> None:
         spare = outcome.unexpected_keys
         hint = f" It has {spare[0]} instead; is there a prefix to remove?" if spare else ""
         raise ValueError(f"it lacks {len(missing)} tensor(s), such as {missing[0]}.{hint}")
-    if further := [key for key in outcome.unexpected_keys if _is_a_further_block(network, key)]:
-        raise ValueError(f"it is of a deeper network, which has {further[0]}.")
+    if further := [key for key in outcome.unexpected_keys if _is_of_the_backbone(network, key)]:
+        raise ValueError(f"it is of a larger or deeper network, which has {further[0]}.")
 
 
 def create_network(source: TimmSource, channels: int, size: int, pretrained: bool) -> Any:
@@ -63,7 +63,8 @@ def create_network(source: TimmSource, channels: int, size: int, pretrained: boo
             network = timm.create_model(
                 source.architecture, pretrained_cfg_overlay=overlay, **options
             )
-        if from_file:
+        # timm answers for its own weights. A file or a repository can be anyone's.
+        if from_file or (outcomes and source.repository):
             _check_loaded(network, outcomes[-1])
     except Exception as error:  # The hub's clients raise many kinds.
         reason = " ".join(str(error).split())[:300]

@@ -1,5 +1,6 @@
 """What a `timm_backbone` value names, and reading weight files without running their code."""
 
+import argparse
 import json
 import pickle
 import re
@@ -14,15 +15,16 @@ import torch
 
 from dare_domainbed.errors import UserError
 
-_WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
+_WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar")
 # What DataParallel and torch.compile put before every name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
 def load_checkpoint(path: Path) -> Any:
-    """Read tensors and plain data. NumPy scalars are let in, since random hparams hold them."""
+    """Read tensors and plain data. That includes what DomainBed's and timm's scripts save."""
     scalar = np.float64(0).__reduce__()[0]
     allowed: list[Any] = [
+        argparse.Namespace,
         np.dtype,
         *(type(np.dtype(code)) for code in "?bhilqBHILQefdU"),
         *((scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
@@ -52,9 +54,16 @@ class TimmSource:
     arguments: dict[str, Any] = field(default_factory=dict)
     """Its `model_args`, such as another pooling."""
 
+    @property
+    def repository(self) -> str:
+        """`owner/name` or `owner/name@revision`, for a model named by its place on the hub."""
+        return self.architecture.partition(":")[2]
+
     def state_dict(self) -> dict[str, torch.Tensor]:
         assert self.file is not None
         state = load_checkpoint(self.file)
+        if isinstance(state, dict) and "args" in state and state.get("state_dict_ema"):
+            state = state["state_dict_ema"]  # As timm loads its own training checkpoints.
         for wrapper in ("state_dict", "model"):
             if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
                 state = state[wrapper]
@@ -66,6 +75,7 @@ class TimmSource:
 def _check_architecture(name: str) -> str:
     if name.startswith(("hf-hub:", "hf_hub:")):
         return name
+    name = timm.models.get_deprecated_models().get(name) or name
     family = name.split(".")[0]
     if not timm.is_model(family):
         raise UserError(
@@ -106,6 +116,11 @@ def timm_source(value: str) -> TimmSource:
         except (json.JSONDecodeError, KeyError, AttributeError, TypeError) as error:
             raise UserError(f"{config_path} is not timm's: it names no architecture.") from error
     if not timm.is_model(path.stem):
+        saved = load_checkpoint(path)
+        if isinstance(saved, dict) and isinstance(
+            saved.get("arch"), str
+        ):  # timm's script notes it.
+            return TimmSource(_check_architecture(saved["arch"]), path)
         raise UserError(f"The architecture of {path} is unknown. Write it as 'resnet18={value}'.")
     tagged = path.stem in timm.list_pretrained(f"{path.stem}*")
     return TimmSource(path.stem if tagged else path.stem.split(".")[0], path)

@@ -17,20 +17,24 @@ from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.host import declarations
+from dare_domainbed.host.checkpoints import BEFORE_2024
 from dare_domainbed.host.weights import has_pretrained_backbone
 from dare_domainbed.networks.extraction import best_device
 from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
+from dare_domainbed.pipeline.data_folders import data_folders
 from dare_domainbed.pipeline.plan import CHEATING_FOLDER
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report import fairness, variants
 from dare_domainbed.report.collect import environment_names
+from dare_domainbed.report.unlike import settings_of
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.sources.pretrained import PretrainedSource
 from dare_domainbed.store import provenance
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.job import Job
-from dare_domainbed.store.records import CHECKPOINT, RESULTS, JobResult, read_result
+from dare_domainbed.store.records import CHECKPOINT, RESULTS, Record
+from dare_domainbed.store.results import JobResult, read_finished
 from dare_domainbed.store.sweeps import read_sweeps
 
 _OF_THE_HEAD = ("head", "dare_", "revision", "augmented_passes")
@@ -52,8 +56,12 @@ def _is_pretrained(result: JobResult) -> bool:
     return bool(result.last.source and not result.last.source.fine_tuned)
 
 
+def _of_the_backbone(settings: variants.Settings) -> variants.Settings:
+    return {key: value for key, value in settings.items() if not key.startswith(_OF_THE_HEAD)}
+
+
 def _backbone_settings(result: JobResult) -> variants.Settings:
-    return {k: v for k, v in variants.settings(result).items() if not k.startswith(_OF_THE_HEAD)}
+    return _of_the_backbone(variants.settings(result))
 
 
 def _validation(result: JobResult) -> tuple[float, int]:
@@ -64,8 +72,8 @@ def _validation(result: JobResult) -> tuple[float, int]:
 
 def _cheating_jobs(sweeps: Collection[Path]) -> list[JobResult]:
     records = (path for sweep in sweeps for path in (sweep / CHEATING_FOLDER).glob(f"*/{RESULTS}"))
-    results = (read_result(path.parent) for path in sorted(records))
-    return [one for one in results if one.finished and (one.folder / CHECKPOINT).is_file()]
+    results = (read_finished(path.parent) for path in sorted(records))
+    return [one for one in results if one and (one.folder / CHECKPOINT).is_file()]
 
 
 class _Diagnoser:
@@ -80,10 +88,12 @@ class _Diagnoser:
         self._frozen: PretrainedSource | None = None
         self._cheater: CheckpointSource | None = None
 
-    def _pretrained(self, job: Job, data_dir: Path | None) -> PretrainedSource:
-        self._frozen = self._frozen or PretrainedSource(
-            job.dataset, job.overrides, data_dir, self.cache
-        )
+    def _pretrained(self, record: Record, data_dir: Path | None) -> PretrainedSource:
+        if not self._frozen:
+            # The network is the one that the job began with, whatever today's defaults are.
+            recorded = {**BEFORE_2024, **(record.hparams or {})}
+            overrides = {**{key: recorded[key] for key in BEFORE_2024}, **record.job.overrides}
+            self._frozen = PretrainedSource(record.job.dataset, overrides, data_dir, self.cache)
         return self._frozen
 
     def _case(self, job: Job, source: FeatureSource) -> Case:
@@ -112,7 +122,7 @@ class _Diagnoser:
             self.study.notes.append("There is no control, since no pretrained backbone fits here.")
         elif self.wants_control:
             try:
-                case = self._case(job, self._pretrained(job, honest.data_dir))
+                case = self._case(job, self._pretrained(honest.record, honest.data_dir))
             except UserError as error:
                 warn(f"The pretrained control is left out. {error}")
                 self.wants_control = False
@@ -127,7 +137,7 @@ class _Diagnoser:
     def add(self, result: JobResult) -> None:
         job, data_dir = result.job, finished.data_dir_of(result, self.request.data_dir)
         if _is_pretrained(result):
-            self._measure(self._case(job, self._pretrained(job, data_dir)))
+            self._measure(self._case(job, self._pretrained(result.last, data_dir)))
             return
         source = CheckpointSource.of_result(result, data_dir, self.cache)
         source.matches_its_job()
@@ -141,8 +151,9 @@ class _Diagnoser:
 def _experiments(results: Sequence[JobResult]) -> dict[str, list[JobResult]]:
     """Group the jobs by dataset, and within it by any setting in which their backbones differ."""
     by_dataset = defaultdict(list)
-    for result in results:
-        by_dataset[result.job.dataset].append((result, _backbone_settings(result)))
+    every = settings_of(results, data_folders(results))
+    for result, settings in zip(results, every, strict=True):
+        by_dataset[result.job.dataset].append((result, _of_the_backbone(settings)))
     groups = defaultdict(list)
     for dataset, members in sorted(by_dataset.items()):
         telling = variants.differing(one for _, one in members) - {"route", "backbone_draws"}
@@ -152,7 +163,7 @@ def _experiments(results: Sequence[JobResult]) -> dict[str, list[JobResult]]:
 
 
 def diagnose(request: Request) -> list[Study]:
-    sweeps = read_sweeps(request.inputs)
+    sweeps = read_sweeps(request.inputs, declarations.default_steps)
     single = [result for result in sweeps.results if len(result.job.test_envs) == 1]
     results = finished.with_checkpoints(filter(finished.is_erm, single), sweeps)
     results += filter(_is_pretrained, single)

@@ -1,12 +1,14 @@
 """The backbones that finished sweeps offer, and where their data is."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dare_domainbed.data import image_folders
 from dare_domainbed.host import declarations
 from dare_domainbed.store import provenance
-from dare_domainbed.store.records import CHECKPOINT, JobResult
+from dare_domainbed.store.records import CHECKPOINT, DONE
+from dare_domainbed.store.results import JobResult, read_folder
 from dare_domainbed.store.sweeps import Sweeps
 
 
@@ -24,6 +26,13 @@ def data_dir_of(result: JobResult, given: Path | None) -> Path | None:
     return Path(where).absolute() if where and not is_own else None
 
 
+def jobs_in(sweep: Path, skipped: Collection[str] = ()) -> Iterator[JobResult]:
+    """Give the finished jobs in a sweep that may not exist yet."""
+    for name in sorted(os.listdir(sweep)) if sweep.is_dir() else ():
+        if name not in skipped and os.path.isfile(sweep / name / DONE):
+            yield from (result for result in read_folder(sweep / name).jobs if result.finished)
+
+
 def is_erm(result: JobResult) -> bool:
     return result.job.algorithm == "ERM" and not result.last.source
 
@@ -32,7 +41,10 @@ def with_checkpoints(results: Iterable[JobResult], sweeps: Sweeps) -> list[JobRe
     """Keep the jobs that have a checkpoint, and note the others among the sweeps' remarks."""
     kept = []
     for result in results:
-        if (result.folder / CHECKPOINT).is_file():
+        if not result.has_the_checkpoint:
+            remark = f"job(s) left out whose {CHECKPOINT} a later job in their folder overwrote"
+            sweeps.remarks[remark].append(result.folder)
+        elif (result.folder / CHECKPOINT).is_file():
             kept.append(result)
         else:
             sweeps.remarks[f"ERM job(s) with no {CHECKPOINT} left out"].append(result.folder)

@@ -11,20 +11,21 @@ from dare_domainbed.checks.catalog import require
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
+from dare_domainbed.files import json_digest
 from dare_domainbed.heads import catalog
 from dare_domainbed.host import declarations
 from dare_domainbed.pipeline import finished
+from dare_domainbed.pipeline.data_folders import data_folders
 from dare_domainbed.pipeline.head_jobs import fit_source
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.report import variants
+from dare_domainbed.report.unlike import settings_of
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.sources.pretrained import PretrainedSource
 from dare_domainbed.store import provenance
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.job import Hparams, Job
 from dare_domainbed.store.provenance import Provenance
-from dare_domainbed.store.records import JobResult
-from dare_domainbed.store.search import Grid, HeadRow, Search
+from dare_domainbed.store.search import Grid, HeadRow, Search, one_draw_each
 from dare_domainbed.store.sweeps import read_sweeps
 
 
@@ -39,7 +40,9 @@ class Outcome:
     def fit(
         self, source: FeatureSource, jobs: list[Job], search: Search, sweep: Path, facts: Provenance
     ) -> None:
-        if written := fit_source(source, jobs, search, sweep):
+        written, problems = fit_source(source, jobs, search, sweep)
+        self.problems += [" ".join(problems)] if problems else []
+        if written:
             provenance.record(sweep, facts, written)
         self.n_backbones += 1
         self.n_heads += len(written)
@@ -67,32 +70,34 @@ def head_rows(algorithms: Iterable[str], hparams: Hparams) -> list[HeadRow]:
     return list(rows.values())
 
 
-def _experiment(result: JobResult) -> tuple[object, ...]:
-    return result.job.dataset, *sorted(variants.settings(result).items())
-
-
 def fit_on_sweeps(
     inputs: Sequence[Path], output: Path, search: Search, data_dir: Path | None
 ) -> Outcome:
-    sweeps = read_sweeps(inputs)
+    sweeps = read_sweeps(inputs, declarations.default_steps)
     results = finished.with_checkpoints(filter(finished.is_erm, sweeps.results), sweeps)
     sweeps.require(results, "There is no finished ERM job with a checkpoint to fit heads on.")
     finished.declare_recorded_folders(results)
     # Unfinished jobs count too, so that finishing them later moves no draw to another backbone.
-    seeds = defaultdict(set)
-    for result in filter(finished.is_erm, [*sweeps.results, *sweeps.unfinished]):
-        seeds[_experiment(result)].add(result.job.hparams_seed)
+    every = list(filter(finished.is_erm, [*sweeps.results, *sweeps.unfinished]))
+    experiment, seeds, namesakes = {}, defaultdict(set), defaultdict(set)
+    for result, one in zip(every, settings_of(every, data_folders(every)), strict=True):
+        experiment[id(result)] = key = json_digest([result.job.dataset, one])
+        seeds[key].add(result.job.hparams_seed)
+        namesakes[result.job.name].add(key)
     data = {(one.job.dataset, finished.data_dir_of(one, data_dir)) for one in results}
     facts = {(name, where): require(Needs([name], where), "heads") for name, where in data}
 
     outcome, cache = Outcome(), FeatureCache(output, inputs)
-    distinct = {result.job.name: result for result in reversed(results)}
-    for result in progress_bar(distinct.values(), "Backbones", unit="job"):
-        here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[_experiment(result)]))
+    search.earlier_counts = sorted(one_draw_each(finished.jobs_in(output)))
+    distinct = {(one.job.name, experiment[id(one)]): one for one in reversed(results)}
+    for (name, key), result in progress_bar(distinct.items(), "Backbones", unit="job"):
+        here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[key]))
         if here.draws_on(result.job.hparams_seed):
             where = finished.data_dir_of(result, data_dir)
+            # A job's name leaves out a fork's own flags, so two experiments may share one.
+            variant = [key] if len(namesakes[name]) > 1 else []
             try:
-                source = CheckpointSource.of_result(result, where, cache)
+                source = CheckpointSource.of_result(result, where, cache, *variant)
                 outcome.fit(source, [result.job], here, output, facts[result.job.dataset, where])
             except UserError as error:
                 outcome.problems.append(str(error))

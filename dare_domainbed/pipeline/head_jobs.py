@@ -1,5 +1,6 @@
 """Fitting a search's heads on one source, and writing each as an ordinary DomainBed job."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,6 @@ import msgspec
 from filelock import FileLock
 
 from dare_domainbed.data.splits import Holdout
-from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import STATE_FOLDER
@@ -16,7 +16,8 @@ from dare_domainbed.heads import catalog
 from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.networks.extraction import best_device
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.store import head_folders
+from dare_domainbed.store import failures, head_folders
+from dare_domainbed.store.failures import Failure
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Lineage, Record, accuracy_key
 from dare_domainbed.store.search import HeadRow, Search
@@ -47,10 +48,14 @@ def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted)
     inherited = {k: v for k, v in job.overrides.items() if not k.startswith(catalog.PREFIXES)}
     for row, folders in wanted:
         evaluation, adapts = evaluations.pop(0), catalog.recipe(row.head).adapts
+        first = next(iter(folders.values()))
         try:
             accuracies = _accuracies(evaluation, holdout)
-        except ValueError as error:
-            yield f"{row.label} cannot be fitted: {error}"
+        except Exception as error:  # Out of memory, a failed factorisation, a user's own code.
+            kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
+            reason = textwrap.shorten(f"{kind}{error}", 400)
+            failures.record(first, Failure(job.dataset, row.label, list(job.test_envs), reason))
+            yield f"{row.label} cannot be fitted: {reason}"
             continue
         of_row = replace(job, algorithm=row.label, overrides={**inherited, **row.fixed})
         for at, (draw, folder) in enumerate(folders.items()):
@@ -58,6 +63,7 @@ def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted)
                 replace(of_row, hparams_seed=draw),
                 source.step,
                 accuracies[at],
+                len(holdout.splits),
                 evaluation.draws.hparams[at],
                 source.epoch,
                 str(source.data_dir) if source.data_dir else None,
@@ -65,15 +71,16 @@ def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted)
                 evaluation.converged(at),
                 uses_test_inputs=adapts,
             )
-            layer = evaluation.predictors[at]
+            layer = None if adapts else evaluation.predictors[at].layer
             if not folder.exists():
-                head_folders.write(folder, record, None if adapts else (layer.weight, layer.bias))
+                head_folders.write(folder, record, (layer.weight, layer.bias) if layer else None)
+        failures.record(first, None)
 
 
 def fit_source(
     source: FeatureSource, jobs: Sequence[Job], search: Search, sweep: Path
-) -> list[str]:
-    """Fit what is missing for the trial and held-out set of each job. Name the new folders."""
+) -> tuple[list[str], list[str]]:
+    """Fit what is missing for each job's trial and held-out set. Give new folders, and problems."""
     check_linear_head(search.rows[0].label, source.hparams)
     locks = sweep / STATE_FOLDER / "locks"
     locks.mkdir(parents=True, exist_ok=True)
@@ -82,7 +89,7 @@ def fit_source(
     with FileLock(locks / f"{source.name}.lock"):
         for job in progress_bar(jobs, "Heads", leave=False):
             wanted, missing = [], []
-            named = search.folders(job, bool(source.seen_domains), *source.variant)
+            named = search.folders(sweep, job, bool(source.seen_domains), *source.variant)
             for row, names in zip(search.rows, named, strict=True):
                 folders = {draw: sweep / name for draw, name in names.items()}
                 absent = [
@@ -93,14 +100,14 @@ def fit_source(
             if wanted:
                 lineage = lineage or msgspec.structs.replace(
                     source.lineage(),
-                    backbone_draws=len(search.backbone_seeds),
+                    backbone_draws=len(search.seeds),
+                    diverged=source.features.have_diverged() or source.features.have_collapsed(),
+                    class_balanced=source.class_balanced,
                     augmented_passes=search.augmented_passes,
                 )
                 head_folders.retire([path for path in missing if path.exists()])
                 problems += _fit_rows(source, lineage, job, wanted)
-                written += [path.name for path in missing]
+                written += [path.name for path in missing if path.exists()]
         if not search.keep_features:
             source.discard_features(search.augmented_passes)
-    if problems:
-        raise UserError(" ".join(dict.fromkeys(problems)))
-    return written
+    return written, list(dict.fromkeys(problems))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import chain
 
 from dare_domainbed.checks.catalog import require
 from dare_domainbed.cluster import control
@@ -22,11 +23,15 @@ class Launcher:
         self.context = Context(str(checkout.root()), checkout.worker_environment())
 
     def _check_and_record(self, runs: Sequence[Run]) -> None:
-        sweep, exist = self.ledger.sweep, self.ledger.exist
-        trained = (run.stages[0].markers for run in runs if len(run.stages) > 1)
-        self.needs.backbones = [(sweep / marker).parent for [marker] in filter(exist, trained)]
-        markers = (marker for run in runs for stage in run.stages for marker in stage.markers)
-        unfinished = (os.path.dirname(marker) for marker in markers if not exist([marker]))
+        sweep, is_finished = self.ledger.sweep, self.ledger.is_finished
+        trained = filter(is_finished, (run.stages[0] for run in runs if len(run.stages) > 1))
+        self.needs.backbones = [(sweep / stage.markers[0]).parent for stage in trained]
+        unfinished = (
+            os.path.dirname(marker)
+            for stage in chain.from_iterable(run.stages for run in runs)
+            for marker in stage.markers
+            if not (is_finished(stage) if stage.appends_to else self.ledger.exist([marker]))
+        )
         provenance.record(sweep, require(self.needs, "launch"), unfinished)
 
     def launch(self, runs: Sequence[Run]) -> control.Launched:

@@ -3,10 +3,9 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, product
-from pathlib import Path
 
 import msgspec
 
@@ -16,10 +15,12 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, json_digest
 from dare_domainbed.host import declarations
 from dare_domainbed.notices import warn
+from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.spec import Spec
+from dare_domainbed.pipeline.stages import training_stage
 from dare_domainbed.store.job import Job, held_out_sets
-from dare_domainbed.store.records import DONE, RESULTS, read_result
-from dare_domainbed.store.search import Grid, HeadsStage, Search
+from dare_domainbed.store.records import DONE
+from dare_domainbed.store.search import Grid, HeadsStage, Search, one_draw_each
 
 MAX_HEADS = 1_000_000
 # Collectors read one level of a sweep, so jobs in here can never reach a leaderboard.
@@ -35,17 +36,8 @@ class Plan:
     n_heads: int = 0
 
 
-def _finished_elsewhere(sweep: Path, inside: str, ours: set[str]) -> dict[str, str]:
-    """Find finished jobs in folders that another launcher named, such as the stock sweep."""
-    found: dict[str, str] = {}
-    for name in sorted(os.listdir(sweep / inside)) if (sweep / inside).is_dir() else ():
-        folder = os.path.join(inside, name)
-        finished = (sweep / folder / file for file in (DONE, RESULTS))
-        if folder not in ours and all(map(os.path.isfile, finished)):
-            result = read_result(sweep / folder)
-            if result.finished and not result.last.source:
-                found.setdefault(os.path.join(inside, result.job.name), folder)
-    return found
+def _last_step(job: Job) -> int | None:
+    return job.last_step(declarations.default_steps(job.dataset))
 
 
 class _Planner:
@@ -57,7 +49,7 @@ class _Planner:
         self.n_envs = {name: declarations.n_environments(name) for name in spec.file.datasets}
         self.overrides = {name: spec.overrides_of(name) for name in spec.trained}
         self.erm_draws = spec.file.backbone_draws or spec.file.n_hparams
-        seeds = list(range(self.erm_draws if spec.file.fine_tune else 1))
+        seeds = self.erm_draws if spec.file.fine_tune else 1
         passes, keep = spec.file.augmented_passes, spec.file.keep_features
         self.search = Search(spec.rows, spec.file.n_hparams, seeds, passes, keep)
 
@@ -97,18 +89,36 @@ class _Planner:
             elif self.file.cheating:  # A test env past the last one holds nothing out.
                 yield self.job(dataset, "ERM", [n_envs], trial, 0), True
 
-    def training_stage(self, folder: str, job: Job) -> Stage:
+    def training_stage(self, folder: str, job: Job, last_step: int | None) -> Stage:
         places = {"data_dir": self.spec.data_dir, "output_dir": self.spec.output_dir / folder}
         argv = [sys.executable, "-u", "-m", "domainbed.scripts.train"]
         for key, value in {**job.as_args(), **places}.items():
             if value is not None and key != "uda_holdout_fraction":
                 argv += [f"--{key}", *map(str, value if isinstance(value, list) else [value])]
-        return Stage(argv, [f"{folder}/{DONE}"], f"{folder}/{RESULTS}")
+        return training_stage(argv, folder, last_step)
 
     def head_folders(self, job: Job) -> list[str]:
-        return [
-            name for row in self.search.folders(job, self.file.fine_tune) for name in row.values()
-        ]
+        rows = self.search.folders(self.spec.output_dir, job, self.file.fine_tune)
+        return [name for row in rows for name in row.values()]
+
+    def finished_elsewhere(self, ours: set[str], need_heads: Collection[str]) -> dict[str, str]:
+        """Find finished jobs in folders that another launcher, or an earlier spec, has named."""
+        found: dict[str, str] = {}
+        heads = []
+        for inside in ("", CHEATING_FOLDER):
+            names = {
+                os.path.basename(folder) for folder in ours if os.path.dirname(folder) == inside
+            }
+            for result in finished.jobs_in(self.spec.output_dir / inside, skipped=names):
+                wanted = os.path.join(inside, result.job.name)
+                if result.last.source:
+                    heads.append(result)
+                elif result.reaches(_last_step(result.job)) and (
+                    result.has_the_checkpoint or wanted not in need_heads
+                ):
+                    found.setdefault(wanted, os.path.join(inside, result.folder.name))
+        self.search.earlier_counts = sorted(one_draw_each(heads))
+        return found
 
     def heads_stage(self, source: str | Grid, folders: list[str]) -> Stage:
         self.plan.n_heads += len(folders)
@@ -129,12 +139,15 @@ class _Planner:
             for folder, (job, cheats) in wanted.items()
             if self.spec.rows and job.algorithm == "ERM" and not cheats
         }
-        ours, moved = {*wanted, *chain.from_iterable(heads.values())}, {}
-        for inside in ("", CHEATING_FOLDER):
-            moved.update(_finished_elsewhere(self.spec.output_dir, inside, ours))
+        moved = self.finished_elsewhere({*wanted, *chain.from_iterable(heads.values())}, heads)
+        if self.search.earlier_counts:
+            heads = {folder: self.head_folders(wanted[folder][0]) for folder in heads}
         for folder, (job, cheats) in wanted.items():
             kind, actual = "cheating-full" if cheats else job.algorithm, moved.get(folder, folder)
-            stages = [self.training_stage(actual, job)]
+            # A folder that is not ours has been read already, and may end with another job.
+            stages = [
+                self.training_stage(actual, job, None if folder in moved else _last_step(job))
+            ]
             stages += [self.heads_stage(actual, heads[folder])] if folder in heads else []
             envs = " ".join(map(str, job.test_envs))
             label = (

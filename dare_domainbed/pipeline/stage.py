@@ -12,7 +12,7 @@ from dare_domainbed.pipeline.head_jobs import fit_source
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.sources.pretrained import PretrainedSource
 from dare_domainbed.store.features import FeatureCache
-from dare_domainbed.store.records import read_result
+from dare_domainbed.store.results import read_finished
 from dare_domainbed.store.search import Grid, HeadsStage
 
 
@@ -23,12 +23,12 @@ def carry_out(stage: HeadsStage) -> None:
         source = PretrainedSource(grid.dataset, grid.overrides, data_dir, FeatureCache(sweep))
         jobs = grid.jobs()
     else:
-        result = read_result(sweep / grid)
-        if not result.records:
-            raise UserError(f"{result.folder} has no valid record. Move it away, and launch again.")
+        if not (result := read_finished(sweep / grid)):
+            raise UserError(f"{sweep / grid} has no finished job. Move it away, and launch again.")
         source = CheckpointSource.of_result(result, data_dir, FeatureCache(sweep))
         jobs = [result.job]
-    fit_source(source, jobs, stage.search, sweep)
+    if problems := fit_source(source, jobs, stage.search, sweep)[1]:
+        raise UserError(" ".join(problems))
 
 
 if __name__ == "__main__":

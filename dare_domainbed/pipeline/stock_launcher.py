@@ -12,14 +12,14 @@ from pathlib import Path
 from dare_domainbed.checks.catalog import require
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster import control
-from dare_domainbed.cluster.ledger import Context, Ledger, Run, Stage
+from dare_domainbed.cluster.ledger import Context, Ledger, Run
 from dare_domainbed.cluster.options import SlurmOptions, slurm_options
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout, declarations
 from dare_domainbed.notices import plain_warnings, suggest, warn
+from dare_domainbed.pipeline.stages import training_stage
 from dare_domainbed.store import provenance
-from dare_domainbed.store.records import RESULTS
 from dare_domainbed.toml_files import read_toml
 
 CONFIG = "DARE_SLURM_CONFIG"
@@ -61,20 +61,30 @@ def _run(command: str, flags: Flags) -> Run:
     label = " ".join(f"{key}={flags[key]}" for key in shown if key in flags)
     python = shlex.quote(sys.executable)
     command = re.sub(r"^((?:\w+=\S* )*)python3? ", lambda found: f"{found[1]}{python} ", command)
+    stated = flags.get("steps", "")
+    steps = (
+        int(stated) if stated.isdecimal() else declarations.default_steps(flags.get("dataset", ""))
+    )
     return Run(
-        name, label, [Stage(["/bin/sh", "-c", command], [f"{name}/done"], f"{name}/{RESULTS}")]
+        name,
+        label,
+        [training_stage(["/bin/sh", "-c", command], name, steps - 1 if steps else None)],
     )
 
 
 def _left_unfinished() -> list[str]:
     """Give the commands of this sweep that we submitted before, and that have not finished.
 
-    The sweep script holds them back as "Incomplete", since it cannot tell dead from queued.
+    The sweep script holds them back as "Incomplete", since it cannot tell dead from queued, or
+    as "Done" over records that stop short.
     """
     jobs = getattr(sys.modules.get("__main__"), "jobs", None)
-    incomplete = [job for job in jobs or () if getattr(job, "state", "") == "Incomplete"]
-    ours = Ledger(Path(incomplete[0].output_dir).parent).plan() if incomplete else {}
-    return [job.command_str for job in incomplete if Path(job.output_dir).name in ours]
+    held_back = [job for job in jobs or () if getattr(job, "state", "") in ("Incomplete", "Done")]
+    if not held_back:
+        return []
+    ledger = Ledger(Path(held_back[0].output_dir).parent)
+    unfinished = {name for name, run in ledger.plan().items() if not ledger.is_finished(run)}
+    return [job.command_str for job in held_back if Path(job.output_dir).name in unfinished]
 
 
 def _needs(jobs: Sequence[Flags], sweep: Path, options: SlurmOptions) -> Needs:

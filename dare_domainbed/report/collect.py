@@ -1,15 +1,16 @@
 """The whole path from folders to boards, with every warning that belongs to them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from dare_domainbed.errors import UserError, unknown_name
-from dare_domainbed.notices import warn
+from dare_domainbed.notices import warn, warnings_kept
 from dare_domainbed.report import fairness, variants
+from dare_domainbed.report.doubts import warn_of_doubtful_cells
 from dare_domainbed.report.leaderboard import (
     Board,
     Rule,
+    apart_from_the_average,
     average_board,
     dataset_board,
     entries_by_dataset,
@@ -17,7 +18,7 @@ from dare_domainbed.report.leaderboard import (
 from dare_domainbed.report.published import published_algorithms, published_rows, unlike_published
 from dare_domainbed.store import provenance
 from dare_domainbed.store.provenance import Provenance
-from dare_domainbed.store.records import JobResult
+from dare_domainbed.store.results import JobResult
 from dare_domainbed.store.sweeps import Sweeps
 
 EnvNames = Callable[[str], Sequence[str] | None]
@@ -39,7 +40,11 @@ def _keep(sweeps: Sweeps, key: str, wanted: Collection[str] | None) -> None:
 
 
 def _keep_algorithms(
-    sweeps: Sweeps, asked: Collection[str], baseline: str | None, published_latex: str
+    sweeps: Sweeps,
+    asked: Collection[str],
+    baseline: str | None,
+    published_latex: str,
+    data_folders: Mapping[int, str],
 ) -> None:
     # A published algorithm may be asked for although it was not run.
     present = {result.job.algorithm for result in sweeps.results}
@@ -48,7 +53,8 @@ def _keep_algorithms(
             f"There are no runs of {', '.join(asked)} to set the published rows beside. Add "
             f"one of these to --algorithms: {', '.join(sorted(present))}."
         )
-    rows = entries_by_dataset(Sweeps(sweeps.results, sweeps.unfinished)).values()
+    with warnings_kept():  # They are given later, for the rows that remain.
+        rows = entries_by_dataset(Sweeps(sweeps.results, sweeps.unfinished), data_folders).values()
     wanted = variants.algorithm_name(baseline or "")
     run_here |= {
         e.algorithm for entries in rows for e in entries if wanted in (e.label, e.algorithm)
@@ -64,28 +70,17 @@ def environment_names(
         recorded = (known[r.folder].images.get(dataset) for r in results if r.folder in known)
         names = sorted(next(filter(None, recorded), {}))
     if len(names) == n_envs:
-        return names
+        return [apart_from_the_average(name, "domain") for name in names]
     problem = f"should have {len(names)} domains, but runs have {n_envs}" if names else "is unknown"
     warn(f"The dataset {dataset} {problem}, so its environments are numbered.")
     return [str(env) for env in range(n_envs)]
-
-
-def _warn_of_selected_heads(boards: Sequence[Board]) -> None:
-    cells = (cell for board in boards for row in board.rows for cell in row.cells)
-    faults: dict[str, set[Path]] = defaultdict(set)
-    for result in (choice.result for cell in cells for choice in cell.choices.values()):
-        if not result.last.head_converged:
-            faults["did not converge"].add(result.folder)
-        if result.last.source and not result.last.source.matches_its_job:
-            faults["come from data or weights that changed after training"].add(result.folder)
-    for fault, folders in faults.items():
-        warn(f"{len(folders)} selected head(s) {fault}, such as {min(folders)}.")
 
 
 def collect(
     sweeps: Sweeps,
     rules: Sequence[Rule],
     env_names: EnvNames,
+    data_folders: Mapping[int, str],
     *,
     datasets: Collection[str] | None = None,
     algorithms: Collection[str] | None = None,
@@ -95,8 +90,8 @@ def collect(
     if finished := sweeps.results:
         _keep(sweeps, "dataset", datasets)
         if algorithms:
-            _keep_algorithms(sweeps, algorithms, baseline, published_latex)
-    entries = entries_by_dataset(sweeps)
+            _keep_algorithms(sweeps, algorithms, baseline, published_latex, data_folders)
+    entries = entries_by_dataset(sweeps, data_folders)
     advice = " (--include_unfinished takes them in)"
     sweeps.require(finished, "There is no finished run to report.", advice)
     fairness.of_launches(sweeps.results, known := provenance.of_results(sweeps.results))
@@ -122,5 +117,5 @@ def collect(
             warn(f"DomainBed published no matching rows for {dataset}.")
     for board in boards:
         board.rank()
-    _warn_of_selected_heads(boards)
+    warn_of_doubtful_cells(boards)
     return boards

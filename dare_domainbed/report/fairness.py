@@ -10,7 +10,7 @@ from dare_domainbed.notices import warn
 from dare_domainbed.report import variants
 from dare_domainbed.report.leaderboard import Entry
 from dare_domainbed.store.provenance import Provenance
-from dare_domainbed.store.records import JobResult
+from dare_domainbed.store.results import JobResult
 
 # Steps and batch sizes rightly differ between datasets.
 _ACROSS_DATASETS = {*variants.NETWORK, "holdout_fraction", "task"}

@@ -12,15 +12,12 @@ from typing import Any
 
 from tabulate import tabulate
 
+from dare_domainbed.notices import one_line
 from dare_domainbed.report.document import Best, Document, Table
 from dare_domainbed.report.plot import figure_bytes
 
 JSON_FORMAT = 1
 Escape = Callable[[str], str]
-
-
-def _one_line(text: str) -> str:
-    return "".join(" " if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
 
 
 def _cells(row: Sequence[str], escape: Escape, best: str) -> list[str]:
@@ -35,7 +32,7 @@ def _grid(table: Table, escape: Escape, best: str, style: str) -> str:
 
 
 def _plain(text: str) -> str:
-    return _one_line(text).replace("±", "+/-")
+    return one_line(text).replace("±", "+/-")
 
 
 def as_text(document: Document) -> str:
@@ -51,7 +48,7 @@ def as_text(document: Document) -> str:
 
 def _markdown(text: str) -> str:
     # An underscore inside a word starts no emphasis.
-    return re.sub(r"([\\`*|<>\[\]&~$#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", _one_line(text))
+    return re.sub(r"([\\`*|<>\[\]&~$#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", one_line(text))
 
 
 def as_markdown(document: Document) -> str:
@@ -85,7 +82,7 @@ def _latex(text: str) -> str:
         )
         return _LATEX.get(character, character) if known else f"{{[}}U+{ord(character):04X}{{]}}"
 
-    escaped = "".join(map(spelled, unicodedata.normalize("NFC", _one_line(text))))
+    escaped = "".join(map(spelled, unicodedata.normalize("NFC", one_line(text))))
     return re.sub("-(?=-)", "-{}", escaped)
 
 
@@ -134,11 +131,12 @@ def _csv_field(value: Any) -> Any:
 
 
 def as_csv(document: Document) -> str:
-    output = io.StringIO()
-    writer = csv.writer(output, lineterminator="\n")
-    writer.writerow(document.rows[0])
-    writer.writerows(map(_csv_field, row.values()) for row in document.rows)
-    return output.getvalue()
+    lines = []
+    for row in [list(document.rows[0]), *(list(row.values()) for row in document.rows)]:
+        # A writer quotes only the characters of its own line ending, so give it both.
+        csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(map(_csv_field, row))
+        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines)
 
 
 def as_json(document: Document) -> str:
@@ -166,7 +164,7 @@ img { max-width: 100%; margin-top: 2em }
 
 
 def _html(text: str) -> str:
-    return html.escape(_one_line(text))
+    return html.escape(one_line(text))
 
 
 def as_html(document: Document) -> str:

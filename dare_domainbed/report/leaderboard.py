@@ -7,7 +7,10 @@ from pathlib import Path
 
 from dare_domainbed.report import variants
 from dare_domainbed.report.statistics import Estimate
-from dare_domainbed.store.records import JobResult, Record
+from dare_domainbed.report.unlike import settings_of
+from dare_domainbed.store.failures import Failure
+from dare_domainbed.store.records import Record
+from dare_domainbed.store.results import JobResult
 from dare_domainbed.store.sweeps import Sweeps
 
 AVERAGE = "Avg"
@@ -84,6 +87,9 @@ class Entry:
     results: dict[tuple[int, int, frozenset[int]], JobResult] = field(default_factory=dict)
     """By the jobs' slots."""
     unfinished: list[JobResult] = field(default_factory=list)
+    failed: list[Failure] = field(default_factory=list)
+    uses_test_inputs: bool = False
+    """Whether any job of the row does, on any dataset."""
 
     @property
     def label(self) -> str:
@@ -93,32 +99,44 @@ class Entry:
         return [*self.results.values(), *self.unfinished]
 
 
-def entries_by_dataset(sweeps: Sweeps) -> dict[str, list[Entry]]:
+def entries_by_dataset(sweeps: Sweeps, data_folders: Mapping[int, str]) -> dict[str, list[Entry]]:
     every = sorted([*sweeps.results, *sweeps.unfinished], key=lambda result: not result.finished)
-    settings = list(map(variants.settings, every))
+    settings = settings_of(every, data_folders)
     telling = variants.telling_keys([result.job for result in every], settings)
     left_out = set(map(id, sweeps.unfinished))
     entries: dict[str, dict[str, Entry]] = defaultdict(dict)
     repeats: list[Path] = []
+    adapting = set()
     for result, one in zip(every, settings, strict=True):
         name = variants.algorithm_name(result.job.algorithm)
         entry = Entry(name, one, telling[name])
         entry = entries[result.job.dataset].setdefault(entry.label, entry)
+        if result.last.uses_test_inputs or result.job.task == "domain_adaptation":
+            adapting.add(entry.label)
         if id(result) in left_out:
             entry.unfinished.append(result)
         elif entry.results.setdefault(result.job.slot, result) is not result:
             repeats.append(result.folder)
+    for dataset, rows in entries.items():
+        for label, entry in rows.items():
+            entry.uses_test_inputs = label in adapting
+            row = dataset, entry.algorithm
+            entry.failed = [one for one in sweeps.failed if (one.dataset, one.algorithm) == row]
     if repeats:
         remark = "run(s) skipped that repeat another's trial, draw, test envs and settings"
         sweeps.remarks[remark] = repeats
     return {name: [rows[label] for label in sorted(rows)] for name, rows in sorted(entries.items())}
 
 
-def _why_empty(entry: Entry, env: int) -> str:
+def _why_empty(entry: Entry, env: int, rule: Rule) -> str:
+    if failure := next((one for one in entry.failed if env in one.test_envs), None):
+        return f"its head could not be fitted ({failure.reason})"
     if any(env in result.job.test_envs for result in entry.unfinished):
         return "runs are unfinished; finish them, or pass --include_unfinished"
     if not any(test_envs == {env} for _, _, test_envs in entry.results):
         return "no run holds out that domain alone; launch one with it as the only test env"
+    if rule.key == "oracle":
+        return "the records lack the accuracy on that domain's out split, which the oracle needs"
     return (
         "leave-one-out needs the two-env runs of the same draw and step; sweep without "
         "--single_test_envs, or list leave_one_out in the spec"
@@ -136,7 +154,11 @@ def _cell(entry: Entry, env: int, rule: Rule) -> Cell:
             record, n_draws = selected
             accuracies[trial] = 100 * record.accuracy(env, "in")
             choices[trial] = Choice(entry.results[record.job.slot], record.step, n_draws)
-    return Cell(Estimate.of(accuracies), choices, "" if choices else _why_empty(entry, env))
+    return Cell(Estimate.of(accuracies), choices, "" if choices else _why_empty(entry, env, rule))
+
+
+def apart_from_the_average(name: str, kind: str) -> str:
+    return f"{name} ({kind})" if name == AVERAGE else name
 
 
 def dataset_board(rule: Rule, dataset: str, envs: Sequence[str], entries: list[Entry]) -> Board:
@@ -144,11 +166,11 @@ def dataset_board(rule: Rule, dataset: str, envs: Sequence[str], entries: list[E
     for entry in entries:
         cells = [_cell(entry, env, rule) for env in range(len(envs))]
         average = Estimate.average([cell.estimate for cell in cells])
-        unranked = "uses test inputs" if entry.all_results()[0].last.uses_test_inputs else ""
+        unranked = "uses test inputs" if entry.uses_test_inputs else ""
         draws = [choice.n_draws for cell in cells for choice in cell.choices.values()]
         fixed = variants.fixed_for(entry.settings, entry.shown)
         rows.append(Row(entry.label, entry.algorithm, cells, average, unranked, draws, fixed))
-    return Board(rule, dataset, envs, rows)
+    return Board(rule, apart_from_the_average(dataset, "dataset"), envs, rows)
 
 
 def average_board(boards: Sequence[Board]) -> Board:

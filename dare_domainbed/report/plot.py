@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dare_domainbed.notices import one_line
 from dare_domainbed.report.statistics import Estimate
 
 PLOT_FORMATS = ("pdf", "png", "svg")
@@ -54,9 +55,11 @@ def _draw(axes: Any, panel: Panel, style_of: Mapping[str, int]) -> None:
             axes.axvspan(tick - 0.5, tick + 0.5, color="0.95", linewidth=0, zorder=0)
         axes.set_xlim(-0.5, len(panel.ticks) - 0.5)
     slant = {"rotation": 25, "ha": "right"} if sum(map(len, panel.ticks)) > 60 else {}
-    axes.set_xticks(panel.positions or range(len(panel.ticks)), panel.ticks, **slant)
+    axes.set_xticks(
+        panel.positions or range(len(panel.ticks)), [*map(one_line, panel.ticks)], **slant
+    )
     axes.set(xlabel=panel.axis, ylabel="Accuracy (%)")
-    axes.set_title(panel.title, loc="left", fontsize=10)
+    axes.set_title(one_line(panel.title), loc="left", fontsize=10)
     axes.grid(axis="y", color="0.85", linewidth=0.5)
     axes.spines[["top", "right"]].set_visible(False)
     labels = [textwrap.fill(label, 32) for label in panel.series]

@@ -7,7 +7,8 @@ from typing import Any
 
 from dare_domainbed.data.kinds import SMALL_IMAGES
 from dare_domainbed.store.job import SETTINGS, Hparams, Job, plain
-from dare_domainbed.store.records import JobResult, Lineage
+from dare_domainbed.store.records import Lineage
+from dare_domainbed.store.results import JobResult
 
 Settings = dict[str, str]
 
@@ -18,7 +19,7 @@ _TRAINING = (
 )
 NETWORK = ("backbone", "freeze_bn", "timm_input_size", "fine_tuned")
 # What must match between two algorithms for their ranking to be about the algorithms.
-PROTOCOL = (*NETWORK, "domains", *SETTINGS, *_TRAINING)
+PROTOCOL = (*NETWORK, "folder", "domains", *SETTINGS, *_TRAINING)
 _NO_CHOICE_OF_A_ROW = (*PROTOCOL, "route", "head", "revision", "backbone_draws")
 
 PUBLISHED_BACKBONE = "torchvision ResNet-50"
@@ -28,7 +29,7 @@ def algorithm_name(name: str) -> str:
     return "ERM-probe" if name == "ERMProbe" else name
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(plain(value), sort_keys=True)
 
 
@@ -63,7 +64,7 @@ def settings(result: JobResult) -> Settings:
         backbone_draws=source.backbone_draws,
         augmented_passes=source.augmented_passes or None,
     )
-    return {key: _text(value) for key, value in values.items() if value is not None}
+    return {key: as_text(value) for key, value in values.items() if value is not None}
 
 
 def fixed_for(one: Settings, shown: Collection[str]) -> list[str]:

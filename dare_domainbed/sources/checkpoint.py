@@ -1,5 +1,6 @@
 """The network that a finished job trained."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,15 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.predictors import Layer
-from dare_domainbed.files import file_digest
+from dare_domainbed.files import file_digest, json_digest
 from dare_domainbed.host.checkpoints import Trained, load_trained
 from dare_domainbed.host.job_data import DatasetRecipe
+from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.notices import warn
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store.features import FeatureCache
-from dare_domainbed.store.records import CHECKPOINT, JobResult, Lineage, Record
+from dare_domainbed.store.records import CHECKPOINT, Lineage, Record, accuracy_key
+from dare_domainbed.store.results import JobResult
 
 # Rounding on another device flips a few predictions; other data or weights flip many.
 _ACCURACY_TOLERANCE = 0.02
@@ -26,29 +29,37 @@ _ACCURACY_TOLERANCE = 0.02
 class CheckpointSource(NetworkSource):
     """The weights in `path`, of which `record` has the job and the accuracies."""
 
-    def __init__(self, record: Record, path: Path, data_dir: Path | None, cache: FeatureCache):
-        job = record.job
+    def __init__(
+        self,
+        record: Record,
+        path: Path,
+        data_dir: Path | None,
+        cache: FeatureCache,
+        variant: tuple[str, ...] = (),
+    ) -> None:
+        job, self.variant = record.job, variant
         if job.seed is None or record.hparams is None:
             raise UserError(f"The records in {path.parent} lack the job's seed or hparams.")
         data = DatasetRecipe(job.dataset, record.hparams, data_dir, job.seed, job.test_envs)
         super().__init__(data, cache)
         self.record, self.path, self.description = record, path, str(path)
-        self.step, self.epoch = record.step, record.epoch
+        self.step, self.epoch = record.step, record.epoch or 0
         self.seen_domains = set(range(record.n_envs)) - set(job.test_envs)
 
     @classmethod
     def of_result(
-        cls, result: JobResult, data_dir: Path | None, cache: FeatureCache
+        cls, result: JobResult, data_dir: Path | None, cache: FeatureCache, *variant: str
     ) -> "CheckpointSource":
-        return cls(result.last, result.folder.absolute() / CHECKPOINT, data_dir, cache)
+        return cls(result.last, result.folder.absolute() / CHECKPOINT, data_dir, cache, variant)
 
     @property
     def name(self) -> str:
-        return self.record.job.name
+        name = self.record.job.name
+        return json_digest([name, *self.variant]) if self.variant else name
 
     @cached_property
     def trained(self) -> Trained:
-        trained = load_trained(self.path, self.record.job)
+        trained = load_trained(self.path, None if self.record.source else self.record.job)
         if len(trained.head.bias) != self.dataset.num_classes:
             raise UserError(
                 f"{self.path} has {len(trained.head.bias)} classes, but the data now has "
@@ -68,39 +79,63 @@ class CheckpointSource(NetworkSource):
     def weights_digest(self) -> str:
         return file_digest(self.path)
 
-    def load(self) -> Features:
+    def _unlike_data(self, what: str) -> UserError:
+        return UserError(
+            f"{what}, which is not what the job in {self.path.parent} had, so its splits cannot "
+            "be rebuilt. Give the data that it was trained on."
+        )
+
+    def _check_sizes(self) -> None:
         """One image more or less reshuffles a domain, and moves training rows into its out split.
 
         A job records no sizes, but each of its accuracies times its split's size is whole.
         """
         sizes = list(map(len, self.dataset))
+        if len(sizes) != self.record.n_envs:
+            raise self._unlike_data(f"{self.data.name} now has {len(sizes)} domains")
         splits = self.record.job.holdout(np.repeat(range(len(sizes)), sizes)).splits
         for env, split in enumerate(splits):
             for name, rows in (("in", split.in_rows), ("out", split.out_rows)):
-                right = (
-                    self.record.accuracy(env, name) * len(rows) if env < self.record.n_envs else 0.5
-                )
-                if not abs(right - round(right)) < 1e-4:
-                    raise UserError(
-                        f"Env {env} of {self.data.name} now has {sizes[env]:,} images, which is "
-                        f"not what the job in {self.path.parent} had, so its splits cannot be "
-                        "rebuilt. Give the data that it was trained on."
+                right = self.record.accuracies.get(accuracy_key(env, name), 0) * len(rows)
+                if abs(right - round(right)) > 1e-4:
+                    raise self._unlike_data(
+                        f"Env {env} of {self.data.name} now has {sizes[env]:,} images"
                     )
-        return super().load()
+
+    def _surplus(self, features: Features) -> Iterator[tuple[int, list[int], int]]:
+        """For each test env, give how many more rows of each split are right than were recorded."""
+        splits = self.record.job.holdout(features.domain).splits
+        for env in (env for env in self.record.job.test_envs if env < len(splits)):
+            surplus = []
+            for name, rows in (("in", splits[env].in_rows), ("out", splits[env].out_rows)):
+                accuracy = Predictions.of(self.own_head, features.take(rows)).accuracy()
+                recorded = self.record.accuracies.get(accuracy_key(env, name), accuracy)
+                surplus.append(round((accuracy - recorded) * len(rows)))
+            yield env, surplus, len(splits[env].in_rows)
+
+    def load(self) -> Features:
+        self._check_sizes()
+        order, recorded = listing_order(self.dataset), self.record.job.flags.get(LISTING_ORDER)
+        reordered = self._unlike_data(
+            f"The files of {self.data.name} are now listed in another order"
+        )
+        if recorded and recorded != order:
+            raise reordered
+        features = super().load()
+        # With no order on record, a change shows as right answers that moved between the splits.
+        for _, moved, _ in self._surplus(features) if order and not recorded else ():
+            if 2 * abs(sum(moved)) < min(map(abs, moved)):
+                raise reordered
+        return features
 
     def matches_its_job(self) -> bool:
         """Warn if its own head, on these features, does not score as the job recorded."""
-        splits = self.record.job.holdout(self.features.domain).splits
-        for env in (env for env in self.record.job.test_envs if env < len(splits)):
-            test, recorded = (
-                self.features.take(splits[env].in_rows),
-                self.record.accuracy(env, "in"),
-            )
-            accuracy = Predictions.of(self.own_head, test).accuracy()
-            if abs(accuracy - recorded) > _ACCURACY_TOLERANCE + 1 / len(test.y):
+        for env, (surplus, _), n_rows in self._surplus(self.features):
+            if abs(surplus) > _ACCURACY_TOLERANCE * n_rows + 1:
+                recorded = self.record.accuracy(env, "in")
                 warn(
-                    f"{self.path} scores {accuracy:.1%} on env {env}, but its job recorded "
-                    f"{recorded:.1%}. The data or the checkpoint has changed since."
+                    f"{self.path} scores {recorded + surplus / n_rows:.1%} on env {env}, but its "
+                    f"job recorded {recorded:.1%}. The data or the checkpoint has changed since."
                 )
                 return False
         return True

@@ -10,6 +10,7 @@ from dare_domainbed.data.kinds import DEALT_AT_RANDOM
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import json_digest
 from dare_domainbed.host import job_data
+from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.notices import warn
 from dare_domainbed.store.features import FeatureCache, Origin
@@ -44,16 +45,19 @@ class NetworkSource(FeatureSource):
 
     @cached_property
     def origin(self) -> Origin:
+        order = listing_order(self.dataset)
         return {
             "weights": self.weights_digest,
             "data": self.data_digest,
             "preprocessing": job_data.preprocessing(self.dataset),
             "input_size": self.hparams.get("timm_input_size"),
+            **({LISTING_ORDER: order} if order else {}),
         }
 
     @cached_property
     def digest(self) -> str:
-        return json_digest(self.origin)
+        # Heads of release 1 ignored class_balanced, so those must not pass for current.
+        return json_digest([self.origin, "class_balanced"] if self.class_balanced else self.origin)
 
     def lineage(self) -> Lineage:
         return Lineage(

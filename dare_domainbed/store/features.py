@@ -5,28 +5,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import safetensors.numpy
 from filelock import FileLock
 
 from dare_domainbed.data.features import ARRAYS, Features
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import STATE_FOLDER, atomic_path, check_version, remove_partials
+from dare_domainbed.files import STATE_FOLDER, check_version, remove_partials
 from dare_domainbed.notices import warn
+from dare_domainbed.store.tensor_files import save_arrays
 
 FORMAT = 1
 Origin = Mapping[str, object]
 
 
 def save(path: Path, features: Features, origin: Origin) -> None:
-    arrays = {name: np.ascontiguousarray(getattr(features, name)) for name in ARRAYS}
     metadata = {
         "format": str(FORMAT),
         "origin": json.dumps(origin, sort_keys=True),
         "sha256": features.checksum(),
     }
-    with atomic_path(path) as temporary:
-        safetensors.numpy.save_file(arrays, temporary, metadata)
+    save_arrays(path, {name: getattr(features, name) for name in ARRAYS}, metadata)
 
 
 def load(path: Path, origin: Origin) -> Features | None:

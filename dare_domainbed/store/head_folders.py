@@ -8,9 +8,11 @@ import numpy as np
 import safetensors.numpy
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import STATE_FOLDER, atomic_path, set_aside, write_text
+from dare_domainbed.files import STATE_FOLDER, set_aside, write_text
 from dare_domainbed.notices import warn
-from dare_domainbed.store.records import DONE, RESULTS, Record, read_result
+from dare_domainbed.store.records import DONE, RESULTS, Record
+from dare_domainbed.store.results import read_finished
+from dare_domainbed.store.tensor_files import save_arrays
 
 FORMAT = 1
 HEAD_FILE = "head.safetensors"
@@ -18,11 +20,8 @@ WeightAndBias = tuple[np.ndarray, np.ndarray]
 
 
 def is_current(folder: Path, origin: str) -> bool:
-    try:
-        result = read_result(folder)
-    except FileNotFoundError:
-        return False
-    return result.finished and getattr(result.last.source, "origin", None) == origin
+    result = read_finished(folder)
+    return bool(result and result.last.source and result.last.source.origin == origin)
 
 
 def write(folder: Path, record: Record, layer: WeightAndBias | None) -> None:
@@ -31,9 +30,9 @@ def write(folder: Path, record: Record, layer: WeightAndBias | None) -> None:
     shutil.rmtree(draft, ignore_errors=True)
     write_text(draft / RESULTS, record.as_line(folder))
     if layer:
-        with atomic_path(draft / HEAD_FILE) as temporary:
-            arrays = {"weight": layer[0], "bias": layer[1]}
-            safetensors.numpy.save_file(arrays, temporary, {"format": str(FORMAT)})
+        save_arrays(
+            draft / HEAD_FILE, {"weight": layer[0], "bias": layer[1]}, {"format": str(FORMAT)}
+        )
     (draft / DONE).write_text("done")
     draft.rename(folder)
 

@@ -99,10 +99,15 @@ class Job:
             split_domains(domain, self.trial_seed, self.holdout_fraction, envs, uda), envs
         )
 
-    def splits_unlike(self, other: "Job") -> str | None:
-        """Name an argument by which one job may have trained on rows that the other holds out."""
-        keys = ("dataset", "test_envs", "trial_seed", "holdout_fraction")
-        return next((key for key in keys if getattr(self, key) != getattr(other, key)), None)
+    def unlike(self, other: "Job") -> str | None:
+        """Name an argument that makes `other` another job."""
+        if self.name == other.name:
+            return None
+        return next((key for key in _ARGS if getattr(self, key) != getattr(other, key)), "hparams")
+
+    def last_step(self, default_steps: int | None) -> int | None:
+        steps = self.steps if isinstance(self.steps, int) and self.steps else default_steps
+        return steps - 1 if steps else None
 
 
 _ARGS = tuple(one.name for one in fields(Job) if one.name not in ("overrides", "flags"))

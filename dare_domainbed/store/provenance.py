@@ -1,5 +1,6 @@
 """What a sweep's jobs ran on: the commit, library versions and data counts."""
 
+import json
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,7 @@ import msgspec
 
 from dare_domainbed.files import STATE_FOLDER, write_text
 from dare_domainbed.notices import warn
-from dare_domainbed.store.records import JobResult
+from dare_domainbed.store.results import JobResult
 
 FORMAT = 1
 
@@ -23,6 +24,8 @@ class Provenance(msgspec.Struct):
     """dataset -> domain -> count, for the datasets that are folders of images."""
     folders: dict[str, str] = {}
     """Where the user's own datasets lay."""
+    contents: dict[str, str] = {}
+    """A fingerprint of each of those folders."""
     jobs: list[str] = []
     format: int = FORMAT
 
@@ -30,15 +33,15 @@ class Provenance(msgspec.Struct):
 def record(sweep: Path, facts: Provenance, jobs: Iterable[str]) -> None:
     """Add a file for this launch. A later one wins for the jobs that it runs again."""
     name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
-    content = msgspec.json.encode(msgspec.structs.replace(facts, jobs=sorted(jobs)))
-    write_text(sweep / STATE_FOLDER / "provenance" / name, content.decode())
+    content = msgspec.to_builtins(msgspec.structs.replace(facts, jobs=sorted(jobs)))
+    write_text(sweep / STATE_FOLDER / "provenance" / name, json.dumps(content) + "\n")
 
 
 def of_sweep(sweep: Path) -> dict[Path, Provenance]:
     known = {}
     for path in sorted((sweep / STATE_FOLDER / "provenance").glob("[0-9]*.json")):
         try:
-            launch = msgspec.json.decode(path.read_bytes(), type=Provenance)
+            launch = msgspec.convert(json.loads(path.read_bytes()), Provenance)
         except (OSError, ValueError):
             warn(f"The unreadable provenance file {path} is skipped.")
             continue

@@ -1,19 +1,18 @@
-"""A job's results.jsonl: written here, and read whatever crashes, restarts and editors did."""
+"""What a line of results.jsonl holds, and how it is written and parsed."""
 
-import codecs
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import os
+import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from dare_domainbed.store.job import Hparams, Job
+from dare_domainbed.store.job import Hparams, Job, plain
 
 FORMAT = 1
-MAX_RECORD_BYTES = 1 << 20
 RESULTS, DONE, CHECKPOINT = "results.jsonl", "done", "model.pkl"
 
 
@@ -34,6 +33,15 @@ class Lineage(msgspec.Struct, frozen=True):
     matches_its_job: bool = True
     backbone_draws: int | None = None
     augmented_passes: int = 0
+    diverged: bool = False
+    class_balanced: bool = False
+    """Whether the fit weighed the classes equally."""
+
+    def find_checkpoint(self, head_folder: Path) -> Path | None:
+        """Look where it was, and then beside the head, since a sweep may have moved."""
+        recorded = Path(self.checkpoint)
+        beside = head_folder.parent / recorded.parent.name / recorded.name
+        return next(filter(os.path.isfile, (recorded, beside)), None)
 
 
 class Record(msgspec.Struct, gc=False):
@@ -42,17 +50,15 @@ class Record(msgspec.Struct, gc=False):
     job: Job
     step: int
     accuracies: dict[str, float]
-    """By DomainBed's keys, such as `env0_in_acc`."""
+    """By DomainBed's keys, such as `env0_in_acc`. Those that no rule needs may be absent."""
+    n_envs: int
     hparams: Hparams | None = None
-    epoch: float = 0
+    epoch: float | None = None
     data_dir: str | None = None
     source: Lineage | None = None
     head_converged: bool = True
     uses_test_inputs: bool = False
-
-    @property
-    def n_envs(self) -> int:
-        return len(self.accuracies) // 2
+    loss_diverged: bool = False
 
     @property
     def is_stock_head(self) -> bool:
@@ -69,32 +75,33 @@ class Record(msgspec.Struct, gc=False):
         return json.dumps(content, sort_keys=True, default=msgspec.to_builtins) + "\n"
 
 
-@dataclass
-class JobResult:
-    """What a job left in its folder: the records of its last attempt, by step."""
-
-    folder: Path
-    finished: bool = False
-    records: list[Record] = field(default_factory=list)
-    bad_lines: int = 0
-    restarted: bool = False
-
-    @property
-    def last(self) -> Record:
-        return self.records[-1]
-
-    @property
-    def job(self) -> Job:
-        return self.records[-1].job
-
-
 def accuracy_key(env: int, split: str) -> str:
     return f"env{env}_{split}_acc"
 
 
+class NoRecord(ValueError):
+    """A line is not a record. The message says what kind of line it is, in the plural."""
+
+
+_INVALID = "half-written, overlong or invalid lines, which were skipped"
+_FOREIGN = (
+    "records in another layout than DomainBed's, which were skipped: they have no env0_out_acc "
+    "and the like, as SWAD's have test_in and train_out instead"
+)
+_OUT_OF_RANGE = "records that lack an accuracy from 0 to 1 which selection needs, and were skipped"
+_HUGE_LOSS = 1e15
+
+
 @cache
-def _accuracy_keys(n_envs: int) -> tuple[str, ...]:
-    return tuple(accuracy_key(env, split) for env in range(n_envs) for split in ("in", "out"))
+def _layout(keys: tuple[str, ...]) -> tuple[int, tuple[str, ...]]:
+    """Give the number of domains, and the keys of the accuracies."""
+    found = list(filter(None, (re.fullmatch(r"env(\d{1,4})_(in|out)_acc", key) for key in keys)))
+    return max((int(one[1]) + 1 for one in found), default=0), tuple(one[0] for one in found)
+
+
+@cache
+def _needed(n_envs: int, test_envs: tuple[int, ...]) -> frozenset[str]:
+    return frozenset(accuracy_key(e, "in" if e in test_envs else "out") for e in range(n_envs))
 
 
 def _decode(line: bytes) -> Any:
@@ -108,66 +115,45 @@ def _decode(line: bytes) -> Any:
         return None
 
 
-def _lines(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while line := file.readline(MAX_RECORD_BYTES):
-            if len(line) == MAX_RECORD_BYTES:
-                while line and not line.endswith(b"\n"):
-                    line = file.readline(MAX_RECORD_BYTES)
-                yield b"too long"
-            else:
-                yield from filter(bytes.strip, line.removeprefix(codecs.BOM_UTF8).splitlines())
+def _lineage(raw: Mapping[str, Any]) -> Lineage | None:
+    try:
+        return msgspec.convert(raw.get("source"), Lineage | None)
+    except msgspec.ValidationError:  # A fork's own key of that name.
+        return None
 
 
-class _Parser:
+class Parser:
     """Turns lines into records. Those of one job share its `Job` and hparams, to save memory."""
 
     def __init__(self) -> None:
-        self.args: Any = None
-        self.previous: Record | None = None
+        self._args: Any = None
+        self._previous: Record | None = None
 
-    def parse(self, line: bytes) -> Record | None:
-        raw = _decode(line)
-        if not isinstance(raw, dict) or not isinstance(raw.get("step"), int):
-            return None
-        args, hparams = raw.get("args"), raw.get("hparams")
-        twin = self.previous if args == self.args else None
-        job, n_envs = (twin.job, twin.n_envs) if twin else (Job.of_args(args), 0)
-        while accuracy_key(n_envs, "out") in raw:
-            n_envs += 1
-        try:
-            accuracies = {key: raw[key] for key in _accuracy_keys(n_envs)}
-            if not job or n_envs < 2 or not all(0 <= one <= 1 for one in accuracies.values()):
-                return None
-            record = Record(job, raw["step"], accuracies, epoch=raw.get("epoch", 0))
-            if isinstance(raw.get("source"), dict):
-                record.source = msgspec.convert(raw["source"], Lineage)
-        except (KeyError, TypeError, msgspec.ValidationError):
-            return None
+    def parse(self, line: bytes) -> Record:
+        if not isinstance(raw := _decode(line), dict):
+            raise NoRecord(_INVALID)
+        n_envs, keys = _layout(tuple(raw))
+        if not n_envs and ("step" in raw or "args" in raw):
+            raise NoRecord(_FOREIGN)
+        args, hparams, step = raw.get("args"), raw.get("hparams"), plain(raw.get("step"))
+        twin = self._previous if args == self._args else None
+        job = twin.job if twin else Job.of_args(args)
+        if not job or n_envs < 2 or not isinstance(step, int):
+            raise NoRecord(_INVALID)
+        accuracies = {k: v for k in keys if isinstance(v := raw[k], int | float) and 0 <= v <= 1}
+        if not accuracies.keys() >= _needed(n_envs, job.test_envs):
+            raise NoRecord(_OUT_OF_RANGE)
+        record = Record(job, step, accuracies, n_envs, epoch=raw.get("epoch"))
         if isinstance(hparams, dict):
             record.hparams = twin.hparams if twin and twin.hparams == hparams else hparams
-        record.data_dir = twin.data_dir if twin else raw["args"].get("data_dir")
+        if isinstance(data_dir := raw["args"].get("data_dir"), str):
+            record.data_dir = twin.data_dir if twin else data_dir
+        if "source" in raw:
+            record.source = _lineage(raw)
         record.head_converged = raw.get("head_converged") is not False
         record.uses_test_inputs = bool(raw.get("uses_test_inputs"))
-        self.args, self.previous = args, record
+        record.loss_diverged = (
+            isinstance(loss := raw.get("loss"), float) and not abs(loss) < _HUGE_LOSS
+        )
+        self._args, self._previous = args, record
         return record
-
-
-def read_result(folder: Path) -> JobResult:
-    result, parser, furthest = JobResult(folder), _Parser(), 0
-    for line in _lines(folder / RESULTS):
-        if not (record := parser.parse(line)):
-            result.bad_lines += 1
-            # A restart appends its first record to the half-written line that the kill left.
-            if not (record := parser.parse(line[line.rfind(b'{"args"') :])):
-                continue
-        same_job = bool(result.records) and record.job is result.job
-        furthest = max(furthest if same_job else 0, record.step)
-        while result.records and (not same_job or result.last.step >= record.step):
-            result.records.pop()
-            result.restarted = True
-        result.records.append(record)
-    # A `done` that an earlier attempt left says nothing of a later one that stopped short.
-    complete = bool(result.records) and result.last.step == furthest
-    result.finished = complete and (folder / DONE).is_file()
-    return result

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,9 +11,13 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.notices import some, warn
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.store.records import RESULTS, JobResult, read_result
+from dare_domainbed.store import failures
+from dare_domainbed.store.failures import Failure
+from dare_domainbed.store.records import RESULTS
+from dare_domainbed.store.results import JobResult, read_folder
 
 MAX_RUNS = 2_000_000
+DefaultSteps = Callable[[str], int | None]
 UNFINISHED = "unfinished run(s) left out"
 
 
@@ -23,6 +27,7 @@ class Sweeps:
 
     results: list[JobResult] = field(default_factory=list)
     unfinished: list[JobResult] = field(default_factory=list)
+    failed: list[Failure] = field(default_factory=list)
     remarks: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
 
     def require(self, wanted: Sequence[JobResult], lack: str, if_unfinished: str = "") -> None:
@@ -64,9 +69,9 @@ def _job_folders(root: Path, sweeps: Sweeps) -> list[Path]:
             deeper[folder] = inside
         else:
             sweeps.remarks["folder(s) with no results skipped"].append(folder)
-    if not jobs and (root / RESULTS).is_file():
-        return [root]
-    if not jobs and not deeper:
+    if (root / RESULTS).is_file():
+        jobs.append(root)
+    if not jobs and not deeper and not failures.of_sweep(root):
         raise UserError(
             f"{root} holds no DomainBed jobs (folders with a {RESULTS}). Give the folder that was "
             "a sweep's --output_dir."
@@ -77,8 +82,10 @@ def _job_folders(root: Path, sweeps: Sweeps) -> list[Path]:
     return jobs or [job for inside in deeper.values() for job in inside]
 
 
-def read_sweeps(roots: Sequence[Path], include_unfinished: bool = False) -> Sweeps:
-    sweeps = Sweeps()
+def read_sweeps(
+    roots: Sequence[Path], default_steps: DefaultSteps, include_unfinished: bool = False
+) -> Sweeps:
+    sweeps, results = Sweeps(), []
     by_real_path = {job.resolve(): job for root in roots for job in _job_folders(root, sweeps)}
     if len(by_real_path) > MAX_RUNS:
         raise UserError(
@@ -86,25 +93,58 @@ def read_sweeps(roots: Sequence[Path], include_unfinished: bool = False) -> Swee
         )
     for folder in progress_bar(by_real_path.values(), "Reading", leave=False):
         try:
-            result = read_result(folder)
-        except FileNotFoundError:
-            result = JobResult(folder)
+            found = read_folder(folder)
         except OSError as error:
             sweeps.remarks[f"unreadable run(s) skipped ({error.strerror})"].append(folder)
             continue
+        results += found.jobs
+        for fault in sorted(found.faults):
+            sweeps.remarks[f"run(s) with {fault}"].append(folder)
+        if not found.jobs and not found.faults:
+            sweeps.remarks["unfinished run(s) with no record yet"].append(folder)
+    _judge_default_lengths(results, default_steps, sweeps)
+    for result in results:
         for remark in _sort_in(result, sweeps, include_unfinished):
-            sweeps.remarks[remark].append(folder)
+            sweeps.remarks[remark].append(result.folder)
+    for sweep in {*roots, *(folder.parent for folder in by_real_path.values())}:
+        for path, failure in failures.of_sweep(sweep).items():
+            sweeps.failed.append(failure)
+            row = f"{failure.algorithm} on {failure.dataset}"
+            sweeps.remarks[f"fit(s) of {row} failed ({failure.reason})"].append(path)
     return sweeps
 
 
+def _ends_between_checkpoints(result: JobResult) -> bool:
+    """Only a job's last step is recorded off the grid, so such a job was not cut short."""
+    steps = [record.step for record in result.records]
+    return len(steps) > 2 and steps[-1] - steps[-2] < steps[-2] - steps[-3]
+
+
+def _judge_default_lengths(
+    results: Sequence[JobResult], default_steps: DefaultSteps, sweeps: Sweeps
+) -> None:
+    """A job with no --steps does not record its length, and its checkout may have had another."""
+    unstated = [one for one in results if not one.job.steps and not one.last.source]
+    ends: dict[str, set[int]] = defaultdict(set)
+    for result in unstated:
+        ends[result.job.dataset].add(result.last.step)
+    for result in unstated:
+        usual, others = (
+            result.job.last_step(default_steps(result.job.dataset)),
+            ends[result.job.dataset],
+        )
+        goal = usual if usual in others else max(others) if result.shares_folder else None
+        if not result.reaches(goal) and not _ends_between_checkpoints(result):
+            result.finished = False
+        elif result.finished and result.last.epoch is not None and not result.reaches(usual):
+            remark = f"run(s) counted that end before step {usual}, the last in this checkout"
+            sweeps.remarks[remark].append(result.folder)
+
+
 def _sort_in(result: JobResult, sweeps: Sweeps, include_unfinished: bool) -> Iterator[str]:
-    if result.bad_lines:
-        yield "run(s) with half-written, overlong or invalid lines, which were skipped"
     if result.restarted:
         yield "restarted run(s), of which the last attempt stands"
-    if not result.records:
-        yield "unfinished run(s) with no record yet"
-    elif not set() < set(result.job.test_envs) <= set(range(result.last.n_envs)):
+    if not set() < set(result.job.test_envs) <= set(range(result.last.n_envs)):
         yield "run(s) that hold out no domain skipped"
     elif result.finished:
         sweeps.results.append(result)

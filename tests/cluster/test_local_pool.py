@@ -67,6 +67,20 @@ def test_an_edited_spec_forgets_its_own_failures_but_not_another_specs(tmp_path)
     assert Ledger(tmp_path).plan().keys() == {"other0", "run0"}
 
 
+def test_a_marker_over_short_records_is_no_finished_run(tmp_path):
+    script = (
+        "mkdir -p job; echo '{\"step\": 0}' >> job/r; echo '{\"step\": 9}' >> job/r; touch job/done"
+    )
+    stage = Stage(["sh", "-c", script], ["job/done"], "job/r", 9, overwrites=["job/done"])
+    runs = [Run("job", "job", [stage])]
+    cheap.launch(tmp_path, runs, LocalOptions())
+    assert cheap.launch(tmp_path, runs, LocalOptions()).n_started == 0
+    (tmp_path / "job/r").write_text(cut := '{"step": 0}\n{"step": 9')
+    assert "its records stop short" in cli("status", tmp_path).out
+    assert cheap.launch(tmp_path, runs, LocalOptions()).n_started == 1
+    assert (states(tmp_path), (tmp_path / "job/r.1").read_text()) == ({"done": 1}, cut)
+
+
 def test_a_moved_sweep_is_still_done(tmp_path):
     cheap.launch(tmp_path / "before", cheap.runs(2), LocalOptions())
     (tmp_path / "before").rename(tmp_path / "after")

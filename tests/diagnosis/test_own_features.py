@@ -44,6 +44,12 @@ def test_the_part_that_fails_is_blamed(tmp_path, arrays, flags, blamed, least_sh
     assert least_share is None or found[blamed]["mean"] > least_share
 
 
+def test_a_column_in_other_units_is_diagnosed(tmp_path):
+    arrays = signal_in_own_block([0, 0], size=50)
+    rows = table(*diagnose(tmp_path, {**arrays, "X": arrays["X"] * [1, 1, 1, 1e9, 1, 1]}))
+    assert min(float(row["mean"]) for row in rows if row["arm"] in ("DARE", "ERM-probe")) > 85
+
+
 def test_a_domain_held_out_alone_keeps_its_numbers(tmp_path):
     command = diagnose(tmp_path, signal_in_own_block([0, 0, 1], size=50))
     alone = table(*command, "--test_domains", 2)
@@ -115,7 +121,12 @@ def test_a_file_that_would_mislead_gets_a_warning(tmp_path, change, said):
         (lambda a: {**a, "y": a["y"].astype(object)}, "could run code"),
         (lambda a: {**a, "X": a["X"] * np.nan}, "row 0 of X has NaN"),
         (lambda a: {**a, "X": a["X"][:, 0]}, "of shape (100,)"),
-        (lambda a: {**a, "X": a["X"] * [1, 1, 1, 1e9, 1, 1]}, "largest feature is column 3"),
+        (lambda a: {**a, "y": a["y"] + a["domain"]}, "seems to count from 1"),
+        (lambda a: {**a, "y": np.where(a["domain"], -1, a["y"])}, "Domain '1' has the label -1"),
+        (
+            lambda a: {**a, "y": np.array([[*"abc"], [*"ABC"]])[a["domain"], a["y"]]},
+            "label 'A' where domain '0' has 'a'",
+        ),
         (lambda a: {**a, "domain": 0 * a["domain"]}, "domain has 1 value(s)"),
         (lambda a: {**a, "domain": np.arange(100) < 3}, "the domain True has 3 row(s)"),
         (lambda a: {**a, "domain_names": ["day"]}, "do not match the 2 domains"),

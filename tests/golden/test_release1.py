@@ -139,6 +139,17 @@ def test_a_finished_sweep_reruns_nothing(stored):
 
 
 @pytest.mark.domainbed
+def test_a_stored_job_that_was_cut_short_counts_for_no_command(stored):
+    file = min(
+        path for path in stored.glob("launched/*/results.jsonl") if path.read_text().count("\n") > 1
+    )
+    file.write_text(file.read_text().splitlines(keepends=True)[0])
+    assert "(3 of 5 runs are done)" in cli("launch", "spec.toml", "--dry_run").out
+    assert "1 unfinished run(s) left out" in cli("collect", "--input_dir", "launched").err
+
+
+@pytest.mark.slow
+@pytest.mark.domainbed
 def test_a_task_that_release_1_queued_runs_to_its_end(stored):
     [waiting] = stored.rglob("*_submitted.pkl")
     call = pickle.loads(waiting.read_bytes())

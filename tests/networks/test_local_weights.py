@@ -1,5 +1,7 @@
 """A user's own weights, judged by timm's loading of the same."""
 
+import argparse
+
 import pytest
 import timm
 import torch
@@ -9,6 +11,7 @@ from dare_domainbed import load_model
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.host.checkpoints import Trained, portable
+from dare_domainbed.host.weights import needed
 from dare_domainbed.networks.export import save_model
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.networks.weights import timm_source
@@ -36,11 +39,39 @@ def test_wrappers_and_a_projection_head_change_nothing(tmp_path, prefix):
         (lambda s: {k: v for k, v in s.items() if "layer4" not in k}, "lacks .* such as layer4"),
         (lambda s: {k: v for k, v in s.items() if "running" not in k}, "lacks .*running_mean"),
         (lambda s: {**s, "layer1.1.conv1.weight": torch.ones(3)}, "deeper network"),
+        (lambda s: {**s, "layer1.0.se.fc1.weight": torch.ones(3)}, "larger .* layer1.0.se.fc1"),
+        (lambda s: {**s, "layer5.0.conv1.weight": torch.ones(3)}, "larger .* layer5"),
+        (lambda s: {**s, "reg_token": torch.ones(3)}, "larger .* reg_token"),
     ],
 )
 def test_weights_that_do_not_fill_the_network_exactly_are_refused(tmp_path, change, said):
     with pytest.raises(UserError, match=said):
         featurizer(tmp_path, change(timm.create_model("test_resnet").state_dict()))
+
+
+@pytest.mark.parametrize("averaged", [False, True])
+def test_a_checkpoint_of_timms_training_script_loads_as_timm_loads_it(tmp_path, averaged):
+    saved = {"arch": "test_resnet", "args": argparse.Namespace(lr=0.1), "epoch": 3}
+    for key in ["state_dict", "state_dict_ema"][: 1 + averaged]:
+        saved[key] = timm.create_model("test_resnet").state_dict()
+    torch.save(saved, file := tmp_path / "last.pth.tar")
+    theirs = timm.create_model("test_resnet", checkpoint_path=file)
+    ours = TimmFeaturizer(timm_source(str(file)), SHAPE)
+    assert torch.equal(ours.network.layer2[0].conv1.weight, theirs.layer2[0].conv1.weight)
+
+
+def test_older_names_and_revisions_are_known():
+    assert timm_source("ssl_resnet18").architecture == "resnet18.fb_ssl_yfcc100m_ft_in1k"
+    for name in ("ssl_resnet18", "hf-hub:timm/no_such_model@v1"):
+        assert needed({"timm_backbone": name}) == {name: False}
+
+
+@pytest.mark.pacs
+def test_a_revision_on_the_hub_loads_and_counts_as_cached():
+    name = "hf-hub:timm/resnet18.a1_in1k@main"
+    ours, theirs = (TimmFeaturizer(timm_source(one), SHAPE) for one in (name, "resnet18.a1_in1k"))
+    assert torch.equal(ours.network.conv1.weight, theirs.network.conv1.weight)
+    assert needed({"timm_backbone": name}) == {name: True}
 
 
 def test_a_saved_folder_keeps_its_arguments_and_so_does_its_export(tmp_path):

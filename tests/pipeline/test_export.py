@@ -6,7 +6,7 @@ import torch
 
 from dare_domainbed import load_model
 from dare_domainbed.data.splits import split_domains
-from dare_domainbed.store.records import read_result
+from dare_domainbed.store.results import read_finished
 from support import data, stock
 from support.commands import cli, python, refusal
 
@@ -44,7 +44,7 @@ def test_an_export_classifies_image_files_as_its_job_did(tmp_path, tiny_backbone
         cli(*fit, "--input_dir", job.parent)
     if route != "stock":
         job = next(
-            p.parent for p in heads.glob("*/done") if read_result(p.parent).job.test_envs == (0,)
+            p.parent for p in heads.glob("*/done") if read_finished(p.parent).job.test_envs == (0,)
         )
     cli("export", job, "--output", tmp_path / "model.safetensors")
     assert "will not be overwritten" in refusal(
@@ -57,7 +57,7 @@ def test_an_export_classifies_image_files_as_its_job_did(tmp_path, tiny_backbone
     labels = [model.classes.index(file.parent.name) for file in files]
     assert (
         accuracy_on_first_domain(model, images, labels)
-        == read_result(job).last.accuracy(0, "in")
+        == read_finished(job).last.accuracy(0, "in")
         > 0.5
     )
 

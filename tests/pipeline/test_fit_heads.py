@@ -19,7 +19,7 @@ from dare_domainbed.report.leaderboard import RULES
 from dare_domainbed.sources import network
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.store.features import FeatureCache
-from dare_domainbed.store.records import read_result
+from dare_domainbed.store.results import read_finished
 from dare_domainbed.store.search import Search
 from support import data, stock
 from support.commands import cli, leaderboard, records, refusal, snapshot, start, table, wait_for
@@ -32,7 +32,7 @@ def fit(source, output, *flags):
 
 
 def jobs(sweep):
-    return [read_result(path.parent) for path in sorted(sweep.glob("*/results.jsonl"))]
+    return [read_finished(path.parent) for path in sorted(sweep.glob("*/results.jsonl"))]
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +41,6 @@ def clean(digits_sweep, tmp_path_factory):
     cli(*fit(digits_sweep, output))
     assert snapshot(digits_sweep) == before
     return output
-
-
-@pytest.fixture
-def one_job(digits_sweep, tmp_path):
-    job = next(run for run in jobs(digits_sweep) if run.job.test_envs == (0,))
-    return shutil.copytree(job.folder, tmp_path / "erm" / "job")
 
 
 @pytest.fixture
@@ -74,7 +68,7 @@ def test_each_record_is_dare_on_a_backbone_that_saw_none_of_its_test_envs(clean)
     last = next(
         r.last for r in jobs(clean) if (r.job.algorithm, *r.job.slot) == ("DARE", 0, 1, {1, 2})
     )
-    backbone = read_result(Path(last.source.checkpoint).parent)
+    backbone = read_finished(Path(last.source.checkpoint).parent)
     features = CheckpointSource.of_result(backbone, None, FeatureCache()).features
     splits = last.job.holdout(features.domain).splits
     seen = features.take(np.concatenate([splits[0].in_rows, splits[3].in_rows]))
@@ -115,7 +109,7 @@ def test_erms_own_head_on_the_stored_features_repeats_its_last_record(
     cli(*fit(job.parent, tmp_path / "heads", "--data_dir", tmp_path / "moved"))
 
     [stored] = (tmp_path / "heads").rglob("*-0.safetensors")
-    rows, last = Features(**safetensors.numpy.load_file(stored)), read_result(job).last
+    rows, last = Features(**safetensors.numpy.load_file(stored)), read_finished(job).last
     state = load_checkpoint(job / "model.pkl")["model_dict"]
     predicted = (
         torch.from_numpy(rows.X) @ state["classifier.weight"].T + state["classifier.bias"]
@@ -238,6 +232,10 @@ def test_domainbeds_default_resnet_loads_with_no_download(tmp_path, monkeypatch)
         stock.train(
             tmp_path / "erm" / "job", "ERM", "Debug224", {**small, "batch_size": 2}, steps=1
         )
+    saved = load_checkpoint(file := tmp_path / "erm" / "job" / "model.pkl")
+    for newer in ("vit", "dinov2", "resnet50_augmix", "freeze_bn"):  # As before July 2024.
+        del saved["model_hparams"][newer]
+    torch.save(saved, file)
     monkeypatch.setattr(torch.hub, "download_url_to_file", None)
     assert not cli(*fit(tmp_path / "erm", tmp_path / "heads")).err.count("warning")
     cli("export", jobs(tmp_path / "heads")[0].folder, "--output", tmp_path / "model.safetensors")

@@ -78,6 +78,7 @@ def test_launch_notices_changed_data_and_missing_checkpoints(tmp_path):
     for marker in markers:
         marker.parent.mkdir(parents=True)
         marker.touch()
+        marker.with_name("results.jsonl").write_text('{"step": 5000}')
     with pytest.warns(UserWarning, match="published"):
         facts = require(Needs(["PACS"], tmp_path), "heads")
     provenance.record(sweep, facts, [run.name for run in runs])
@@ -88,12 +89,21 @@ def test_launch_notices_changed_data_and_missing_checkpoints(tmp_path):
     assert "1 finished ERM job(s) with no model.pkl" in refusal("launch", spec)
 
 
+def test_more_draws_lengthen_no_task(tmp_path):
+    def longest(draws):
+        runs = plan(read_spec(write(tmp_path, BASE + f"n_trials = 1\nn_hparams = {draws}"))).runs
+        return max(len(stage.argv[-1]) for run in runs for stage in run.stages)
+
+    assert longest(900) == longest(100)
+
+
 def test_what_is_read_from_the_source_is_what_an_import_gives():
     datasets = modules.load("datasets")
     declared = {
         name: list(one.environments) for name, one in declarations.builtin_datasets().items()
     }
     assert declared == {name: getattr(datasets, name).ENVIRONMENTS for name in declared}
+    assert all(declarations.default_steps(n) == getattr(datasets, n).N_STEPS for n in declared)
     assert {"PACS", "WILDSFMoW", "SpawriousM2M_hard"} < declared.keys()
 
 

@@ -44,6 +44,12 @@ def test_names_stay_text_in_csv_and_markdown():
     assert r"\[a\]\|\*é\*" in written("markdown")
 
 
+def test_a_carriage_return_breaks_no_table():
+    rows = csv.DictReader(io.StringIO(written("csv", ["a\rb"]), newline=""))
+    assert [row["algorithm"] for row in rows] == ["a\rb"] * 2
+    assert all("\r" not in written(style, ["a\rb"]) for style in ("text", "markdown", "latex"))
+
+
 @pytest.mark.latex
 def test_latex_compiles_and_names_stay_text(tmp_path):
     (tmp_path / "table.tex").write_text(source := written("latex"))

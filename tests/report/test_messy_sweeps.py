@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from dare_domainbed.store import provenance
-from dare_domainbed.store.records import MAX_RECORD_BYTES
+from dare_domainbed.store.results import MAX_RECORD_BYTES
 from support.commands import cli, leaderboard, refusal, table
 from support.fake_sweeps import lines, record, write_job, write_row
 

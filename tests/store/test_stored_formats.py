@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def test_folder_names():
     job = Job.swept("PACS", "ERM", [0], 1, 0, overrides={"lr": 0.1}, steps=9)
     search = Search([HeadRow("DARE", "DARE", {"dare_penalty": 0})], n_hparams=1)
     assert job.name == "a56c0a93b5e8510ad10a7a03386328ca"
-    assert search.folders(job, fine_tuned=True) == [{0: "e3175efc71569f720ca1c2cecf2c23ba"}]
+    assert search.folders(Path(), job, fine_tuned=True) == [{0: "e3175efc71569f720ca1c2cecf2c23ba"}]
 
 
 def test_sweep_state(tmp_path):

@@ -14,7 +14,9 @@ from dare_domainbed.data import digits
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations
 from dare_domainbed.host.hparams import check_hparams
+from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.host.patches import own_datasets
+from dare_domainbed.host.training_script import note_in_records
 from dare_domainbed.notices import warn
 from dare_domainbed.store.job import Hparams
 
@@ -32,7 +34,7 @@ def add_digits(datasets: Any) -> None:
     class DebugDigits(datasets.MultipleDomainDataset):
         """scikit-learn's digits at four angles."""
 
-        N_STEPS = 301
+        N_STEPS = digits.N_STEPS
         CHECKPOINT_FREQ = 100
         N_WORKERS = 0
         INPUT_SHAPE = digits.INPUT_SHAPE
@@ -106,6 +108,18 @@ def draw_from_small_domains(datasets: Any) -> None:
         loader.__init__ = init
 
 
+def note_listing_order(datasets: Any) -> None:
+    """Record the order of Spawrious's files. It is the directory's, so a copy has other splits."""
+    original = datasets.SpawriousBenchmark.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        note_in_records(LISTING_ORDER, listing_order(self))
+
+    datasets.SpawriousBenchmark.__init__ = init
+
+
 def add_own_datasets(datasets: Any) -> None:
     """Add the folders that the user has declared, so that no fork is needed for one's own data."""
     for name, folder in declarations.own_datasets().items():
@@ -121,5 +135,6 @@ PATCHES = {
     watch_image_folders: "MultipleEnvironmentImageFolder",
     add_digits: "MultipleDomainDataset DATASETS",
     draw_from_small_domains: "MultipleDomainDataset",
+    note_listing_order: "SpawriousBenchmark",
     add_own_datasets: "MultipleEnvironmentImageFolder DATASETS",
 }

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 from dare_domainbed.data import image_folders
 from dare_domainbed.data.folder_faults import faults_of
 from dare_domainbed.data.images import open_rgb
+from dare_domainbed.host.training_script import note_in_records
 from dare_domainbed.notices import enforce
 from dare_domainbed.patching import swapped
 from dare_domainbed.store.job import Hparams
@@ -49,6 +50,8 @@ def dataset_class(datasets: Any, name: str, folder: Path) -> type:
     def init(self: Any, root: str, test_envs: list[int], hparams: Hparams) -> None:
         listing = image_folders.list_images(folder)
         enforce(f for f in faults_of(name, listing, own=True) if f.level == "error")
+        # The job's data_dir is ignored, so let it tell the leaderboard which folder this was.
+        note_in_records("data_dir", str(folder))
         # DomainBed makes its transforms inside this constructor, so run it to be handed them.
         transforms = {}
         with swapped(datasets, "ImageFolder", no_listing):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dare_domainbed import DAREClassifier, LinearProbe
-from dare_domainbed.heads.label_sets import label_mismatch
+from dare_domainbed.data.label_sets import label_mismatch
 from support import data
 
 

@@ -1,0 +1,141 @@
+"""Differences between jobs that show only beside one another. Unlike jobs are never pooled."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+from dare_domainbed.notices import warn
+from dare_domainbed.report import variants
+from dare_domainbed.report.variants import Settings, as_text
+from dare_domainbed.store.job import Hparams
+from dare_domainbed.store.results import JobResult
+from dare_domainbed.store.search import one_draw_each
+
+Member = tuple[JobResult, Settings]
+# These say where a job ran, or what it logged and saved. None changes a result.
+_INCIDENTAL = re.compile(
+    r"(^|_)(device|devices|gpu|gpus|cuda|workers|verbose|quiet|wandb|tensorboard|tb|comet|mlflow"
+    r"|slurm|hostname|timestamp|comment|logdir|logfile|logger|logging|save|listing)(_|$)"
+    r"|^(log|out|output|result|results)(_(dir|file|path|name|freq|interval|every|level|folder))?$"
+    r"|^((exp|experiment|run|job|unique)_?)?(name|id|tag)$|^(local_rank|(master_)?port)$"
+)
+
+
+def _groups(members: Iterable[Member], key: Callable[[Member], Hashable]) -> Iterable[list[Member]]:
+    groups = defaultdict(list)
+    for member in members:
+        groups[key(member)].append(member)
+    return groups.values()
+
+
+def _row(member: Member) -> Hashable:
+    job = member[0].job
+    return job.dataset, variants.algorithm_name(job.algorithm), frozenset(member[1].items())
+
+
+def _value(given: Hparams | None, key: str) -> str:
+    """A key that a later version added does nothing while it is off."""
+    value = (given or {}).get(key)
+    return "default" if value is None or value is False else as_text(value)
+
+
+def _differing(every: Sequence[Hparams | None]) -> list[str]:
+    if all(one == every[0] for one in every):
+        return []
+    keys = {key for one in every for key in one or ()}
+    telling = (key for key in keys if len({_value(one, key) for one in every}) > 1)
+    return sorted(key for key in telling if not _INCIDENTAL.search(key.lower()))
+
+
+def _follows_the_job(group: Sequence[Member], values: Sequence[str], key: str) -> bool:
+    """Say whether a value merely names each job or its test envs, as a path or a label may."""
+    jobs = [result.job for result, _ in group]
+    held_out = {(value, job.test_envs) for value, job in zip(values, jobs, strict=True)}
+    slots = {(value, job.slot) for value, job in zip(values, jobs, strict=True)}
+    if len({envs for _, envs in held_out}) < 3 or len(held_out) > len(set(values)):
+        return False
+    if len(slots) > len({job.slot for job in jobs}):  # Two experiments fill the same cell.
+        return False
+    warn(
+        f"{jobs[0].dataset}: {key} differs for each held-out domain of {jobs[0].algorithm}, so it "
+        "is taken to name the job. If it changes results, do not trust that row."
+    )
+    return True
+
+
+def _add_if_unlike(group: Sequence[Member], key: str, values: Sequence[str | None]) -> None:
+    if len(set(values) - {None}) > 1:
+        for (_, settings), value in zip(group, values, strict=True):
+            settings.update({} if value is None else {key: value})
+
+
+def _flags(group: Sequence[Member]) -> None:
+    for key in _differing([result.job.flags for result, _ in group]):
+        values = [_value(result.job.flags, key) for result, _ in group]
+        if not _follows_the_job(group, values, key):
+            _add_if_unlike(group, key, values)
+
+
+def _draw(member: Member) -> Hashable:
+    job = member[0].job  # The default draw is the same in every trial.
+    return job.hparams_seed, job.hparams_seed and job.trial_seed, len(job.test_envs)
+
+
+def _recorded_hparams(group: Sequence[Member]) -> None:
+    group = [member for member in group if member[0].last.hparams]
+    draws = list(_groups(group, _draw))
+    for key in sorted({k for d in draws for k in _differing([r.last.hparams for r, _ in d])}):
+        values = [_value(result.last.hparams, key) for result, _ in group]
+        if _follows_the_job(group, values, key):
+            continue
+        job = group[0][0].job
+        row = f"{job.algorithm} on {job.dataset}"
+        warn(f"Runs of one draw of {row} differ in {key} as recorded, so they get separate rows.")
+        cells = _groups(group, lambda member: (member[0].job.trial_seed, member[0].job.test_envs))
+        by_draw = ({r.job.hparams_seed: _value(r.last.hparams, key) for r, _ in c} for c in cells)
+        if all(len(set(cell.values())) == 1 for cell in by_draw):  # It is not searched over.
+            _add_if_unlike(group, key, values)
+            continue
+        for draw in draws:
+            of_draw = [_value(result.last.hparams, key) for result, _ in draw]
+            [(usual, _)] = Counter(of_draw).most_common(1)
+            for (_, settings), value in zip(draw, of_draw, strict=True):
+                settings.update({} if value == usual else {key: value})
+
+
+def _last_steps(group: Sequence[Member]) -> None:
+    if len({result.last.step for result, _ in group if result.finished}) > 1:
+        longest = max(result.last.step for result, _ in group)
+        for result, settings in group:
+            settings["last_step"] = str(result.last.step if result.finished else longest)
+
+
+def _hashes(group: Sequence[Member]) -> None:
+    sources = [result.last.source for result, _ in group]
+    _add_if_unlike(group, "images", [s.data[:6] if s and s.data else None for s in sources])
+    frozen = [s.sha256[:6] if s and s.sha256 and not s.fine_tuned else None for s in sources]
+    _add_if_unlike(group, "weights", frozen)
+
+
+def _join_deals(members: Sequence[Member]) -> None:
+    """More backbones that each carry their own draw extend a search, and make no new one."""
+    for _, settings in members:
+        del settings["backbone_draws"]
+    for group in _groups(members, _row):
+        alike = one_draw_each(result for result, _ in group)
+        for result, settings in group:
+            assert result.last.source
+            count = result.last.source.backbone_draws
+            settings["backbone_draws"] = str(max(alike) if count in alike else count)
+
+
+def settings_of(results: Sequence[JobResult], data_folders: Mapping[int, str]) -> list[Settings]:
+    """Give each job's own settings, and those in which it differs from the others of its row."""
+    members = [(result, variants.settings(result)) for result in results]
+    for result, settings in members:
+        settings.update({"folder": data_folders[id(result)]} if id(result) in data_folders else {})
+    _join_deals([member for member in members if "backbone_draws" in member[1]])
+    for tell_apart in (_flags, _recorded_hparams, _last_steps, _hashes):
+        for group in _groups(members, _row):
+            tell_apart(group)
+    return [settings for _, settings in members]

@@ -1,0 +1,108 @@
+"""The jobs in one results.jsonl, whatever crashes, restarts, other jobs and editors did to it."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dare_domainbed.store.job import Job
+from dare_domainbed.store.records import DONE, RESULTS, NoRecord, Parser, Record
+
+MAX_RECORD_BYTES = 1 << 20
+
+
+@dataclass
+class JobResult:
+    """What a job left in its folder: the records of its last attempt, by step."""
+
+    folder: Path
+    records: list[Record]
+    finished: bool = True
+    restarted: bool = False
+    shares_folder: bool = False
+    has_the_checkpoint: bool = True
+    """False if a later job in its folder has overwritten model.pkl."""
+
+    @property
+    def last(self) -> Record:
+        return self.records[-1]
+
+    @property
+    def job(self) -> Job:
+        return self.records[-1].job
+
+    def reaches(self, step: int | None) -> bool:
+        # A head has one record, which stands at whichever step its backbone ended.
+        return step is None or self.last.step >= step or self.last.source is not None
+
+    def diverged_at(self, step: int) -> bool:
+        if self.last.source:
+            return self.last.source.diverged
+        spoiled = [record for record in self.records if record.loss_diverged]
+        # Weights that are NaN always name one class. If these went on learning, they were sound.
+        stuck = all(record.accuracies == spoiled[0].accuracies for record in spoiled)
+        return stuck and any(record.step == step for record in spoiled)
+
+
+@dataclass
+class FolderResults:
+    """A folder's jobs, the one that wrote last first; and the kinds of line that were no record."""
+
+    jobs: list[JobResult] = field(default_factory=list)
+    faults: set[str] = field(default_factory=set)
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while line := file.readline(MAX_RECORD_BYTES):
+            if len(line) == MAX_RECORD_BYTES:
+                while line and not line.endswith(b"\n"):
+                    line = file.readline(MAX_RECORD_BYTES)
+                yield b"too long"
+            else:
+                yield from filter(bytes.strip, line.removeprefix(codecs.BOM_UTF8).splitlines())
+
+
+def _records(path: Path, faults: set[str]) -> Iterator[Record]:
+    parser = Parser()
+    for line in _lines(path):
+        # A restart appends its first record to the half-written line that the kill left.
+        for text in (line, line[line.rfind(b'{"args"') :]):
+            try:
+                yield parser.parse(text)
+                break
+            except NoRecord as fault:
+                faults.update([str(fault)] if text is line else [])
+
+
+def read_folder(folder: Path) -> FolderResults:
+    """Tell the jobs apart by their arguments. With no results.jsonl, there are none."""
+    found = FolderResults()
+    if not (folder / RESULTS).exists():
+        return found
+    by_job: dict[tuple[str, str], JobResult] = {}
+    furthest: dict[tuple[str, str], int] = {}
+    job, key = None, ("", "")
+    for record in _records(folder / RESULTS, found.faults):
+        if record.job is not job:
+            job, key = record.job, (record.job.name, repr(record.job.flags))
+            by_job[key] = by_job.pop(key, JobResult(folder, []))
+        result = by_job[key]
+        while result.records and result.last.step >= record.step:
+            result.records.pop()
+            result.restarted = True
+        result.records.append(record)
+        furthest[key] = max(furthest.get(key, 0), record.step)
+    done = (folder / DONE).is_file()
+    for key, result in reversed(by_job.items()):
+        # `done` may be an earlier attempt's, or another job's.
+        whole = result.last.step == furthest[key] and result.reaches(result.job.last_step(None))
+        result.finished, result.shares_folder = done and whole, len(by_job) > 1
+        result.has_the_checkpoint = not any(later.finished for later in found.jobs)
+        found.jobs.append(result)
+    return found
+
+
+def read_finished(folder: Path) -> JobResult | None:
+    """Give the job that finished last, and so the one whose checkpoint the folder holds."""
+    return next((result for result in read_folder(folder).jobs if result.finished), None)
