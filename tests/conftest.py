@@ -3,7 +3,9 @@ import shutil
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
@@ -22,6 +24,7 @@ settings.load_profile("seeded")
 # One thread each lets tests run side by side, and makes sums round alike in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+threadpool_limits(1)
 
 
 def _why_no_domainbed():
@@ -50,9 +53,10 @@ _NEEDS = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("slurm"):
+        if item.get_closest_marker("slurm") or "digits_sweep" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
 
 
@@ -79,8 +83,11 @@ def tiny_backbone(tmp_path_factory):
 @pytest.fixture(scope="session")
 def digits_sweep(tmp_path_factory):
     """A stock ERM sweep with two-env runs and a random draw. Tests must leave it as it is."""
-    folder = tmp_path_factory.mktemp("erm")
-    stock.sweep(folder, draws=[1], pairs=True, steps=20)
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "digits_sweep"
+    with FileLock(folder.with_suffix(".lock")):  # The first worker to need it makes it for all.
+        if not folder.exists():
+            stock.sweep(folder, draws=[1], pairs=True, steps=20)
     return folder
 
 

@@ -14,6 +14,7 @@ CHECKS: dict[Check, str] = {
     machine.libraries: "doctor",
     machine.domainbed: "doctor",
     training.algorithms: "stock",
+    training.backbones: "doctor launch",
     training.checkpoints: "launch",
     machine.slurm_request: "doctor launch stock",
     machine.slurm_presence: "doctor",

@@ -16,6 +16,7 @@ from dare_domainbed.data.folder_faults import faults_of
 from dare_domainbed.data.image_folders import VARIABLE, Listing, list_images, subfolders
 from dare_domainbed.data.images import open_rgb
 from dare_domainbed.data.kinds import MNIST_DATASETS
+from dare_domainbed.data.manifests import is_manifest, list_own
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.host import declarations
 from dare_domainbed.host.job_data import label_counts
@@ -95,11 +96,13 @@ def _faults(dataset: str, needs: Needs) -> list[Finding]:
         return [_error(f"{dataset} needs a data_dir. Give --data_dir.")]
     if (folder := declarations.image_folder(dataset, needs.data_dir)) is None:
         return list(_other_data(dataset, needs.data_dir or Path()))
-    if not folder.is_dir():
+    if not folder.is_dir() and not is_manifest(folder):
         remedy = " Correct its declaration." if own else _where_instead(folder)
         return [_error(f"{dataset}: there is no folder {folder}.{remedy}")]
     try:
-        listing = needs.listings[dataset] = list_images(folder, clutter=not own)
+        listing = needs.listings[dataset] = (
+            list_own(folder) if own else list_images(folder, clutter=True)
+        )
     except UserError as error:
         return [_error(f"{dataset}: {error}")]
     domains = None if own else declarations.environments(dataset)

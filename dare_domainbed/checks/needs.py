@@ -21,8 +21,13 @@ class Needs:
     overrides: Hparams = field(default_factory=dict)
     sweep: Path = Path()
     slurm: SlurmOptions | None = None
-    backbones: Sequence[Path] = ()
-    """The folders of finished jobs that are still to get heads."""
+    networks: Sequence[str] = ()
+    """Each is a value for `timm_backbone`, beside the overrides."""
+    backbones: Sequence[str] = ()
+    """The algorithms whose networks get heads."""
+    awaiting_heads: Sequence[Path] = ()
+    """The folders of finished jobs that are still to get heads, on these `weights`."""
+    weights: Sequence[str] = ("last",)
     autoload: bool = True
     """Whether jobs get the plugin whatever DARE_DOMAINBED_AUTOLOAD says, as launched ones do."""
     read_images: bool = False

@@ -9,13 +9,14 @@ from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import warnings_kept
 from dare_domainbed.pipeline.diagnose import Request, diagnose
+from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store.search import MAX_DRAWS
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--input_dir", type=output.path, nargs="+", metavar="DIR", help="a finished sweep")
-    source("--features", type=output.path, metavar="FILE.npz", help="arrays X, y and domain")
+    source("--features", type=output.path, metavar="FILE", help="a file or folder of features")
     add, count = parser.add_argument, output.whole_number(1, MAX_DRAWS)
     add("--n_hparams", type=count, default=20, metavar="N", help="draws of each head (20)")
     add("--n_trials", type=count, metavar="N", help="default: the sweep's, or 3")
@@ -37,7 +38,12 @@ def _studies(args: argparse.Namespace) -> list[Study]:
         return diagnose(Request(*where, args.n_hparams, args.n_trials, not args.skip_control))
     if args.datasets or args.data_dir or args.skip_control:
         raise UserError("--datasets, --data_dir and --skip_control go with --input_dir only.")
-    return [study_features(args.features, args.n_trials or 3, args.n_hparams, args.test_domains)]
+    source = FileSource(args.features)
+    return [
+        study_features(
+            source, source.dataset, args.n_trials or 3, args.n_hparams, args.test_domains
+        )
+    ]
 
 
 def run(args: argparse.Namespace) -> int:

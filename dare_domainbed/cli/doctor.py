@@ -34,10 +34,10 @@ def _needs(args: argparse.Namespace) -> Needs:
         slurm = stock_launcher.configured_options() if on_slurm else None
         needs = Needs(data_dir=args.data_dir and args.data_dir.absolute(), slurm=slurm)
     needs.datasets = args.datasets or needs.datasets
-    if not needs.datasets and machine.domainbed(needs)[0].level == "ok":
+    if not needs.datasets and not args.spec and machine.domainbed(needs)[0].level == "ok":
         needs.datasets = datasets.present(needs.data_dir)
     if args.backbone:
-        needs.overrides = {**needs.overrides, "timm_backbone": args.backbone}
+        needs.networks = [args.backbone]
     needs.read_images, needs.fetch_weights = args.read_images, args.fetch_weights
     needs.autoload = False  # The stock scripts get the user's own setting.
     return needs

@@ -1,8 +1,9 @@
-"""Add heads to a finished ERM sweep, or to a pretrained backbone."""
+"""Add heads to a finished sweep, to pretrained backbones, or to features files."""
 
 import argparse
 import json
 import shlex
+from functools import partial
 
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cli import output
@@ -10,6 +11,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM, check_hparams
 from dare_domainbed.notices import some, suggest
 from dare_domainbed.pipeline import fit_heads
+from dare_domainbed.pipeline.grids import Protocol, check_input_size
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.search import MAX_AUGMENTED_PASSES, MAX_DRAWS, Search
 
@@ -24,10 +26,28 @@ def _json_object(text: str) -> Hparams:
     return value
 
 
+_GOES_WITH = {
+    "backbones": ["input_dir"],
+    "backbone_step": ["input_dir"],
+    "average_weights": ["input_dir"],
+    "datasets": ["pretrained"],
+    "n_trials": ["features", "pretrained"],
+    "single_test_envs": ["features", "pretrained"],
+    "test_envs": ["features", "pretrained"],
+    "data_dir": ["input_dir", "pretrained"],
+    "augmented_passes": ["input_dir", "pretrained"],
+}
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True).add_argument
-    source("--input_dir", type=output.path, nargs="+", metavar="DIR", help="a finished ERM sweep")
-    source("--pretrained", metavar="BACKBONE", help="a timm model or local weights, not fine-tuned")
+    source = partial(parser.add_mutually_exclusive_group(required=True).add_argument, nargs="+")
+    source("--input_dir", type=output.path, metavar="DIR", help="finished sweeps")
+    source(
+        "--pretrained",
+        metavar="BACKBONE",
+        help="timm models or weights, hf:NAME or module:function",
+    )
+    source("--features", type=output.path, metavar="FILE", help="files or folders of features")
     add, draws = parser.add_argument, output.whole_number(1, MAX_DRAWS)
     add("--output_dir", type=output.path, required=True, metavar="DIR")
     heads = ["DARE", "ERM-probe"]
@@ -38,14 +58,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     passes = output.whole_number(0, MAX_AUGMENTED_PASSES)
     add("--augmented_passes", type=passes, default=0, metavar="N", help="add N augmented copies")
     add("--discard_features", action="store_true", help="keep no feature files")
-    add = parser.add_argument_group("with --pretrained").add_argument
-    add("--datasets", nargs="+", metavar="NAME")
+    add = parser.add_argument_group("with --input_dir").add_argument
+    add("--backbones", nargs="+", metavar="ALGORITHM", help="whose jobs get heads (ERM)")
+    add("--backbone_step", choices=["last", "selected"], help="which checkpoint (last)")
+    add("--average_weights", action="store_true", help="also fit on the checkpoints' mean")
+    add = parser.add_argument_group("with --pretrained or --features").add_argument
+    add("--datasets", nargs="+", metavar="NAME", help="for --pretrained")
     add("--n_trials", type=draws, metavar="N", help="default: 3")
+    add("--test_envs", nargs="+", metavar="ENV", help="names or numbers (default: all)")
     add("--single_test_envs", action="store_true", help="leave out the two-env heads")
 
 
-def run(args: argparse.Namespace) -> int:
-    hparams = dict(args.hparams)
+def _fit(args: argparse.Namespace) -> fit_heads.Outcome:
+    for flag, sources in _GOES_WITH.items():
+        if getattr(args, flag) and not any(getattr(args, source) for source in sources):
+            raise UserError(f"--{flag} goes with --{' or --'.join(sources)} only.")
+    hparams, sweep = dict(args.hparams), args.output_dir.absolute()
     of_backbone = FOR_EVERY_ALGORITHM if args.pretrained else ()
     overrides = {key: hparams.pop(key) for key in of_backbone if key in hparams}
     search = Search(
@@ -54,21 +82,26 @@ def run(args: argparse.Namespace) -> int:
         augmented_passes=args.augmented_passes,
         keep_features=not args.discard_features,
     )
-    sweep = args.output_dir.absolute()
-    if args.pretrained:
-        if not args.datasets:
-            raise UserError("--pretrained needs --datasets.")
-        overrides["timm_backbone"] = args.pretrained
-        check_hparams(overrides)
-        needs = Needs(
-            args.datasets, args.data_dir and args.data_dir.absolute(), overrides=overrides
+    if args.input_dir:
+        weights = [args.backbone_step or "last", *["averaged"] * args.average_weights]
+        asked = fit_heads.Backbones(
+            args.input_dir, args.backbones or ["ERM"], weights, args.data_dir
         )
-        protocol = args.n_trials or 3, not args.single_test_envs
-        outcome = fit_heads.fit_on_pretrained(needs, sweep, search, *protocol)
-    elif args.datasets or args.n_trials or args.single_test_envs:
-        raise UserError("--datasets, --n_trials and --single_test_envs go with --pretrained only.")
-    else:
-        outcome = fit_heads.fit_on_sweeps(args.input_dir, sweep, search, args.data_dir)
+        return fit_heads.fit_on_sweeps(asked, sweep, search)
+    protocol = Protocol(args.n_trials or 3, not args.single_test_envs, args.test_envs or ())
+    if args.features:
+        return fit_heads.fit_on_files(args.features, sweep, search, protocol)
+    if not args.datasets:
+        raise UserError("--pretrained needs --datasets.")
+    check_hparams(overrides)
+    check_input_size(args.pretrained, overrides)
+    data_dir = args.data_dir and args.data_dir.absolute()
+    needs = Needs(args.datasets, data_dir, overrides=overrides, networks=args.pretrained)
+    return fit_heads.fit_on_pretrained(needs, sweep, search, protocol)
+
+
+def run(args: argparse.Namespace) -> int:
+    outcome = _fit(args)
     print(f"Fitted {outcome.n_heads:,} new head(s) on {outcome.n_backbones:,} backbone(s).")
     if outcome.problems:
         problems = some(dict.fromkeys(outcome.problems))

@@ -18,7 +18,7 @@ _COMMANDS = {
     "launch": "run what is missing of a sweep",
     "status": "see how far a sweep is",
     "cancel": "stop a sweep's jobs",
-    "fit-heads": "add heads to a finished ERM sweep, or to a pretrained backbone",
+    "fit-heads": "add heads to a finished sweep, a pretrained backbone or a features file",
     "export": "save a fitted head with its backbone",
     "collect": "print the leaderboard",
     "diagnose": "features or head: which is the bottleneck?",

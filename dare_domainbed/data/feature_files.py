@@ -1,53 +1,69 @@
-"""Reading anyone's features from an .npz file."""
+"""Anyone's features: a file with every domain, or a folder with a file for each."""
 
-import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dare_domainbed.data.array_files import READERS, read_arrays
+from dare_domainbed.data.feature_tables import read_table
 from dare_domainbed.data.features import Features
+from dare_domainbed.data.image_folders import is_clutter
 from dare_domainbed.data.label_sets import label_mismatch
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warn
 
-MAX_BYTES = 64 << 30
 MAX_FEATURES = 65_536
 MAX_DOMAINS = 100
-MIN_DOMAIN_ROWS = 10
 MAX_CLASSES = 50_000
+MIN_DOMAIN_ROWS = 10
+_SPELLINGS = {
+    "X": ("x", "fts", "fea", "feas", "features"),
+    "y": ("Y", "labels", "label", "gnd"),
+    "domain": ("domains",),
+}
+_OPTIONAL = ("class_names", "domain_names", "row_names", "seen_domains", "stored_by_us")
 _FEW_REPEATS = 0.01
 # Rows of unit length, such as CLIP's, always fall below this.
 _SMALL_VARIANCE = 1.0
 _ROWS_FOR_SCALE = 2_000
+Arrays = dict[str, Any]
 
 
-def _read(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise UserError(f"{path} unpacks to more than the limit of {MAX_BYTES >> 30} GB.")
-        with np.load(path, allow_pickle=False) as file:
-            if missing := [name for name in ("X", "y", "domain") if name not in file]:
-                raise UserError(f"{path} lacks {', '.join(missing)}. It has: {', '.join(file)}.")
-            return {
-                name: file[name] for name in ("X", "y", "domain", "domain_names") if name in file
-            }
-    except UserError:
-        raise
-    except ValueError as error:
-        raise UserError(
-            f"{path} is damaged, or holds Python objects, which are not loaded because they could "
-            "run code. Save numbers or text, as in np.asarray(names, dtype=str)."
-        ) from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError) as error:
-        raise UserError(f"{path} cannot be read as an .npz file: {error}") from error
+@dataclass(frozen=True)
+class FeatureFile:
+    """What a file holds. Only those that this package wrote can say what their network saw."""
+
+    features: Features
+    seen_domains: Sequence[int] = ()
 
 
-def _codes(path: Path, name: str, values: Any, n_rows: int, most: int) -> tuple[Any, np.ndarray]:
-    if values.shape not in ((n_rows,), (n_rows, 1)):
+def _named_arrays(path: Path, with_domains: bool) -> Arrays:
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return read_table(path, with_domains)
+    spellings = {
+        name: more for name, more in _SPELLINGS.items() if with_domains or name != "domain"
+    }
+    held = read_arrays(path, {*spellings, *sum(spellings.values(), ()), *_OPTIONAL})
+    arrays = {name: held[name] for name in _OPTIONAL if name in held}
+    for name, more in spellings.items():
+        found = [name] if name in held else [one for one in more if one in held]
+        if len(found) != 1:
+            lacks = ", ".join(one for one in spellings if one not in held)
+            problem = (
+                f"has {' and '.join(found)}, and either may be {name}"
+                if found
+                else f"lacks {lacks}"
+            )
+            raise UserError(f"{path} {problem}. It has: {some(held, 20) or 'nothing'}.")
+        arrays[name] = held[found[0]]
+    return arrays
+
+
+def _as_labels(path: Path, name: str, values: np.ndarray, n_rows: int) -> np.ndarray:
+    if values.shape not in ((n_rows,), (n_rows, 1), (1, n_rows)):
         raise UserError(
             f"In {path}, {name} has the shape {values.shape}; X has {n_rows} rows. It must hold "
             "one label for each. Of one-hot labels, save argmax(1)."
@@ -56,45 +72,96 @@ def _codes(path: Path, name: str, values: Any, n_rows: int, most: int) -> tuple[
         if not (np.isfinite(values) & (values == values.round())).all():
             raise UserError(f"In {path}, {name} has NaN or fractions. It must hold labels.")
         values = values.astype(np.int64)
-    names, codes = np.unique(values.ravel(), return_inverse=True)
-    if not 2 <= len(names) <= most:
-        raise UserError(f"In {path}, {name} has {len(names):,} value(s); it needs 2 to {most:,}.")
-    return names, codes.astype(np.int64)
+    return (
+        np.char.decode(values.ravel(), "utf-8", "replace")
+        if values.dtype.kind == "S"
+        else values.ravel()
+    )
 
 
-def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+def _read_file(path: Path, with_domains: bool) -> Arrays:
+    arrays = _named_arrays(path, with_domains)
+    X = arrays["X"]
+    if X.ndim != 2 or X.dtype.kind not in "fiub" or not 0 < X.shape[1] <= MAX_FEATURES:
+        raise UserError(
+            f"In {path}, X is {X.dtype} of shape {X.shape}. It must hold numbers: a row for each "
+            f"example, and at most {MAX_FEATURES:,} columns."
+        )
+    with np.errstate(over="ignore"):
+        X = arrays["X"] = np.ascontiguousarray(X, np.float32)
+    if not (usable := (X.min(1) > -1e15) & (X.max(1) < 1e15)).all():
+        raise UserError(f"In {path}, row {usable.argmin()} of X has NaN, infinity or a huge value.")
+    for name in ("y", "domain")[: 1 + with_domains]:
+        arrays[name] = _as_labels(path, name, arrays[name], len(X))
+    return arrays
 
 
-def _domain_names(path: Path, values: Any, domain: np.ndarray, given: Any) -> list[str]:
-    """Name the domains, whose sorted `values` the numbers in `domain` point at."""
-    if given is not None and values.dtype.kind in "iub":
+def _read_folder(folder: Path) -> Arrays:
+    held = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
+    files = [path for path in held if path.suffix.lower() in (*READERS, ".csv", ".tsv")]
+    if len({path.stem for path in files}) < max(len(files), 2):
+        raise UserError(
+            f"{folder} must hold one features file for each of two or more domains. It has: "
+            f"{some((path.name for path in held), 20) or 'nothing'}."
+        )
+    parts = [_read_file(path, with_domains=False) for path in files]
+    if len({part["X"].shape[1] for part in parts}) > 1:
+        widths = (f"{p.name} {part['X'].shape[1]}" for p, part in zip(files, parts, strict=True))
+        raise UserError(
+            f"The files in {folder} differ in their number of features: {some(widths, 20)}."
+        )
+    # Each file may number the classes in its own way, so names come first where all have them.
+    by_name = all("class_names" in part for part in parts)
+    alike = by_name and all(
+        np.array_equal(p["class_names"], parts[0]["class_names"]) for p in parts
+    )
+    labels = [part["y"] for part in parts]
+    if by_name and not alike:
+        labels = [
+            np.array(_names(f, "class", p["y"], p)[0])[np.unique(p["y"], return_inverse=True)[1]]
+            for f, p in zip(files, parts, strict=True)
+        ]
+    return {
+        "X": np.concatenate([part["X"] for part in parts]),
+        "y": np.concatenate(labels),
+        "domain": np.repeat([path.stem for path in files], list(map(len, labels))),
+        **({"class_names": parts[0]["class_names"]} if alike else {}),
+    }
+
+
+def _names(
+    path: Path, kind: str, labels: np.ndarray, arrays: Arrays
+) -> tuple[list[str], np.ndarray]:
+    """Give the names of the classes or the domains, in order, and each row's place among them."""
+    values, firsts, codes = np.unique(labels, return_index=True, return_inverse=True)
+    if (given := arrays.get(f"{kind}_names")) is not None and values.dtype.kind in "iub":
         given, numbers = given.ravel(), values.astype(np.int64)
-        of_first_rows = np.unique(domain, return_index=True)[1]
-        if len(given) == len(domain) and (given[of_first_rows][domain] == given).all():
-            values = given[of_first_rows]
+        if len(given) == len(codes) and (given[firsts][codes] == given).all():
+            values = given[firsts]
         elif len(given) == len(numbers):
             values = given
-        elif len(given) != len(domain) and 0 <= numbers[0] <= numbers[-1] < len(given):
+        elif len(given) != len(codes) and 0 <= numbers[0] <= numbers[-1] < len(given):
             values = given[numbers]
-        else:
+        elif kind == "domain":
             raise UserError(
                 f"In {path}, domain_names has {len(given):,} name(s), which do not match the "
                 f"{len(numbers)} domains. Give one for each, in the order of their numbers."
             )
-    names = list(map(_text, values.tolist()))
-    if len(set(names)) < len(names):
+    names = [
+        v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.tolist()
+    ]
+    if kind == "domain" and len(set(names)) < len(names):
         raise UserError(f"In {path}, two domains have the same name: {', '.join(names)}.")
-    return names
+    return names, codes.astype(np.int64)
 
 
-def _doubts(X: np.ndarray, classes: np.ndarray) -> Iterator[str]:
-    """Name what can be diagnosed, but would mislead."""
+def _doubts(X: np.ndarray, labels: np.ndarray, n_classes: int) -> Iterator[str]:
+    """Name what can be used, but would mislead."""
     repeated = len(X) - len({hash(row.tobytes()) for row in X})
     if repeated > _FEW_REPEATS * len(X):
         yield (
             f"{repeated:,} of the {len(X):,} rows repeat another. If they are copies of one "
-            "example, arms are scored on what they were fitted on. Keep one row for each example."
+            "example, heads are scored on what they were fitted on. Keep one row for each example."
         )
     variance = float(X[:: len(X) // _ROWS_FOR_SCALE + 1].var(0, dtype=np.float64).sum())
     if 0 < variance < _SMALL_VARIANCE:
@@ -103,36 +170,51 @@ def _doubts(X: np.ndarray, classes: np.ndarray) -> Iterator[str]:
             f"shrinkage is strong. Multiply X by {(X.shape[1] / variance) ** 0.5:.2g} to give "
             "them a mean variance of 1."
         )
-    if len(classes) > 2 and classes.dtype.kind == "i" and classes[0] < 0:
-        yield f"The label {classes[0]} counts as a class. If it marks unlabelled rows, drop them."
+    if n_classes > 2 and labels.dtype.kind == "i" and labels.min() < 0:
+        yield f"The label {labels.min()} counts as a class. If it marks unlabelled rows, drop them."
 
 
-def read_features(path: Path) -> Features:
-    arrays = _read(path)
-    X = arrays["X"]
-    if X.ndim != 2 or X.dtype.kind not in "fiub" or not 0 < X.shape[1] <= MAX_FEATURES:
-        raise UserError(
-            f"In {path}, X is {X.dtype} of shape {X.shape}. It must hold numbers: a row for each "
-            f"example, and at most {MAX_FEATURES:,} columns."
-        )
-    X = np.ascontiguousarray(X, np.float32)
-    if not (usable := (np.abs(X) < 1e15).all(1)).all():
-        raise UserError(f"In {path}, row {usable.argmin()} of X has NaN, infinity or a huge value.")
-    classes, y = _codes(path, "y", arrays["y"], len(X), MAX_CLASSES)
-    values, domain = _codes(path, "domain", arrays["domain"], len(X), MAX_DOMAINS)
-    envs = _domain_names(path, values, domain, arrays.get("domain_names"))
-    sizes = np.bincount(domain)
+def _check_domains(path: Path, features: Features, labels: np.ndarray) -> None:
+    sizes = np.bincount(features.domain)
     if sizes.min() < MIN_DOMAIN_ROWS:
-        small = f"the domain {envs[sizes.argmin()]} has {sizes.min()} row(s)"
+        small = f"the domain {features.domain_names[int(sizes.argmin())]} has {sizes.min()} row(s)"
         raise UserError(f"In {path}, {small}; each needs at least {MIN_DOMAIN_ROWS}.")
-    by_domain = {name: classes[np.unique(y[domain == env])] for env, name in enumerate(envs)}
-    if mismatch := label_mismatch(by_domain):
+    members = {name: features.domain == env for env, name in enumerate(features.domain_names)}
+    if mismatch := label_mismatch(
+        {name: np.unique(labels[rows]) for name, rows in members.items()}
+    ):
         raise UserError(f"In {path}, the domains' labels do not match. {mismatch}")
-    for name, own in by_domain.items():
-        if len(lacked := np.setdiff1d(classes, own)):
+    for name, rows in members.items():
+        if len(lacked := np.setdiff1d(range(features.n_classes), features.y[rows])):
             warn(
-                f"In {path}, the domain {name} has no rows of {some(map(_text, lacked.tolist()))}."
+                f"In {path}, {name} has no rows of {some(features.class_names[k] for k in lacked)}."
             )
-    for doubt in _doubts(X, classes):
+
+
+def _seen_domains(path: Path, arrays: Arrays) -> list[int]:
+    if not (metadata := arrays.get("stored_by_us")):
+        return []
+    if Features(arrays["X"], arrays["y"], arrays["domain"]).checksum() != metadata["sha256"]:
+        raise UserError(f"{path} is damaged: its arrays do not match their checksum.")
+    if "seen_domains" not in arrays:
+        warn(f"{path} does not say which domains its network was trained on. Hold out no such one.")
+    return np.flatnonzero(
+        np.isin(np.unique(arrays["domain"]), arrays.get("seen_domains", []))
+    ).tolist()
+
+
+def read_features(path: Path) -> FeatureFile:
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    arrays = _read_folder(path) if path.is_dir() else _read_file(path, with_domains=True)
+    classes, y = _names(path, "class", arrays["y"], arrays)
+    envs, domain = _names(path, "domain", arrays["domain"], arrays)
+    for name, count, most in (("y", len(classes), MAX_CLASSES), ("domain", len(envs), MAX_DOMAINS)):
+        if not 2 <= count <= most:
+            raise UserError(f"In {path}, {name} has {count:,} value(s); it needs 2 to {most:,}.")
+    row_names = arrays["row_names"] if np.shape(arrays.get("row_names", ())) == y.shape else None
+    features = Features(arrays["X"], y, domain, classes, envs, row_names)
+    _check_domains(path, features, arrays["y"])
+    for doubt in _doubts(features.X, arrays["y"], len(classes)):
         warn(doubt)
-    return Features(X, y, domain, list(map(_text, classes.tolist())), envs)
+    return FeatureFile(features, _seen_domains(path, arrays))

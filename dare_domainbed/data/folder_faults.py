@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from dare_domainbed.data.image_folders import Listing, is_clutter
+from dare_domainbed.data.manifests import is_manifest
 from dare_domainbed.notices import Finding, some
 
 # Images and classes, as the DomainBed paper gives them.
@@ -29,6 +30,11 @@ def _all_deeper(listing: Listing, domains: Sequence[str]) -> bool:
         for name, paths in listing.images[domain].items()
         if paths
     )
+
+
+def _one_domain(dataset: str, listing: Listing) -> Iterator[Finding]:
+    if len(listing.images) < 2:
+        yield _error(f"{dataset}: {listing.root} must list images of two or more domains.")
 
 
 def _nesting(dataset: str, listing: Listing) -> Iterator[Finding]:
@@ -145,7 +151,9 @@ def faults_of(
     dataset: str, listing: Listing, *, own: bool, domains: Sequence[str] | None = None
 ) -> list[Finding]:
     """Report the outermost fault alone, since the inner ones follow from it."""
-    layers = [_nesting(dataset, listing)]
+    layers = [
+        _one_domain(dataset, listing) if is_manifest(listing.root) else _nesting(dataset, listing)
+    ]
     layers += [] if own else [_clutter(dataset, listing)]
     layers += [_domains(dataset, listing, domains)] if domains else []
     findings: list[Finding] = []

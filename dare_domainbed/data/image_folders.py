@@ -50,7 +50,7 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
 
 
-def _normal(name: str) -> str:
+def normal(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
@@ -60,7 +60,7 @@ def subfolders(folder: Path, *, clutter: bool = False) -> list[str]:
             names = [e.name for e in entries if e.is_dir() and (clutter or not is_clutter(e.name))]
     except OSError as error:
         raise UserError(f"The folder {folder} cannot be read: {error.strerror}.") from error
-    return sorted(names, key=None if clutter else _normal)
+    return sorted(names, key=None if clutter else normal)
 
 
 def _images(folder: str, clutter: bool, above: frozenset[str]) -> Iterator[str]:
@@ -83,12 +83,13 @@ class Listing:
     """The image files of a dataset."""
 
     root: Path
+    """Its folder, or its manifest."""
     images: dict[str, dict[str, list[str]]]
     """domain -> class -> paths, each in order."""
 
     @property
     def classes(self) -> list[str]:
-        return sorted({name for domain in self.images.values() for name in domain}, key=_normal)
+        return sorted({name for domain in self.images.values() for name in domain}, key=normal)
 
     def counts(self) -> dict[str, int]:
         return {name: sum(map(len, domain.values())) for name, domain in self.images.items()}
@@ -107,7 +108,8 @@ class Listing:
 
     def fingerprint(self) -> str:
         """Hash all names and a sample of the files: enough to tell a copy from other data."""
-        names = [path[len(str(self.root)) :] for path in self.paths()]
+        every = (paths for of in self.images.values() for paths in of.values())
+        names = [self.class_counts(), [list(map(os.path.basename, paths)) for paths in every]]
         return json_digest([names, [file_digest(Path(path)) for path in self.samples()]])
 
     def lookalikes(self) -> str | None:
@@ -115,7 +117,7 @@ class Listing:
         spellings: dict[str, dict[str, str]] = defaultdict(dict)
         for domain, classes in self.images.items():
             for name in classes:
-                spellings[_normal(name).casefold().strip()].setdefault(name, domain)
+                spellings[normal(name).casefold().strip()].setdefault(name, domain)
         clashes = [
             " and ".join(f"{name!a} (in {domain})" for name, domain in found.items())
             for found in spellings.values()
@@ -126,7 +128,7 @@ class Listing:
             return None
         return (
             f"In {self.root}, class names differ only by case, Unicode form or spaces: "
-            f"{'; '.join(clashes)}. Rename the folders to match."
+            f"{'; '.join(clashes)}. Rename them to match."
         )
 
 
@@ -138,7 +140,7 @@ def list_images(root: Path, *, clutter: bool = False) -> Listing:
         for name in subfolders(root / domain, clutter=clutter):
             try:
                 paths = _images(str(root / domain / name), clutter, frozenset())
-                images[domain][name] = sorted(paths, key=_normal)
+                images[domain][name] = sorted(paths, key=normal)
             except OSError as error:
                 raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
     return Listing(root, images)

@@ -53,6 +53,11 @@ class FeatureSource(ABC):
         return bool(self.hparams.get("class_balanced"))
 
     @property
+    def row_prefix(self) -> str:
+        """What stands before a head's name on the leaderboard, such as `CORAL+`."""
+        return ""
+
+    @property
     def name(self) -> str:
         """It names the source's files."""
         return json_digest(self.description)
@@ -68,8 +73,14 @@ class FeatureSource(ABC):
         return self.features.checksum()
 
     def lineage(self) -> Lineage:
-        fine_tuned = bool(self.seen_domains)
-        return Lineage(backbone=self.description, origin=self.digest, fine_tuned=fine_tuned)
+        return Lineage(
+            backbone=self.description,
+            checkpoint=self.description,
+            origin=self.digest,
+            fine_tuned=bool(self.seen_domains),
+            weights="none",
+            domains=tuple(self.features.domain_names),
+        )
 
 
 @dataclass

@@ -118,6 +118,8 @@ def _decompose(
                 "X is so large that its covariance overflows. Scale the features down."
             )
         variances, basis = torch.linalg.eigh(lower)
+        if not (variances.isfinite().all() and basis.isfinite().all()):
+            raise torch.linalg.LinAlgError("eigh gave NaN.")
     basis = basis if span is None else product(span, basis)
     return Spectrum(basis, variances.clamp_(min=0), regular)
 
@@ -156,10 +158,15 @@ class Spectra:
         # W applies to rows that are not centred, so a far mean magnifies its errors.
         offset = float(centres.square().sum(1).max()) / 10
         for method in list(_Method)[0 if single else 1 :]:
-            if (name, method) not in self._known:
-                self._known[name, method] = _decompose(self.domains, members, centres, method)
-            spectrum = self._known[name, method]
             last = method is _Method.SVD_OF_ROWS
+            if (name, method) not in self._known:
+                try:
+                    self._known[name, method] = _decompose(self.domains, members, centres, method)
+                except torch.linalg.LinAlgError:  # Many dead features can defeat eigh.
+                    if last:
+                        raise
+                    continue
+            spectrum = self._known[name, method]
             unfit = [
                 shrinkage.amount
                 for shrinkage in shrinkages

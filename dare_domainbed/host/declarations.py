@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dare_domainbed.data import digits, image_folders
+from dare_domainbed.data.manifests import domains_of
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout, modules
 
@@ -25,6 +26,7 @@ class Declared:
     """For a folder of images, its name inside the data_dir."""
     needs_data: bool = True
     n_steps: int | None = None
+    checkpoint_freq: int | None = None
 
 
 def _parse(name: str) -> list[ast.stmt]:
@@ -68,15 +70,30 @@ def builtin_datasets() -> dict[str, Declared]:
                 _image_folder(node) if is_folder else inherited.folder,
                 "Debug" not in node.name,
                 _constants(node.body).get("N_STEPS", inherited.n_steps),
+                _constants(node.body).get("CHECKPOINT_FREQ", inherited.checkpoint_freq),
             )
     listed = _constants(body).get("DATASETS", classes)
     found = {name: classes.get(name, Declared()) for name in listed}
-    return {"DebugDigits": Declared(digits.DOMAIN_NAMES, None, False, digits.N_STEPS), **found}
+    return {
+        "DebugDigits": Declared(
+            digits.DOMAIN_NAMES, None, False, digits.N_STEPS, digits.CHECKPOINT_FREQ
+        ),
+        **found,
+    }
+
+
+def _schedule(dataset: str) -> Declared:
+    """A user's own dataset has PACS's."""
+    name = "PACS" if dataset in image_folders.declared() else dataset
+    return builtin_datasets().get(name, Declared())
 
 
 def default_steps(dataset: str) -> int | None:
-    known = builtin_datasets()  # A user's own folder has PACS's schedule.
-    return known.get("PACS" if dataset in image_folders.declared() else dataset, Declared()).n_steps
+    return _schedule(dataset).n_steps
+
+
+def default_checkpoint_freq(dataset: str) -> int | None:
+    return _schedule(dataset).checkpoint_freq
 
 
 @cache
@@ -102,14 +119,14 @@ def image_folder(dataset: str, data_dir: Path | None) -> Path | None:
 
 
 def environments(dataset: str) -> tuple[str, ...] | None:
-    if (folder := own_datasets().get(dataset)) and folder.is_dir():
-        return tuple(image_folders.subfolders(folder))
+    if (folder := own_datasets().get(dataset)) and folder.exists():
+        return tuple(domains_of(folder))
     return builtin_datasets().get(dataset, Declared()).environments
 
 
 def n_environments(dataset: str) -> int:
     if folder := own_datasets().get(dataset):
-        return len(image_folders.subfolders(folder))
+        return len(domains_of(folder))
     return len(environments(dataset) or ()) or modules.load("datasets").num_environments(dataset)
 
 

@@ -86,6 +86,17 @@ def class_names(dataset: Any) -> list[str]:
     return list(map(str, getattr(dataset[0], "classes", range(dataset.num_classes))))
 
 
+def row_names(env: Any, domain: str) -> list[str]:
+    """Name an image by its path, and any other row by its domain and number."""
+    samples = getattr(env, "samples", None)
+    return [path for path, _ in samples] if samples else [f"{domain}/{n}" for n in range(len(env))]
+
+
+def domain_names(dataset: Any) -> list[str]:
+    names = dataset.ENVIRONMENTS or ()
+    return list(map(str, names if len(names) == len(dataset) else range(len(dataset))))
+
+
 def _labels(env: Any) -> list[int]:
     if hasattr(env, "tensors"):
         return env.tensors[1].tolist()
@@ -101,8 +112,7 @@ def _labels(env: Any) -> list[int]:
 def label_counts(name: str, data_dir: Path | None) -> dict[str, dict[str, int]]:
     """Count by domain and class, for a dataset that is not a plain folder of images."""
     dataset = DatasetRecipe(name, default_hparams("ERM", name), data_dir).build()
-    domains = dataset.ENVIRONMENTS or range(len(dataset))
     return {
-        str(domain): {str(label): n for label, n in sorted(Counter(_labels(env)).items())}
-        for domain, env in zip(domains, dataset, strict=False)
+        domain: {str(label): n for label, n in sorted(Counter(_labels(env)).items())}
+        for domain, env in zip(domain_names(dataset), dataset, strict=False)
     }

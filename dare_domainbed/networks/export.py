@@ -1,6 +1,7 @@
 """A backbone and its head in one file, and the plain torch module that it loads as."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,18 +15,21 @@ from torchvision.transforms import functional
 from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import check_version
+from dare_domainbed.networks import transformers_models
+from dare_domainbed.networks.custom import CustomNetwork, from_function
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
 from dare_domainbed.store.tensor_files import save_arrays
 
-FORMAT = 1
+FORMAT = 2
+_IN_FORMAT_1 = ("timm", "digits", "mnist")
 
 
 class Description(msgspec.Struct):
     """All that is needed to build the module again, before its weights are loaded."""
 
-    kind: Literal["timm", "digits", "mnist"]
+    kind: Literal["timm", "digits", "mnist", "hf", "function"]
     architecture: str
     input_shape: tuple[int, int, int]
     input_size: int | None
@@ -36,12 +40,23 @@ class Description(msgspec.Struct):
 class ExportedModel(nn.Module):
     """Maps a batch of images to logits. `classes` names them, and `preprocess` makes an input."""
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: Description, own: CustomNetwork | None = None) -> None:
         super().__init__()
         self.description, self.classes = description, description.classes
         shape = description.input_shape
         self.featurizer: Any
-        if description.kind == "timm":
+        self.transform: Callable[[Image.Image], Tensor] | None = None
+        if description.kind == "function" and own:
+            self.featurizer, self.transform = own.module, own.transform
+        elif description.kind == "function":
+            raise UserError(
+                f"This model's network is built by {description.architecture}. A file may not name "
+                "code to run, so pass that function: load_model(path, backbone=function)."
+            )
+        elif description.kind == "hf":
+            self.featurizer = transformers_models.rebuild(description.arguments)
+            self.transform = self.featurizer.preprocess
+        elif description.kind == "timm":
             source = TimmSource(description.architecture, arguments=description.arguments)
             size = description.input_size
             self.featurizer = TimmFeaturizer(source, shape, input_size=size, pretrained=False)
@@ -49,15 +64,18 @@ class ExportedModel(nn.Module):
             self.featurizer = (DigitsNetwork if description.kind == "digits" else MnistNetwork)(
                 shape[0]
             )
-        self.head = nn.Linear(self.featurizer.n_outputs, len(self.classes))
+        width = description.arguments.get("n_outputs") or self.featurizer.n_outputs
+        self.head = nn.Linear(width, len(self.classes))
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.featurizer(images))
+        return self.head(self.featurizer(images).flatten(1))
 
     def preprocess(self, image: Image.Image | str | os.PathLike) -> Tensor:
         """Turn a PIL image, or an image file, into one input as the test domain's were made."""
         picture = as_rgb(image) if isinstance(image, Image.Image) else open_rgb(os.fspath(image))
+        if self.transform:
+            return self.transform(picture)
         channels, size, _ = self.description.input_shape
         if channels == 1:
             return functional.to_tensor(functional.resize(picture.convert("L"), [size, size]))
@@ -69,14 +87,18 @@ class ExportedModel(nn.Module):
 
 
 def save_model(model: ExportedModel, path: Path) -> None:
-    metadata = {"format": str(FORMAT), "model": msgspec.json.encode(model.description).decode()}
+    version = 1 if model.description.kind in _IN_FORMAT_1 else FORMAT
+    metadata = {"format": str(version), "model": msgspec.json.encode(model.description).decode()}
     save_arrays(
         path, {name: one.cpu().numpy() for name, one in model.state_dict().items()}, metadata
     )
 
 
-def load_model(path: str | os.PathLike) -> ExportedModel:
-    """Load what `dare-domainbed export` wrote, in eval mode. It needs no DomainBed or download."""
+def load_model(path: str | os.PathLike, backbone: Callable[[], Any] | None = None) -> ExportedModel:
+    """Load what `dare-domainbed export` wrote, in eval mode. It needs no DomainBed or download.
+
+    For a head on `my_module:function`, pass that function as `backbone`.
+    """
     path = Path(path).expanduser()
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -84,7 +106,8 @@ def load_model(path: str | os.PathLike) -> ExportedModel:
         check_version(path, int(metadata["format"]), FORMAT)
         description = msgspec.json.decode(metadata["model"], type=Description)
         with torch.random.fork_rng([]):
-            model = ExportedModel(description)
+            own = from_function(backbone, description.architecture) if backbone else None
+            model = ExportedModel(description, own)
         model.load_state_dict(safetensors.torch.load_file(path))
     except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, RuntimeError) as error:
         raise UserError(f"{path} is damaged, or is no exported model: {error}") from error

@@ -58,6 +58,16 @@ def _batches(loader: DataLoader) -> Iterator[Any]:
         ) from error
 
 
+def _features(output: Any) -> np.ndarray:
+    shape = getattr(output, "shape", ())
+    if not isinstance(output, torch.Tensor) or len(shape) < 2 or output.shape[2:].numel() > 1:
+        found = f"the shape {tuple(shape)}" if shape else f"a {type(output).__name__}"
+        raise UserError(
+            f"The backbone must give a row of features for each input, but gives {found}."
+        )
+    return output.flatten(1).float().cpu().numpy()
+
+
 @torch.no_grad()
 def extract(
     network: torch.nn.Module, envs: Mapping[int, Any], seed: int = 0, workers: int | None = None
@@ -79,7 +89,7 @@ def extract(
     progress = progress_bar(total=len(rows), desc="Features", unit="image", leave=False)
     with torch.random.fork_rng([]), progress:
         for images, labels in _batches(loader):
-            batch = network(images.to(device, non_blocking=True)).float().cpu().numpy()
+            batch = _features(network(images.to(device, non_blocking=True)))
             if not start:
                 X = np.empty((len(rows), batch.shape[1]), np.float32)
             X[start : start + len(batch)], y[start : start + len(batch)] = batch, labels.numpy()

@@ -77,6 +77,10 @@ def _check_architecture(name: str) -> str:
         return name
     name = timm.models.get_deprecated_models().get(name) or name
     family = name.split(".")[0]
+    if name.startswith("hf:") or re.fullmatch(r"[\w.]+:\w+", name):
+        raise UserError(
+            f"{name} cannot be fine-tuned. Use fit-heads --pretrained, or fine_tune = false."
+        )
     if not timm.is_model(family):
         raise UserError(
             f"timm_backbone={name!r} is neither a timm model nor a file or folder that exists. "

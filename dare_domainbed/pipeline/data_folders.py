@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dare_domainbed.data.image_folders import list_images, subfolders
+from dare_domainbed.data.manifests import domains_of, list_own
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations
 from dare_domainbed.notices import some, warn
@@ -37,8 +37,8 @@ def _place(result: JobResult, launch: Provenance | None) -> _Place | None:
 
 def _content_now(place: _Place) -> str:
     try:
-        is_the_dataset = len(subfolders(place.folder)) == place.n_envs
-        return list_images(place.folder).fingerprint() if is_the_dataset else ""
+        is_the_dataset = len(domains_of(place.folder)) == place.n_envs
+        return list_own(place.folder).fingerprint() if is_the_dataset else ""
     except (UserError, OSError):
         return ""
 

@@ -6,8 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from dare_domainbed.checks.catalog import require
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.data.kinds import DEALT_AT_RANDOM
@@ -28,14 +26,15 @@ from dare_domainbed.progress import progress_bar
 from dare_domainbed.report import fairness, variants
 from dare_domainbed.report.collect import environment_names
 from dare_domainbed.report.unlike import settings_of
+from dare_domainbed.sources import catalog as sources
 from dare_domainbed.sources.checkpoint import CheckpointSource
-from dare_domainbed.sources.pretrained import PretrainedSource
-from dare_domainbed.store import provenance
+from dare_domainbed.sources.file import FileSource
+from dare_domainbed.store import checkpoint_files, provenance
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import CHECKPOINT, RESULTS, Record
 from dare_domainbed.store.results import JobResult, read_finished
-from dare_domainbed.store.sweeps import read_sweeps
+from dare_domainbed.store.sweeps import Sweeps, read_sweeps
 
 _OF_THE_HEAD = ("head", "dare_", "revision", "augmented_passes")
 
@@ -52,8 +51,45 @@ class Request:
     control: bool = True
 
 
-def _is_pretrained(result: JobResult) -> bool:
-    return bool(result.last.source and not result.last.source.fine_tuned)
+@dataclass(frozen=True)
+class _Backbone:
+    """A training job and which of its weights; or, with "none", any head on a frozen source."""
+
+    result: JobResult
+    weights: str = "last"
+
+    @property
+    def kind(self) -> variants.Settings:
+        """What sets it apart from ERM's last step, which the diagnosis is about by default."""
+        trained_by = "ERM" if self.weights == "none" else self.result.job.algorithm
+        unusual = {"algorithm": trained_by, "weights": self.weights}
+        return {
+            key: value for key, value in unusual.items() if value not in ("ERM", "last", "none")
+        }
+
+    def validation(self) -> tuple[float, int]:
+        """Rank it by the training domains, at the step that it stands for."""
+        records = self.result.records
+        record = checkpoint_files.selected(records) if self.weights == "selected" else records[-1]
+        return checkpoint_files.validation_accuracy(record), self.result.job.hparams_seed
+
+
+def _backbones(sweeps: Sweeps) -> list[_Backbone]:
+    """Give ERM's jobs, and whatever else the sweeps' heads were fitted on."""
+    single = [result for result in sweeps.results if len(result.job.test_envs) == 1]
+    erm = finished.with_checkpoints(finished.trained_by(["ERM"], single), sweeps)
+    found, behind = list(map(_Backbone, erm)), set()
+    for head in single:
+        if (lineage := head.last.source) and (
+            not lineage.fine_tuned or finished.is_of_a_file(head)
+        ):
+            found.append(_Backbone(head, "none"))
+        elif lineage and (file := lineage.find_checkpoint(head.folder)):
+            behind.add((file.parent, lineage.weights))
+    for folder, weights in sorted(behind):
+        if (result := read_finished(folder)) and (backbone := _Backbone(result, weights)).kind:
+            found.append(backbone)
+    return found
 
 
 def _of_the_backbone(settings: variants.Settings) -> variants.Settings:
@@ -62,12 +98,6 @@ def _of_the_backbone(settings: variants.Settings) -> variants.Settings:
 
 def _backbone_settings(result: JobResult) -> variants.Settings:
     return _of_the_backbone(variants.settings(result))
-
-
-def _validation(result: JobResult) -> tuple[float, int]:
-    """Rank a backbone by the training domains at its last step, which is what model.pkl holds."""
-    envs = set(range(result.last.n_envs)) - set(result.job.test_envs)
-    return float(np.mean([result.last.accuracy(e, "out") for e in envs])), result.job.hparams_seed
 
 
 def _cheating_jobs(sweeps: Collection[Path]) -> list[JobResult]:
@@ -85,15 +115,21 @@ class _Diagnoser:
         # Features are kept only in a sweep that is ours: a stock one is left as it is.
         ours = (d for d in request.inputs if os.access(d / STATE_FOLDER, os.W_OK))
         self.cache = FeatureCache(next(ours, None), request.inputs)
-        self._frozen: PretrainedSource | None = None
+        self._frozen: FeatureSource | None = None
         self._cheater: CheckpointSource | None = None
 
-    def _pretrained(self, record: Record, data_dir: Path | None) -> PretrainedSource:
+    def _pretrained(self, record: Record, data_dir: Path | None) -> FeatureSource:
+        if not self._frozen and record.source and record.source.weights == "none":
+            self._frozen = FileSource(Path(record.source.checkpoint))
+            if self._frozen.digest != record.source.origin:
+                raise UserError(
+                    f"{record.source.checkpoint} has changed since its heads were fitted."
+                )
         if not self._frozen:
             # The network is the one that the job began with, whatever today's defaults are.
             recorded = {**BEFORE_2024, **(record.hparams or {})}
             overrides = {**{key: recorded[key] for key in BEFORE_2024}, **record.job.overrides}
-            self._frozen = PretrainedSource(record.job.dataset, overrides, data_dir, self.cache)
+            self._frozen = sources.pretrained(record.job.dataset, overrides, data_dir, self.cache)
         return self._frozen
 
     def _case(self, job: Job, source: FeatureSource) -> Case:
@@ -134,67 +170,75 @@ class _Diagnoser:
         [self.study.measures[case.test_env, case.trial]] = measure([case], self.request.n_hparams)
         return self.study.measures[case.test_env, case.trial]
 
-    def add(self, result: JobResult) -> None:
+    def add(self, backbone: _Backbone) -> None:
+        result = backbone.result
         job, data_dir = result.job, finished.data_dir_of(result, self.request.data_dir)
-        if _is_pretrained(result):
+        if backbone.weights == "none":
             self._measure(self._case(job, self._pretrained(result.last, data_dir)))
             return
-        source = CheckpointSource.of_result(result, data_dir, self.cache)
+        source = sources.OF_A_JOB[backbone.weights].of_result(result, data_dir, self.cache)
         source.matches_its_job()
         measures = self._measure(case := self._case(job, source))
-        measures.arms.update(
-            {ERM: case.score(source.own_head), **self._cheating_full(case, source)}
-        )
-        measures.control = self._control(job, source)
+        measures.arms[ERM] = case.score(source.own_head)
+        if backbone.kind:
+            self.study.notes.append(f"The arm {ERM} is this backbone's own head.")
+        else:
+            measures.arms.update(self._cheating_full(case, source))
+            measures.control = self._control(job, source)
 
 
-def _experiments(results: Sequence[JobResult]) -> dict[str, list[JobResult]]:
-    """Group the jobs by dataset, and within it by any setting in which their backbones differ."""
-    by_dataset = defaultdict(list)
-    every = settings_of(results, data_folders(results))
-    for result, settings in zip(results, every, strict=True):
-        by_dataset[result.job.dataset].append((result, _of_the_backbone(settings)))
+def _experiments(backbones: Sequence[_Backbone]) -> dict[str, list[_Backbone]]:
+    """Group them by dataset, and within it by any setting in which they differ."""
+    by_dataset, results = defaultdict(list), [backbone.result for backbone in backbones]
+    for backbone, settings in zip(
+        backbones, settings_of(results, data_folders(results)), strict=True
+    ):
+        by_dataset[backbone.result.job.dataset].append((backbone, _of_the_backbone(settings)))
     groups = defaultdict(list)
     for dataset, members in sorted(by_dataset.items()):
         telling = variants.differing(one for _, one in members) - {"route", "backbone_draws"}
-        for result, one in members:
-            groups[variants.label(dataset, one, telling)].append(result)
+        for backbone, one in members:
+            shown = telling | backbone.kind.keys()
+            groups[variants.label(dataset, {**one, **backbone.kind}, shown)].append(backbone)
     return groups
 
 
 def diagnose(request: Request) -> list[Study]:
     sweeps = read_sweeps(request.inputs, declarations.default_steps)
-    single = [result for result in sweeps.results if len(result.job.test_envs) == 1]
-    results = finished.with_checkpoints(filter(finished.is_erm, single), sweeps)
-    results += filter(_is_pretrained, single)
+    backbones = _backbones(sweeps)
     lack = "There is no finished ERM job with a checkpoint and one test env to diagnose."
-    sweeps.require(results, lack)
-    present = {result.job.dataset for result in results}
+    sweeps.require([backbone.result for backbone in backbones], lack)
+    present = {backbone.result.job.dataset for backbone in backbones}
     for name in sorted(set(request.datasets or ()) - present):
         raise unknown_name("dataset in these runs:", name, present)
-    results = [result for result in results if result.job.dataset in (request.datasets or present)]
+    backbones = [
+        one for one in backbones if one.result.job.dataset in (request.datasets or present)
+    ]
+    results = [backbone.result for backbone in backbones]
     trials = sorted({result.job.trial_seed for result in results})[: request.n_trials]
-    finished.declare_recorded_folders(results)
+    finished.declare_recorded_folders([*results, *sweeps.results])
+    with_images = (result for result in results if not finished.is_of_a_file(result))
     for name, where in {
-        (r.job.dataset, finished.data_dir_of(r, request.data_dir)) for r in results
+        (r.job.dataset, finished.data_dir_of(r, request.data_dir)) for r in with_images
     }:
         require(Needs([name], where), "heads")
-    known, cheating = (
-        provenance.of_results(results),
-        _cheating_jobs({r.folder.parent for r in results}),
-    )
+    known = provenance.of_results(results)
+    cheating = _cheating_jobs({result.folder.parent for result in results})
     fairness.of_launches(results, known)
 
     studies = []
-    for title, group in _experiments(results).items():
-        dataset, settings = group[0].job.dataset, _backbone_settings(group[0])
-        study = Study(title, environment_names(dataset, group, declarations.environments, known))
+    for title, group in _experiments(backbones).items():
+        members = [backbone.result for backbone in group]
+        dataset, settings = members[0].job.dataset, _backbone_settings(members[0])
+        study = Study(title, environment_names(dataset, members, declarations.environments, known))
         alike = [
             r for r in cheating if r.job.dataset == dataset and _backbone_settings(r) == settings
         ]
         diagnoser = _Diagnoser(request, study, alike)
-        ranked = (one for one in sorted(group, key=_validation) if one.job.trial_seed in trials)
-        best = {(result.job.trial_seed, result.job.test_envs[0]): result for result in ranked}
+        ranked = ((one.result.job, one) for one in sorted(group, key=_Backbone.validation))
+        best = {
+            (job.trial_seed, *job.test_envs): one for job, one in ranked if job.trial_seed in trials
+        }
         for key in progress_bar(sorted(best), f"Diagnosing {dataset}", leave=False):
             diagnoser.add(best[key])
         if absent := [

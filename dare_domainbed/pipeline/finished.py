@@ -33,8 +33,12 @@ def jobs_in(sweep: Path, skipped: Collection[str] = ()) -> Iterator[JobResult]:
             yield from (result for result in read_folder(sweep / name).jobs if result.finished)
 
 
-def is_erm(result: JobResult) -> bool:
-    return result.job.algorithm == "ERM" and not result.last.source
+def trained_by(algorithms: Collection[str], results: Iterable[JobResult]) -> list[JobResult]:
+    return [one for one in results if one.job.algorithm in algorithms and not one.last.source]
+
+
+def is_of_a_file(result: JobResult) -> bool:
+    return bool(result.last.source and result.last.source.weights == "none")
 
 
 def with_checkpoints(results: Iterable[JobResult], sweeps: Sweeps) -> list[JobResult]:
@@ -47,5 +51,7 @@ def with_checkpoints(results: Iterable[JobResult], sweeps: Sweeps) -> list[JobRe
         elif (result.folder / CHECKPOINT).is_file():
             kept.append(result)
         else:
-            sweeps.remarks[f"ERM job(s) with no {CHECKPOINT} left out"].append(result.folder)
+            sweeps.remarks[f"{result.job.algorithm} job(s) with no {CHECKPOINT} left out"].append(
+                result.folder
+            )
     return kept

@@ -1,32 +1,37 @@
-"""Adding heads to a finished ERM sweep, or to a pretrained backbone."""
+"""Adding heads to a finished sweep, to pretrained backbones, or to features files."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 import msgspec
 
 from dare_domainbed.checks.catalog import require
+from dare_domainbed.checks.machine import versions
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import json_digest
 from dare_domainbed.heads import catalog
 from dare_domainbed.host import declarations
+from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.data_folders import data_folders
+from dare_domainbed.pipeline.grids import Protocol, check_stems
 from dare_domainbed.pipeline.head_jobs import fit_source
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.unlike import settings_of
-from dare_domainbed.sources.checkpoint import CheckpointSource
-from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.sources.catalog import OF_A_JOB, of_grid
+from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store import provenance
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.job import Hparams, Job
 from dare_domainbed.store.provenance import Provenance
-from dare_domainbed.store.search import Grid, HeadRow, Search, one_draw_each
-from dare_domainbed.store.sweeps import read_sweeps
+from dare_domainbed.store.results import JobResult
+from dare_domainbed.store.search import HeadRow, Search, one_draw_each
+from dare_domainbed.store.sweeps import Sweeps, read_sweeps
 
 
 @dataclass
@@ -70,46 +75,79 @@ def head_rows(algorithms: Iterable[str], hparams: Hparams) -> list[HeadRow]:
     return list(rows.values())
 
 
-def fit_on_sweeps(
-    inputs: Sequence[Path], output: Path, search: Search, data_dir: Path | None
-) -> Outcome:
-    sweeps = read_sweeps(inputs, declarations.default_steps)
-    results = finished.with_checkpoints(filter(finished.is_erm, sweeps.results), sweeps)
-    sweeps.require(results, "There is no finished ERM job with a checkpoint to fit heads on.")
+@dataclass(frozen=True)
+class Backbones:
+    """The jobs of finished sweeps that get heads, and which of their weights."""
+
+    inputs: Sequence[Path]
+    algorithms: Sequence[str]
+    weights: Sequence[str]
+    data_dir: Path | None
+
+
+def _chosen_jobs(sweeps: Sweeps, asked: Backbones) -> list[JobResult]:
+    trained = [one for one in sweeps.results if not one.last.source and not one.last.is_stock_head]
+    passed_over = Counter(
+        one.job.algorithm for one in trained if one.job.algorithm not in asked.algorithms
+    )
+    if passed_over:
+        listed = ", ".join(f"{count} of {name}" for name, count in sorted(passed_over.items()))
+        warn(f"Jobs passed over: {listed}. --backbones names the algorithms that get heads.")
+    results = finished.with_checkpoints(finished.trained_by(asked.algorithms, trained), sweeps)
+    absent = [name for name in asked.algorithms if not finished.trained_by([name], results)]
+    lack = f"There is no finished {' or '.join(absent)} job with a checkpoint to fit heads on."
+    sweeps.require([] if absent else results, lack)
+    return results
+
+
+def fit_on_sweeps(asked: Backbones, output: Path, search: Search) -> Outcome:
+    sweeps = read_sweeps(asked.inputs, declarations.default_steps)
+    results = _chosen_jobs(sweeps, asked)
     finished.declare_recorded_folders(results)
     # Unfinished jobs count too, so that finishing them later moves no draw to another backbone.
-    every = list(filter(finished.is_erm, [*sweeps.results, *sweeps.unfinished]))
+    every = finished.trained_by(asked.algorithms, [*sweeps.results, *sweeps.unfinished])
     experiment, seeds, namesakes = {}, defaultdict(set), defaultdict(set)
     for result, one in zip(every, settings_of(every, data_folders(every)), strict=True):
         experiment[id(result)] = key = json_digest([result.job.dataset, one])
-        seeds[key].add(result.job.hparams_seed)
+        seeds[result.job.algorithm, key].add(result.job.hparams_seed)
         namesakes[result.job.name].add(key)
-    data = {(one.job.dataset, finished.data_dir_of(one, data_dir)) for one in results}
+    data = {(one.job.dataset, finished.data_dir_of(one, asked.data_dir)) for one in results}
     facts = {(name, where): require(Needs([name], where), "heads") for name, where in data}
 
-    outcome, cache = Outcome(), FeatureCache(output, inputs)
+    outcome, cache = Outcome(), FeatureCache(output, asked.inputs)
     search.earlier_counts = sorted(one_draw_each(finished.jobs_in(output)))
     distinct = {(one.job.name, experiment[id(one)]): one for one in reversed(results)}
     for (name, key), result in progress_bar(distinct.items(), "Backbones", unit="job"):
-        here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[key]))
-        if here.draws_on(result.job.hparams_seed):
-            where = finished.data_dir_of(result, data_dir)
-            # A job's name leaves out a fork's own flags, so two experiments may share one.
-            variant = [key] if len(namesakes[name]) > 1 else []
+        job, where = result.job, finished.data_dir_of(result, asked.data_dir)
+        here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[job.algorithm, key]))
+        # A job's name leaves out a fork's own flags, so two experiments may share one.
+        variant = [key] if len(namesakes[name]) > 1 else []
+        for weights in asked.weights if here.draws_on(job.hparams_seed) else ():
             try:
-                source = CheckpointSource.of_result(result, where, cache, *variant)
-                outcome.fit(source, [result.job], here, output, facts[result.job.dataset, where])
+                source = OF_A_JOB[weights].of_result(result, where, cache, *variant)
+                outcome.fit(source, [job], here, output, facts[job.dataset, where])
             except UserError as error:
                 outcome.problems.append(str(error))
     return outcome
 
 
-def fit_on_pretrained(
-    needs: Needs, output: Path, search: Search, n_trials: int, pairs: bool
-) -> Outcome:
+def fit_on_pretrained(needs: Needs, output: Path, search: Search, protocol: Protocol) -> Outcome:
     facts, outcome = require(needs, "heads"), Outcome()
-    for dataset in dict.fromkeys(needs.datasets):
-        grid = Grid(dataset, declarations.n_environments(dataset), needs.overrides, n_trials, pairs)
-        source = PretrainedSource(dataset, needs.overrides, needs.data_dir, FeatureCache(output))
-        outcome.fit(source, grid.jobs(), search, output, facts)
+    cells = product(dict.fromkeys(needs.datasets), dict.fromkeys(needs.networks))
+    for grid in [protocol.on_network(dataset, name, needs.overrides) for dataset, name in cells]:
+        try:
+            source = of_grid(grid, needs.data_dir, FeatureCache(output))
+            outcome.fit(source, grid.jobs(), search, output, facts)
+        except UserError as error:
+            outcome.problems.append(str(error))
+    return outcome
+
+
+def fit_on_files(
+    files: Sequence[Path], output: Path, search: Search, protocol: Protocol
+) -> Outcome:
+    check_stems(files)
+    facts, outcome = Provenance(None, versions("dare-domainbed", "torch"), {}), Outcome()
+    for source in map(FileSource, dict.fromkeys(files)):
+        outcome.fit(source, protocol.on_file(source).jobs(), search, output, facts)
     return outcome

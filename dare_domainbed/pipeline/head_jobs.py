@@ -48,16 +48,16 @@ def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted)
     inherited = {k: v for k, v in job.overrides.items() if not k.startswith(catalog.PREFIXES)}
     for row, folders in wanted:
         evaluation, adapts = evaluations.pop(0), catalog.recipe(row.head).adapts
-        first = next(iter(folders.values()))
+        first, label = next(iter(folders.values())), source.row_prefix + row.label
         try:
             accuracies = _accuracies(evaluation, holdout)
         except Exception as error:  # Out of memory, a failed factorisation, a user's own code.
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
             reason = textwrap.shorten(f"{kind}{error}", 400)
-            failures.record(first, Failure(job.dataset, row.label, list(job.test_envs), reason))
-            yield f"{row.label} cannot be fitted: {reason}"
+            failures.record(first, Failure(job.dataset, label, list(job.test_envs), reason))
+            yield f"{label} cannot be fitted: {reason}"
             continue
-        of_row = replace(job, algorithm=row.label, overrides={**inherited, **row.fixed})
+        of_row = replace(job, algorithm=label, overrides={**inherited, **row.fixed})
         for at, (draw, folder) in enumerate(folders.items()):
             record = Record(
                 replace(of_row, hparams_seed=draw),

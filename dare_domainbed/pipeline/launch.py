@@ -9,6 +9,7 @@ from dare_domainbed.cluster import control
 from dare_domainbed.cluster.ledger import Context, Ledger, Run
 from dare_domainbed.cluster.status import Survey
 from dare_domainbed.host import checkout
+from dare_domainbed.networks.custom import HF, is_custom
 from dare_domainbed.pipeline.spec import Spec
 from dare_domainbed.store import provenance
 
@@ -21,11 +22,14 @@ class Launcher:
         self.options = self.needs.slurm or control.LocalOptions(spec.workers)
         # `python -m` looks in the working folder first, which must not hold another checkout.
         self.context = Context(str(checkout.root()), checkout.worker_environment())
+        if any(is_custom(name) and not name.startswith(HF) for name in spec.networks):
+            # This process may have found the user's module there.
+            self.context.environment["PYTHONPATH"] += os.pathsep + os.getcwd()
 
     def _check_and_record(self, runs: Sequence[Run]) -> None:
         sweep, is_finished = self.ledger.sweep, self.ledger.is_finished
         trained = filter(is_finished, (run.stages[0] for run in runs if len(run.stages) > 1))
-        self.needs.backbones = [(sweep / stage.markers[0]).parent for stage in trained]
+        self.needs.awaiting_heads = [(sweep / stage.markers[0]).parent for stage in trained]
         unfinished = (
             os.path.dirname(marker)
             for stage in chain.from_iterable(run.stages for run in runs)

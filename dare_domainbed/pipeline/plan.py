@@ -1,11 +1,12 @@
-"""A spec as runs: each is a training job and, for ERM, the heads on its backbone."""
+"""A spec as runs: each is a training job and the heads on its backbone, or heads alone."""
 
 import os
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, product
+from typing import Any
 
 import msgspec
 
@@ -18,6 +19,9 @@ from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.spec import Spec
 from dare_domainbed.pipeline.stages import training_stage
+from dare_domainbed.sources.checkpoint import variant_of
+from dare_domainbed.sources.file import FileSource
+from dare_domainbed.store.checkpoint_files import is_averaged
 from dare_domainbed.store.job import Job, held_out_sets
 from dare_domainbed.store.records import DONE
 from dare_domainbed.store.search import Grid, HeadsStage, Search, one_draw_each
@@ -44,62 +48,90 @@ class _Planner:
     """Builds a `Plan`."""
 
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.file, self.plan = spec, spec.file, Plan()
-        self.pairs = "leave_one_out" in spec.file.selection
-        self.n_envs = {name: declarations.n_environments(name) for name in spec.file.datasets}
+        self.spec, self.file, self.protocol, self.plan = spec, spec.file, spec.protocol, Plan()
+        self.envs = {name: self.protocol.envs_of(name) for name in spec.file.datasets}
         self.overrides = {name: spec.overrides_of(name) for name in spec.trained}
-        self.erm_draws = spec.file.backbone_draws or spec.file.n_hparams
-        seeds = self.erm_draws if spec.file.fine_tune else 1
-        passes, keep = spec.file.augmented_passes, spec.file.keep_features
-        self.search = Search(spec.rows, spec.file.n_hparams, seeds, passes, keep)
+        n_hparams = max((row.n_hparams for row in spec.rows), default=0)
+        self.search = Search(
+            spec.rows, n_hparams, 1, spec.file.augmented_passes, spec.file.keep_features
+        )
 
-    def check_size(self) -> None:
-        for name, count in self.n_envs.items():
-            if self.pairs and count < 3:
+    def check_size(self, envs: Mapping[str, tuple[int, list[int]]], sources: int) -> None:
+        for name, (count, _) in envs.items():
+            if self.protocol.pairs and count < 3:
                 raise UserError(f"leave_one_out needs three domains, but {name} has {count}.")
-        sets = sum(n * (n + 1) // 2 if self.pairs else n for n in self.n_envs.values())
-        draws = sum(map(self.draws, self.spec.trained))
+        sets = sum(
+            len(list(held_out_sets(n, self.protocol.pairs, only))) for n, only in envs.values()
+        )
         for kind, each, limit in (
-            ("training jobs", draws, MAX_RUNS),
-            ("heads", len(self.spec.rows) * self.file.n_hparams, MAX_HEADS),
+            ("training jobs", sum(map(self.spec.n_draws, self.spec.trained)), MAX_RUNS),
+            ("heads", sources * sum(row.n_hparams for row in self.spec.rows), MAX_HEADS),
         ):
-            if (count := sets * self.file.n_trials * each) > limit:
+            if (
+                count := sets * self.file.n_trials * each * max(len(self.spec.networks), 1)
+            ) > limit:
                 raise UserError(f"The spec asks for {count:,} {kind}; the limit is {limit:,}.")
 
-    def draws(self, algorithm: str) -> int:
-        return self.erm_draws if algorithm == "ERM" else self.file.n_hparams
-
-    def job(self, dataset: str, name: str, envs: Sequence[int], trial: int, draw: int) -> Job:
+    def job(self, dataset: str, network: str, name: str, *slot: Any) -> Job:
         rest = {k: getattr(self.file, k) for k in ("steps", "checkpoint_freq", "holdout_fraction")}
-        return Job.swept(dataset, name, envs, trial, draw, overrides=self.overrides[name], **rest)
+        overrides = {**self.overrides[name], **({"timm_backbone": network} if network else {})}
+        return Job.swept(dataset, name, *slot, overrides=overrides, **rest)
 
     def training_jobs(self) -> Iterator[tuple[Job, bool]]:
         """Give each job, and whether it cheats. Whole trials come first, for an early table."""
-        for trial, (dataset, n_envs) in product(range(self.file.n_trials), self.n_envs.items()):
+        for trial, dataset, network in product(
+            range(self.file.n_trials), self.envs, self.spec.networks or [""]
+        ):
+            n_envs, only = self.envs[dataset]
             for name in self.spec.trained:
-                for draw, envs in product(
-                    range(self.draws(name)), held_out_sets(n_envs, self.pairs)
-                ):
-                    yield self.job(dataset, name, envs, trial, draw), False
+                held_out = held_out_sets(n_envs, self.protocol.pairs, only)
+                for draw, envs in product(range(self.spec.n_draws(name)), held_out):
+                    yield self.job(dataset, network, name, envs, trial, draw), False
             if self.file.cheating and dataset in DEALT_AT_RANDOM:
                 warn(
                     f"{dataset} gets no cheating-full network: each job deals its images out "
                     "anew, so one would have trained on the rows that others score."
                 )
             elif self.file.cheating:  # A test env past the last one holds nothing out.
-                yield self.job(dataset, "ERM", [n_envs], trial, 0), True
+                yield self.job(dataset, network, "ERM", [n_envs], trial, 0), True
 
-    def training_stage(self, folder: str, job: Job, last_step: int | None) -> Stage:
+    def check_averaging(self) -> None:
+        for dataset in self.envs if self.file.average_weights else ():
+            last = (self.file.steps or declarations.default_steps(dataset) or 0) - 1
+            every = self.file.checkpoint_freq or declarations.default_checkpoint_freq(dataset)
+            if every and last >= 0 and not is_averaged((last - 1) // every * every, last):
+                raise UserError(
+                    f"{dataset} would have one checkpoint to average. Lower checkpoint_freq."
+                )
+
+    def training_stage(
+        self, folder: str, job: Job, last_step: int | None, has_heads: bool
+    ) -> Stage:
         places = {"data_dir": self.spec.data_dir, "output_dir": self.spec.output_dir / folder}
-        argv = [sys.executable, "-u", "-m", "domainbed.scripts.train"]
+        kept = ",".join(weights for weights in self.spec.weights if weights != "last")
+        module = (
+            ["dare_domainbed.host.keeping", kept]
+            if kept and has_heads
+            else ["domainbed.scripts.train"]
+        )
+        argv = [sys.executable, "-u", "-m", *module]
         for key, value in {**job.as_args(), **places}.items():
             if value is not None and key != "uda_holdout_fraction":
                 argv += [f"--{key}", *map(str, value if isinstance(value, list) else [value])]
         return training_stage(argv, folder, last_step)
 
-    def head_folders(self, job: Job) -> list[str]:
-        rows = self.search.folders(self.spec.output_dir, job, self.file.fine_tune)
+    def search_on(self, job: Job) -> Search:
+        return msgspec.structs.replace(self.search, backbone_seeds=self.spec.n_draws(job.algorithm))
+
+    def head_folders(self, search: Search, job: Job, fine_tuned: bool, *variant: str) -> list[str]:
+        rows = search.folders(self.spec.output_dir, job, fine_tuned, *variant)
         return [name for row in rows for name in row.values()]
+
+    def heads_on(self, job: Job) -> list[str]:
+        variants = map(variant_of, self.spec.weights)
+        return [
+            f for one in variants for f in self.head_folders(self.search_on(job), job, True, *one)
+        ]
 
     def finished_elsewhere(self, ours: set[str], need_heads: Collection[str]) -> dict[str, str]:
         """Find finished jobs in folders that another launcher, or an earlier spec, has named."""
@@ -120,14 +152,14 @@ class _Planner:
         self.search.earlier_counts = sorted(one_draw_each(heads))
         return found
 
-    def heads_stage(self, source: str | Grid, folders: list[str]) -> Stage:
+    def heads_stage(self, source: str | Grid, search: Search, folders: list[str]) -> Stage:
         self.plan.n_heads += len(folders)
         data_dir = str(self.spec.data_dir) if self.spec.data_dir else None
-        told = msgspec.json.encode(
-            HeadsStage(str(self.spec.output_dir), data_dir, source, self.search)
+        told = HeadsStage(str(self.spec.output_dir), data_dir, source, search, self.spec.weights)
+        argv = [sys.executable, "-u", "-m", "dare_domainbed.pipeline.stage"]
+        return Stage(
+            [*argv, msgspec.json.encode(told).decode()], [f"{folder}/{DONE}" for folder in folders]
         )
-        argv = [sys.executable, "-u", "-m", "dare_domainbed.pipeline.stage", told.decode()]
-        return Stage(argv, [f"{folder}/{DONE}" for folder in folders])
 
     def add_fine_tuned(self) -> None:
         wanted = {
@@ -135,44 +167,55 @@ class _Planner:
             for job, cheats in self.training_jobs()
         }
         heads = {
-            folder: self.head_folders(job)
+            folder: self.heads_on(job)
             for folder, (job, cheats) in wanted.items()
-            if self.spec.rows and job.algorithm == "ERM" and not cheats
+            if job.algorithm in self.spec.backbones and not cheats
         }
         moved = self.finished_elsewhere({*wanted, *chain.from_iterable(heads.values())}, heads)
         if self.search.earlier_counts:
-            heads = {folder: self.head_folders(wanted[folder][0]) for folder in heads}
+            heads = {folder: self.heads_on(wanted[folder][0]) for folder in heads}
         for folder, (job, cheats) in wanted.items():
             kind, actual = "cheating-full" if cheats else job.algorithm, moved.get(folder, folder)
             # A folder that is not ours has been read already, and may end with another job.
-            stages = [
-                self.training_stage(actual, job, None if folder in moved else _last_step(job))
-            ]
-            stages += [self.heads_stage(actual, heads[folder])] if folder in heads else []
+            last_step = None if folder in moved else _last_step(job)
+            stages = [self.training_stage(actual, job, last_step, folder in heads)]
+            if heads.get(folder):
+                stages.append(self.heads_stage(actual, self.search_on(job), heads[folder]))
             envs = " ".join(map(str, job.test_envs))
             label = (
                 f"dataset={job.dataset} algorithm={kind} test_envs={envs} "
                 f"trial_seed={job.trial_seed} hparams_seed={job.hparams_seed}"
             )
-            self.plan.backbones[kind] += 1
-            self.plan.runs.append(Run(job.name, label, stages))
-
-    def add_pretrained(self) -> None:
-        for dataset, n_envs in self.n_envs.items():
-            settings = self.file.n_trials, self.pairs, self.file.holdout_fraction
-            grid = Grid(dataset, n_envs, self.spec.overrides, *settings)
-            stage = self.heads_stage(
-                grid, [f for job in grid.jobs() for f in self.head_folders(job)]
+            several = (
+                f" backbone={job.overrides['timm_backbone']}" if self.spec.networks[1:] else ""
             )
-            label = f"dataset={dataset} backbone={self.spec.overrides['timm_backbone']}"
-            self.plan.runs.append(Run(json_digest(stage.markers), label, [stage]))
+            self.plan.backbones[kind] += 1
+            self.plan.runs.append(Run(job.name, label + several, stages))
+
+    def add_grid(self, grid: Grid, label: str, fine_tuned: bool = False, *variant: str) -> None:
+        folders = [
+            f
+            for job in grid.jobs()
+            for f in self.head_folders(self.search, job, fine_tuned, *variant)
+        ]
+        stage = self.heads_stage(grid, self.search, folders)
+        self.plan.runs.append(
+            Run(json_digest(stage.markers), f"dataset={grid.dataset} {label}", [stage])
+        )
 
 
 def plan(spec: Spec) -> Plan:
     planner = _Planner(spec)
-    planner.check_size()
+    planner.check_size(planner.envs, max(len(spec.backbones), 1) * len(spec.weights))
+    planner.check_averaging()
+    for source in map(FileSource, spec.features):
+        grid = spec.protocol.on_file(source)
+        planner.check_size({grid.dataset: (grid.n_envs, grid.test_envs)}, 1)
+        planner.add_grid(grid, f"features={grid.file}", bool(source.seen_domains), *source.variant)
     if spec.file.fine_tune:
         planner.add_fine_tuned()
-    else:
-        planner.add_pretrained()
+    for dataset, network in () if spec.file.fine_tune else product(planner.envs, spec.networks):
+        planner.add_grid(
+            spec.protocol.on_network(dataset, network, spec.overrides), f"backbone={network}"
+        )
     return planner.plan

@@ -6,11 +6,9 @@ from pathlib import Path
 import msgspec
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.notices import plain_warnings
 from dare_domainbed.pipeline.head_jobs import fit_source
-from dare_domainbed.sources.checkpoint import CheckpointSource
-from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.sources.catalog import OF_A_JOB, of_grid
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.results import read_finished
 from dare_domainbed.store.search import Grid, HeadsStage
@@ -18,16 +16,16 @@ from dare_domainbed.store.search import Grid, HeadsStage
 
 def carry_out(stage: HeadsStage) -> None:
     sweep, data_dir = Path(stage.sweep), Path(stage.data_dir) if stage.data_dir else None
-    source: FeatureSource
+    cache, problems = FeatureCache(sweep), []
     if isinstance(grid := stage.source, Grid):
-        source = PretrainedSource(grid.dataset, grid.overrides, data_dir, FeatureCache(sweep))
-        jobs = grid.jobs()
+        problems += fit_source(of_grid(grid, data_dir, cache), grid.jobs(), stage.search, sweep)[1]
+    elif result := read_finished(sweep / grid):
+        for weights in stage.weights:
+            source = OF_A_JOB[weights].of_result(result, data_dir, cache)
+            problems += fit_source(source, [result.job], stage.search, sweep)[1]
     else:
-        if not (result := read_finished(sweep / grid)):
-            raise UserError(f"{sweep / grid} has no finished job. Move it away, and launch again.")
-        source = CheckpointSource.of_result(result, data_dir, FeatureCache(sweep))
-        jobs = [result.job]
-    if problems := fit_source(source, jobs, stage.search, sweep)[1]:
+        problems.append(f"{sweep / grid} has no finished job. Move it away, and launch again.")
+    if problems:
         raise UserError(" ".join(problems))
 
 

@@ -66,7 +66,8 @@ def environment_names(
     dataset: str, results: Sequence[JobResult], declared: EnvNames, known: Mapping[Path, Provenance]
 ) -> Sequence[str]:
     n_envs = max(result.last.n_envs for result in results)
-    if (names := declared(dataset)) is None:
+    stated = (one.last.source.domains for one in results if one.last.source)
+    if (names := next(filter(None, stated), None) or declared(dataset)) is None:
         recorded = (known[r.folder].images.get(dataset) for r in results if r.folder in known)
         names = sorted(next(filter(None, recorded), {}))
     if len(names) == n_envs:

@@ -118,7 +118,7 @@ def _selected(row: Row, column: int) -> list[LongRow]:
             "trial": trial,
             "accuracy": cell.estimate.by_trial[trial],
             "folder": str(choice.result.folder),
-            "step": choice.step,
+            "step": choice.result.backbone_step(choice.step),
             "hparams_seed": choice.result.job.hparams_seed,
             "hparams": choice.result.last.hparams,
         }

@@ -60,6 +60,7 @@ def settings(result: JobResult) -> Settings:
         route="shared" if last.source else "stock",
         fine_tuned=source.fine_tuned,
         head=source.head,
+        backbone_step="selected" if source.weights == "selected" else None,
         revision=source.revision or None,
         backbone_draws=source.backbone_draws,
         augmented_passes=source.augmented_passes or None,

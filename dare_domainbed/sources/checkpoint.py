@@ -13,7 +13,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.files import file_digest, json_digest
-from dare_domainbed.host.checkpoints import Trained, load_trained
+from dare_domainbed.host.checkpoints import Trained, read_checkpoint, trained_of
 from dare_domainbed.host.job_data import DatasetRecipe
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.notices import warn
@@ -26,8 +26,14 @@ from dare_domainbed.store.results import JobResult
 _ACCURACY_TOLERANCE = 0.02
 
 
+def variant_of(weights: str) -> tuple[str, ...]:
+    return () if weights == "last" else (weights,)
+
+
 class CheckpointSource(NetworkSource):
     """The weights in `path`, of which `record` has the job and the accuracies."""
+
+    weights = "last"
 
     def __init__(
         self,
@@ -37,7 +43,7 @@ class CheckpointSource(NetworkSource):
         cache: FeatureCache,
         variant: tuple[str, ...] = (),
     ) -> None:
-        job, self.variant = record.job, variant
+        job, self.variant = record.job, (*variant, *variant_of(self.weights))
         if job.seed is None or record.hparams is None:
             raise UserError(f"The records in {path.parent} lack the job's seed or hparams.")
         data = DatasetRecipe(job.dataset, record.hparams, data_dir, job.seed, job.test_envs)
@@ -45,6 +51,8 @@ class CheckpointSource(NetworkSource):
         self.record, self.path, self.description = record, path, str(path)
         self.step, self.epoch = record.step, record.epoch or 0
         self.seen_domains = set(range(record.n_envs)) - set(job.test_envs)
+        if job.task == "domain_adaptation" and job.algorithm != "ERM":  # It was given their inputs.
+            self.seen_domains = set(range(record.n_envs))
 
     @classmethod
     def of_result(
@@ -57,9 +65,17 @@ class CheckpointSource(NetworkSource):
         name = self.record.job.name
         return json_digest([name, *self.variant]) if self.variant else name
 
+    @property
+    def row_prefix(self) -> str:
+        return "" if self.record.job.algorithm == "ERM" else f"{self.record.job.algorithm}+"
+
+    def read(self) -> Any:
+        # A head's record names no training job, so `export` checks the file's hash instead.
+        return read_checkpoint(self.path, None if self.record.source else self.record.job)
+
     @cached_property
     def trained(self) -> Trained:
-        trained = load_trained(self.path, None if self.record.source else self.record.job)
+        trained = trained_of(self.read(), self.path)
         if len(trained.head.bias) != self.dataset.num_classes:
             raise UserError(
                 f"{self.path} has {len(trained.head.bias)} classes, but the data now has "
@@ -122,6 +138,7 @@ class CheckpointSource(NetworkSource):
         if recorded and recorded != order:
             raise reordered
         features = super().load()
+        order = "" if self.weights == "averaged" else order  # No record has that network's answers.
         # With no order on record, a change shows as right answers that moved between the splits.
         for _, moved, _ in self._surplus(features) if order and not recorded else ():
             if 2 * abs(sum(moved)) < min(map(abs, moved)):
@@ -141,4 +158,7 @@ class CheckpointSource(NetworkSource):
         return True
 
     def lineage(self) -> Lineage:
-        return msgspec.structs.replace(super().lineage(), matches_its_job=self.matches_its_job())
+        matches = self.matches_its_job()
+        return msgspec.structs.replace(
+            super().lineage(), weights=self.weights, matches_its_job=matches
+        )

@@ -1,16 +1,22 @@
 """What the sources with a network share: a dataset, extraction, and the cache of features."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.kinds import DEALT_AT_RANDOM
+from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import json_digest
 from dare_domainbed.host import job_data
+from dare_domainbed.host.checkpoints import Trained, portable
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
+from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.notices import warn
 from dare_domainbed.store.features import FeatureCache, Origin
@@ -68,23 +74,44 @@ class NetworkSource(FeatureSource):
             fine_tuned=bool(self.seen_domains),
         )
 
+    def inputs(self, augmented: bool) -> Mapping[int, Any]:
+        """Give each env's (input, label) pairs. Held-out domains have no augmented copies."""
+        if not augmented:
+            return dict(enumerate(self.dataset))
+        dataset = self.data.build(augment=True)
+        if job_data.preprocessing(dataset) == job_data.preprocessing(self.dataset):
+            warn(
+                f"DomainBed does not augment {self.data.name}, so augmented passes repeat its rows."
+            )
+        return {e: dataset[e] for e in range(len(dataset)) if e not in self.data.test_envs}
+
     def _extract(self, augmented_pass: int) -> Features:
-        envs = dict(enumerate(self.dataset))
-        if augmented_pass:
-            augmented = self.data.build(augment=True)
-            if job_data.preprocessing(augmented) == job_data.preprocessing(self.dataset):
-                name = self.data.name
-                warn(
-                    f"DomainBed does not augment {name}, so augmented passes only repeat its rows."
-                )
-            envs = {env: augmented[env] for env in envs if env not in self.data.test_envs}
-        return extract(self.featurizer, envs, augmented_pass, self.hparams.get("loader_workers"))
+        envs, workers = self.inputs(augmented_pass > 0), self.hparams.get("loader_workers")
+        return self._named(extract(self.featurizer, envs, augmented_pass, workers))
+
+    def _named(self, features: Features) -> Features:
+        domains = job_data.domain_names(self.dataset)
+        present = np.unique(features.domain).tolist()
+        rows = [name for e in present for name in job_data.row_names(self.dataset[e], domains[e])]
+        classes = job_data.class_names(self.dataset)
+        return replace(
+            features, class_names=classes, domain_names=domains, row_names=np.array(rows, object)
+        )
+
+    def portable(self, head: Layer) -> ExportedModel:
+        """Copy the network and `head` into a module that needs no DomainBed."""
+        trained = Trained(self.featurizer, head, tuple(self.dataset.input_shape))
+        return portable(
+            trained, self.hparams.get("timm_input_size"), job_data.class_names(self.dataset)
+        )
 
     def augmented(self, number: int) -> Features:
         if number not in self._passes:
             origin = {**self.origin, "augmented_pass": number}
-            found = self.cache.get(f"{self.name}-{number}", origin, partial(self._extract, number))
-            self._passes[number] = replace(found, class_names=job_data.class_names(self.dataset))
+            found = self.cache.get(
+                f"{self.name}-{number}", origin, partial(self._extract, number), self.seen_domains
+            )
+            self._passes[number] = found if found.class_names else self._named(found)
         return self._passes[number]
 
     def load(self) -> Features:

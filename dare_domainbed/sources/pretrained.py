@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dare_domainbed.files import json_digest
 from dare_domainbed.host.hparams import default_hparams
 from dare_domainbed.host.job_data import DatasetRecipe
@@ -39,5 +41,5 @@ class PretrainedSource(NetworkSource):
     def weights_digest(self) -> str:
         digest = hashlib.sha256()
         for tensor in self.featurizer.state_dict().values():
-            digest.update(tensor.cpu().numpy().tobytes())
+            digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()

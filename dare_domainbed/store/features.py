@@ -1,10 +1,11 @@
 """The feature file, which says what it came from and can prove itself whole; and their cache."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
 from filelock import FileLock
 
@@ -18,13 +19,22 @@ FORMAT = 1
 Origin = Mapping[str, object]
 
 
-def save(path: Path, features: Features, origin: Origin) -> None:
+def save(
+    path: Path, features: Features, origin: Origin, seen_domains: Collection[int] = ()
+) -> None:
+    arrays = {name: getattr(features, name) for name in ARRAYS}
+    if features.row_names is not None:  # Too long for the metadata.
+        text = json.dumps(features.row_names.tolist())
+        arrays["row_names"] = np.frombuffer(text.encode(), np.uint8)
     metadata = {
         "format": str(FORMAT),
         "origin": json.dumps(origin, sort_keys=True),
         "sha256": features.checksum(),
+        "class_names": json.dumps(list(features.class_names)),
+        "domain_names": json.dumps(list(features.domain_names)),
+        "seen_domains": json.dumps(sorted(seen_domains)),
     }
-    save_arrays(path, {name: getattr(features, name) for name in ARRAYS}, metadata)
+    save_arrays(path, arrays, metadata)
 
 
 def load(path: Path, origin: Origin) -> Features | None:
@@ -60,7 +70,9 @@ class FeatureCache:
     sweep: Path | None = None
     also_in: Sequence[Path] = ()
 
-    def get(self, name: str, origin: Origin, extract: Callable[[], Features]) -> Features:
+    def get(
+        self, name: str, origin: Origin, extract: Callable[[], Features], seen: Collection[int]
+    ) -> Features:
         for other in self.also_in:
             if other != self.sweep and (found := load(_path(other, name), origin)):
                 return found
@@ -71,7 +83,7 @@ class FeatureCache:
         with FileLock(path.with_suffix(".lock")):
             if not (found := load(path, origin)):
                 remove_partials(path)
-                save(path, found := extract(), origin)
+                save(path, found := extract(), origin, seen)
         return found
 
     def discard(self, name: str) -> None:

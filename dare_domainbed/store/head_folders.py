@@ -38,6 +38,8 @@ def write(folder: Path, record: Record, layer: WeightAndBias | None) -> None:
 
 
 def read_layer(folder: Path) -> WeightAndBias:
+    if not (folder / HEAD_FILE).exists():
+        raise UserError(f"{folder} has no {HEAD_FILE}. Only a head that is a linear layer has one.")
     try:
         arrays = safetensors.numpy.load_file(folder / HEAD_FILE)
         return arrays["weight"], arrays["bias"]

@@ -1,7 +1,7 @@
 """What DomainBed calls one run. This is the only definition of when two are the same."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import combinations
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT, Holdout, seed_hash, split_domains
+from dare_domainbed.errors import unknown_name
 from dare_domainbed.files import json_digest
 
 # DomainBed's hparams are an open set, with values of any type that JSON has.
@@ -113,6 +114,25 @@ class Job:
 _ARGS = tuple(one.name for one in fields(Job) if one.name not in ("overrides", "flags"))
 
 
-def held_out_sets(n_envs: int, pairs: bool) -> Iterator[tuple[int, ...]]:
+def held_out_sets(
+    n_envs: int, pairs: bool, only: Collection[int] = ()
+) -> Iterator[tuple[int, ...]]:
+    """With `only`, give those that the cells of these envs need."""
     for size in (1, 2) if pairs and n_envs > 2 else (1,):
-        yield from combinations(range(n_envs), size)
+        yield from (
+            envs for envs in combinations(range(n_envs), size) if not only or {*envs} & {*only}
+        )
+
+
+def env_numbers(wanted: Iterable[int | str], names: Sequence[str], dataset: str) -> list[int]:
+    """Take test envs by name, or else by number."""
+    numbers = set()
+    for env in wanted:
+        known = {
+            **{str(n): n for n in range(len(names))},
+            **({} if isinstance(env, int) else {name: n for n, name in enumerate(names)}),
+        }
+        if str(env) not in known:
+            raise unknown_name(f"test env of {dataset}:", str(env), known)
+        numbers.add(known[str(env)])
+    return sorted(numbers)

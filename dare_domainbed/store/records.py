@@ -36,6 +36,12 @@ class Lineage(msgspec.Struct, frozen=True):
     diverged: bool = False
     class_balanced: bool = False
     """Whether the fit weighed the classes equally."""
+    weights: str = "last"
+    """Which of a job's weights: "last", "selected" or "averaged". With no network, "none"."""
+    step: int | None = None
+    """The selected step. The record itself stands at the last, where leave-one-out can pair it."""
+    domains: tuple[str, ...] = ()
+    """Their names, if DomainBed does not know the dataset."""
 
     def find_checkpoint(self, head_folder: Path) -> Path | None:
         """Look where it was, and then beside the head, since a sweep may have moved."""

@@ -35,6 +35,10 @@ class JobResult:
         # A head has one record, which stands at whichever step its backbone ended.
         return step is None or self.last.step >= step or self.last.source is not None
 
+    def backbone_step(self, recorded_at: int) -> int:
+        source = self.last.source
+        return source.step if source and source.step is not None else recorded_at
+
     def diverged_at(self, step: int) -> bool:
         if self.last.source:
             return self.last.source.diverged

@@ -24,6 +24,8 @@ class HeadRow(msgspec.Struct):
     head: str
     fixed: Hparams = {}
     revision: str = ""
+    n_hparams: int = MAX_DRAWS
+    """Its own limit on the draws."""
 
 
 class Search(msgspec.Struct):
@@ -66,7 +68,9 @@ class Search(msgspec.Struct):
             *old, new = (json_digest([job.name, fine_tuned, n, *rest]) for n in (*earlier, count))
             return next((name for name in old if (sweep / name).exists()), new)
 
-        return [{draw: folder(row, draw) for draw in draws} for row in self.rows]
+        return [
+            {draw: folder(row, draw) for draw in draws if draw < row.n_hparams} for row in self.rows
+        ]
 
 
 def one_draw_each(results: Iterable[JobResult]) -> set[int]:
@@ -87,6 +91,10 @@ class Grid(msgspec.Struct):
     n_trials: int
     pairs: bool
     holdout_fraction: float = DEFAULT_HOLDOUT
+    test_envs: list[int] = []
+    """By default, all."""
+    file: str = ""
+    """The features, if they come from no network."""
 
     def jobs(self) -> list[Job]:
         # Nothing trains these. The names of stored heads hash them as ERM's.
@@ -94,7 +102,7 @@ class Grid(msgspec.Struct):
         return [
             Job.swept(self.dataset, "ERM", envs, trial, 0, **settings)
             for trial in range(self.n_trials)
-            for envs in held_out_sets(self.n_envs, self.pairs)
+            for envs in held_out_sets(self.n_envs, self.pairs, self.test_envs)
         ]
 
 
@@ -104,5 +112,7 @@ class HeadsStage(msgspec.Struct):
     sweep: str
     data_dir: str | None
     source: str | Grid
-    """A finished job's folder in the sweep, or the grid of a pretrained network."""
+    """A finished job's folder in the sweep, or the grid of a pretrained network or a file."""
     search: Search
+    weights: list[str] = msgspec.field(default_factory=lambda: ["last"])
+    """Which of the job's weights get heads."""

@@ -11,6 +11,7 @@ from dare_domainbed.data.images import open_rgb
 from dare_domainbed.host import job_data
 from support import data, stock
 from support.commands import cli, leaderboard, python, records
+from support.planned import carry_out_in_this_process
 
 pytestmark = pytest.mark.domainbed
 DOMAINS, CLASSES = ["by day", "nuit étoilée"], ["Kätzchen", "big dog"]
@@ -61,14 +62,16 @@ def test_a_messy_folder_gives_the_clean_ones_numbers_through_every_command(tmp_p
             "n_trials = 1\nn_hparams = 2\nbackbone_draws = 1\nsteps = 4\n"
             f'[folders]\nPets = "my images"\n[local]\nworkers = 2\n[hparams]\n{hparams}'
         )
-        cli("launch", tmp_path / name / "spec.toml")
-        del os.environ[image_folders.VARIABLE]  # Later commands learn it from the sweep.
         sweep = tmp_path / name / "out"
-        board = leaderboard(sweep)
-        diagnosis = python(
-            "-m", "dare_domainbed", "diagnose", "--input_dir", sweep, "--format", "csv"
-        )
-        jobs = records(sweep)
+        diagnose = ["diagnose", "--input_dir", sweep, "--format", "csv", "--n_hparams", 2]
+        if name == "clean":  # This process can know only one dataset of that name.
+            carry_out_in_this_process(tmp_path / name / "spec.toml")
+            diagnosis = cli(*diagnose)
+        else:
+            cli("launch", tmp_path / name / "spec.toml")
+            del os.environ[image_folders.VARIABLE]  # Later commands learn it from the sweep.
+            diagnosis = python("-m", "dare_domainbed", *diagnose)
+        board, jobs = leaderboard(sweep), records(sweep)
         heads = [line for lines in jobs.values() for line in lines if "source" in line]
         file_hashes.update(line["source"].pop("data") for line in heads)
         outcomes.append((jobs, board, diagnosis.out))

@@ -91,7 +91,10 @@ def test_each_way_of_naming_domains_names_them_rightly(tmp_path, numbers, names)
     arrays = signal_in_own_block([0, 1], size=50)
     diagnose(tmp_path, {**arrays, "domain": np.repeat(numbers, 50), "domain_names": names})
     with warnings_kept() as warned:
-        assert (read_features(tmp_path / "mine.npz").domain_names, warned) == (["day", "night"], [])
+        assert (read_features(tmp_path / "mine.npz").features.domain_names, warned) == (
+            ["day", "night"],
+            [],
+        )
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,14 @@ from sklearn.base import clone
 
 from dare_domainbed import load_model
 from dare_domainbed.cluster.task import run_task
+from dare_domainbed.diagnosis.arrays import study_features
 from dare_domainbed.host import checkout
 from support.commands import cli, python, records, snapshot
 
 GOLDEN = Path(__file__).parent / "release1"
 COMMANDS = json.loads((GOLDEN / "expected" / "commands.json").read_text())
 REPORTS = sorted(path.name for path in (GOLDEN / "expected").iterdir() if path.stem in COMMANDS)
+STUDIES = {}
 NUMBER = re.compile(r"(-?\d+\.\d+(?:e-?\d+)?)")
 
 
@@ -32,6 +34,16 @@ def stored(tmp_path, monkeypatch):
     os.environ["DARE_DOMAINBED_DATASETS"] = f"Bugs={GOLDEN / 'images'}"
     monkeypatch.chdir(root)
     return root
+
+
+@pytest.fixture(autouse=True)
+def _diagnose_each_file_once(monkeypatch):
+    def remembered(source, *settings):
+        if (key := (source.digest, *settings)) not in STUDIES:
+            STUDIES[key] = study_features(source, *settings)
+        return STUDIES[key]
+
+    monkeypatch.setattr("dare_domainbed.cli.diagnose.study_features", remembered)
 
 
 def results(folder):

@@ -135,6 +135,19 @@ def test_an_impossible_setting_is_named(head, problem, said):
         head.predict(X)
 
 
+@pytest.mark.parametrize("silently", [False, True])
+def test_an_eigendecomposition_that_fails_gives_way_to_another(monkeypatch, silently):
+    def fail(matrix):
+        if silently:
+            return torch.ones(len(matrix)).to(matrix), matrix * torch.nan
+        raise torch.linalg.LinAlgError("eigh did not converge")
+
+    expected = DAREClassifier().fit(X, Y, DOMAIN).objective_
+    monkeypatch.setattr(torch.linalg, "eigh", fail)
+    head = DAREClassifier().fit(X.astype(np.float32), Y, DOMAIN)
+    assert head.objective_ == pytest.approx(expected, abs=1.1e-4)
+
+
 def test_a_solver_that_stops_short_warns():
     with pytest.warns(ConvergenceWarning, match="did not converge in 2"):
         assert not DAREClassifier(max_iter=2).fit(X, Y, DOMAIN).converged_

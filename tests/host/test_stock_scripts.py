@@ -36,21 +36,23 @@ def checkout_files():
     return {file: file.stat().st_mtime_ns for file in files if "__pycache__" not in file.parts}
 
 
-def test_the_stock_sweep_and_the_stock_collector_give_both_rows(tmp_path):
+def test_the_stock_sweep_and_the_stock_collector_give_both_rows(tmp_path, tiny_backbone):
+    images = data.image_folder(tmp_path / "images", "ab", ["ant", "bee", "cow"], each=10)
+    os.environ["DARE_DOMAINBED_DATASETS"] = f"Bugs={images}"
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     code = checkout_files()
     python(
         *("-m", "domainbed.scripts.sweep", "launch", "--algorithms", "DARE", "ERM-probe"),
-        *("--datasets", "DebugDigits", "--data_dir", ".", "--output_dir", "out", "--steps", 30),
+        *("--datasets", "Bugs", "--data_dir", ".", "--output_dir", "out", "--steps", 10),
         *("--n_trials", 1, "--n_hparams", 1, "--single_test_envs", "--skip_confirmation"),
-        *("--command_launcher", "local"),
+        *("--command_launcher", "local", "--hparams", json.dumps(tiny_backbone)),
         cwd=tmp_path,
     )
     printed = python("-m", "domainbed.scripts.collect_results", "--input_dir", "out", cwd=tmp_path)
     tables = stock.parse_tables(printed.out)
     for algorithm in ("DARE", "ERM-probe"):
-        cells = tables["training-domain validation set", "DebugDigits", algorithm]
-        assert len(cells) == 5
+        cells = tables["training-domain validation set", "Bugs", algorithm]
+        assert len(cells) == 3
         assert all(float(cell.split()[0]) > 50 for cell in cells)
     assert checkout_files() == code != {}
 

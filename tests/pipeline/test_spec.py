@@ -52,6 +52,16 @@ def test_two_env_runs_come_only_with_leave_one_out(tmp_path):
     assert counts(write(tmp_path, BASE + 'selection = "leave_one_out"')) == [2 * 600, 600, 2 * 600]
 
 
+def test_test_envs_draws_and_networks_multiply_as_they_should(tmp_path):
+    text = BASE + 'test_envs = ["S", 0]\nbackbone = ["resnet18", "resnet50"]\nbackbones = "CORAL"\n'
+    cells = 3 * 2 * 2
+    assert counts(write(tmp_path, text + "[draws]\nCORAL = 2\nDARE = 5")) == [
+        2 * cells,
+        5 * cells,
+        2 * cells,
+    ]
+
+
 def test_training_jobs_are_the_stock_sweeps(tmp_path):
     text = BASE + 'n_hparams = 2\nsteps = 9\nselection = ["leave_one_out"]\n[hparams]\nlr = 0.1'
     theirs = modules.load("scripts.sweep").make_args_list(
@@ -138,6 +148,14 @@ def test_ordinary_ways_of_saving_and_paths(tmp_path, save, monkeypatch):
         (BASE + "backbone_draws = 21", "cannot be above n_hparams"),
         (BASE + "fine_tune = false", "trains no network"),
         (BASE + "format = 2", "newer"),
+        (BASE + "test_envs = [4]", "Unknown test env of PACS: '4'"),
+        (BASE + 'backbones = ["Coral"]', "Did you mean 'CORAL'"),
+        (BASE + 'backbone_step = "best"', "Valid: last, selected"),
+        (BASE + "average_weights = true\nsteps = 200", "Lower checkpoint_freq"),
+        (BASE + 'backbone = "hf:facebook/dinov2-small"', "cannot be fine-tuned"),
+        (BASE + "[draws]\nIRM = 2", "Valid: CORAL, DARE, ERM"),
+        (BASE.replace('"DARE", ', "") + "average_weights = true", "is for heads"),
+        ('features = ["a/f.npz", "b/f.npz"]\nalgorithms = ["DARE"]', "both be the dataset f"),
         (BASE + "[hparams]\nweight_decy = 0.1", "Did you mean 'weight_decay'"),
         (BASE + '[hparams]\nlr = "1e-3"', "lr cannot be '1e-3'"),
         (BASE + '[hparams]\nfreeze_bn = "false"', "freeze_bn cannot be"),

@@ -35,7 +35,7 @@ def add_digits(datasets: Any) -> None:
         """scikit-learn's digits at four angles."""
 
         N_STEPS = digits.N_STEPS
-        CHECKPOINT_FREQ = 100
+        CHECKPOINT_FREQ = digits.CHECKPOINT_FREQ
         N_WORKERS = 0
         INPUT_SHAPE = digits.INPUT_SHAPE
         ENVIRONMENTS = list(digits.DOMAIN_NAMES)  # noqa: RUF012

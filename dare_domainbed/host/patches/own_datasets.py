@@ -1,15 +1,16 @@
-"""A user's domain/class/image folder as a DomainBed dataset."""
+"""A user's folder or manifest as a DomainBed dataset."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import Dataset
 
-from dare_domainbed.data import image_folders
 from dare_domainbed.data.folder_faults import faults_of
 from dare_domainbed.data.images import open_rgb
+from dare_domainbed.data.manifests import domains_of, list_own
 from dare_domainbed.host.training_script import note_in_records
 from dare_domainbed.notices import enforce
 from dare_domainbed.patching import swapped
@@ -38,7 +39,7 @@ class _DomainNames:
         self.folder = folder
 
     def __get__(self, instance: Any, owner: type) -> list[str]:
-        return image_folders.subfolders(self.folder)
+        return domains_of(self.folder)
 
 
 def dataset_class(datasets: Any, name: str, folder: Path) -> type:
@@ -48,15 +49,16 @@ def dataset_class(datasets: Any, name: str, folder: Path) -> type:
         return SimpleNamespace(transform=transform, classes=())
 
     def init(self: Any, root: str, test_envs: list[int], hparams: Hparams) -> None:
-        listing = image_folders.list_images(folder)
+        listing = list_own(folder)
         enforce(f for f in faults_of(name, listing, own=True) if f.level == "error")
         # The job's data_dir is ignored, so let it tell the leaderboard which folder this was.
         note_in_records("data_dir", str(folder))
         # DomainBed makes its transforms inside this constructor, so run it to be handed them.
         transforms = {}
-        with swapped(datasets, "ImageFolder", no_listing):
+        with swapped(datasets, "ImageFolder", no_listing), TemporaryDirectory() as empty:
+            Path(empty, "domain").mkdir()
             for augment in (False, True):
-                base.__init__(self, str(folder), [], augment, hparams)
+                base.__init__(self, empty, [], augment, hparams)
                 transforms[augment] = self.datasets[0].transform
         classes, augment = listing.classes, bool(hparams["data_augmentation"])
         self.datasets = [

@@ -1,0 +1,116 @@
+"""The named arrays in a file, whichever library wrote it. No file can make these run code."""
+
+import json
+import zipfile
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from dare_domainbed.errors import UserError
+
+MAX_BYTES = 64 << 30
+# Every name in the file, with its array if it was wanted.
+Arrays = Mapping[str, Any]
+
+
+def _check_size(path: Path) -> None:
+    size = path.stat().st_size
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+    if size > MAX_BYTES:
+        raise UserError(f"{path} holds more than the limit of {MAX_BYTES >> 30} GB.")
+
+
+def _npz(path: Path, wanted: Collection[str]) -> Arrays:
+    with path.open("rb") as raw, np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
+        try:
+            return {name: file[name] if name in wanted else None for name in file}
+        except ValueError as error:
+            raise UserError(
+                f"{path} is damaged, or holds Python objects, which are not loaded because they "
+                "could run code. Save numbers or text, as in np.asarray(names, dtype=str)."
+            ) from error
+
+
+def _of_torch(value: Any) -> np.ndarray:
+    import torch
+
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    value = value.detach().to_dense()
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+
+
+def _pt(path: Path, wanted: Collection[str]) -> Arrays:
+    import pickle
+
+    import torch
+
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is damaged, or holds objects other than tensors, which are not loaded "
+            "because they could run code. Convert NumPy arrays with torch.from_numpy."
+        ) from error
+    if not isinstance(saved, dict):
+        raise UserError(f"{path} holds a {type(saved).__name__}. Save a dict of X, y and domain.")
+    return {str(name): _of_torch(one) if name in wanted else None for name, one in saved.items()}
+
+
+def _safetensors(path: Path, wanted: Collection[str]) -> Arrays:
+    with safetensors.safe_open(path, "pt") as file:
+        names, metadata = file.keys(), file.metadata() or {}
+        arrays: dict[str, Any] = {
+            n: _of_torch(file.get_tensor(n)) if n in wanted else None for n in names
+        }
+    # The format has no text, so names are JSON: in its metadata, or as bytes if they are many.
+    if (packed := arrays.get("row_names")) is not None and packed.dtype == np.uint8:
+        arrays["row_names"] = np.array(json.loads(packed.tobytes()))
+    for name in metadata.keys() & {"class_names", "domain_names", "seen_domains"}:
+        arrays[name] = np.array(json.loads(metadata[name]))
+    if "origin" in metadata and "sha256" in metadata:
+        arrays.update(stored_by_us=metadata)
+    return arrays
+
+
+def _of_matlab(value: Any) -> np.ndarray:
+    array = value.toarray() if hasattr(value, "toarray") else np.asarray(value)
+    if array.dtype.hasobject:  # A cell array.
+        array = np.array([np.asarray(cell).item() for cell in array.ravel()])
+    return np.char.rstrip(array) if array.dtype.kind == "U" else array
+
+
+def _mat(path: Path, wanted: Collection[str]) -> Arrays:
+    from scipy import io
+
+    try:
+        names = [name for name, _, _ in io.whosmat(path)]
+    except NotImplementedError as error:
+        raise UserError(f"{path} is MATLAB's version 7.3. Save it with the option -v7.") from error
+    loaded = io.loadmat(path, variable_names=[name for name in names if name in wanted] or ["_"])
+    return {name: _of_matlab(loaded[name]) if name in wanted else None for name in names}
+
+
+READERS: dict[str, Callable[[Path, Collection[str]], Arrays]] = {
+    ".npz": _npz,
+    ".safetensors": _safetensors,
+    ".pt": _pt,
+    ".pth": _pt,
+    ".mat": _mat,
+}
+
+
+def read_arrays(path: Path, wanted: Collection[str]) -> Arrays:
+    try:
+        _check_size(path)
+        return READERS.get(path.suffix.lower(), _npz)(path, wanted)
+    except UserError:
+        raise
+    except Exception as error:  # A damaged file can raise almost anything in these libraries.
+        kinds = ", ".join([*READERS, ".csv"])
+        raise UserError(f"{path} cannot be read as features ({kinds}): {error}") from error

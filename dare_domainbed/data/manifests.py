@@ -1,0 +1,67 @@
+"""A user's own images: a domain/class/image folder, or a CSV file that lists them."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from dare_domainbed.data.image_folders import Listing, list_images, normal, subfolders
+from dare_domainbed.data.tables import open_table
+from dare_domainbed.errors import UserError
+from dare_domainbed.notices import some
+
+_COLUMNS = ("path", "label", "domain")
+
+
+def is_manifest(place: Path) -> bool:
+    return place.suffix.lower() == ".csv" and not place.is_dir()
+
+
+def _entries(manifest: Path) -> Iterator[tuple[int, str, str, str]]:
+    try:
+        table = open_table(manifest, _COLUMNS)
+    except OSError as error:
+        raise UserError(f"The manifest {manifest} cannot be read: {error.strerror}.") from error
+    for line, row in table.rows():
+        path, label, domain = (table.text(line, row, column) for column in _COLUMNS)
+        yield line, path, label, domain
+
+
+def _list_manifest(manifest: Path) -> Listing:
+    images: dict[str, dict[str, list[str]]] = {}
+    first: dict[tuple[int, int], tuple[int, str]] = {}
+    missing, repeated = [], []
+    for line, written, label, domain in _entries(manifest):
+        spellings = (os.path.expanduser(one) for one in (written, written.replace("\\", "/")))
+        places = (os.path.normpath(os.path.join(manifest.parent, one)) for one in spellings)
+        if not (path := next(filter(os.path.isfile, places), None)):
+            missing.append(f"{written} (line {line})")
+            continue
+        status = os.stat(path)  # Links and other spellings of a path lead to the same file.
+        before, where = first.setdefault((status.st_dev, status.st_ino), (line, domain))
+        if before != line:
+            repeated.append(f"{written} (line {line} in {domain}, and line {before} in {where})")
+        images.setdefault(domain, {}).setdefault(label, []).append(path)
+    faults = [f"lists {len(missing):,} missing file(s): {some(missing)}"] if missing else []
+    if repeated:
+        faults.append(f"lists {len(repeated):,} image(s) twice, which would leak: {some(repeated)}")
+    if faults:
+        raise UserError(f"{manifest} {', and '.join(faults)}. Paths start at {manifest.parent}.")
+    # Sorted as a folder is, so that the order of the lines changes no split.
+    ordered = {
+        domain: {
+            name: sorted(images[domain][name], key=normal)
+            for name in sorted(images[domain], key=normal)
+        }
+        for domain in sorted(images, key=normal)
+    }
+    return Listing(manifest, ordered)
+
+
+def list_own(place: Path) -> Listing:
+    return _list_manifest(place) if is_manifest(place) else list_images(place)
+
+
+def domains_of(place: Path) -> list[str]:
+    if is_manifest(place):
+        return sorted({domain for _, _, _, domain in _entries(place)}, key=normal)
+    return subfolders(place)

@@ -1,0 +1,75 @@
+"""CSV files as spreadsheets and scripts save them."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.notices import some
+
+MAX_BYTES = 16 << 30
+_DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 20
+
+
+def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Give each row that is not blank, with the number of its line."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        try:
+            for row in reader:
+                if any(map(str.strip, row)):
+                    yield reader.line_num, row
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path} is not UTF-8. Save it as 'CSV UTF-8'.") from error
+        except csv.Error as error:
+            if reader.line_num > _LINES_ABOVE_HEADER:  # Above that, it is the wrong delimiter.
+                raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file whose header has been found. `columns` are in lower case."""
+
+    path: Path
+    delimiter: str
+    header_line: int
+    columns: list[str]
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        named = max(at for at, name in enumerate(self.columns) if name) + 1
+        for line, row in _rows(self.path, self.delimiter):
+            if line <= self.header_line:
+                continue
+            if len(row) < named or any(map(str.strip, row[len(self.columns) :])):
+                raise self.fault(line, f"it has {len(row)} cells, but the header has {named}")
+            yield line, row + [""] * (len(self.columns) - len(row))
+
+    def text(self, line: int, row: Sequence[str], column: str) -> str:
+        if not (value := row[self.columns.index(column)].strip()):
+            raise self.fault(line, f"its {column} is empty. Fill it in, or remove the line")
+        return value
+
+    def fault(self, line: int, problem: str) -> UserError:
+        return UserError(f"{self.path}, line {line}: {problem}.")
+
+
+def open_table(path: Path, required: Sequence[str]) -> Table:
+    """The header is the first line that has the `required` columns, whatever separates them."""
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GB for a CSV file.")
+    widest: list[str] = []
+    for delimiter in _DELIMITERS:
+        for at, (line, row) in enumerate(islice(_rows(path, delimiter), _LINES_ABOVE_HEADER)):
+            columns = [cell.strip().casefold() for cell in row]
+            if all(name in columns for name in required):
+                if twice := [name for name in required if columns.count(name) > 1]:
+                    raise UserError(f"{path} has two columns named {twice[0]}. Keep one.")
+                return Table(path, delimiter, line, columns)
+            widest = widest if at else max(widest, row, key=len)
+    raise UserError(
+        f"{path} has no header with the columns {', '.join(required)}. Its first line has: "
+        f"{some(map(ascii, widest), 8) or 'nothing'}."
+    )

@@ -1,0 +1,64 @@
+"""Pretrained networks that bring their own preprocessing: transformers' models, and users' own."""
+
+import importlib
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.files import file_digest
+from dare_domainbed.networks import transformers_models
+
+HF = "hf:"
+
+
+@dataclass(frozen=True)
+class CustomNetwork:
+    """A module from inputs to features, and what makes an input of a picture, if not DomainBed."""
+
+    module: nn.Module
+    transform: Callable[[Image.Image], torch.Tensor] | None
+    code: str = ""
+    """A hash of the file that defines it."""
+
+
+def is_custom(name: str) -> bool:
+    is_function = re.fullmatch(r"(?!hf_hub:)[^\W\d][\w.]*:[^\W\d]\w*", name)
+    return name.startswith(HF) or bool(is_function)
+
+
+def find_function(name: str) -> Callable[[], Any]:
+    module, _, function = name.partition(":")
+    try:
+        return getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError) as error:
+        raise UserError(
+            f"The backbone {name} is not there: {error}. Put its folder on PYTHONPATH."
+        ) from error
+
+
+def from_function(function: Callable[[], Any], name: str) -> CustomNetwork:
+    with torch.random.fork_rng([]):  # Whatever it leaves random is then the same in every process.
+        torch.manual_seed(0)
+        made = function()
+    module, transform = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(module, nn.Module) or not (transform is None or callable(transform)):
+        raise UserError(
+            f"{name} must return a torch module and a transform, not {type(made).__name__}."
+        )
+    file = getattr(inspect.getmodule(function), "__file__", None)
+    return CustomNetwork(module.eval(), transform, file_digest(Path(file)) if file else "")
+
+
+def load_custom(name: str) -> CustomNetwork:
+    if name.startswith(HF):
+        network = transformers_models.from_hub(name.removeprefix(HF))
+        return CustomNetwork(network, network.preprocess)
+    return from_function(find_function(name), name)

@@ -1,0 +1,71 @@
+"""Every kind of source, and the one that a job, a backbone's name or a head's record stands for."""
+
+from pathlib import Path
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.source import FeatureSource
+from dare_domainbed.networks.custom import is_custom
+from dare_domainbed.sources.averaged import AveragedSource
+from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.sources.custom import CustomSource
+from dare_domainbed.sources.file import FileSource
+from dare_domainbed.sources.network import NetworkSource
+from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.sources.selected import SelectedSource
+from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.head_folders import HEAD_FILE
+from dare_domainbed.store.job import Hparams
+from dare_domainbed.store.results import JobResult, read_finished
+from dare_domainbed.store.search import Grid
+
+OF_A_JOB = {kind.weights: kind for kind in (CheckpointSource, SelectedSource, AveragedSource)}
+
+
+def pretrained(
+    dataset: str, overrides: Hparams, data_dir: Path | None, cache: FeatureCache
+) -> PretrainedSource:
+    kind = CustomSource if is_custom(overrides.get("timm_backbone") or "") else PretrainedSource
+    return kind(dataset, overrides, data_dir, cache)
+
+
+def of_grid(grid: Grid, data_dir: Path | None, cache: FeatureCache) -> FeatureSource:
+    return (
+        FileSource(Path(grid.file))
+        if grid.file
+        else pretrained(grid.dataset, grid.overrides, data_dir, cache)
+    )
+
+
+def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None) -> NetworkSource:
+    """Give the network that a stored head was fitted on, whose checkpoint may have moved."""
+    lineage, job = head.last.source, head.job
+    assert lineage is not None
+    if lineage.weights == "none":
+        raise UserError(
+            f"This head was fitted on {lineage.checkpoint}, so there is no network to export. Its "
+            f"layer is in {head.folder / HEAD_FILE}."
+        )
+    source: NetworkSource
+    if not lineage.fine_tuned:
+        if moved_to:
+            raise UserError(
+                f"This head's backbone is {lineage.checkpoint}, so it takes no --checkpoint."
+            )
+        source = pretrained(job.dataset, job.overrides, data_dir, FeatureCache())
+    elif not (file := moved_to or lineage.find_checkpoint(head.folder)) or not file.is_file():
+        raise UserError(
+            f"{moved_to or lineage.checkpoint} is not there. Name its place with --checkpoint."
+        )
+    elif lineage.weights != "averaged":
+        source = CheckpointSource(head.last, file, data_dir, FeatureCache())
+    elif trained := read_finished(file.parent):
+        source = AveragedSource.of_result(trained, data_dir, FeatureCache())
+    else:
+        raise UserError(
+            f"Averaged weights need their job's whole folder, which {file.parent} is not."
+        )
+    # These two depend on more than one file: on the other checkpoints and the data, or on code.
+    rebuilt = isinstance(source, AveragedSource | CustomSource)
+    if source.weights_digest != lineage.sha256 or (rebuilt and source.digest != lineage.origin):
+        raise UserError(f"{source.description} is no longer what the head was fitted on.")
+    return source

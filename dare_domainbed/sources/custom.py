@@ -1,0 +1,103 @@
+"""A pretrained network with its own preprocessing: `hf:NAME`, or `my_module:function`."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, Dataset
+from torchvision.transforms import functional
+
+from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.host import job_data
+from dare_domainbed.networks.custom import CustomNetwork, load_custom
+from dare_domainbed.networks.export import Description, ExportedModel
+from dare_domainbed.networks.transformers_models import TransformersFeaturizer
+from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.store.features import Origin
+
+Transform = Callable[[Image.Image], torch.Tensor]
+
+
+class _Pictures(Dataset):
+    """A domain that DomainBed holds as tensors, as pictures for a transform."""
+
+    def __init__(self, env: Any, transform: Transform) -> None:
+        self.env, self.transform = env, transform
+
+    def __len__(self) -> int:
+        return len(self.env)
+
+    def __getitem__(self, row: int) -> tuple[torch.Tensor, Any]:
+        pixels, label = self.env[row]
+        if len(pixels) == 2:  # ColoredMNIST has no blue.
+            pixels = torch.cat([pixels, 0 * pixels[:1]])
+        return self.transform(functional.to_pil_image(pixels.clamp(0, 1)).convert("RGB")), label
+
+
+def _with_transform(env: Any, transform: Transform) -> Any:
+    if isinstance(env, ConcatDataset):
+        return ConcatDataset([_with_transform(part, transform) for part in env.datasets])
+    if not hasattr(env, "transform"):
+        return _Pictures(env, transform)
+    env = copy.copy(env)
+    env.transform = transform
+    return env
+
+
+class CustomSource(PretrainedSource):
+    """DomainBed lists the images and deals out the splits. The network prepares its inputs."""
+
+    @cached_property
+    def network(self) -> CustomNetwork:
+        return load_custom(self.description)
+
+    @cached_property
+    def featurizer(self) -> Any:
+        return self.network.module
+
+    @cached_property
+    def origin(self) -> Origin:
+        """A transform has no description to go by, so hash what it makes of one picture."""
+        noise = np.random.RandomState(0).randint(256, size=(48, 64, 3), dtype=np.uint8)
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            made: Any = (
+                self.network.transform(Image.fromarray(noise)) if self.network.transform else []
+            )
+        if self.network.transform and not isinstance(made, torch.Tensor):
+            raise UserError(
+                f"The transform of {self.description} must turn a picture into a tensor."
+            )
+        transform = hashlib.sha256(np.asarray(made, np.float16).tobytes()).hexdigest()
+        return {**super().origin, "transform": transform, "code": self.network.code}
+
+    def inputs(self, augmented: bool) -> Mapping[int, Any]:
+        if not (transform := self.network.transform):
+            return super().inputs(augmented)
+        if augmented:
+            raise UserError(
+                f"{self.description} has its own preprocessing, and so no augmented passes."
+            )
+        return {env: _with_transform(rows, transform) for env, rows in enumerate(self.dataset)}
+
+    @torch.no_grad()
+    def portable(self, head: Layer) -> ExportedModel:
+        shape, classes = self.dataset.input_shape, job_data.class_names(self.dataset)
+        arguments = {"n_outputs": head.weight.shape[1]}
+        if is_hf := isinstance(self.featurizer, TransformersFeaturizer):
+            arguments.update(self.featurizer.described())
+        description = Description(
+            "hf" if is_hf else "function", self.description, shape, None, classes, arguments
+        )
+        model = ExportedModel(description, None if is_hf else self.network)
+        model.featurizer.load_state_dict(self.featurizer.state_dict())
+        model.head.load_state_dict(
+            {"weight": torch.from_numpy(head.weight), "bias": torch.from_numpy(head.bias)}
+        )
+        return model

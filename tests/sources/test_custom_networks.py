@@ -1,0 +1,160 @@
+"""Networks that bring their own preprocessing, judged by using them directly."""
+
+import importlib
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dare_domainbed import load_model
+from dare_domainbed.data.feature_files import read_features
+from dare_domainbed.errors import UserError
+from dare_domainbed.pipeline.finished import jobs_in
+from dare_domainbed.store.head_folders import read_layer
+from support import data
+from support.commands import cli, leaderboard, table
+from support.planned import carry_out_in_this_process
+
+pytestmark = pytest.mark.domainbed
+MINE = """
+import torch
+from torchvision import transforms
+
+def build():
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3), torch.nn.AdaptiveAvgPool2d(1))
+    return network, transforms.Compose([transforms.CenterCrop(12), transforms.ToTensor()])
+
+def unpooled():
+    return torch.nn.Conv2d(3, 5, 3)
+"""
+
+
+@pytest.fixture
+def images(tmp_path, monkeypatch):
+    (tmp_path / "my_networks.py").write_text(MINE)
+    monkeypatch.syspath_prepend(tmp_path)
+    return sorted(data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS, each=8).glob("*/*/*"))
+
+
+def fit(folder, *backbones, status=0):
+    flags = ["--datasets", "PACS", "--data_dir", folder, "--output_dir", folder / "out"]
+    flags += [
+        "--n_trials",
+        1,
+        "--n_hparams",
+        1,
+        "--test_envs",
+        "A",
+        "--single_test_envs",
+        "--algorithms",
+        "DARE",
+    ]
+    return cli("fit-heads", "--pretrained", *backbones, *flags, status=status)
+
+
+def features_and_export(folder, images, **how):
+    [file], [head] = folder.rglob("*-0.safetensors"), jobs_in(folder / "out")
+    cli("export", head.folder, "--output", folder / "model")
+    model, features = load_model(folder / "model", **how), read_features(file).features
+    assert features.row_names.tolist() == list(map(str, images))
+    weight, bias = read_layer(head.folder)
+    logits = model(torch.stack([model.preprocess(image) for image in images])).detach()
+    np.testing.assert_allclose(logits, features.X @ weight.T + bias, atol=1e-3)
+    return features.X
+
+
+def test_a_users_own_module_and_transform(tmp_path, images):
+    fit(tmp_path, "my_networks:build")
+    build = importlib.import_module("my_networks").build
+    X = features_and_export(tmp_path, images, backbone=build)
+    torch.manual_seed(0)
+    network, transform = build()
+    expected = network(torch.stack([transform(Image.open(image)) for image in images]))
+    np.testing.assert_allclose(X, expected.detach().flatten(1), atol=1e-6)
+    with pytest.raises(UserError, match="may not name code to run"):
+        load_model(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("my_networks:unpooled", "gives the shape"),
+        ("my_networks:gone", "is not there"),
+        ("os:getcwd", "must return"),
+    ],
+)
+def test_a_function_that_gives_no_backbone_is_named(tmp_path, images, name, said):
+    assert said in fit(tmp_path, name, status=2).err
+
+
+def test_each_backbone_of_a_spec_gets_its_row(tmp_path, images, tiny_backbone):
+    names = [tiny_backbone["timm_backbone"], "my_networks:build"]
+    (tmp_path / "spec.toml").write_text(
+        f'datasets = ["PACS"]\nalgorithms = ["DARE"]\nbackbone = {names}\nfine_tune = false\n'
+        'data_dir = "."\noutput_dir = "out"\nn_trials = 1\nn_hparams = 1'
+    )
+    carry_out_in_this_process(tmp_path / "spec.toml")
+    assert {row for row, _ in leaderboard(tmp_path / "out")} == {
+        f"DARE (backbone={name})" for name in names
+    }
+    rows = table("diagnose", "--input_dir", tmp_path / "out", "--n_hparams", 1)
+    assert len({row["dataset"] for row in rows}) == 2
+
+
+@pytest.fixture
+def classifier(tmp_path):
+    """A small ViT classifier, saved as the hub holds one. It has no pooler."""
+    import transformers
+
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
+    )
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "vit")
+    return model.eval(), processor
+
+
+@pytest.mark.slow
+def test_a_classifier_gives_its_class_token_and_no_random_pooler(tmp_path, images, classifier):
+    fit(tmp_path, f"hf:{tmp_path / 'vit'}")
+    model, processor = classifier
+    inputs = processor(images=[Image.open(image) for image in images], return_tensors="pt")
+    expected = model.vit(**inputs).last_hidden_state[:, 0].detach()
+    np.testing.assert_allclose(features_and_export(tmp_path, images), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_repositorys_own_code_never_runs(tmp_path, images, classifier):
+    (tmp_path / "vit" / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {
+        "model_type": "theirs",
+        "auto_map": {"AutoConfig": "theirs.C", "AutoModel": "theirs.M"},
+    }
+    (tmp_path / "vit" / "config.json").write_text(json.dumps(config))
+    assert "with none of its own code run" in fit(tmp_path, f"hf:{tmp_path / 'vit'}", status=2).err
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.pacs
+def test_dinov2_from_the_hub(tmp_path, images):
+    import transformers
+
+    for image in [image for image in images if int(image.stem) > 4]:
+        image.unlink()
+        images.remove(image)
+    fit(tmp_path, "hf:facebook/dinov2-small")
+    processor = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    expected = model(**processor(images=Image.open(images[0]), return_tensors="pt")).pooler_output
+    [file] = tmp_path.rglob("*-0.safetensors")
+    np.testing.assert_allclose(read_features(file).features.X[0], expected[0].detach(), atol=1e-3)
