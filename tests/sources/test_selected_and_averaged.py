@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dare_domainbed import load_model
 from dare_domainbed.data import digits
@@ -22,7 +23,6 @@ from support.commands import cli, leaderboard, records, refusal, table
 from support.planned import carry_out_in_this_process
 
 pytestmark = pytest.mark.domainbed
-# So high a rate makes accuracy go up and down, and the selected step is then not the last.
 SPEC = """datasets = ["DebugDigits"]
 algorithms = ["ERM", "DARE"]
 backbones = ["ERM", "CORAL"]
@@ -36,7 +36,7 @@ n_hparams = 2
 backbone_draws = 1
 steps = 25
 checkpoint_freq = 3
-hparams = { lr = 0.05, batch_size = 8 }
+hparams = { lr = 0.003, batch_size = 8 }
 """
 FIT = ["--algorithms", "DARE", "--n_hparams", 2, "--backbone_step", "selected", "--average_weights"]
 
@@ -45,9 +45,22 @@ def train_keeping_everything(folder, job):
     flags = {
         k: v
         for k, v in job.as_args().items()
-        if v is not None and k not in ("hparams", "save_model_every_checkpoint", "skip_model_save")
+        if v is not None and k not in ("hparams", "uda_holdout_fraction", *job.flags)
     }
     return stock.train(folder, hparams=job.overrides, save_model_every_checkpoint=[], **flags)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spoil_the_last_step():
+    """Negate the classifier as training ends, so that an earlier step is selected."""
+
+    def spoil(optimizer, *_):
+        weight = optimizer.param_groups[0]["params"][-2]
+        if optimizer.state[weight]["step"] == 25:
+            weight.data.neg_()
+
+    with register_optimizer_step_post_hook(spoil):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +119,7 @@ def test_heads_stand_on_the_step_that_domainbed_selects(launched):
     )["rows"]
     steps = {row["algorithm"]: row["selected"][0]["step"] for row in rows if row["selected"]}
     assert (steps["DARE"], steps["CORAL+DARE"]) == (steps["ERM"], steps["CORAL"])
-    assert min(steps.values()) < 24
+    assert max(steps["ERM"], steps["CORAL"]) < 24
     assert all(one.last.source.matches_its_job for one in jobs_in(launched) if one.last.source)
 
 
