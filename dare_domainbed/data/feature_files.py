@@ -11,7 +11,7 @@ from dare_domainbed.data.array_files import READERS, read_arrays
 from dare_domainbed.data.feature_tables import read_table
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.image_folders import is_clutter
-from dare_domainbed.data.label_sets import label_mismatch
+from dare_domainbed.data.label_sets import label_mismatch, lookalikes
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warn
 
@@ -96,6 +96,17 @@ def _read_file(path: Path, with_domains: bool) -> Arrays:
     return arrays
 
 
+def _align_columns(files: Sequence[Path], parts: Sequence[Arrays]) -> None:
+    """CSV files name their features, and need not have them in the same order."""
+    tables = [(file, part) for file, part in zip(files, parts, strict=True) if "columns" in part]
+    for file, part in tables[1:]:
+        first, wanted = tables[0][0], tables[0][1]["columns"]
+        if extra := set(part["columns"]) ^ set(wanted):
+            raise UserError(f"{file} and {first} differ in the columns {some(sorted(extra))}.")
+        order = np.argsort(part["columns"], kind="stable")
+        part["X"] = part["X"][:, order[np.argsort(np.argsort(wanted, kind="stable"))]]
+
+
 def _read_folder(folder: Path) -> Arrays:
     held = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
     files = [path for path in held if path.suffix.lower() in (*READERS, ".csv", ".tsv")]
@@ -110,6 +121,7 @@ def _read_folder(folder: Path) -> Arrays:
         raise UserError(
             f"The files in {folder} differ in their number of features: {some(widths, 20)}."
         )
+    _align_columns(files, parts)
     # Each file may number the classes in its own way, so names come first where all have them.
     by_name = all("class_names" in part for part in parts)
     alike = by_name and all(
@@ -184,6 +196,12 @@ def _check_domains(path: Path, features: Features, labels: np.ndarray) -> None:
         {name: np.unique(labels[rows]) for name, rows in members.items()}
     ):
         raise UserError(f"In {path}, the domains' labels do not match. {mismatch}")
+    classes = np.array(features.class_names)
+    present = {
+        name: classes[np.unique(features.y[rows])].tolist() for name, rows in members.items()
+    }
+    if clash := lookalikes(present) or lookalikes({"domain": features.domain_names}):
+        raise UserError(f"In {path}, these names differ only in how they are written: {clash}.")
     for name, rows in members.items():
         if len(lacked := np.setdiff1d(range(features.n_classes), features.y[rows])):
             warn(

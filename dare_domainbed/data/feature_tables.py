@@ -84,6 +84,7 @@ def read_table(path: Path, with_domains: bool) -> dict[str, np.ndarray]:
     if not rows or not numbers.places:
         raise UserError(f"{path} has no features. Its columns are: {some(table.columns, 8)}.")
     arrays = {"X": np.stack(rows), "y": _labels(texts["label"])}
+    arrays["columns"] = np.array([table.columns[at] for at in numbers.places])
     arrays.update({"domain": _labels(texts["domain"])} if with_domains else {})
     for at in (at for at in naming if any(names[at])):
         warn(

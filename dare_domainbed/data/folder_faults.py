@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from dare_domainbed.data.image_folders import Listing, is_clutter
+from dare_domainbed.data.label_sets import lookalikes
 from dare_domainbed.data.manifests import is_manifest
 from dare_domainbed.notices import Finding, some
 
@@ -110,8 +111,11 @@ def _domains(dataset: str, listing: Listing, expected: Sequence[str]) -> Iterato
 
 
 def _classes(dataset: str, listing: Listing, own: bool) -> Iterator[Finding]:
-    if clash := listing.lookalikes():
-        yield _error(f"{dataset}: {clash}")
+    if clash := lookalikes(listing.images) or lookalikes({"the domains": listing.images}):
+        yield _error(
+            f"{dataset}: in {listing.root}, names differ only by case, Unicode form or spaces: "
+            f"{clash}. Rename them to match."
+        )
         return
     classes = listing.classes
     if len(classes) < 2:

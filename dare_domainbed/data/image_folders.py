@@ -3,7 +3,6 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,25 +110,6 @@ class Listing:
         every = (paths for of in self.images.values() for paths in of.values())
         names = [self.class_counts(), [list(map(os.path.basename, paths)) for paths in every]]
         return json_digest([names, [file_digest(Path(path)) for path in self.samples()]])
-
-    def lookalikes(self) -> str | None:
-        """Name the classes that differ only by case, Unicode form or outer spaces."""
-        spellings: dict[str, dict[str, str]] = defaultdict(dict)
-        for domain, classes in self.images.items():
-            for name in classes:
-                spellings[normal(name).casefold().strip()].setdefault(name, domain)
-        clashes = [
-            " and ".join(f"{name!a} (in {domain})" for name, domain in found.items())
-            for found in spellings.values()
-            # If every domain has all the spellings, as with letters a and A, they are meant.
-            if len(found) > 1 and not all(found.keys() <= c.keys() for c in self.images.values())
-        ]
-        if not clashes:
-            return None
-        return (
-            f"In {self.root}, class names differ only by case, Unicode form or spaces: "
-            f"{'; '.join(clashes)}. Rename them to match."
-        )
 
 
 def list_images(root: Path, *, clutter: bool = False) -> Listing:

@@ -1,7 +1,8 @@
 """Noticing domains whose labels do not mean what the other domains' do."""
 
 import re
-from collections import Counter
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
@@ -90,6 +91,26 @@ def _foreign(sets: Mapping[Any, set[Any]]) -> str | None:
                 f"lacks {_show(lacked)}, which all the others have."
             )
     return None
+
+
+def _as_read(name: str) -> str:
+    letters = (c for c in unicodedata.normalize("NFKC", name) if unicodedata.category(c)[0] != "C")
+    return "".join(letters).casefold().strip().rstrip(".")
+
+
+def lookalikes(names_by_place: Mapping[str, Collection[str]]) -> str:
+    """List the names that differ only by case, Unicode form, outer spaces or a full stop."""
+    spellings: dict[str, dict[str, str]] = defaultdict(dict)
+    for place, names in names_by_place.items():
+        for name in names:
+            spellings[_as_read(name)].setdefault(name, place)
+    places = list(map(set, names_by_place.values()))
+    return "; ".join(
+        " and ".join(f"{name!a} (in {place})" for name, place in found.items())
+        for found in spellings.values()
+        # If several places all have each spelling, as with the letters a and A, they are meant.
+        if len(found) > 1 and not (len(places) > 1 and all(found.keys() <= one for one in places))
+    )
 
 
 def label_mismatch(labels_by_domain: Mapping[Any, Collection[Any]]) -> str | None:

@@ -1,6 +1,7 @@
 """CSV files as spreadsheets and scripts save them."""
 
 import csv
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -50,7 +51,7 @@ class Table:
     def text(self, line: int, row: Sequence[str], column: str) -> str:
         if not (value := row[self.columns.index(column)].strip()):
             raise self.fault(line, f"its {column} is empty. Fill it in, or remove the line")
-        return value
+        return value if column == "path" else unicodedata.normalize("NFC", value)
 
     def fault(self, line: int, problem: str) -> UserError:
         return UserError(f"{self.path}, line {line}: {problem}.")

@@ -88,6 +88,16 @@ def test_a_column_of_row_numbers_is_no_feature(tmp_path, header):
         assert read_features(tmp_path / "f.csv").features.checksum() == EXPECTED
 
 
+def test_a_folder_of_tables_is_joined_by_the_names_of_their_columns(tmp_path):
+    for env, order in enumerate([[1, 2, 0], [0, 1, 2], [2, 1, 0]]):
+        rows = np.c_[Y, X[:, order]][env == DOMAIN]
+        header = ",".join(["label", *("abc"[at] for at in order)])
+        np.savetxt(
+            tmp_path / f"{env}.csv", rows, ["%d", *["%.17g"] * 3], ",", header=header, comments=""
+        )
+    np.testing.assert_array_equal(read_features(tmp_path).features.X, X[:, [1, 2, 0]])
+
+
 def test_our_files_keep_their_names_and_say_what_their_network_saw(tmp_path):
     names = np.array([f"é/{n}.jpg" for n in range(len(X))])
     stored.save(
@@ -137,6 +147,7 @@ def _two_widths(folder):
             "decimals or thousands",
         ),
         ("f.csv", lambda p: p.write_bytes(as_csv().encode("utf-16")), "is not UTF-8"),
+        ("f.csv", lambda p: p.write_text(as_csv() + "Ant.,day,1,2,3\n"), "how they are written"),
         ("f", lambda p: p.mkdir(), "It has: nothing"),
         ("f", _two_widths, "night.mat 3, other.npz 2"),
         ("f.npz", lambda p: None, "does not exist"),

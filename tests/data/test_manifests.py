@@ -1,6 +1,7 @@
 import pytest
 
 from dare_domainbed.data import image_folders
+from dare_domainbed.data.folder_faults import faults_of
 from dare_domainbed.data.manifests import domains_of, list_own
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import modules
@@ -35,6 +36,13 @@ def test_a_missing_or_repeated_image_is_named(manifest, line, said):
     manifest.write_text(manifest.read_text() + line)
     with pytest.raises(UserError, match=said):
         list_own(manifest)
+
+
+@pytest.mark.parametrize(("old", "new"), [(";cat;", ";Cat.;"), ("\nc;", "\nC;")])
+def test_a_name_that_is_spelled_two_ways_is_refused(manifest, old, new):
+    manifest.write_text(manifest.read_text().replace(old, new, 1))
+    [finding] = faults_of("Mine", list_own(manifest), own=True)
+    assert (finding.level, repr(new.strip(";\n")) in finding.text) == ("error", True)
 
 
 @pytest.mark.domainbed
