@@ -11,7 +11,7 @@ from dare_domainbed.data.array_files import READERS, read_arrays
 from dare_domainbed.data.feature_tables import read_table
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.image_folders import is_clutter
-from dare_domainbed.data.label_sets import label_mismatch, lookalikes
+from dare_domainbed.data.label_sets import label_mismatch, lookalikes, minus_one_as_a_class
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warn
 
@@ -43,15 +43,15 @@ class FeatureFile:
 def _named_arrays(path: Path, with_domains: bool) -> Arrays:
     if path.suffix.lower() in (".csv", ".tsv"):
         return read_table(path, with_domains)
-    spellings = {
-        name: more for name, more in _SPELLINGS.items() if with_domains or name != "domain"
-    }
-    held = read_arrays(path, {*spellings, *sum(spellings.values(), ()), *_OPTIONAL})
+    held = read_arrays(path, {*_SPELLINGS, *sum(_SPELLINGS.values(), ()), *_OPTIONAL})
     arrays = {name: held[name] for name in _OPTIONAL if name in held}
-    for name, more in spellings.items():
+    needed = list(_SPELLINGS)[: 2 + with_domains]
+    for name, more in _SPELLINGS.items():
         found = [name] if name in held else [one for one in more if one in held]
+        if not found and name not in needed:
+            continue
         if len(found) != 1:
-            lacks = ", ".join(one for one in spellings if one not in held)
+            lacks = ", ".join(one for one in needed if one not in held)
             problem = (
                 f"has {' and '.join(found)}, and either may be {name}"
                 if found
@@ -87,10 +87,22 @@ def _read_file(path: Path, with_domains: bool) -> Arrays:
             f"In {path}, X is {X.dtype} of shape {X.shape}. It must hold numbers: a row for each "
             f"example, and at most {MAX_FEATURES:,} columns."
         )
+    if not with_domains and len(np.unique(arrays.get("domain", ()))) > 1:
+        raise UserError(
+            f"{path} holds several domains, but each file of a folder is one domain. Name the "
+            "file itself, with all rows in it."
+        )
+    given = X[:: len(X) // _ROWS_FOR_SCALE + 1].astype(np.float64)
     with np.errstate(over="ignore"):
         X = arrays["X"] = np.ascontiguousarray(X, np.float32)
     if not (usable := (X.min(1) > -1e15) & (X.max(1) < 1e15)).all():
         raise UserError(f"In {path}, row {usable.argmin()} of X has NaN, infinity or a huge value.")
+    if (blurred := abs(given - given.astype(np.float32)).max(0) > 0.05 * given.std(0)).any():
+        if len(columns := np.flatnonzero(blurred & (given != given[0]).any(0))):
+            warn(
+                f"In {path}, float32 blurs the feature(s) {some(map(str, columns))}, counted from "
+                "0: they vary little beside their offset. Subtract that first."
+            )
     for name in ("y", "domain")[: 1 + with_domains]:
         arrays[name] = _as_labels(path, name, arrays[name], len(X))
     return arrays
@@ -167,8 +179,24 @@ def _names(
     return names, codes.astype(np.int64)
 
 
-def _doubts(X: np.ndarray, labels: np.ndarray, n_classes: int) -> Iterator[str]:
+def _giveaways(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Give the columns that number the rows, or that are constant in each class but not in all."""
+    every = len(X) // _ROWS_FOR_SCALE + 1
+    sample = X[::every]
+    _, firsts, codes = np.unique(y[::every], return_index=True, return_inverse=True)
+    by_class = (sample == sample[firsts][codes]).all(0) & (sample != sample[0]).any(0)
+    counting = (np.diff(sample, axis=0) == every).all(0)
+    return np.flatnonzero(counting | (by_class & (2 * len(firsts) < len(sample))))
+
+
+def _doubts(features: Features) -> Iterator[str]:
     """Name what can be used, but would mislead."""
+    X = features.X
+    if len(columns := _giveaways(X, features.y)):
+        yield (
+            f"The feature(s) {some(map(str, columns))}, counted from 0, only number the rows or "
+            "repeat the label. Leave them out: they give the answer away."
+        )
     repeated = len(X) - len({hash(row.tobytes()) for row in X})
     if repeated > _FEW_REPEATS * len(X):
         yield (
@@ -182,8 +210,7 @@ def _doubts(X: np.ndarray, labels: np.ndarray, n_classes: int) -> Iterator[str]:
             f"shrinkage is strong. Multiply X by {(X.shape[1] / variance) ** 0.5:.2g} to give "
             "them a mean variance of 1."
         )
-    if n_classes > 2 and labels.dtype.kind == "i" and labels.min() < 0:
-        yield f"The label {labels.min()} counts as a class. If it marks unlabelled rows, drop them."
+    yield from filter(None, [minus_one_as_a_class(features.class_names)])
 
 
 def _check_domains(path: Path, features: Features, labels: np.ndarray) -> None:
@@ -233,6 +260,6 @@ def read_features(path: Path) -> FeatureFile:
     row_names = arrays["row_names"] if np.shape(arrays.get("row_names", ())) == y.shape else None
     features = Features(arrays["X"], y, domain, classes, envs, row_names)
     _check_domains(path, features, arrays["y"])
-    for doubt in _doubts(features.X, arrays["y"], len(classes)):
+    for doubt in _doubts(features):
         warn(doubt)
     return FeatureFile(features, _seen_domains(path, arrays))

@@ -11,7 +11,10 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warn
 
 # A row's number often gives its label away, so such a column must never become a feature.
-_ROW_NAMES = re.compile(r"|#|unnamed: \d+|index|idx|(row|sample)?[ _]?id|row|path|file(name)?|name")
+_ROW_NAMES = re.compile(
+    r"|#|unnamed: \d+|(.*[ _])?(id|idx|index|path|file(name)?|name)"
+    r"|(row|sample|image)[ _]?(id|no|num|number)?"
+)
 _LIKE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -78,14 +81,13 @@ def read_table(path: Path, with_domains: bool) -> dict[str, np.ndarray]:
             values.append(table.text(line, row, column))
         for at, values in names.items():
             values.append(row[at].strip())
-        with np.errstate(over="ignore"):
-            rows.append(numbers.read(line, row).astype(np.float32))
+        rows.append(numbers.read(line, row))
     numbers.check()
     if not rows or not numbers.places:
         raise UserError(f"{path} has no features. Its columns are: {some(table.columns, 8)}.")
     arrays = {"X": np.stack(rows), "y": _labels(texts["label"])}
     arrays["columns"] = np.array([table.columns[at] for at in numbers.places])
-    arrays.update({"domain": _labels(texts["domain"])} if with_domains else {})
+    arrays.update({"domain": _labels(texts["domain"])} if "domain" in texts else {})
     for at in (at for at in naming if any(names[at])):
         warn(
             f"In {path}, column {at + 1} ({table.columns[at]!r}) names the rows, and is no feature."

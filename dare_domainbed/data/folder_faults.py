@@ -1,12 +1,17 @@
 """What is wrong with a folder of images, as DomainBed would read it. No image is opened."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Final
 
 from dare_domainbed.data.image_folders import Listing, is_clutter
-from dare_domainbed.data.label_sets import lookalikes
+from dare_domainbed.data.label_sets import (
+    label_mismatch,
+    lookalikes,
+    minus_one_as_a_class,
+    same_domains,
+)
 from dare_domainbed.data.manifests import is_manifest
 from dare_domainbed.notices import Finding, some
 
@@ -90,10 +95,6 @@ def _clutter(dataset: str, listing: Listing) -> Iterator[Finding]:
         )
 
 
-def _abbreviates(short: str, folder: str) -> bool:
-    return re.match(".*".join(map(re.escape, short)), folder, re.IGNORECASE) is not None
-
-
 def _domains(dataset: str, listing: Listing, expected: Sequence[str]) -> Iterator[Finding]:
     found = list(listing.images)
     if len(found) != len(expected):
@@ -102,7 +103,7 @@ def _domains(dataset: str, listing: Listing, expected: Sequence[str]) -> Iterato
             f"would take each of the {len(found)} folders in {listing.root} for one: "
             f"{some(found, 12)}. Move stray folders out, or restore the missing ones."
         )
-    elif not all(map(_abbreviates, expected, found)):
+    elif not same_domains(expected, found):
         yield Finding(
             "warning",
             f"{dataset}: the folders {', '.join(found)} will be printed, in that order, as "
@@ -118,6 +119,13 @@ def _classes(dataset: str, listing: Listing, own: bool) -> Iterator[Finding]:
         )
         return
     classes = listing.classes
+    filled = {domain: list(images) for domain, images in listing.images.items() if images}
+    if own and (mismatch := label_mismatch(filled)):
+        # Such folders ran in release 1, and an open-set dataset may mean it.
+        level: Final = "error" if is_manifest(listing.root) else "warning"
+        yield Finding(level, f"{dataset}: the domains' labels do not match. {mismatch}")
+    elif doubt := minus_one_as_a_class(classes):
+        yield Finding("warning", f"{dataset}: {doubt}")
     if len(classes) < 2:
         yield _error(f"{dataset}: {listing.root} has fewer than two classes. Add their folders.")
     for domain, images in listing.images.items():
@@ -129,7 +137,7 @@ def _classes(dataset: str, listing: Listing, own: bool) -> Iterator[Finding]:
         elif absent := [name for name in classes if not images.get(name)]:
             lacks = f"{dataset}: the domain {domain} has no images of {some(absent)}."
             if own:
-                yield Finding("warning", f"{lacks} Labels are unaffected; check that it is meant.")
+                yield Finding("warning", f"{lacks} Check that it is meant.")
             else:
                 yield _error(
                     f"{lacks} DomainBed would shift its labels, or stop. Restore the class, remove "

@@ -1,42 +1,68 @@
 """Opening an image as the RGB picture that a person sees in it."""
 
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
 import numpy as np
 from PIL import Image, ImageOps
 
 from dare_domainbed.errors import UserError
 
-# An image that is cut to 8 bits must keep this many. Data of 14 bits or fewer never does.
-_FEWEST_SHADES = 64
+# Deep images must use this much of their range. Data of 14 bits or fewer in 16 never does.
+_LEAST_RANGE = 0.25
+_NEIGHBOURS_TRIED = 200
 
 
-def _too_deep(name: str, found: str) -> UserError:
-    return UserError(
-        f"{name} {found}, so it would turn nearly flat in 8 bits. Save the images with 8 bits, or "
-        "scale them to the full range: 0 to 65,535 for 16 bits, and 0 to 1 for floats."
-    )
+def _white(image: Image.Image, high: float) -> int:
+    return {"F": 1 if high <= 1 else 255, "RGB": 255}.get(image.mode, 65_535)
 
 
-def _as_8_bits(image: Image.Image, name: str) -> Image.Image:
+def _is_deep(image: Image.Image) -> bool:
+    # Pillow keeps only the upper byte of 16-bit colour, and says so nowhere but in `tile`.
+    colour = image.mode == "RGB" and ";16" in str(getattr(image, "tile", ""))
+    return colour or image.mode.startswith(("I", "F"))
+
+
+@cache
+def _uses_the_range(folder: Path) -> bool:
+    """One bright image shows that a dark one beside it is dark, and not on another scale."""
+    for path in sorted(folder.iterdir())[:_NEIGHBOURS_TRIED]:
+        with suppress(OSError, ValueError), Image.open(path) as image:
+            high = np.asarray(image).max() if _is_deep(image) else 0
+            if high >= _LEAST_RANGE * _white(image, high):
+                return True
+    return False
+
+
+def _check_range(image: Image.Image) -> None:
+    values, name = np.asarray(image), getattr(image, "filename", "")
+    low, high = values.min(), values.max()
+    white = _white(image, high)
+    dark = 0 < high < _LEAST_RANGE * white and not (name and _uses_the_range(Path(name).parent))
+    if dark or not 0 <= low <= high <= white:
+        raise UserError(
+            f"{name or 'The image'} has values from {low:g} to {high:g} out of {white:,}, so it "
+            "would turn nearly flat in 8 bits. Save the images with 8 bits, or scale them to the "
+            "full range: 0 to 65,535 for 16 bits, and 0 to 1 for floats."
+        )
+
+
+def _as_8_bits(image: Image.Image) -> Image.Image:
     """Pillow would clip at 255. Stretching each image by itself would hide which is brighter."""
     values = np.asarray(image)
-    low, high = values.min(), values.max()
-    white = 65_535 if image.mode != "F" else 1 if high <= 1 else 255
-    if not 0 <= low <= high <= white or (white > 1 and 0 < high < white * _FEWEST_SHADES / 256):
-        raise _too_deep(name, f"has values from {low:g} to {high:g}")
+    white = _white(image, values.max())
     return Image.fromarray(
         (values >> 8 if white > 255 else values * (255 / white)).astype(np.uint8)
     )
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    name = str(getattr(image, "filename", "") or "The image")
-    # Pillow keeps only the upper byte of 16-bit colour, and says so nowhere but here.
-    deep_colour = image.mode == "RGB" and ";16" in str(getattr(image, "tile", ""))
+    if _is_deep(image):
+        _check_range(image)
     image = ImageOps.exif_transpose(image) or image
-    if deep_colour and np.asarray(image).max() < _FEWEST_SHADES:
-        raise _too_deep(name, "uses under a quarter of its 16 bits' range")
     if image.mode.startswith(("I", "F")):
-        image = _as_8_bits(image, name)
+        image = _as_8_bits(image)
     if image.has_transparency_data:  # Dropping alpha would show black ink on hidden black.
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -91,6 +91,20 @@ def _foreign(sets: Mapping[Any, set[Any]]) -> str | None:
                 f"lacks {_show(lacked)}, which all the others have."
             )
     return None
+
+
+def minus_one_as_a_class(classes: Collection[Any]) -> str:
+    if len(classes) <= 2 or not set(classes).intersection(_UNLABELLED):
+        return ""
+    return "The label -1 counts as a class. If it marks unlabelled rows, drop them."
+
+
+def same_domains(short: Sequence[str], full: Sequence[str]) -> bool:
+    """Say whether each name is, or abbreviates, the other's in its place: A for art_painting."""
+    return len(short) == len(full) and all(
+        re.match(".*".join(map(re.escape, one)), other, re.IGNORECASE)
+        for one, other in zip(short, full, strict=True)
+    )
 
 
 def _as_read(name: str) -> str:

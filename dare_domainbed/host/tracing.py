@@ -46,6 +46,10 @@ class _UpToTheHead(nn.Module):
         return given[-1]
 
 
+def _same(found: Tensor, expected: Tensor) -> bool:
+    return torch.allclose(found, expected, rtol=1e-4, atol=1e-6, equal_nan=True)
+
+
 def _refusal(algorithm: Any, reason: str) -> UserError:
     return UserError(
         f"Heads cannot be fitted on {type(algorithm).__name__}: {reason}, so it is not a linear "
@@ -65,12 +69,15 @@ def network_and_head(algorithm: Any, input_shape: Sequence[int]) -> tuple[nn.Mod
     bias = torch.zeros(head.out_features) if head.bias is None else head.bias
     layer = Layer(head.weight.detach().float().numpy(), bias.detach().float().numpy())
     whole = [module for module, given, out in calls if given is inputs and out is features]
-    if whole:  # DomainBed's featurizers state their width. Those can be exported.
-        return next((one for one in whole if hasattr(one, "n_outputs")), whole[-1]), layer
-    network = _UpToTheHead(algorithm, head)
-    if not torch.allclose(network(inputs), features, equal_nan=True):
+    # DomainBed's featurizers state their width, and can be exported. `predict` may have changed
+    # a module's output in place, so each must give the head's input once more.
+    whole = [*(one for one in whole if hasattr(one, "n_outputs")), *reversed(whole)]
+    for network in (*whole[:1], _UpToTheHead(algorithm, head)):
+        if _same(network(inputs), features):
+            break
+    else:
         raise _refusal(algorithm, "its prediction changes from call to call")
     inputs[1:] = torch.nan
-    if not torch.allclose(network(inputs)[0], features[0], equal_nan=True):
+    if not _same(network(inputs)[0], features[0]):
         raise _refusal(algorithm, "its prediction for one input depends on the rest of the batch")
     return network, layer

@@ -120,11 +120,11 @@ class _Diagnoser:
 
     def _pretrained(self, record: Record, data_dir: Path | None) -> FeatureSource:
         if not self._frozen and record.source and record.source.weights == "none":
-            self._frozen = FileSource(Path(record.source.checkpoint))
+            if not (file := Path(record.source.checkpoint)).exists():
+                raise UserError(f"{file} is gone. Name its new place with `diagnose --features`.")
+            self._frozen = FileSource(file)
             if self._frozen.digest != record.source.origin:
-                raise UserError(
-                    f"{record.source.checkpoint} has changed since its heads were fitted."
-                )
+                raise UserError(f"{file} has changed since its heads were fitted. Fit them anew.")
         if not self._frozen:
             # The network is the one that the job began with, whatever today's defaults are.
             recorded = {**BEFORE_2024, **(record.hparams or {})}

@@ -20,7 +20,7 @@ from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.data_folders import data_folders
 from dare_domainbed.pipeline.grids import Protocol, check_stems
-from dare_domainbed.pipeline.head_jobs import fit_source
+from dare_domainbed.pipeline.head_jobs import fit_source, retire_outdated
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.unlike import settings_of
 from dare_domainbed.sources.catalog import OF_A_JOB, of_grid
@@ -149,5 +149,6 @@ def fit_on_files(
     check_stems(files)
     facts, outcome = Provenance(None, versions("dare-domainbed", "torch"), {}), Outcome()
     for source in map(FileSource, dict.fromkeys(files)):
+        retire_outdated(source, output)
         outcome.fit(source, protocol.on_file(source).jobs(), search, output, facts)
     return outcome

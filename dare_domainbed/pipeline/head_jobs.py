@@ -15,7 +15,9 @@ from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.heads import catalog
 from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.networks.extraction import best_device
+from dare_domainbed.pipeline import finished
 from dare_domainbed.progress import progress_bar
+from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store import failures, head_folders
 from dare_domainbed.store.failures import Failure
 from dare_domainbed.store.job import Job
@@ -75,6 +77,12 @@ def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted)
             if not folder.exists():
                 head_folders.write(folder, record, (layer.weight, layer.bias) if layer else None)
         failures.record(first, None)
+
+
+def retire_outdated(source: FileSource, sweep: Path) -> None:
+    """An edited file's heads get new folders, so the old ones would stand beside them."""
+    fitted = (one for one in finished.jobs_in(sweep) if one.last.source)
+    head_folders.retire([r.folder for r in fitted if source.outdates(r.last.source or Lineage())])
 
 
 def fit_source(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
+from dare_domainbed.data.label_sets import same_domains
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.notices import warn, warnings_kept
 from dare_domainbed.report import fairness, variants
@@ -66,8 +67,15 @@ def environment_names(
     dataset: str, results: Sequence[JobResult], declared: EnvNames, known: Mapping[Path, Provenance]
 ) -> Sequence[str]:
     n_envs = max(result.last.n_envs for result in results)
-    stated = (one.last.source.domains for one in results if one.last.source)
-    if (names := next(filter(None, stated), None) or declared(dataset)) is None:
+    stated = {one.last.source.domains if one.last.source else () for one in results}
+    namings = [*filter(None, [declared(dataset) if () in stated else (), *sorted(stated)])]
+    if clash := next((one for one in namings if not same_domains(namings[0], one)), None):
+        warn(
+            f"{dataset}: some runs have the domains {', '.join(namings[0])} and others "
+            f"{', '.join(clash)}. Its columns are numbered, and may not match between rows."
+        )
+        return [str(env) for env in range(n_envs)]
+    if not (names := next(iter(namings), None)):
         recorded = (known[r.folder].images.get(dataset) for r in results if r.folder in known)
         names = sorted(next(filter(None, recorded), {}))
     if len(names) == n_envs:

@@ -42,7 +42,7 @@ def warn_of_doubtful_cells(boards: Sequence[Board]) -> None:
                 for choice in cell.choices.values():
                     for doubt in _doubts(choice, digest):
                         doubtful[doubt].add(choice.result.folder)
-                    if choice.result.diverged_at(choice.step):
+                    if choice.result.has_diverged():
                         diverged[f"{row.label} on {board.dataset} {column}"] = choice.result.folder
     for doubt, folders in doubtful.items():
         warn(f"{len(folders)} selected head(s) {doubt}, such as {min(folders)}.")

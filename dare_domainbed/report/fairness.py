@@ -9,6 +9,7 @@ from dare_domainbed.data.kinds import SMALL_IMAGES
 from dare_domainbed.notices import warn
 from dare_domainbed.report import variants
 from dare_domainbed.report.leaderboard import Entry
+from dare_domainbed.report.unlike import differing_flags
 from dare_domainbed.store.provenance import Provenance
 from dare_domainbed.store.results import JobResult
 
@@ -25,21 +26,29 @@ def _unlike_rows(dataset: str, entries: Sequence[Entry], keys: set[str]) -> None
 
 def _unlike_sources(dataset: str, entries: Sequence[Entry]) -> None:
     """Heads record hashes of what they were fitted on, which no setting shows."""
-    seen: dict[str, dict[str, Path]] = defaultdict(dict)
+    seen: dict[tuple[str | None, ...], dict[str, Path]] = defaultdict(dict)
     for entry in entries:
         size = entry.settings.get("timm_input_size", "full")
         weights = f"weights of {entry.settings['backbone']} (size {size})"
         for result in entry.results.values():
             if (source := result.last.source) and source.data:
-                seen["images or labels"].setdefault(source.data, result.folder)
+                seen["images or labels",].setdefault(source.data, result.folder)
             if source and source.sha256 and not source.fine_tuned:
-                seen[weights].setdefault(source.sha256, result.folder)
-    for what, folders in seen.items():
+                seen[weights,].setdefault(source.sha256, result.folder)
+                alike = source.sha256, source.data, size, str(source.class_balanced)
+                seen["preprocessing", *alike].setdefault(source.origin or "", result.folder)
+    for (what, *_), folders in seen.items():
         if len(folders) > 1:
             warn(
                 f"{dataset}: heads were fitted on different {what}, so they are not comparable. "
                 f"See {' and '.join(map(str, [*folders.values()][:2]))}."
             )
+
+
+def _unshown_flags(entries: Sequence[Entry]) -> set[str]:
+    trained = [entry for entry in entries if entry.settings.get("fine_tuned") == "true"]
+    keys = differing_flags([entry.all_results() for entry in trained])
+    return {key for key in keys if not all(key in entry.shown for entry in trained)}
 
 
 def within_dataset(dataset: str, entries: Sequence[Entry]) -> None:
@@ -53,15 +62,18 @@ def within_dataset(dataset: str, entries: Sequence[Entry]) -> None:
     _unlike_rows(dataset, heads, {"route"})
     _unlike_rows(dataset, shared, {"backbone_draws"})
     _unlike_sources(dataset, entries)
+    if flags := _unshown_flags(entries):
+        warn(f"{dataset}: rows differ in {', '.join(sorted(flags))}, and not only in algorithm.")
 
 
 def across_datasets(entries: Mapping[str, Sequence[Entry]]) -> None:
-    by_label: dict[str, list[variants.Settings]] = defaultdict(list)
+    by_label: dict[str, list[Entry]] = defaultdict(list)
     for dataset, rows in entries.items():
         for entry in rows if dataset not in SMALL_IMAGES else ():
-            by_label[entry.label].append(entry.settings)
+            by_label[entry.label].append(entry)
     for label, every in by_label.items():
-        if keys := variants.differing(every) & _ACROSS_DATASETS:
+        keys = variants.differing(entry.settings for entry in every) & _ACROSS_DATASETS
+        if keys := keys | _unshown_flags(every):
             warn(f"The average of {label} joins datasets that differ in {', '.join(sorted(keys))}.")
 
 

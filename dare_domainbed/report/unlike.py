@@ -12,11 +12,13 @@ from dare_domainbed.store.results import JobResult
 from dare_domainbed.store.search import one_draw_each
 
 Member = tuple[JobResult, Settings]
+_HASHES = ("images", "weights", "features")
 # These say where a job ran, or what it logged and saved. None changes a result.
 _INCIDENTAL = re.compile(
     r"(^|_)(device|devices|gpu|gpus|cuda|workers|verbose|quiet|wandb|tensorboard|tb|comet|mlflow"
     r"|slurm|hostname|timestamp|comment|logdir|logfile|logger|logging|save|listing)(_|$)"
     r"|^(log|out|output|result|results)(_(dir|file|path|name|freq|interval|every|level|folder))?$"
+    r"|_log(_(dir|file|path))?$|^log_(out|output|err)$|^(ckpt|checkpoint|run|work|exp|tmp)_?dir$"
     r"|^((exp|experiment|run|job|unique)_?)?(name|id|tag)$|^(local_rank|(master_)?port)$"
 )
 
@@ -69,6 +71,13 @@ def _add_if_unlike(group: Sequence[Member], key: str, values: Sequence[str | Non
             settings.update({} if value is None else {key: value})
 
 
+def differing_flags(rows: Sequence[Sequence[JobResult]]) -> list[str]:
+    """Give the flags of a fork that are fixed within each row, but not alike in all."""
+    flags = [[result.job.flags for result in row] for row in rows]
+    of_single_jobs = {key for row in flags for key in _differing(row)}
+    return [key for key in _differing([row[0] for row in flags]) if key not in of_single_jobs]
+
+
 def _flags(group: Sequence[Member]) -> None:
     for key in _differing([result.job.flags for result, _ in group]):
         values = [_value(result.job.flags, key) for result, _ in group]
@@ -77,8 +86,10 @@ def _flags(group: Sequence[Member]) -> None:
 
 
 def _draw(member: Member) -> Hashable:
-    job = member[0].job  # The default draw is the same in every trial.
-    return job.hparams_seed, job.hparams_seed and job.trial_seed, len(job.test_envs)
+    job, source = member[0].job, member[0].last.source
+    # The default draw is the same in every trial, but the backbone under a head need not be.
+    by_trial = job.hparams_seed or (source and source.fine_tuned)
+    return job.hparams_seed, job.trial_seed if by_trial else None, len(job.test_envs)
 
 
 def _recorded_hparams(group: Sequence[Member]) -> None:
@@ -110,11 +121,29 @@ def _last_steps(group: Sequence[Member]) -> None:
             settings["last_step"] = str(result.last.step if result.finished else longest)
 
 
-def _hashes(group: Sequence[Member]) -> None:
-    sources = [result.last.source for result, _ in group]
-    _add_if_unlike(group, "images", [s.data[:6] if s and s.data else None for s in sources])
-    frozen = [s.sha256[:6] if s and s.sha256 and not s.fine_tuned else None for s in sources]
-    _add_if_unlike(group, "weights", frozen)
+def _hash(result: JobResult, key: str) -> str | None:
+    if not (source := result.last.source) or (source.fine_tuned and key != "images"):
+        return None
+    whole = {"images": source.data, "weights": source.sha256, "features": source.origin}[key]
+    return whole[:6] if whole else None
+
+
+def _recorded(row: Sequence[JobResult], key: str) -> set[str | None]:
+    if key == "last_step":
+        return {str(max(result.last.step for result in row))}
+    if key in _HASHES:
+        return {_hash(result, key) for result in row}
+    return {_value({**(one.last.hparams or {}), **(one.job.flags or {})}, key) for one in row}
+
+
+def _complete(members: Sequence[Member], found: Mapping[str, set[str]]) -> None:
+    """What splits a row on one dataset is in its label on all, so each needs its true value."""
+    for group in _groups(members, _row):
+        row = [result for result, _ in group]
+        for key in found[variants.algorithm_name(row[0].job.algorithm)] - group[0][1].keys():
+            if len(values := _recorded(row, key)) == 1 and (value := values.pop()):
+                for _, settings in group:
+                    settings[key] = value
 
 
 def _join_deals(members: Sequence[Member]) -> None:
@@ -135,7 +164,15 @@ def settings_of(results: Sequence[JobResult], data_folders: Mapping[int, str]) -
     for result, settings in members:
         settings.update({"folder": data_folders[id(result)]} if id(result) in data_folders else {})
     _join_deals([member for member in members if "backbone_draws" in member[1]])
-    for tell_apart in (_flags, _recorded_hparams, _last_steps, _hashes):
+    stated, found = [set(settings) for _, settings in members], defaultdict(set)
+    for tell_apart in (_flags, _recorded_hparams, _last_steps):
         for group in _groups(members, _row):
             tell_apart(group)
+    for key in _HASHES:
+        for group in _groups(members, _row):
+            _add_if_unlike(group, key, [_hash(result, key) for result, _ in group])
+    for (result, settings), before in zip(members, stated, strict=True):
+        found[variants.algorithm_name(result.job.algorithm)].update(settings.keys() - before)
+    if any(found.values()):
+        _complete(members, found)
     return [settings for _, settings in members]

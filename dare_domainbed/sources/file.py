@@ -29,6 +29,9 @@ class FileSource(FeatureSource):
     def variant(self) -> tuple[str, ...]:
         return (self.digest,)
 
+    def outdates(self, earlier: Lineage) -> bool:
+        return earlier.checkpoint == self.description and earlier.origin != self.digest
+
     def unseen_envs(self) -> list[int]:
         return [e for e in range(len(self.features.domain_names)) if e not in self.seen_domains]
 

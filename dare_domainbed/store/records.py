@@ -99,10 +99,12 @@ _HUGE_LOSS = 1e15
 
 
 @cache
-def _layout(keys: tuple[str, ...]) -> tuple[int, tuple[str, ...]]:
-    """Give the number of domains, and the keys of the accuracies."""
+def _layout(keys: tuple[str, ...]) -> tuple[int, tuple[str, ...], tuple[str, ...]]:
+    """Give the number of domains, the keys of the accuracies, and those of the losses."""
     found = list(filter(None, (re.fullmatch(r"env(\d{1,4})_(in|out)_acc", key) for key in keys)))
-    return max((int(one[1]) + 1 for one in found), default=0), tuple(one[0] for one in found)
+    n_envs = max((int(one[1]) + 1 for one in found), default=0)
+    losses = tuple(key for key in keys if "loss" in key.lower() or key == "nll")
+    return n_envs, tuple(one[0] for one in found), losses
 
 
 @cache
@@ -138,7 +140,7 @@ class Parser:
     def parse(self, line: bytes) -> Record:
         if not isinstance(raw := _decode(line), dict):
             raise NoRecord(_INVALID)
-        n_envs, keys = _layout(tuple(raw))
+        n_envs, keys, losses = _layout(tuple(raw))
         if not n_envs and ("step" in raw or "args" in raw):
             raise NoRecord(_FOREIGN)
         args, hparams, step = raw.get("args"), raw.get("hparams"), plain(raw.get("step"))
@@ -158,8 +160,8 @@ class Parser:
             record.source = _lineage(raw)
         record.head_converged = raw.get("head_converged") is not False
         record.uses_test_inputs = bool(raw.get("uses_test_inputs"))
-        record.loss_diverged = (
-            isinstance(loss := raw.get("loss"), float) and not abs(loss) < _HUGE_LOSS
-        )
+        for key in losses:
+            if isinstance(loss := raw[key], float) and not abs(loss) < _HUGE_LOSS:
+                record.loss_diverged = True
         self._args, self._previous = args, record
         return record

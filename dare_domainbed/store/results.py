@@ -1,7 +1,7 @@
 """The jobs in one results.jsonl, whatever crashes, restarts, other jobs and editors did to it."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import DONE, RESULTS, NoRecord, Parser, Record
 
 MAX_RECORD_BYTES = 1 << 20
+_STOCK_LAST_STEP = 5000
 
 
 @dataclass
@@ -39,13 +40,18 @@ class JobResult:
         source = self.last.source
         return source.step if source and source.step is not None else recorded_at
 
-    def diverged_at(self, step: int) -> bool:
+    def ends_between_checkpoints(self) -> bool:
+        """Only a job's last step is recorded off the grid, so such a job was not cut short."""
+        steps = [record.step for record in self.records[-3:]]
+        return len(steps) > 2 and steps[2] - steps[1] < steps[1] - steps[0]
+
+    def has_diverged(self) -> bool:
         if self.last.source:
             return self.last.source.diverged
         spoiled = [record for record in self.records if record.loss_diverged]
         # Weights that are NaN always name one class. If these went on learning, they were sound.
         stuck = all(record.accuracies == spoiled[0].accuracies for record in spoiled)
-        return stuck and any(record.step == step for record in spoiled)
+        return stuck and bool(spoiled) and self.last.accuracies == spoiled[0].accuracies
 
 
 @dataclass
@@ -79,6 +85,16 @@ def _records(path: Path, faults: set[str]) -> Iterator[Record]:
                 faults.update([str(fault)] if text is line else [])
 
 
+def _default_ends(results: Iterable[JobResult]) -> dict[str, int]:
+    """Give, by dataset, the step that a job with no --steps must reach, going by its neighbours."""
+    ends: dict[str, int] = {}
+    for result in (one for one in results if not one.job.steps):
+        ends[result.job.dataset] = max(ends.get(result.job.dataset, 0), result.last.step)
+    # A fork may train one dataset for longer than another.
+    of_any = min(max(ends.values(), default=0), _STOCK_LAST_STEP)
+    return {dataset: max(end, of_any) for dataset, end in ends.items()}
+
+
 def read_folder(folder: Path) -> FolderResults:
     """Tell the jobs apart by their arguments. With no results.jsonl, there are none."""
     found = FolderResults()
@@ -97,10 +113,12 @@ def read_folder(folder: Path) -> FolderResults:
             result.restarted = True
         result.records.append(record)
         furthest[key] = max(furthest.get(key, 0), record.step)
-    done = (folder / DONE).is_file()
+    done, ends = (folder / DONE).is_file(), _default_ends(by_job.values())
     for key, result in reversed(by_job.items()):
         # `done` may be an earlier attempt's, or another job's.
         whole = result.last.step == furthest[key] and result.reaches(result.job.last_step(None))
+        if not result.job.steps and not result.ends_between_checkpoints():
+            whole = whole and result.reaches(ends[result.job.dataset])
         result.finished, result.shares_folder = done and whole, len(by_job) > 1
         result.has_the_checkpoint = not any(later.finished for later in found.jobs)
         found.jobs.append(result)

@@ -114,12 +114,6 @@ def read_sweeps(
     return sweeps
 
 
-def _ends_between_checkpoints(result: JobResult) -> bool:
-    """Only a job's last step is recorded off the grid, so such a job was not cut short."""
-    steps = [record.step for record in result.records]
-    return len(steps) > 2 and steps[-1] - steps[-2] < steps[-2] - steps[-3]
-
-
 def _judge_default_lengths(
     results: Sequence[JobResult], default_steps: DefaultSteps, sweeps: Sweeps
 ) -> None:
@@ -134,7 +128,7 @@ def _judge_default_lengths(
             ends[result.job.dataset],
         )
         goal = usual if usual in others else max(others) if result.shares_folder else None
-        if not result.reaches(goal) and not _ends_between_checkpoints(result):
+        if not result.reaches(goal) and not result.ends_between_checkpoints():
             result.finished = False
         elif result.finished and result.last.epoch is not None and not result.reaches(usual):
             remark = f"run(s) counted that end before step {usual}, the last in this checkout"

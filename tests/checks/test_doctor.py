@@ -107,7 +107,7 @@ def test_warnings_do_not_fail_it(pacs):
     assert "48 images in 2 classes here, but 9,991 in 7" in report
     assert "will be printed, in that order, as A, C, P, S" in report
     assert "is cut short" in report
-    assert "a has no images of cat. Labels are unaffected" in report
+    assert "a has no images of cat. Check that it is meant" in report
 
 
 @pytest.mark.parametrize(("total", "said"), [(24_330, ["today's download"]), (24_788, [])])

@@ -157,3 +157,31 @@ def test_what_cannot_be_read_is_named(tmp_path, name, write, said):
     write(tmp_path / name)
     with pytest.raises(UserError, match=said):
         read_features(tmp_path / name)
+
+
+def test_a_folder_of_splits_is_not_taken_for_domains(tmp_path):
+    for name in ("train", "test"):
+        np.savez(tmp_path / name, X=X, y=Y, domain=DOMAIN)
+    with pytest.raises(UserError, match="holds several domains"):
+        read_features(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("column", "said"),
+    [
+        (Y, "repeat the label"),
+        (np.arange(len(Y)), "number the rows"),
+        (1e9 + X[:, 0].astype(float), "blurs"),
+    ],
+)
+def test_a_column_that_would_mislead_is_named(tmp_path, column, said):
+    np.savez(tmp_path / "f.npz", X=np.c_[X, column], y=Y, domain=DOMAIN)
+    with pytest.warns(UserWarning, match=rf"feature\(s\) 3, .*{said}|{said} the feature\(s\) 3,"):
+        read_features(tmp_path / "f.npz")
+
+
+@pytest.mark.parametrize("name", ["image_id", "row_number", "label id"])
+def test_a_column_of_identifiers_is_no_feature(tmp_path, name):
+    (tmp_path / "f.csv").write_text(as_csv(first=name))
+    with pytest.warns(UserWarning, match="is no feature"):
+        assert read_features(tmp_path / "f.csv").features.checksum() == EXPECTED

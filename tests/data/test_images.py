@@ -34,6 +34,7 @@ def test_deep_images_over_their_whole_range_keep_their_shades(tmp_path, values):
         (RAMP * 1e6).astype("i4"),
         (RAMP * 4000 - 1000).astype("f4"),
         (RAMP * 3).astype("f4"),
+        (RAMP * 0.01).astype("f4"),
         (RAMP * np.nan).astype("f4"),
     ],
 )
@@ -41,6 +42,12 @@ def test_images_that_would_turn_flat_are_refused_by_name(tmp_path, values):
     Image.fromarray(values).save(tmp_path / "scan.tif")
     with pytest.raises(UserError, match=r"scan\.tif has values from"):
         open_rgb(tmp_path / "scan.tif")
+
+
+def test_a_dark_image_among_bright_ones_is_merely_dark(tmp_path):
+    for name, peak in [("dark", 4095), ("bright", 65_535)]:
+        Image.fromarray((RAMP * peak).astype("u2")).save(tmp_path / f"{name}.png")
+    assert np.asarray(open_rgb(tmp_path / "dark.png")).max() == 15
 
 
 @pytest.mark.domainbed

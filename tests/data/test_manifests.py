@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from dare_domainbed.data import image_folders
@@ -36,6 +38,19 @@ def test_a_missing_or_repeated_image_is_named(manifest, line, said):
     manifest.write_text(manifest.read_text() + line)
     with pytest.raises(UserError, match=said):
         list_own(manifest)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "level", "said"),
+    [
+        (r"(?m)^(a;.*);cat;", r"\1;cats;", "error", "'cats'"),
+        ("0.png;cat;", "0.png;-1;", "warning", "-1 counts"),
+    ],
+)
+def test_labels_that_would_become_a_false_class_are_named(manifest, old, new, level, said):
+    manifest.write_text(re.sub(old, new, manifest.read_text()))
+    finding = faults_of("Mine", list_own(manifest), own=True)[0]
+    assert (finding.level, said in finding.text) == (level, True)
 
 
 @pytest.mark.parametrize(("old", "new"), [(";cat;", ";Cat.;"), ("\nc;", "\nC;")])

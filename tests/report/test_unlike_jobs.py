@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from dare_domainbed.store import provenance
 from dare_domainbed.store.provenance import Provenance
+from dare_domainbed.store.results import read_finished
 from support import data
 from support.commands import cli, leaderboard, refusal, table
 from support.fake_sweeps import lines, record, write_job, write_row
@@ -103,7 +104,7 @@ def test_a_forks_own_flag_splits_a_row(tmp_path, first, second, labels):
 
 
 @pytest.mark.parametrize(
-    "flag", ["device", "gpu_id", "log_dir", "wandb_run", "exp_name", "skip_model_save"]
+    "flag", ["device", "gpu_id", "log_dir", "train_log", "run_dir", "exp_name", "skip_model_save"]
 )
 def test_a_flag_for_the_log_or_the_device_does_not(tmp_path, flag):
     write_row(tmp_path, "ERM", 0.75, **{flag: "one"}, unused=False)
@@ -192,11 +193,49 @@ def test_a_row_that_uses_test_inputs_anywhere_is_ranked_nowhere(tmp_path):
     }
 
 
-def test_a_stock_job_that_diverged_is_named_if_its_cell_comes_from_after_that(tmp_path):
+@pytest.mark.parametrize("key", ["loss", "gen_loss"])
+def test_a_stock_job_that_diverged_is_named_whichever_step_is_selected(tmp_path, key):
     jobs = write_row(tmp_path, "ERM", 0.05)
-    edit(jobs[:1], lambda line: {**line, "loss": float("nan")} if line["step"] else line)
-    assert not said(tmp_path)
-    assert "diverged behind ERM on PACS A" in cli("collect", "--input_dir", tmp_path).err
+    edit(jobs[:1], lambda line: {**line, key: float("nan")} if line["step"] else line)
+    assert "diverged behind ERM on PACS A" in said(tmp_path)
+
+
+def test_a_flag_that_splits_one_dataset_has_its_true_value_on_the_others(tmp_path):
+    write_row(tmp_path, "ERM", 0.5, swa=False)
+    write_row(tmp_path, "ERM", 0.625, swa=True)
+    write_row(tmp_path, "ERM", 0.875, swa=True, dataset="VLCS")
+    rows = table("collect", "--input_dir", tmp_path, "--selection", "oracle")
+    overall = {row["algorithm"]: row["mean"] for row in rows if row["dataset"] == "Avg"}
+    assert overall == {"ERM (swa=true)": "75.0", "ERM (swa=default)": ""}
+
+
+@pytest.mark.parametrize(("algorithm", "dataset"), [("CORAL", "PACS"), ("ERM", "VLCS")])
+def test_a_flag_that_differs_between_algorithms_or_datasets_is_named(tmp_path, algorithm, dataset):
+    write_row(tmp_path, "ERM", 0.5, swa=False)
+    write_row(tmp_path, algorithm, 0.75, swa=True, dataset=dataset)
+    assert "differ in swa" in said(tmp_path)
+
+
+def test_heads_on_one_network_with_other_preprocessing_are_not_pooled(tmp_path):
+    for trial, origin in enumerate(["aaaaaa", "bbbbbb"]):
+        source = {"origin": origin, "sha256": "1", "data": "2", "fine_tuned": False}
+        edit(write_row(tmp_path, "DARE", 0.5, trial=trial), lambda r, s=source: {**r, "source": s})
+    assert averages(tmp_path).keys() == {"DARE (features=aaaaaa)", "DARE (features=bbbbbb)"}
+
+
+def test_default_heads_on_randomly_drawn_backbones_share_a_row(tmp_path):
+    for trial in range(2):
+        more = {"source": {"head": "DARE"}, "hparams": {"lr": 0.1 + trial}}
+        edit(write_row(tmp_path, "DARE", 0.5, trial=trial), lambda r, more=more: {**r, **more})
+    assert averages(tmp_path) == {"DARE": 50}
+
+
+@pytest.mark.parametrize(("dataset", "steps"), [("PACS", (0, 300)), ("VLCS", (0,))])
+def test_a_later_job_that_died_leaves_the_folder_to_the_finished_one(tmp_path, dataset, steps):
+    whole = [record("ERM", [0], step, 0.5) for step in (0, 300, 600, 5000)]
+    died = [record("IRM", [0], step, 0.2, dataset=dataset) for step in steps]
+    found = read_finished(write_job(tmp_path, whole + died))
+    assert (found.job.algorithm, found.has_the_checkpoint) == ("ERM", True)
 
 
 def test_a_dataset_named_like_the_average_keeps_its_cells(tmp_path):

@@ -48,20 +48,15 @@ def test_a_file_gives_a_leaderboard_on_domainbeds_splits(file, tmp_path):
     assert "Fitted 0 new" in cli(*command, file.rename(tmp_path / "moved" / file.name)).out
 
 
-def test_other_features_under_the_same_name_get_their_own_rows(file, tmp_path):
-    for scale in (1, 2):
-        np.savez(file, X=scale * X, y=Y, domain=DOMAIN)
-        cli(
-            "fit-heads",
-            "--features",
-            file,
-            "--output_dir",
-            tmp_path / "out",
-            *QUICK,
-            "--algorithms",
-            "DARE",
-        )
-    assert len({row for row, _ in leaderboard(tmp_path / "out")}) == 2
+@pytest.mark.parametrize(("folder", "n_rows"), [(".", 1), ("other", 2)])
+def test_an_edited_file_replaces_its_row_and_a_namesake_gets_its_own(file, folder, n_rows):
+    (second := file.parent / folder / file.name).parent.mkdir(exist_ok=True)
+    command = ["fit-heads", "--output_dir", file.parent / "out", *QUICK, "--algorithms", "DARE"]
+    cli(*command, "--features", file)
+    np.savez(second, X=X, y=Y, domain=DOMAIN, domain_names=NAMES[::-1])
+    assert "Fitted 6 new" in cli(*command, "--features", second).out
+    rows, columns = map(set, zip(*leaderboard(file.parent / "out"), strict=True))
+    assert (len(rows), "dusk" in columns) == (n_rows, n_rows == 1)  # Clashing names are numbered.
 
 
 def test_a_spec_gives_the_same_records_with_its_own_test_envs_and_draws(file, tmp_path):
