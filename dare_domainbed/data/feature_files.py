@@ -97,12 +97,12 @@ def _read_file(path: Path, with_domains: bool) -> Arrays:
         X = arrays["X"] = np.ascontiguousarray(X, np.float32)
     if not (usable := (X.min(1) > -1e15) & (X.max(1) < 1e15)).all():
         raise UserError(f"In {path}, row {usable.argmin()} of X has NaN, infinity or a huge value.")
-    if (blurred := abs(given - given.astype(np.float32)).max(0) > 0.05 * given.std(0)).any():
-        if len(columns := np.flatnonzero(blurred & (given != given[0]).any(0))):
-            warn(
-                f"In {path}, float32 blurs the feature(s) {some(map(str, columns))}, counted from "
-                "0: they vary little beside their offset. Subtract that first."
-            )
+    blurred = abs(given - given.astype(np.float32)).max(0) > 0.05 * given.std(0)
+    if len(columns := np.flatnonzero(blurred & (given != given[0]).any(0))):
+        warn(
+            f"In {path}, float32 blurs the feature(s) {some(map(str, columns))}, counted from 0: "
+            "they vary little beside their offset. Subtract that first."
+        )
     for name in ("y", "domain")[: 1 + with_domains]:
         arrays[name] = _as_labels(path, name, arrays[name], len(X))
     return arrays

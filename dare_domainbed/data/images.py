@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dare_domainbed.errors import UserError
+from dare_domainbed.notices import warn
 
 # Deep images must use this much of their range. Data of 14 bits or fewer in 16 never does.
 _LEAST_RANGE = 0.25
@@ -25,11 +26,11 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 @cache
-def _uses_the_range(folder: Path) -> bool:
+def _uses_the_range(folder: Path, mode: str) -> bool:
     """One bright image shows that a dark one beside it is dark, and not on another scale."""
     for path in sorted(folder.iterdir())[:_NEIGHBOURS_TRIED]:
         with suppress(OSError, ValueError), Image.open(path) as image:
-            high = np.asarray(image).max() if _is_deep(image) else 0
+            high = np.asarray(image).max() if image.mode == mode and _is_deep(image) else 0
             if high >= _LEAST_RANGE * _white(image, high):
                 return True
     return False
@@ -39,12 +40,14 @@ def _check_range(image: Image.Image) -> None:
     values, name = np.asarray(image), getattr(image, "filename", "")
     low, high = values.min(), values.max()
     white = _white(image, high)
-    dark = 0 < high < _LEAST_RANGE * white and not (name and _uses_the_range(Path(name).parent))
-    if dark or not 0 <= low <= high <= white:
+    found = f"{name or 'The image'} has values from {low:g} to {high:g} out of {white:,}"
+    within, dark = 0 <= low <= high <= white, 0 < high < _LEAST_RANGE * white
+    if within and dark and name and _uses_the_range(Path(name).parent, image.mode):
+        warn(f"{found}. Others in its folder use that range, so it is taken to be dark.")
+    elif dark or not within:
         raise UserError(
-            f"{name or 'The image'} has values from {low:g} to {high:g} out of {white:,}, so it "
-            "would turn nearly flat in 8 bits. Save the images with 8 bits, or scale them to the "
-            "full range: 0 to 65,535 for 16 bits, and 0 to 1 for floats."
+            f"{found}, so it would turn nearly flat in 8 bits. Save the images with 8 bits, or "
+            "scale them to the full range: 0 to 65,535 for 16 bits, and 0 to 1 for floats."
         )
 
 

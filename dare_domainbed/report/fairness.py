@@ -36,7 +36,7 @@ def _unlike_sources(dataset: str, entries: Sequence[Entry]) -> None:
             if source and source.sha256 and not source.fine_tuned:
                 seen[weights,].setdefault(source.sha256, result.folder)
                 alike = source.sha256, source.data, size, str(source.class_balanced)
-                seen["preprocessing", *alike].setdefault(source.origin or "", result.folder)
+                seen[("preprocessing", *alike)].setdefault(source.origin or "", result.folder)
     for (what, *_), folders in seen.items():
         if len(folders) > 1:
             warn(

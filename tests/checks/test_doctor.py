@@ -29,6 +29,7 @@ def doctor(*flags, status=0):
     return cli("doctor", *flags, status=status).out
 
 
+@pytest.mark.slow
 def test_a_healthy_set_up_yields_no_finding(tmp_path, tiny_backbone):
     data.image_folder(tmp_path / "images")
     (tmp_path / "spec.toml").write_text(
@@ -142,6 +143,7 @@ def test_fetched_weights_count_as_cached():
     assert "resnet18.a1_in1k are on this machine" in report
 
 
+@pytest.mark.slow
 def test_a_plugin_that_is_switched_off(monkeypatch):
     monkeypatch.setattr(catalog, "CHECKS", EVERY_CHECK)
     os.environ["DARE_DOMAINBED_AUTOLOAD"] = "0"

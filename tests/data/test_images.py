@@ -47,7 +47,15 @@ def test_images_that_would_turn_flat_are_refused_by_name(tmp_path, values):
 def test_a_dark_image_among_bright_ones_is_merely_dark(tmp_path):
     for name, peak in [("dark", 4095), ("bright", 65_535)]:
         Image.fromarray((RAMP * peak).astype("u2")).save(tmp_path / f"{name}.png")
-    assert np.asarray(open_rgb(tmp_path / "dark.png")).max() == 15
+    with pytest.warns(UserWarning, match=r"dark\.png .* taken to be dark"):
+        assert np.asarray(open_rgb(tmp_path / "dark.png")).max() == 15
+
+
+def test_a_bright_image_of_another_kind_vouches_for_nothing(tmp_path):
+    Image.fromarray(RAMP.astype("f4")).save(tmp_path / "float.tif")
+    Image.fromarray((RAMP * 4095).astype("u2")).save(tmp_path / "scan.tif")
+    with pytest.raises(UserError, match=r"scan\.tif has values from"):
+        open_rgb(tmp_path / "scan.tif")
 
 
 @pytest.mark.domainbed

@@ -50,6 +50,7 @@ def make_messy(root, elsewhere):
     (root / DOMAINS[1] / CLASSES[1] / "loop").symlink_to(root / DOMAINS[1] / CLASSES[1])
 
 
+@pytest.mark.slow
 def test_a_messy_folder_gives_the_clean_ones_numbers_through_every_command(tmp_path, tiny_backbone):
     hparams = "".join(f"{key} = {value!r}\n" for key, value in tiny_backbone.items())
     outcomes, file_hashes = [], set()

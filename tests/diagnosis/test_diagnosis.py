@@ -92,6 +92,7 @@ def test_a_stock_sweep_is_only_read_and_erms_arm_is_its_own_record(digits_sweep)
     )
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_domainbed(tmp_path):
     os.environ["DOMAINBED_DIR"] = str(tmp_path)
     report = python("-m", "dare_domainbed", "demo", cwd=tmp_path)

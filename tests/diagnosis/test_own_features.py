@@ -37,6 +37,7 @@ def diagnose(tmp_path, arrays):
         (signal_in_own_block([-1, -1, -1], size=500), [], "unknown", None),
     ],
 )
+@pytest.mark.slow
 def test_the_part_that_fails_is_blamed(tmp_path, arrays, flags, blamed, least_share):
     report = json.loads(cli(*diagnose(tmp_path, arrays), *flags, "--format", "json").out)
     found = report["verdicts"]["mine"]
@@ -44,12 +45,14 @@ def test_the_part_that_fails_is_blamed(tmp_path, arrays, flags, blamed, least_sh
     assert least_share is None or found[blamed]["mean"] > least_share
 
 
+@pytest.mark.slow
 def test_a_column_in_other_units_is_diagnosed(tmp_path):
     arrays = signal_in_own_block([0, 0], size=50)
     rows = table(*diagnose(tmp_path, {**arrays, "X": arrays["X"] * [1, 1, 1, 1e9, 1, 1]}))
     assert min(float(row["mean"]) for row in rows if row["arm"] in ("DARE", "ERM-probe")) > 85
 
 
+@pytest.mark.slow
 def test_a_domain_held_out_alone_keeps_its_numbers(tmp_path):
     command = diagnose(tmp_path, signal_in_own_block([0, 0, 1], size=50))
     alone = table(*command, "--test_domains", 2)
@@ -59,12 +62,14 @@ def test_a_domain_held_out_alone_keeps_its_numbers(tmp_path):
 
 
 @pytest.mark.parametrize(("held_out", "averages"), [([2], 1), ([1, 2], 2)])
+@pytest.mark.slow
 def test_the_average_curve_never_hides_the_only_domains(tmp_path, held_out, averages):
     command = diagnose(tmp_path, signal_in_own_block([0, 0, 1], size=50))
     cli(*command, "--test_domains", *held_out, "--plot", tmp_path / "plot.svg")
     assert (tmp_path / "plot.svg").read_text().count("<!-- Avg -->") == averages
 
 
+@pytest.mark.slow
 def test_names_of_any_kind_give_the_same_numbers_and_a_figure(tmp_path):
     arrays = signal_in_own_block([0, 1], size=50)
     numbered = table(*diagnose(tmp_path, {**arrays, "domain_names": ["day", "night"]}))
@@ -108,6 +113,7 @@ def test_each_way_of_naming_domains_names_them_rightly(tmp_path, numbers, names)
         (lambda a: {**a, "y": a["y"] - 1}, "The label -1 counts as a class"),
     ],
 )
+@pytest.mark.slow
 def test_a_file_that_would_mislead_gets_a_warning(tmp_path, change, said):
     command = diagnose(tmp_path, change(signal_in_own_block([0, 1], size=50)))
     [warning] = json.loads(cli(*command, "--format", "json").out)["warnings"]

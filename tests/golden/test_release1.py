@@ -71,6 +71,7 @@ def holds(new, old):
     "name",
     [pytest.param(n, marks=() if "diagnose" in n else pytest.mark.domainbed) for n in REPORTS],
 )
+@pytest.mark.slow
 def test_each_report_is_the_same(stored, name):
     command, style = name.split(".")
     ours = cli(*COMMANDS[command].split(), "--format", style).out.partition("<img")[0]

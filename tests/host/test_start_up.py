@@ -26,6 +26,7 @@ def test_reading_a_sweep_does_not_wait_for_torch():
     assert "torch" not in python("-c", program).out.split()
 
 
+@pytest.mark.slow
 def test_without_domainbed_a_command_says_where_to_get_it(tmp_path):
     os.environ.pop("PYTHONPATH", None)
     os.environ["DOMAINBED_DIR"] = str(tmp_path / "none")
@@ -37,6 +38,7 @@ def test_without_domainbed_a_command_says_where_to_get_it(tmp_path):
 
 
 @pytest.mark.domainbed
+@pytest.mark.slow
 def test_the_order_of_imports_does_not_matter_and_a_reload_registers_once():
     first = "import dare_domainbed.host.patches.algorithms, dare_domainbed.pipeline.stock_launcher"
     first += ", importlib"
@@ -53,6 +55,7 @@ def fork(tmp_path):
 
 
 @pytest.mark.domainbed
+@pytest.mark.slow
 def test_a_fork_keeps_its_own_dare_and_may_give_erm_optional_arguments(fork):
     with (fork / "algorithms.py").open("a") as file:
         file.write("\nclass DARE(ERM):\n    theirs = True\n")
@@ -67,6 +70,7 @@ def test_a_fork_keeps_its_own_dare_and_may_give_erm_optional_arguments(fork):
 
 
 @pytest.mark.domainbed
+@pytest.mark.slow
 def test_a_fork_with_another_interface_runs_as_before_and_says_why_ours_is_missing(fork):
     with (fork / "algorithms.py").open("a") as file:
         file.write("\nERM.update = lambda self, x, y: None\n")
@@ -78,6 +82,7 @@ def test_a_fork_with_another_interface_runs_as_before_and_says_why_ours_is_missi
 
 
 @pytest.mark.domainbed
+@pytest.mark.slow
 def test_a_fork_that_lacks_what_a_patch_needs_still_imports(fork):
     with (fork / "command_launchers.py").open("a") as file:
         file.write("\nLAUNCHERS = REGISTRY\ndel REGISTRY\n")
@@ -94,6 +99,7 @@ def test_a_patch_that_fails_stops_the_import_and_says_how_to_go_on():
 
 
 @pytest.mark.domainbed
+@pytest.mark.slow
 def test_a_wheel_registers_itself_until_it_is_switched_off_or_removed(tmp_path):
     python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=REPOSITORY)
     venv.create(tmp_path / "env", symlinks=True)

@@ -36,6 +36,7 @@ def checkout_files():
     return {file: file.stat().st_mtime_ns for file in files if "__pycache__" not in file.parts}
 
 
+@pytest.mark.slow
 def test_the_stock_sweep_and_the_stock_collector_give_both_rows(tmp_path, tiny_backbone):
     images = data.image_folder(tmp_path / "images", "ab", ["ant", "bee", "cow"], each=10)
     os.environ["DARE_DOMAINBED_DATASETS"] = f"Bugs={images}"
@@ -58,6 +59,7 @@ def test_the_stock_sweep_and_the_stock_collector_give_both_rows(tmp_path, tiny_b
 
 
 @pytest.mark.parametrize("backbone", ["digits", "timm"])
+@pytest.mark.slow
 def test_dare_and_erm_end_with_the_same_backbone(tmp_path, tiny_backbone, backbone):
     extra = {**tiny_backbone, "resnet_dropout": 0.5} if backbone == "timm" else None
     for name, algorithm, seed in [("erm", "ERM", 1), ("dare", "DARE", 1), ("other", "DARE", 2)]:
@@ -135,6 +137,7 @@ def test_the_store_keeps_the_most_recent_inputs_and_its_default_is_under_4_gb():
     assert hparams.DEFAULT_STORE_SIZE * 3 * 224 * 224 * store._inputs.element_size() < 4e9
 
 
+@pytest.mark.slow
 def test_other_algorithms_are_bit_for_bit_the_same_without_the_plugin(tmp_path):
     words = ["--dataset", "Debug28", "--algorithm", "CORAL", "--steps", 2, "--hparams_seed", 1]
     words += ["--hparams", '{"batch_size": 4}']
@@ -202,6 +205,7 @@ def test_a_store_that_will_outgrow_four_gigabytes_gets_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize("backbone", ["digits", "timm"])
+@pytest.mark.slow
 def test_urm_bounds_the_features_of_our_networks(tmp_path, tiny_backbone, backbone):
     job = stock.train(tmp_path, "URM", hparams=tiny_backbone if backbone == "timm" else None)
     assert job["algorithm"].featurizer(1e3 * torch.randn(4, 1, 28, 28)).abs().max() <= 1
@@ -209,6 +213,7 @@ def test_urm_bounds_the_features_of_our_networks(tmp_path, tiny_backbone, backbo
 
 @pytest.mark.parametrize("algorithm", ["DARE", "ERM-probe", "IRM-probe", "GroupDRO-probe"])
 @pytest.mark.parametrize("draw", [0, 3])
+@pytest.mark.slow
 def test_both_routes_draw_the_same_head_on_erms_backbone_hparams(tmp_path, algorithm, draw):
     job = stock.train(tmp_path, algorithm, hparams_seed=draw, trial_seed=2, steps=30)
     registry = modules.load("hparams_registry")
@@ -241,6 +246,7 @@ def test_no_digit_is_in_two_domains(monkeypatch):
 
 @pytest.mark.pacs
 @pytest.mark.filterwarnings("ignore:.*will understate")
+@pytest.mark.slow
 def test_dare_is_well_above_chance_on_real_images(tmp_path):
     small = {"timm_backbone": "resnet18.a1_in1k", "timm_input_size": 128, "loader_workers": 0}
     stock.train(tmp_path, "DARE", "PACS", small, data_dir=data.REAL, test_envs=2, steps=2)

@@ -63,6 +63,7 @@ def test_an_export_classifies_image_files_as_its_job_did(tmp_path, tiny_backbone
 
 
 @pytest.mark.parametrize("dataset", ["DebugDigits", "RotatedMNIST"])
+@pytest.mark.slow
 def test_small_networks_export_and_load_without_domainbed(tmp_path, dataset):
     small = {"loader_workers": 0, "batch_size": 4}
     data_dir = data.mnist_files(tmp_path / "data", 60)

@@ -50,6 +50,7 @@ def extractions(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_both_collectors_give_both_heads_a_number_under_every_rule(clean):
     theirs = stock.collect(clean)
     assert len(theirs) == 3 * 2
@@ -92,6 +93,7 @@ def test_draws_are_dealt_out_over_the_backbones(seeds, dealt):
 
 
 @pytest.mark.parametrize("dataset", ["PACS", "RotatedMNIST", "ColoredMNIST"])
+@pytest.mark.slow
 def test_erms_own_head_on_the_stored_features_repeats_its_last_record(
     tmp_path, tiny_backbone, dataset
 ):
@@ -138,6 +140,7 @@ def test_a_kill_midway_and_two_at_once_end_as_a_clean_run(digits_sweep, clean, t
 @pytest.mark.parametrize(
     "damage", [lambda b: b[:-9], lambda b: b[:-9] + b"\x55" * 9, lambda b: b""]
 )
+@pytest.mark.slow
 def test_a_damaged_feature_file_is_rebuilt(one_job, tmp_path, damage, extractions):
     output = tmp_path / "heads"
     cli(*fit(one_job.parent, output))
@@ -149,6 +152,7 @@ def test_a_damaged_feature_file_is_rebuilt(one_job, tmp_path, damage, extraction
     assert (records(output), len(extractions)) == (expected, 2)
 
 
+@pytest.mark.slow
 def test_running_again_does_only_what_is_missing(one_job, tmp_path, extractions):
     command = fit(one_job.parent, tmp_path / "heads", "--algorithms")
     assert "Fitted 3 new" in cli(*command, "DARE").out
@@ -157,6 +161,7 @@ def test_running_again_does_only_what_is_missing(one_job, tmp_path, extractions)
     assert len(extractions) == 1
 
 
+@pytest.mark.slow
 def test_a_replaced_checkpoint_is_refitted_and_the_old_heads_are_kept_aside(one_job, tmp_path):
     cli(*fit(one_job.parent, tmp_path / "heads"))
     old = records(tmp_path / "heads")
@@ -170,6 +175,7 @@ def test_a_replaced_checkpoint_is_refitted_and_the_old_heads_are_kept_aside(one_
     assert "changed after training" in cli("collect", "--input_dir", tmp_path / "heads").err
 
 
+@pytest.mark.slow
 def test_data_that_has_changed_since_training_is_refused(tmp_path, tiny_backbone):
     root = data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS, "abc", each=14)
     hparams = {**tiny_backbone, "loader_workers": 1, "class_balanced": True}
@@ -186,6 +192,7 @@ def test_data_that_has_changed_since_training_is_refused(tmp_path, tiny_backbone
         assert "Env 3 of PACS now has 41 images" in refusal(*command)
 
 
+@pytest.mark.slow
 def test_an_edited_head_is_fitted_anew_and_gets_its_own_row(one_job, tmp_path, monkeypatch):
     for default in (1.0, 0.01):
         monkeypatch.setattr(catalog, "_RECIPES", dict(catalog._RECIPES))
@@ -226,6 +233,7 @@ def test_unusable_checkpoints_are_reported_and_stop_no_other(digits_sweep, tmp_p
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_domainbeds_default_resnet_loads_with_no_download(tmp_path, monkeypatch):
     small = {"resnet18": True, "resnet50_augmix": False, "timm_input_size": 32, "loader_workers": 0}
     with without_downloads():
@@ -241,6 +249,7 @@ def test_domainbeds_default_resnet_loads_with_no_download(tmp_path, monkeypatch)
     cli("export", jobs(tmp_path / "heads")[0].folder, "--output", tmp_path / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_one_pass_of_a_pretrained_backbone_serves_everything(tmp_path, tiny_backbone, extractions):
     data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS, each=10)
 

@@ -58,6 +58,7 @@ def spoil(job, change):
 @pytest.mark.parametrize(
     "change", [lambda w: w.fill_(torch.nan), lambda w: w.mul_(1e20), lambda w: w.zero_()]
 )
+@pytest.mark.slow
 def test_a_backbone_that_diverged_is_named(one_job, change):
     spoil(one_job, change)
     assert (
@@ -107,6 +108,7 @@ def test_a_registered_head_is_scored_by_its_own_predictions(kind):
     assert fitted.predictors[0].layer is None
 
 
+@pytest.mark.slow
 def test_such_a_head_answers_on_the_stock_route_and_is_not_exported(tmp_path):
     register_head("Near", KNeighborsClassifier, {})
     algorithms = modules.load("algorithms")
@@ -166,6 +168,7 @@ def test_of_jobs_in_one_folder_only_the_last_has_its_checkpoint(tmp_path):
     assert {result.job.hparams_seed for result in jobs_in(tmp_path / "heads")} == {1}
 
 
+@pytest.mark.slow
 def test_more_draws_add_only_the_new_ones_to_the_same_row(tmp_path):
     spec, sweep = tmp_path / "spec.toml", tmp_path / "sweep"
     text = 'datasets = ["DebugDigits"]\nalgorithms = ["DARE"]\nsteps = 3\nn_trials = 1\n'
@@ -181,6 +184,7 @@ def test_more_draws_add_only_the_new_ones_to_the_same_row(tmp_path):
 
 
 @pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.slow
 def test_spawrious_files_in_another_order_are_refused(
     tmp_path, tiny_backbone, monkeypatch, recorded
 ):

@@ -37,6 +37,7 @@ def edit(jobs, change):
 
 
 @given(seed=st.integers(0, 9999), n_folders=st.integers(1, 6), steps=st.sampled_from([901, None]))
+@pytest.mark.slow
 def test_jobs_in_shared_folders_give_the_table_of_the_finished_ones(seed, n_folders, steps):
     chance = random.Random(seed)
     grid = [0, 300, 600, 900] if steps else [*range(0, 5000, 300), 5000]

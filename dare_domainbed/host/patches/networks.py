@@ -1,6 +1,7 @@
 """The opt-in backbones behind DomainBed's `Featurizer`."""
 
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -46,11 +47,23 @@ def _resize_input(size: int, module: Any, inputs: tuple[torch.Tensor]) -> torch.
     return resize(inputs[0], size)
 
 
+@contextmanager
+def _refusals_reach_stderr() -> Iterator[None]:
+    """train.py sends stderr to stdout, which would leave a batch job's error log empty."""
+    try:
+        yield
+    except UserError as error:
+        if type(sys.stderr).__name__ == "Tee":
+            print(f"error: {error}", file=sys.__stderr__)
+        raise
+
+
 def add_backbones(networks: Any) -> None:
     """Make `Featurizer` obey our hparams, so that every algorithm can train any timm model."""
     original = networks.Featurizer
 
     @functools.wraps(original)
+    @_refusals_reach_stderr()
     def featurizer(input_shape: Sequence[int], hparams: Hparams, *args: Any, **kwargs: Any) -> Any:
         check_hparams(hparams)
         size = hparams.get("timm_input_size")
