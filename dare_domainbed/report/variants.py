@@ -22,6 +22,8 @@ NETWORK = ("backbone", "freeze_bn", "timm_input_size", "fine_tuned")
 PROTOCOL = (*NETWORK, "folder", "domains", *SETTINGS, *_TRAINING)
 _NO_CHOICE_OF_A_ROW = (*PROTOCOL, "route", "head", "revision", "backbone_draws")
 
+_UNSTATED = {"backbone_step": "last"}
+
 PUBLISHED_BACKBONE = "torchvision ResNet-50"
 
 
@@ -81,7 +83,9 @@ def differing(every: Iterable[Settings]) -> set[str]:
 
 
 def label(name: str, one: Settings, shown: Collection[str]) -> str:
-    detail = ", ".join(f"{key}={one.get(key, 'default')}" for key in sorted(shown))
+    detail = ", ".join(
+        f"{key}={one.get(key, _UNSTATED.get(key, 'default'))}" for key in sorted(shown)
+    )
     return f"{name} ({detail})" if detail else name
 
 

@@ -1,5 +1,6 @@
 """The feature file, which says what it came from and can prove itself whole; and their cache."""
 
+import hashlib
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ FORMAT = 1
 Origin = Mapping[str, object]
 
 
+def _digest(content: np.ndarray | bytes) -> str:
+    return hashlib.sha256(bytes(content)).hexdigest()
+
+
 def save(
     path: Path, features: Features, origin: Origin, seen_domains: Collection[int] = ()
 ) -> None:
@@ -30,6 +35,7 @@ def save(
         "format": str(FORMAT),
         "origin": json.dumps(origin, sort_keys=True),
         "sha256": features.checksum(),
+        "row_names_sha256": _digest(arrays.get("row_names", b"")),
         "class_names": json.dumps(list(features.class_names)),
         "domain_names": json.dumps(list(features.domain_names)),
         "seen_domains": json.dumps(sorted(seen_domains)),
@@ -49,7 +55,9 @@ def load(path: Path, origin: Origin) -> Features | None:
                 warn(f"{path} is stale, so it is not used.")
                 return None
             features = Features(*map(file.get_tensor, ARRAYS))
-        if features.checksum() == metadata["sha256"]:
+            names = file.get_tensor("row_names") if "row_names" in list(file.keys()) else b""
+        named = _digest(names) == metadata.get("row_names_sha256", _digest(b""))
+        if named and features.checksum() == metadata["sha256"]:
             return features
     except UserError:
         raise
