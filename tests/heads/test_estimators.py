@@ -159,6 +159,7 @@ settings = st.tuples(
 
 
 @given(drawn=st.lists(settings, min_size=1, max_size=4))
+@pytest.mark.slow
 def test_heads_fitted_together_are_those_fitted_alone(drawn):
     heads = [head for s in drawn for head in (DAREClassifier(*s), LinearProbe(s[2]))]
     rows = X.astype(np.float32)
@@ -170,6 +171,7 @@ def test_heads_fitted_together_are_those_fitted_alone(drawn):
 
 
 @given(st.lists(st.sampled_from([*np.geomspace(1e-4, 1, 30)]), min_size=12, max_size=16))
+@pytest.mark.slow
 def test_probes_started_from_their_neighbours_are_those_fitted_alone(l2s):
     problem = data.domains(n_classes=2 + len(l2s) % 2)
     heads = fit_many([LinearProbe(l2, tol=1e-10) for l2 in l2s], *problem)

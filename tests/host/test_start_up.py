@@ -91,6 +91,7 @@ def test_a_fork_that_lacks_what_a_patch_needs_still_imports(fork):
 
 
 @pytest.mark.domainbed
+@pytest.mark.slow
 def test_a_patch_that_fails_stops_the_import_and_says_how_to_go_on():
     program = "import sys; sys.modules['dare_domainbed.host.patches.command_launchers'] = None; "
     report = python("-c", program + "import domainbed.command_launchers", status=1)

@@ -89,6 +89,7 @@ def test_a_function_that_gives_no_backbone_is_named(tmp_path, images, name, said
     assert said in fit(tmp_path, name, status=2).err
 
 
+@pytest.mark.slow
 def test_each_backbone_of_a_spec_gets_its_row(tmp_path, images, tiny_backbone):
     names = [tiny_backbone["timm_backbone"], "my_networks:build"]
     (tmp_path / "spec.toml").write_text(

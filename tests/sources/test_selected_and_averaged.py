@@ -22,7 +22,7 @@ from support import stock
 from support.commands import cli, leaderboard, records, refusal, table
 from support.planned import carry_out_in_this_process
 
-pytestmark = pytest.mark.domainbed
+pytestmark = [pytest.mark.domainbed, pytest.mark.slow]
 SPEC = """datasets = ["DebugDigits"]
 algorithms = ["ERM", "DARE"]
 backbones = ["ERM", "CORAL"]
@@ -85,7 +85,6 @@ def kept_whole(launched, tmp_path_factory):
     return read_finished(folder)
 
 
-@pytest.mark.slow
 def test_one_sweep_holds_each_row_for_both_collectors(launched):
     names = {"ERM", "CORAL", "DARE", "CORAL+DARE", "ERM-avg+DARE", "CORAL-avg+DARE"}
     theirs = stock.collect(launched)
@@ -124,7 +123,6 @@ def test_heads_stand_on_the_step_that_domainbed_selects(launched):
     assert all(one.last.source.matches_its_job for one in jobs_in(launched) if one.last.source)
 
 
-@pytest.mark.slow
 def test_launch_keeps_only_the_best_and_the_mean_and_gives_the_same_heads(
     launched, kept_whole, tmp_path
 ):
@@ -147,7 +145,6 @@ def test_the_mean_is_of_the_later_checkpoints_with_the_training_rows_statistics(
 
 
 @pytest.mark.parametrize("algorithm", ["ERM", "CORAL"])
-@pytest.mark.slow
 def test_no_source_sees_the_held_out_domain(launched, tmp_path, monkeypatch, algorithm):
     real = digits.rotated_digits()
 
@@ -190,7 +187,6 @@ def test_the_export_of_a_jobs_last_step_says_if_its_cell_is_another(launched, tm
     )
 
 
-@pytest.mark.slow
 def test_each_backbone_is_diagnosed_apart(launched):
     rows = table("diagnose", "--input_dir", launched, "--n_hparams", 1)
     assert {row["dataset"] for row in rows} == {
@@ -203,7 +199,6 @@ def test_each_backbone_is_diagnosed_apart(launched):
     }
 
 
-@pytest.mark.slow
 def test_checkpoints_of_another_start_or_absent_ones_are_named(kept_whole, tmp_path):
     job = shutil.copytree(kept_whole.folder, tmp_path / "erm" / "job")
     train_keeping_everything(tmp_path / "other", replace(kept_whole.job, seed=7))
