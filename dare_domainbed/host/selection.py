@@ -18,6 +18,8 @@ _CLASSES = {
 
 
 def _select(method: Any, query: Any, records: list[Record], env: int) -> tuple[Record, int] | None:
+    if method.__name__ != _CLASSES["leave_one_out"]:  # The others would drop two-env runs, slowly.
+        records = [record for record in records if len(record.job.test_envs) == 1] or records
     # The rules count domains by their out splits, which a fork may skip for a test env.
     unrecorded = {accuracy_key(e, "out"): math.nan for e in range(records[0].n_envs)}
     lines = [
