@@ -2,8 +2,8 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Hashable, Iterable, Sequence
-from numbers import Integral
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -12,33 +12,48 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.metadata_routing import MetadataRouter, get_routing_for_object
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter
 
+from dare_domainbed.heads.class_weights import check_class_weight
 from dare_domainbed.heads.inputs import (
     FIT_REQUESTS,
-    SettingError,
+    check_count,
     check_features,
+    check_flag,
     check_number,
     to_numpy,
 )
 from dare_domainbed.heads.labels import are_usual, as_labels
+from dare_domainbed.heads.normalizing import Normalizer, normalized
 from dare_domainbed.heads.training_set import TrainingSet
 
 Head = TypeVar("Head", bound="LinearClassifier")
 
 
 class LinearClassifier(ClassifierMixin, BaseEstimator):
-    """A head that is one linear layer once fitted."""
+    """A head that is one linear layer once fitted, on the rows that `normalizer_` gives."""
 
     __metadata_request__fit: ClassVar = FIT_REQUESTS
 
     l2: float
     tol: float
     max_iter: int
+    # Heads that release 1 pickled have none of these.
+    normalize: bool = False
+    class_weight: Any = None
+    normalizer_: Normalizer | None = None
 
     def _check_settings(self) -> None:
         check_number("l2", self.l2, 0, 1e30)
+        self._check_shared_settings()
+
+    def _check_shared_settings(self) -> None:
         check_number("tol", self.tol, 1e-30, 1e30)
-        if not isinstance(self.max_iter, Integral) or self.max_iter < 1:
-            raise SettingError("max_iter", f"must be a positive integer, not {self.max_iter!r}.")
+        check_count("max_iter", self.max_iter)
+        check_flag("normalize", self.normalize)
+        check_class_weight(self.class_weight)
+
+    def _doubt(self, data: TrainingSet) -> str | None:
+        """Say why this head may not suit the data."""
+        return None
 
     def _batch_key(self) -> Hashable:
         """Heads of one class with equal keys are fitted together."""
@@ -63,8 +78,20 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def decision_function(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        scores = check_features(self, X) @ self.coef_.T + self.intercept_
+        rows = normalized(check_features(self, X), self.normalizer_)
+        scores = rows @ self.coef_.T + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def _layer(self) -> tuple[np.ndarray, np.ndarray]:
+        """Give a row of weights and a bias for each class, also when there are only two."""
+        if len(self.coef_) > 1:
+            return self.coef_, self.intercept_
+        return np.r_[-self.coef_, self.coef_] / 2, np.r_[-self.intercept_, self.intercept_] / 2
+
+    def _set_layer(self, weight: np.ndarray, bias: np.ndarray) -> None:
+        self.coef_, self.intercept_ = (
+            np.diff(part, axis=0) if len(part) == 2 else part for part in (weight, bias)
+        )
 
     def predict_proba(self, X: Any) -> np.ndarray:
         scores = self.decision_function(X)
@@ -93,6 +120,20 @@ def _takes(head: Any, keyword: str) -> bool:
         return False
     routing = get_routing_for_object(head)
     return not isinstance(routing, MetadataRouter) or bool(routing.consumes("fit", [keyword]))
+
+
+def _preparation(head: LinearClassifier) -> Hashable:
+    return "prepared", bool(head.normalize), repr(head.class_weight)
+
+
+def _prepared(data: TrainingSet, head: LinearClassifier) -> TrainingSet:
+    """Give the rows as this head weighs and normalizes them."""
+    if not head.normalize and head.class_weight is None:
+        return data
+    if (key := _preparation(head)) not in data.shared:
+        weighted = data if head.class_weight is None else data.class_weighted(head.class_weight)
+        data.shared[key] = weighted.normalized() if head.normalize else weighted
+    return data.shared[key]
 
 
 class Fitter:
@@ -133,17 +174,23 @@ class Fitter:
     def _fit_together(self, heads: Sequence[LinearClassifier], device: str) -> None:
         # Work on copies, so that a refused or interrupted fit leaves every head as it was.
         drafts = [copy.copy(head) for head in heads]
-        batches: dict[tuple[type[LinearClassifier], Hashable], list[LinearClassifier]] = {}
+        batches: dict[Hashable, list[LinearClassifier]] = {}
         for draft in drafts:
             draft._check_settings()
-            batches.setdefault((type(draft), draft._batch_key()), []).append(draft)
+            key = type(draft), draft._batch_key(), _preparation(draft)
+            batches.setdefault(key, []).append(draft)
         if device not in self._by_device:
             data = TrainingSet.of(drafts[0], *self._inputs)
             names = ("n_features_in_", "feature_names_in_")
             self._by_device[device] = data, {k: v for k, v in vars(drafts[0]).items() if k in names}
         data, seen = self._by_device[device]
-        for (kind, _), batch in batches.items():
-            kind._fit_batch(batch, data)
+        for batch in batches.values():
+            prepared = _prepared(data, batch[0])
+            for doubt in filter(None, {draft._doubt(prepared) for draft in batch}):
+                warnings.warn(doubt, stacklevel=4)
+            for draft in batch:
+                draft.normalizer_ = prepared.normalizer
+            batch[0]._fit_batch(batch, prepared)
         for head, draft in zip(heads, drafts, strict=True):
             fitted = {k: v for k, v in vars(draft).items() if k != "feature_names_in_"}
             head.__dict__ = {**fitted, **seen}

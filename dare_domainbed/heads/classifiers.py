@@ -20,6 +20,8 @@ from dare_domainbed.heads.whitening import Spectrum
 
 # Terms of a logit that cancel from this size lose its fourth decimal in float32.
 _LARGEST_FLOAT32_TERMS = 1e3
+# The share of rows that would have to change class for balance. Two classes reach it at 75 to 25.
+_FAR_FROM_BALANCED = 0.25
 
 
 class DAREClassifier(LinearClassifier, DomainAdjusted):
@@ -34,6 +36,9 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
     shrinkage_target : "identity", or "mean_variance" for the identity times the mean variance.
     test_whitener : for unseen domains, the "mean_whitener" or the root of the "mean_covariance".
     whitening : "per_domain", or "pooled" for one whitener of all rows.
+    normalize : give rows one length, after a square root if no training feature is negative, and
+        scale them to a mean variance of 1.
+    class_weight : "balanced", or a weight for each class. It multiplies `sample_weight`.
     tol : how far the objective may lie above its minimum.
     max_iter : the solver warns if it cannot prove that within so many iterations.
     device : where to fit. By default, where `X` is.
@@ -42,6 +47,7 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
     ----------
     coef_, intercept_ : the layer that scores unseen domains. The intercept is zero.
     whitened_coef_ : B', which applies to whitened features.
+    normalizer_ : what rows go through before that layer, or None.
     classes_, objective_, n_iter_, converged_
     """
 
@@ -54,6 +60,8 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
         shrinkage_target: str = "identity",
         test_whitener: str = "mean_whitener",
         whitening: str = "per_domain",
+        normalize: bool = False,
+        class_weight: Any = None,
         tol: float = 1e-4,
         max_iter: int = 2000,
         device: Any = None,
@@ -64,6 +72,8 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
         self.shrinkage_target = shrinkage_target
         self.test_whitener = test_whitener
         self.whitening = whitening
+        self.normalize = normalize
+        self.class_weight = class_weight
         self.tol = tol
         self.max_iter = max_iter
         self.device = device
@@ -74,6 +84,18 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
 
     def _batch_key(self) -> Hashable:
         return self.whitening
+
+    def _doubt(self, data: TrainingSet) -> str | None:
+        weights, n_classes = data.domains.weights, len(data.classes)
+        totals = [np.bincount(data.codes[r], weights[r], n_classes) for r in data.domains.rows]
+        distance = np.mean([np.abs(one / one.sum() - 1 / n_classes).sum() / 2 for one in totals])
+        if self.penalty == 0 or distance < _FAR_FROM_BALANCED:
+            return None
+        return (
+            "DARE pulls each domain's mean to even predictions, which assumes balanced classes, "
+            f"but {distance:.0%} of these rows would have to change class for that. Set "
+            "class_weight (the hparam head_class_weight) to 'balanced', or use another head."
+        )
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["DAREClassifier"], data: TrainingSet) -> None:
@@ -139,11 +161,11 @@ class LinearProbe(_Probe):
     ----------
     l2 : weight of ``|B|^2 / 2``. The intercept is not penalised.
     domain_weighting : "equal" gives each domain the same weight, "pooled" each row.
-    tol, max_iter, device : as for `DAREClassifier`.
+    normalize, class_weight, tol, max_iter, device : as for `DAREClassifier`.
 
     Attributes
     ----------
-    coef_, intercept_, classes_, objective_, n_iter_, converged_
+    coef_, intercept_, normalizer_, classes_, objective_, n_iter_, converged_
     """
 
     def __init__(
@@ -151,12 +173,16 @@ class LinearProbe(_Probe):
         l2: float = 1e-3,
         *,
         domain_weighting: str = "equal",
+        normalize: bool = False,
+        class_weight: Any = None,
         tol: float = 1e-4,
         max_iter: int = 2000,
         device: Any = None,
     ) -> None:
         self.l2 = l2
         self.domain_weighting = domain_weighting
+        self.normalize = normalize
+        self.class_weight = class_weight
         self.tol = tol
         self.max_iter = max_iter
         self.device = device
@@ -198,12 +224,16 @@ class _PenalisedProbe(_Probe):
         strength: float = 10.0,
         l2: float = 1e-3,
         *,
+        normalize: bool = False,
+        class_weight: Any = None,
         tol: float = 1e-4,
         max_iter: int = 2000,
         device: Any = None,
     ) -> None:
         self.strength = strength
         self.l2 = l2
+        self.normalize = normalize
+        self.class_weight = class_weight
         self.tol = tol
         self.max_iter = max_iter
         self.device = device

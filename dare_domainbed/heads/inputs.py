@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,16 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf) -> N
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise SettingError(name, f"must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise SettingError(name, f"must be true or false, not {value!r}.")
+
+
+def check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise SettingError(name, f"must be a positive integer, not {value!r}.")
 
 
 def check_features(head: BaseEstimator, X: Any, min_rows: int = 1) -> np.ndarray:
@@ -161,7 +171,7 @@ class Domains:
         self.n_features = X.shape[1]
         self.device = device
         self.dtype = torch.float64 if X.dtype == np.float64 else torch.float32
-        weights = np.ones(len(X)) if weights is None else weights / weights.max()
+        self.weights = weights = np.ones(len(X)) if weights is None else weights / weights.max()
         self.totals = [float(weights[members].sum()) for members in self.rows]
         self.shares = [
             torch.from_numpy(weights[members] / total).to(device)
@@ -172,6 +182,26 @@ class Domains:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def with_rows(self, X: np.ndarray) -> "Domains":
+        """Give the same domains and weights with other features."""
+        return Domains(X, dict(zip(self.names, self.rows, strict=True)), self.device, self.weights)
+
+    def reweighted(self, factors: np.ndarray) -> "Domains":
+        """Multiply each row's weight. Rows and domains that are left with none drop out."""
+        kept = (rows[factors[rows] > 0] for rows in self.rows)
+        rows = {name: one for name, one in zip(self.names, kept, strict=True) if len(one)}
+        return Domains(self.X, rows, self.device, self.weights * factors)
+
+    def mean_variance(self) -> float:
+        """The features' variance about one mean, on average, with domains weighing equally."""
+        centre = self.means.mean(0)
+        squares = (
+            block.square().sum()
+            for e in range(len(self))
+            for block in self.weighted_blocks(e, torch.float64, centre, 1 / len(self))
+        )
+        return float(sum(squares)) / self.n_features
 
     def blocks(
         self, domain: int, dtype: torch.dtype | None = None, *, small: bool = False

@@ -1,8 +1,8 @@
 """A classifier's checked training data, and solving batches of heads on it."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,9 +10,11 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from dare_domainbed.data.label_sets import label_mismatch
+from dare_domainbed.heads.class_weights import weights_of_classes
 from dare_domainbed.heads.inputs import Domains, check_training_set
 from dare_domainbed.heads.labels import as_labels, encode
 from dare_domainbed.heads.losses import CrossEntropy, Targets
+from dare_domainbed.heads.normalizing import Normalizer
 from dare_domainbed.heads.precision import dependable
 from dare_domainbed.heads.solver import contrasts_of
 from dare_domainbed.heads.stages import Designs, Fit
@@ -46,26 +48,68 @@ class TrainingSet:
     domains: Domains
     spectra: Spectra
     classes: np.ndarray
+    codes: np.ndarray
+    """Each row's place among the classes."""
     targets: list[Targets]
+    normalizer: Normalizer | None = None
+    """What the rows have been through."""
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    """Work on these rows that another head may need too."""
 
     @classmethod
     def of(cls, head: Any, X: Any, y: Any, sample_domain: Any, sample_weight: Any) -> "TrainingSet":
         domains, y = check_training_set(head, X, as_labels(y), sample_domain, sample_weight)
+        data = cls._labelled(domains, y)
+        if len(data.classes) * len(y) > MAX_LOGITS:
+            raise ValueError(
+                f"{len(y):,} rows times {len(data.classes):,} classes is past the limit of "
+                f"{MAX_LOGITS:,}."
+            )
+        present = (data.classes[np.unique(data.codes[rows])].tolist() for rows in domains.rows)
+        if mismatch := label_mismatch(dict(zip(domains.names, present, strict=True))):
+            warnings.warn(mismatch, stacklevel=5)
+        return data
+
+    @classmethod
+    def _labelled(
+        cls, domains: Domains, y: np.ndarray, normalizer: Normalizer | None = None
+    ) -> "TrainingSet":
         kept = np.sort(np.concatenate(domains.rows))
         codes = np.zeros(len(y), np.int64)
         classes, codes[kept] = encode(y[kept])
         if len(classes) < 2:
             raise ValueError(f"y holds only one class, {classes.tolist()[0]!r}; a head needs two.")
-        if len(classes) * len(y) > MAX_LOGITS:
-            raise ValueError(
-                f"{len(y):,} rows times {len(classes):,} classes is past the limit of "
-                f"{MAX_LOGITS:,}."
-            )
-        present = (classes[np.unique(codes[rows])].tolist() for rows in domains.rows)
-        if mismatch := label_mismatch(dict(zip(domains.names, present, strict=True))):
-            warnings.warn(mismatch, stacklevel=5)
         labels = (torch.from_numpy(codes[rows]).to(domains.device) for rows in domains.rows)
-        return cls(domains, Spectra(domains), classes, list(map(Targets, labels, domains.shares)))
+        targets = list(map(Targets, labels, domains.shares))
+        return cls(domains, Spectra(domains), classes, codes, targets, normalizer)
+
+    def with_rows(self, X: np.ndarray, normalizer: Normalizer | None = None) -> "TrainingSet":
+        domains = self.domains.with_rows(X)
+        spectra = Spectra(domains)
+        return replace(self, domains=domains, spectra=spectra, normalizer=normalizer, shared={})
+
+    def normalized(self) -> "TrainingSet":
+        normalizer = Normalizer.of(self.domains)
+        return self.with_rows(normalizer.array(self.domains.X), normalizer)
+
+    def reweighted(self, factors: np.ndarray) -> "TrainingSet":
+        """Multiply each row's weight. A class that is left with none drops out."""
+        domains = self.domains.reweighted(factors)
+        return self._labelled(domains, self.classes[self.codes], self.normalizer)
+
+    def class_weighted(self, class_weight: Any) -> "TrainingSet":
+        totals = np.bincount(self.codes, self.domains.weights)
+        weights = weights_of_classes(class_weight, self.classes, totals)
+        if not weights.any():
+            raise ValueError("Every class_weight is zero; a head needs two classes.")
+        return self.reweighted(weights[self.codes])
+
+    def row_weights(self) -> np.ndarray:
+        """Give each row's share of a loss in which domains weigh equally."""
+        weights = np.zeros(len(self.codes))
+        for rows, total in zip(self.domains.rows, self.domains.totals, strict=True):
+            weights[rows] = self.domains.weights[rows] / total / len(self.domains)
+        return weights
 
     def setting(self, heads: Sequence[Any], name: str) -> torch.Tensor:
         return self.domains.means.new_tensor([float(getattr(head, name)) for head in heads])

@@ -1,0 +1,157 @@
+"""Blending probes and DARE heads into one layer, by how each does on held-out training domains."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+
+from dare_domainbed.heads.base import LinearClassifier
+from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
+from dare_domainbed.heads.rehearsal import Fold, folds_of
+from dare_domainbed.heads.training_set import TrainingSet
+
+# (l2, DARE's shrinkage or None for a probe), for features of mean variance 1.
+MEMBERS = (
+    *((l2, shrinkage) for shrinkage in (None, 0.9) for l2 in (0.3, 0.03, 0.003)),
+    (0.03, 0.5),
+)
+N_CANDIDATES = 2 * len(MEMBERS)
+# A member's weight falls by a factor of e for each such step of accuracy below the best.
+_ACCURACY_STEP = 0.02
+_NEGLIGIBLE_WEIGHT = 0.01
+# The plain rows must lead by this much, since normalized ones travel better to far domains.
+_LEAD_OF_PLAIN_ROWS = 0.01
+# Rehearsals only rank the members, so they need fewer digits.
+_REHEARSAL_SLACK = 10
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Scores of mean zero for some of a training set's classes, given by their codes."""
+
+    weight: np.ndarray
+    bias: np.ndarray
+    codes: np.ndarray
+
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        return rows @ self.weight.T + self.bias
+
+    def is_right(self, rows: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        return self.codes[self.scores(rows).argmax(1)] == codes
+
+
+def _mix(layers: Sequence[Linear], weights: np.ndarray) -> Linear:
+    weight, bias = (
+        np.tensordot(weights, parts, 1).astype(parts[0].dtype)
+        for parts in ([one.weight for one in layers], [one.bias for one in layers])
+    )
+    return Linear(weight, bias, layers[0].codes)
+
+
+def _fit_members(
+    members: Sequence[tuple[float, float | None]], data: TrainingSet, **solver: Any
+) -> list[LinearClassifier]:
+    heads = [
+        DAREClassifier(shrinkage, l2=l2, **solver) if shrinkage else LinearProbe(l2, **solver)
+        for l2, shrinkage in members
+    ]
+    for kind in (LinearProbe, DAREClassifier):
+        if batch := [head for head in heads if isinstance(head, kind)]:
+            batch[0]._fit_batch(batch, data)
+    return heads
+
+
+def _of_unit_spread(heads: Sequence[LinearClassifier], data: TrainingSet) -> list[Linear]:
+    """Scale each head's scores to a spread of 1 on its training rows, so that they can be added."""
+    shares = data.row_weights()
+    kept = shares > 0
+    codes, layers = np.unique(data.codes[kept]), []
+    for head in heads:
+        weight, bias = head._layer()
+        variance = shares @ (data.domains.X @ weight.T + bias).var(1)
+        spread = math.sqrt(variance) or 1.0
+        layers.append(Linear(weight / spread, bias / spread, codes))
+    return layers
+
+
+class _View:
+    """The training rows in one form, with every member rehearsed on them."""
+
+    def __init__(self, data: TrainingSet, folds: Sequence[Fold], **solver: Any) -> None:
+        self.data, self.rehearsed = data, []
+        right, self.total = np.zeros(len(MEMBERS)), 0.0
+        shares = data.row_weights()
+        for fold in folds:
+            part = data.reweighted(fold.kept.astype(float))
+            layers = _of_unit_spread(_fit_members(MEMBERS, part, **solver), part)
+            codes = np.unique(data.codes[fold.kept])
+            layers = [replace(layer, codes=codes) for layer in layers]
+            rows = np.concatenate(fold.held_out)
+            X, y = data.domains.X[rows], data.codes[rows]
+            right += [shares[rows] @ layer.is_right(X, y) for layer in layers]
+            self.total += shares[rows].sum()
+            self.rehearsed.append(layers)
+        self.accuracies = right / (self.total or 1)
+
+
+def _sharpness(layers: Sequence[Linear], folds: Sequence[Fold], data: TrainingSet) -> float:
+    """Find the factor that makes the scores of held-out rows the best log-probabilities."""
+    parts, shares = [], data.row_weights()
+    for layer, fold in zip(layers, folds, strict=True):
+        rows = np.concatenate(fold.held_out)
+        rows = rows[np.isin(data.codes[rows], layer.codes)]
+        places = np.arange(len(rows)), np.searchsorted(layer.codes, data.codes[rows])
+        parts.append((layer.scores(data.domains.X[rows]).astype(float), places, shares[rows]))
+
+    def loss(factor: float) -> float:
+        return -sum(log_softmax(factor * z, 1)[at] @ weights for z, at, weights in parts)
+
+    if not any(len(weights) for *_, weights in parts):
+        return 1.0
+    # A coarse answer is enough, and does not move with the rounding of the loss.
+    return min(np.geomspace(0.05, 10, 24).tolist(), key=loss)
+
+
+class Blend:
+    """The members that rehearsed well, as one layer on the rows of `data`."""
+
+    def __init__(self, given: TrainingSet, tol: float, max_iter: int) -> None:
+        self.folds = folds_of(given)
+        variance = given.domains.mean_variance()
+        if not math.isfinite(variance):
+            raise ValueError("X is so large that its variance overflows. Scale the features down.")
+        deviation = math.sqrt(variance) or 1.0
+        scaled = np.divide(given.domains.X, deviation, dtype=_dtype(given))
+        plain, normalized = (
+            _View(data, self.folds, tol=_REHEARSAL_SLACK * tol, max_iter=max_iter)
+            for data in (given.with_rows(scaled), given.normalized())
+        )
+        lead = plain.accuracies.max() - normalized.accuracies.max()
+        view = plain if lead > _LEAD_OF_PLAIN_ROWS or not self.folds else normalized
+        self.data = view.data
+        self.unit = deviation if view is plain else 1.0
+        """What the caller's rows were divided by, if they were not normalized."""
+        weights = softmax(view.accuracies / _ACCURACY_STEP)
+        chosen = np.flatnonzero(weights > _NEGLIGIBLE_WEIGHT)
+        self.weights = weights[chosen] / weights[chosen].sum()
+        rehearsed = [[layers[at] for at in chosen] for layers in view.rehearsed]
+        blends = [_mix(layers, self.weights) for layers in rehearsed]
+        factors = self.weights * _sharpness(blends, self.folds, self.data)
+        self.rehearsed = [_mix(layers, factors) for layers in rehearsed]
+        """The same blend as each fold learnt it."""
+        members = [MEMBERS[at] for at in chosen]
+        self.heads = _fit_members(members, self.data, tol=tol, max_iter=max_iter)
+        self.layer = _mix(_of_unit_spread(self.heads, self.data), factors)
+
+    @classmethod
+    def of(cls, data: TrainingSet, tol: float, max_iter: int) -> "Blend":
+        if (key := (cls, tol, max_iter)) not in data.shared:
+            data.shared[key] = cls(data, tol, max_iter)
+        return data.shared[key]
+
+
+def _dtype(data: TrainingSet) -> np.dtype:
+    return np.promote_types(data.domains.X.dtype, np.float32)

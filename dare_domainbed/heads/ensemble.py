@@ -1,0 +1,68 @@
+"""The head for someone who does not know whether DARE suits their features."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from dare_domainbed.heads.base import LinearClassifier
+from dare_domainbed.heads.blending import N_CANDIDATES, Blend
+from dare_domainbed.heads.training_set import TrainingSet
+
+
+class EnsembleProbe(LinearClassifier):
+    """A weighted sum of probes and DARE heads, which tunes itself on its training rows.
+
+    Each training domain in turn is held out. That decides whether rows are normalized, what each
+    member weighs, and how sure the probabilities are. Nothing of the target is used.
+
+    Parameters
+    ----------
+    class_weight, tol, max_iter, device : as for `DAREClassifier`. They hold for each member.
+
+    Attributes
+    ----------
+    coef_, intercept_ : the one layer that the members add up to.
+    normalizer_ : what rows go through before that layer, or None.
+    members_ : each member's name and settings -> its weight.
+    classes_, n_iter_, converged_
+    """
+
+    inner_fits: ClassVar[int] = N_CANDIDATES
+    """How many candidates a fit chooses among."""
+
+    def __init__(
+        self,
+        *,
+        class_weight: Any = None,
+        tol: float = 2e-4,
+        max_iter: int = 2000,
+        device: Any = None,
+    ) -> None:
+        self.class_weight = class_weight
+        self.tol = tol
+        self.max_iter = max_iter
+        self.device = device
+
+    def _check_settings(self) -> None:
+        self._check_shared_settings()
+
+    @classmethod
+    def _fit_batch(cls, heads: Sequence["EnsembleProbe"], data: TrainingSet) -> None:
+        for head in heads:
+            head._take(Blend.of(data, head.tol, head.max_iter))
+
+    def _take(self, blend: Blend) -> None:
+        self.classes_, self.normalizer_ = blend.data.classes.copy(), blend.data.normalizer
+        self._set_layer(blend.layer.weight / blend.unit, blend.layer.bias.copy())
+        self.members_ = dict(zip(map(_name, blend.heads), blend.weights.tolist(), strict=True))
+        self.n_iter_ = max(head.n_iter_ for head in blend.heads)
+        self.converged_ = all(head.converged_ for head in blend.heads)
+
+    @property
+    def choice_(self) -> str:
+        """What the head chose for itself, in words."""
+        return "normalized rows" if self.normalizer_ else "plain rows"
+
+
+def _name(member: Any) -> str:
+    shrinkage = f"shrinkage={member.shrinkage}, " if hasattr(member, "shrinkage") else ""
+    return f"{type(member).__name__}({shrinkage}l2={member.l2})"
