@@ -30,6 +30,7 @@ def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
     print(f"Backbones to train: {planned.backbones.total():,}" + (f" ({kinds})" if kinds else ""))
     print(f"Heads to fit: {planned.n_heads:,}")
     print(f"Slurm tasks: {n_tasks:,}")
+    print(planned.storage().summary())
     ledger = Ledger(spec.output_dir)
     done = sum(all(map(ledger.is_finished, run.stages)) for run in planned.runs)
     print(f"Output: {spec.output_dir} ({done:,} of {len(planned.runs):,} runs are done)")

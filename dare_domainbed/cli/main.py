@@ -20,6 +20,7 @@ _COMMANDS = {
     "cancel": "stop a sweep's jobs",
     "fit-heads": "add heads to a finished sweep, a pretrained backbone or a features file",
     "export": "save a fitted head with its backbone",
+    "predict": "label images with an exported model",
     "collect": "print the leaderboard",
     "diagnose": "features or head: which is the bottleneck?",
     "doctor": "check the checkout, data, weights and Slurm",

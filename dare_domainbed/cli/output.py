@@ -50,16 +50,23 @@ def check_output_flags(args: argparse.Namespace) -> None:
             raise UserError(f"{file} holds results or inputs, and will not be overwritten.")
 
 
+def style(args: argparse.Namespace) -> str:
+    return args.format or SUFFIXES.get(args.output.suffix.lower() if args.output else "", "text")
+
+
 def emit(document: Document, args: argparse.Namespace) -> None:
-    style = args.format or (SUFFIXES.get(args.output.suffix.lower()) if args.output else None)
-    text = FORMATS[style or "text"](document)
+    text = FORMATS[style(args)](document)
     if args.output and args.output.exists() and not args.output.is_file():
         args.output.write_text(text, encoding="utf-8")  # A device or a pipe must not be replaced.
     elif args.output:
         write_text(args.output, text)
     else:
         print(text, end="", flush=True)
-    if style == "csv":  # It has no place for notes.
+    if style(args) == "tabular" and len(document.tables) > 1:
+        suggest(
+            f"note: the tabulars are, in order: {'; '.join(t.title for t in document.tables if not t.listing)}."
+        )
+    if style(args) in ("csv", "tabular"):  # These have no place for notes.
         for note in dict.fromkeys(note for table in document.tables for note in table.notes):
             suggest(f"note: {note}")
     for warning in document.warnings:

@@ -37,10 +37,10 @@ def _npz(path: Path, wanted: Collection[str]) -> Arrays:
 
 
 def _of_torch(value: Any) -> np.ndarray:
-    import torch
-
-    if not isinstance(value, torch.Tensor):
+    if not hasattr(value, "detach"):
         return np.asarray(value)
+    import torch  # Only here, since the leaderboard reads features too.
+
     value = value.detach().to_dense()
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
 
@@ -63,7 +63,9 @@ def _pt(path: Path, wanted: Collection[str]) -> Arrays:
 
 
 def _safetensors(path: Path, wanted: Collection[str]) -> Arrays:
-    with safetensors.safe_open(path, "pt") as file:
+    with safetensors.safe_open(path, "np") as file:
+        kinds = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    with safetensors.safe_open(path, "pt" if "BF16" in kinds else "np") as file:
         names, metadata = file.keys(), file.metadata() or {}
         arrays: dict[str, Any] = {
             n: _of_torch(file.get_tensor(n)) if n in wanted else None for n in names

@@ -30,6 +30,11 @@ class Features:
     def have_collapsed(self) -> bool:
         return bool((self.X.min(0) == self.X.max(0)).all())
 
+    def with_row_names(self) -> "Features":
+        """A row that has no name gets its number."""
+        names = np.arange(len(self.y)).astype(str) if self.row_names is None else self.row_names
+        return replace(self, row_names=names)
+
     def take(self, rows: np.ndarray) -> "Features":
         names = None if self.row_names is None else self.row_names[rows]
         return replace(

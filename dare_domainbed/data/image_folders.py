@@ -62,7 +62,9 @@ def subfolders(folder: Path, *, clutter: bool = False) -> list[str]:
     return sorted(names, key=None if clutter else normal)
 
 
-def _images(folder: str, clutter: bool, above: frozenset[str]) -> Iterator[str]:
+def _images(
+    folder: str, clutter: bool, above: frozenset[str], keep_dead_links: bool = False
+) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in above:  # A symlink leads back up.
         return
@@ -70,11 +72,15 @@ def _images(folder: str, clutter: bool, above: frozenset[str]) -> Iterator[str]:
         entries = [entry for entry in found if clutter or not is_clutter(entry.name)]
     for entry in entries:
         if entry.is_dir():
-            yield from _images(entry.path, clutter, above | {real})
+            yield from _images(entry.path, clutter, above | {real}, keep_dead_links)
         elif entry.name.lower().endswith(EXTENSIONS):
-            if entry.is_symlink() and not os.path.exists(entry.path):
+            if entry.is_symlink() and not keep_dead_links and not os.path.exists(entry.path):
                 raise UserError(f"{entry.path} is a link to nothing. Restore or remove it.")
             yield entry.path
+
+
+def images_under(folder: Path) -> list[str]:
+    return sorted(_images(str(folder), False, frozenset(), keep_dead_links=True), key=normal)
 
 
 @dataclass(frozen=True)

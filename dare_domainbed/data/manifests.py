@@ -26,14 +26,25 @@ def _entries(manifest: Path) -> Iterator[tuple[int, str, str, str]]:
         yield line, path, label, domain
 
 
+def _locate(manifest: Path, written: str) -> str:
+    """Backslashes are taken for Windows's separators, unless a file really has them."""
+    spellings = (os.path.expanduser(one) for one in (written, written.replace("\\", "/")))
+    literal, turned = (os.path.normpath(os.path.join(manifest.parent, one)) for one in spellings)
+    return literal if literal == turned or os.path.isfile(literal) else turned
+
+
+def listed_paths(manifest: Path) -> list[str]:
+    """Give the files in a manifest's order. It needs no other column."""
+    table = open_table(manifest, ["path"])
+    return [_locate(manifest, table.text(line, row, "path")) for line, row in table.rows()]
+
+
 def _list_manifest(manifest: Path) -> Listing:
     images: dict[str, dict[str, list[str]]] = {}
     first: dict[tuple[int, int], tuple[int, str]] = {}
     missing, repeated = [], []
     for line, written, label, domain in _entries(manifest):
-        spellings = (os.path.expanduser(one) for one in (written, written.replace("\\", "/")))
-        places = (os.path.normpath(os.path.join(manifest.parent, one)) for one in spellings)
-        if not (path := next(filter(os.path.isfile, places), None)):
+        if not os.path.isfile(path := _locate(manifest, written)):
             missing.append(f"{written} (line {line})")
             continue
         status = os.stat(path)  # Links and other spellings of a path lead to the same file.

@@ -36,6 +36,12 @@ class Holdout:
     revealed: Sequence[np.ndarray] = ()
     """Labelled rows of a held-out domain. Only the diagnosis's cheating probe is given any."""
 
+    def scored(self) -> dict[tuple[int, str], np.ndarray]:
+        """Give the rows of each (env, split) that some selection rule reads."""
+        parts = {(env, "out"): split.out_rows for env, split in enumerate(self.splits)}
+        parts.update({(env, "in"): self.splits[env].in_rows for env in self.test_envs})
+        return dict(sorted(parts.items()))
+
     def training_rows(self) -> np.ndarray:
         honest = (s.in_rows for env, s in enumerate(self.splits) if env not in self.test_envs)
         return np.concatenate([*honest, *self.revealed])

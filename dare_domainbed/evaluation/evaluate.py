@@ -1,5 +1,6 @@
 """Build, fit, adapt and predict: for the shared route, the stock route and the diagnosis alike."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -78,6 +79,14 @@ class Evaluation:
         """One for each draw, before any adaptation."""
         return self._predictors_of(self._heads)
 
+    def whitened_weight(self, draw: int) -> np.ndarray | None:
+        """Give the weights that a head which adapts applies after whitening its target."""
+        if not catalog.recipe(self.draws.head).adapts or not self._heads:
+            return None
+        unwhitened = copy.copy(self._heads[draw])
+        unwhitened.coef_ = unwhitened.whitened_coef_
+        return Layer.of(unwhitened, self._training.n_classes).weight
+
     def converged(self, draw: int) -> bool:
         return not self._heads or bool(getattr(self._heads[draw], "converged_", True))
 
@@ -111,8 +120,8 @@ def evaluate(
         )
     features, members = source.features, holdout.training_rows()
     parts = [features.take(members)]
-    for copy in map(source.augmented, range(1, augmented_passes + 1)):
-        covered = np.flatnonzero(np.isin(features.domain, copy.domain))
-        parts.append(copy.take(np.searchsorted(covered, members)))
+    for extra in map(source.augmented, range(1, augmented_passes + 1)):
+        covered = np.flatnonzero(np.isin(features.domain, extra.domain))
+        parts.append(extra.take(np.searchsorted(covered, members)))
     training = _Training(Features.joined(parts), features.n_classes, device, source.class_balanced)
     return [Evaluation(draws, features, holdout, training) for draws in searches]

@@ -22,6 +22,9 @@ class FeatureSource(ABC):
     seen_domains: Collection[int]
     """The domains whose rows, labelled or not, shaped the features."""
 
+    can_be_reread: bool = False
+    """Whether the leaderboard can find the features again. If not, heads store their logits."""
+
     # What its heads' records inherit from the job that trained it, if one did.
     hparams: Hparams = MappingProxyType({})
     data_dir: Path | None = None

@@ -101,6 +101,10 @@ def trained_of(saved: Any, path: Path) -> Trained:
         ) from error
 
 
+def own_head(path: Path) -> Layer:
+    return trained_of(read_checkpoint(path, None), path).head
+
+
 def _kind_and_architecture(featurizer: Any) -> tuple[Any, str]:
     if isinstance(featurizer, TimmFeaturizer):
         return "timm", featurizer.network.pretrained_cfg["architecture"]

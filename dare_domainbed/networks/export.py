@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 import safetensors.torch
 import torch
 from PIL import Image
@@ -35,6 +36,8 @@ class Description(msgspec.Struct):
     input_size: int | None
     classes: list[str]
     arguments: dict[str, Any] = {}
+    shrinkage: tuple[float, str] | None = None
+    """For a head that adapts, the amount and the target with which it whitens."""
 
 
 class ExportedModel(nn.Module):
@@ -51,7 +54,8 @@ class ExportedModel(nn.Module):
         elif description.kind == "function":
             raise UserError(
                 f"This model's network is built by {description.architecture}. A file may not name "
-                "code to run, so pass that function: load_model(path, backbone=function)."
+                "code to run, so name it yourself: in load_model(path, backbone=function), or "
+                "after predict's --backbone."
             )
         elif description.kind == "hf":
             self.featurizer = transformers_models.rebuild(description.arguments)
@@ -66,7 +70,24 @@ class ExportedModel(nn.Module):
             )
         width = description.arguments.get("n_outputs") or self.featurizer.n_outputs
         self.head = nn.Linear(width, len(self.classes))
+        if description.shrinkage:
+            self.register_buffer("whitened_weight", torch.zeros_like(self.head.weight))
         self.eval()
+
+    def make_adaptive(self, whitened_weight: Tensor, shrinkage: tuple[float, str]) -> None:
+        self.description.shrinkage = shrinkage
+        self.register_buffer("whitened_weight", whitened_weight)
+
+    @torch.no_grad()
+    def adapt_head(self, features: np.ndarray) -> None:
+        """Whiten with the covariance of these unlabelled rows, as the head did when it was scored."""
+        from dare_domainbed.heads.adjustment import adapted_weights  # It imports scikit-learn.
+
+        assert self.description.shrinkage
+        whitened = self.get_buffer("whitened_weight").cpu()
+        self.head.weight.copy_(
+            adapted_weights([whitened], [self.description.shrinkage], features)[0]
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.featurizer(images).flatten(1))
@@ -80,14 +101,16 @@ class ExportedModel(nn.Module):
         if channels == 1:
             return functional.to_tensor(functional.resize(picture.convert("L"), [size, size]))
         if (channels, size) != (3, 224):
-            raise ValueError(f"This model takes tensors of shape {self.description.input_shape}.")
+            raise UserError(f"This model takes tensors of shape {self.description.input_shape}.")
         size = self.description.input_size or size
         pixels = functional.to_tensor(functional.resize(picture, [size, size]))
         return functional.normalize(pixels, IMAGENET_MEAN, IMAGENET_STD)
 
 
 def save_model(model: ExportedModel, path: Path) -> None:
-    version = 1 if model.description.kind in _IN_FORMAT_1 else FORMAT
+    version = (
+        1 if model.description.kind in _IN_FORMAT_1 and not model.description.shrinkage else FORMAT
+    )
     metadata = {"format": str(version), "model": msgspec.json.encode(model.description).decode()}
     save_arrays(
         path, {name: one.cpu().numpy() for name, one in model.state_dict().items()}, metadata

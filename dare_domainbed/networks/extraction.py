@@ -16,12 +16,17 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.progress import progress_bar
 
 # On a CPU, small batches keep the activations in cache.
-_BATCH_SIZES = {"cpu": 8, "cuda": 64}
+BATCH_SIZES = {"cpu": 8, "cuda": 64}
 _MOST_WORKERS = 8
 
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def default_workers() -> int:
+    """Without a GPU, the network wants every core."""
+    return min(usable_cpus(), _MOST_WORKERS) if best_device().type == "cuda" else 0
 
 
 class _Rows(Dataset):
@@ -74,13 +79,12 @@ def extract(
 ) -> Features:
     """Give the features in the order of `envs` and of their rows."""
     device = best_device()
-    if workers is None:  # Without a GPU, the network wants every core.
-        workers = min(usable_cpus(), _MOST_WORKERS) if device.type == "cuda" else 0
+    workers = default_workers() if workers is None else workers
     network.to(device).eval()
     rows = _Rows(envs, seed)
     loader = DataLoader(
         rows,
-        _BATCH_SIZES[device.type],
+        BATCH_SIZES[device.type],
         num_workers=workers,
         pin_memory=device.type == "cuda",
         worker_init_fn=partial(_pad_truncated_images, ImageFile.LOAD_TRUNCATED_IMAGES),

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from dare_domainbed.checks import datasets
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError
@@ -43,10 +45,6 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
         raise UserError(f"{output} exists, and will not be overwritten. Choose another name.")
     if not (result := read_finished(folder.absolute())):
         raise UserError(f"{folder} is no finished job. `collect --show_hparams` names the folders.")
-    if result.last.uses_test_inputs:
-        raise UserError(
-            f"{result.job.algorithm} is whitened anew for each target, so it has no fixed head."
-        )
     finished.declare_recorded_folders([result])
     data_dir = finished.data_dir_of(result, data_dir)
     if not finished.is_of_a_file(result):
@@ -54,10 +52,15 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
         enforce(finding for finding in found if finding.level == "error")
     if result.last.source:
         source = network_behind(result, data_dir, checkpoint)
-        head = Layer(*head_folders.read_layer(result.folder))
+        arrays = head_folders.read_layer(result.folder)
+        head = Layer(arrays["weight"], arrays["bias"])
     else:
         source = _own_network(result, data_dir, checkpoint)
-        head = source.own_head
+        head, arrays = source.own_head, {}
     if (n_classes := source.dataset.num_classes) != len(head.bias):
         raise UserError(f"The head has {len(head.bias)} classes, but the data now has {n_classes}.")
-    save_model(source.portable(head), output)
+    model, hparams = source.portable(head), result.last.hparams or {}
+    if "whitened" in arrays:
+        shrinkage = hparams["dare_shrinkage"], hparams["dare_shrinkage_target"]
+        model.make_adaptive(torch.from_numpy(arrays["whitened"]), shrinkage)
+    save_model(model, output)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from filelock import FileLock
 
 from dare_domainbed.data.splits import Holdout
@@ -18,8 +19,14 @@ from dare_domainbed.networks.extraction import best_device
 from dare_domainbed.pipeline import finished
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.sources.file import FileSource
-from dare_domainbed.store import failures, head_folders
+from dare_domainbed.store import failures, features, head_folders
 from dare_domainbed.store.failures import Failure
+from dare_domainbed.store.head_folders import (
+    HEAD_FILE,
+    MAX_PREDICTION_BYTES,
+    PREDICTIONS_FILE,
+    Arrays,
+)
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Lineage, Record, accuracy_key
 from dare_domainbed.store.search import HeadRow, Search
@@ -27,17 +34,33 @@ from dare_domainbed.store.search import HeadRow, Search
 Wanted = Sequence[tuple[HeadRow, Mapping[int, Path]]]
 
 
-def _accuracies(evaluation: Evaluation, holdout: Holdout) -> list[dict[str, float]]:
-    by_draw: list[dict[str, float]] = [{} for _ in evaluation.draws.hparams]
+def _score(
+    evaluation: Evaluation, holdout: Holdout, keep: Sequence[bool]
+) -> tuple[list[dict[str, float]], list[dict[str, np.ndarray]]]:
+    """Give each draw's accuracies; and, if it is to `keep` them, its logits on the scored rows."""
+    accuracies: list[dict[str, float]] = [{} for _ in keep]
+    logits: list[dict[str, np.ndarray]] = [{} for _ in keep]
+    scored = holdout.scored()
     for env, split in enumerate(holdout.splits):
-        predicted = evaluation.predict(env, split.in_rows, split.out_rows)
-        for accuracies, (inside, outside) in zip(by_draw, predicted, strict=True):
-            accuracies[accuracy_key(env, "in")] = inside.accuracy()
-            accuracies[accuracy_key(env, "out")] = outside.accuracy()
-    return by_draw
+        for draw, pair in enumerate(evaluation.predict(env, split.in_rows, split.out_rows)):
+            for name, predictions in zip(("in", "out"), pair, strict=True):
+                accuracies[draw][accuracy_key(env, name)] = predictions.accuracy()
+                if keep[draw] and (env, name) in scored:
+                    logits[draw][f"env{env}_{name}"] = predictions.logits
+    return accuracies, logits
 
 
-def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted) -> Iterator[str]:
+def _files(evaluation: Evaluation, draw: int, logits: Arrays) -> dict[str, Arrays]:
+    files = {PREDICTIONS_FILE: logits} if logits else {}
+    if layer := evaluation.predictors[draw].layer:
+        whitened = evaluation.whitened_weight(draw)
+        files[HEAD_FILE] = {**vars(layer), **({} if whitened is None else {"whitened": whitened})}
+    return files
+
+
+def _fit_rows(
+    source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted, keeps_features: bool
+) -> Iterator[str]:
     """Yield what went wrong: a row that cannot be fitted must not cost the others."""
     # All of a row's draws are solved together, also if some exist, so that a resumed sweep rounds
     # exactly as an undisturbed one does.
@@ -48,17 +71,25 @@ def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted)
     holdout = job.holdout(source.features.domain)
     evaluations = evaluate(source, holdout, searches, best_device(), lineage.augmented_passes)
     inherited = {k: v for k, v in job.overrides.items() if not k.startswith(catalog.PREFIXES)}
+    n_bytes = 4 * source.features.n_classes * sum(map(len, holdout.scored().values()))
     for row, folders in wanted:
         evaluation, adapts = evaluations.pop(0), catalog.recipe(row.head).adapts
         first, label = next(iter(folders.values())), source.row_prefix + row.label
         try:
-            accuracies = _accuracies(evaluation, holdout)
+            # A layer and its features give the logits again, so those are stored only without them.
+            derivable = (
+                keeps_features and not adapts and one.layer for one in evaluation.predictors
+            )
+            keep = [not one and n_bytes <= MAX_PREDICTION_BYTES for one in derivable]
+            accuracies, logits = _score(evaluation, holdout, keep)
         except Exception as error:  # Out of memory, a failed factorisation, a user's own code.
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
             reason = textwrap.shorten(f"{kind}{error}", 400)
             failures.record(first, Failure(job.dataset, label, list(job.test_envs), reason))
             yield f"{label} cannot be fitted: {reason}"
             continue
+        if any(keep) and not (path := features.rows_path(first.parent, source.digest)).exists():
+            features.save(path, replace(source.features, X=source.features.X[:, :0]), {})
         of_row = replace(job, algorithm=label, overrides={**inherited, **row.fixed})
         for at, (draw, folder) in enumerate(folders.items()):
             record = Record(
@@ -73,9 +104,8 @@ def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted)
                 evaluation.converged(at),
                 uses_test_inputs=adapts,
             )
-            layer = None if adapts else evaluation.predictors[at].layer
             if not folder.exists():
-                head_folders.write(folder, record, (layer.weight, layer.bias) if layer else None)
+                head_folders.write(folder, record, _files(evaluation, at, logits[at]))
         failures.record(first, None)
 
 
@@ -114,7 +144,9 @@ def fit_source(
                     augmented_passes=search.augmented_passes,
                 )
                 head_folders.retire([path for path in missing if path.exists()])
-                problems += _fit_rows(source, lineage, job, wanted)
+                problems += _fit_rows(
+                    source, lineage, job, wanted, search.keep_features and source.can_be_reread
+                )
                 written += [path.name for path in missing if path.exists()]
         if not search.keep_features:
             source.discard_features(search.augmented_passes)

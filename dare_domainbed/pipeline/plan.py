@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, product
 from typing import Any
@@ -19,6 +19,7 @@ from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.spec import Spec
 from dare_domainbed.pipeline.stages import training_stage
+from dare_domainbed.pipeline.storage import Shape, Storage, shape_of
 from dare_domainbed.sources.checkpoint import variant_of
 from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store.checkpoint_files import is_averaged
@@ -38,6 +39,18 @@ class Plan:
     runs: list[Run] = field(default_factory=list)
     backbones: Counter[str] = field(default_factory=Counter)
     n_heads: int = 0
+    sources: list[tuple[Sequence[Job], Search, Shape | None]] = field(default_factory=list)
+    """Each source of features, with the jobs that it serves; and for a file, its shape."""
+
+    def storage(self) -> Storage:
+        total = Storage()
+        for jobs, search, of_file in self.sources:
+            shape = of_file or shape_of(jobs[0])
+            if not of_file:
+                total.add_features(jobs[0].dataset, shape, search)
+            for job in jobs:
+                total.add_heads(job, shape, search)
+        return total
 
 
 def _last_step(job: Job) -> int | None:
@@ -180,6 +193,7 @@ class _Planner:
             last_step = None if folder in moved else _last_step(job)
             stages = [self.training_stage(actual, job, last_step, folder in heads)]
             if heads.get(folder):
+                self.plan.sources += [([job], self.search_on(job), None)] * len(self.spec.weights)
                 stages.append(self.heads_stage(actual, self.search_on(job), heads[folder]))
             envs = " ".join(map(str, job.test_envs))
             label = (
@@ -192,7 +206,14 @@ class _Planner:
             self.plan.backbones[kind] += 1
             self.plan.runs.append(Run(job.name, label + several, stages))
 
-    def add_grid(self, grid: Grid, label: str, fine_tuned: bool = False, *variant: str) -> None:
+    def add_grid(self, grid: Grid, label: str, file: FileSource | None = None) -> None:
+        variant: tuple[str, ...] = ()
+        fine_tuned, shape = False, None
+        if file:
+            (n_rows, width), n_classes = file.features.X.shape, file.features.n_classes
+            fine_tuned, variant = bool(file.seen_domains), file.variant
+            shape = Shape(n_rows, n_classes, width, grid.n_envs)
+        self.plan.sources.append((grid.jobs(), self.search, shape))
         folders = [
             f
             for job in grid.jobs()
@@ -211,7 +232,7 @@ def plan(spec: Spec) -> Plan:
     for source in map(FileSource, spec.features):
         grid = spec.protocol.on_file(source)
         planner.check_size({grid.dataset: (grid.n_envs, grid.test_envs)}, 1)
-        planner.add_grid(grid, f"features={grid.file}", bool(source.seen_domains), *source.variant)
+        planner.add_grid(grid, f"features={grid.file}", source)
     if spec.file.fine_tune:
         planner.add_fine_tuned()
     for dataset, network in () if spec.file.fine_tune else product(planner.envs, spec.networks):

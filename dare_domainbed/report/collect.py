@@ -11,6 +11,7 @@ from dare_domainbed.report.doubts import warn_of_doubtful_cells
 from dare_domainbed.report.leaderboard import (
     Board,
     Rule,
+    Scoring,
     apart_from_the_average,
     average_board,
     dataset_board,
@@ -55,10 +56,12 @@ def _keep_algorithms(
             f"one of these to --algorithms: {', '.join(sorted(present))}."
         )
     with warnings_kept():  # They are given later, for the rows that remain.
-        rows = entries_by_dataset(Sweeps(sweeps.results, sweeps.unfinished), data_folders).values()
+        rows = entries_by_dataset(
+            Sweeps(sweeps.results, sweeps.unfinished, sweeps.roots), data_folders
+        ).values()
     wanted = variants.algorithm_name(baseline or "")
     run_here |= {
-        e.algorithm for entries in rows for e in entries if wanted in (e.label, e.algorithm)
+        e.algorithm for entries in rows for e in entries if wanted in (e.label, e.long_label)
     }
     _keep(sweeps, "algorithm", run_here)
 
@@ -90,6 +93,7 @@ def collect(
     rules: Sequence[Rule],
     env_names: EnvNames,
     data_folders: Mapping[int, str],
+    scoring: Scoring,
     *,
     datasets: Collection[str] | None = None,
     algorithms: Collection[str] | None = None,
@@ -113,7 +117,9 @@ def collect(
 
     boards, compared = [], set()
     for rule in rules:
-        of_rule = [dataset_board(rule, name, envs[name], rows) for name, rows in entries.items()]
+        of_rule = [
+            dataset_board(rule, name, envs[name], rows, scoring) for name, rows in entries.items()
+        ]
         for board in of_rule:
             if rows_there := published_rows(published_latex, board, algorithms):
                 board.rows += rows_there
@@ -124,7 +130,5 @@ def collect(
             unlike_published(dataset, entries[dataset])
         else:
             warn(f"DomainBed published no matching rows for {dataset}.")
-    for board in boards:
-        board.rank()
     warn_of_doubtful_cells(boards)
     return boards

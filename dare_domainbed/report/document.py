@@ -1,6 +1,6 @@
 """What a report says, apart from the format that it is written in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,14 @@ class Table:
     """The rows that start a group set apart from those above."""
     listing: bool = False
     """Whether cells are long text that must wrap, rather than numbers."""
+    headings: Mapping[int, str] = field(default_factory=dict)
+    """The title of the group that starts at each of these rows."""
+    column_groups: Sequence[str] = ()
+    """If given, the title above each header, or nothing."""
+
+    def flat_headers(self) -> list[str]:
+        groups = self.column_groups or [""] * len(self.headers)
+        return [f"{g}: {name}" if g else name for g, name in zip(groups, self.headers, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -39,3 +47,7 @@ class Document:
     warnings: Sequence[str] = ()
     extras: dict[str, object] = field(default_factory=dict)
     """Further keys for JSON."""
+    details: Mapping[str, Sequence[Table]] = field(default_factory=dict)
+    """Tables that only HTML shows, folded away under these titles."""
+    booktabs: bool = False
+    """Whether a bare tabular may use that package."""

@@ -6,8 +6,8 @@ import html
 import io
 import json
 import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 from tabulate import tabulate
@@ -26,9 +26,11 @@ def _cells(row: Sequence[str], escape: Escape, best: str) -> list[str]:
 
 def _grid(table: Table, escape: Escape, best: str, style: str) -> str:
     rows = [_cells(row, escape, best) for row in table.rows]
-    for index in reversed(table.breaks):
-        rows.insert(index, [""] * len(table.headers))
-    return tabulate(rows, list(map(escape, table.headers)), style, disable_numparse=True)
+    for index in sorted({*table.breaks, *table.headings}, reverse=True):
+        rows.insert(
+            index, [escape(table.headings.get(index, "")), *[""] * (len(table.headers) - 1)]
+        )
+    return tabulate(rows, list(map(escape, table.flat_headers())), style, disable_numparse=True)
 
 
 def _plain(text: str) -> str:
@@ -69,7 +71,9 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    '"': r"\textquotedbl{}",
+    # LaTeX's default encoding lacks these, and a bare tabular cannot choose another for its paper.
+    '"': r"{\fontencoding{T1}\selectfont\textquotedbl}",
+    **{letter: rf"{{\fontencoding{{T1}}\selectfont {letter}}}" for letter in "«»ÐðÞþĄąĘę"},
     "±": r"$\pm$",
 }
 
@@ -86,24 +90,39 @@ def _latex(text: str) -> str:
     return re.sub("-(?=-)", "-{}", escaped)
 
 
+def _tabular(table: Table, booktabs: bool) -> list[str]:
+    top, middle, bottom = (
+        (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
+    )
+    lines = [rf"\begin{{tabular}}{{l{'c' * (len(table.headers) - 1)}}}", top]
+    if any(table.column_groups):
+        spans = ((len(list(run)), _latex(title)) for title, run in groupby(table.column_groups))
+        lines.append(
+            " & ".join(rf"\multicolumn{{{n}}}{{c}}{{{title}}}" for n, title in spans) + r" \\"
+        )
+    lines.append(" & ".join(map(_latex, table.headers)) + r" \\")
+    for index, row in enumerate(table.rows):
+        lines += [middle] if index in (0, *table.breaks) else []
+        if heading := table.headings.get(index):
+            lines.append(rf"\multicolumn{{{len(row)}}}{{l}}{{\emph{{{_latex(heading)}}}}} \\")
+        lines.append(" & ".join(_cells(row, _latex, r"\textbf{%s}")) + r" \\")
+    return [*lines, bottom, r"\end{tabular}"]
+
+
+def as_tabular(document: Document) -> str:
+    tables = (table for table in document.tables if not table.listing)
+    return "\n\n".join("\n".join(_tabular(table, document.booktabs)) for table in tables) + "\n"
+
+
 def _latex_table(table: Table) -> list[str]:
     if table.listing:
         items = (zip(table.headers, row, strict=True) for row in table.rows)
         entries = ["; ".join(_latex(f"{name}: {cell}") for name, cell in item) for item in items]
         return [rf"{{\footnotesize\raggedright {entry}\par\smallskip}}" for entry in entries]
-    body = []
-    for index, row in enumerate(table.rows):
-        body += [r"\midrule"] if index in (0, *table.breaks) else []
-        body.append(" & ".join(_cells(row, _latex, r"\textbf{%s}")) + r" \\")
     return [
         r"\begin{center}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{l{'c' * (len(table.headers) - 1)}}}",
-        r"\toprule",
-        " & ".join(map(_latex, table.headers)) + r" \\",
-        *body,
-        r"\bottomrule",
-        r"\end{tabular}}",
+        "\n".join(_tabular(table, booktabs=True)) + "}",
         r"\end{center}",
     ]
 
@@ -130,13 +149,14 @@ def _csv_field(value: Any) -> Any:
     return f"'{value}" if is_formula and not re.fullmatch(r"[+-][\d.]+%?", value) else value
 
 
+def csv_line(fields: Iterable[Any]) -> str:
+    # A writer quotes only the characters of its own line ending, so give it both.
+    csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(map(_csv_field, fields))
+    return line.getvalue().removesuffix("\r\n") + "\n"
+
+
 def as_csv(document: Document) -> str:
-    lines = []
-    for row in [list(document.rows[0]), *(list(row.values()) for row in document.rows)]:
-        # A writer quotes only the characters of its own line ending, so give it both.
-        csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(map(_csv_field, row))
-        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
-    return "".join(lines)
+    return csv_line(document.rows[0]) + "".join(csv_line(row.values()) for row in document.rows)
 
 
 def as_json(document: Document) -> str:
@@ -167,25 +187,42 @@ def _html(text: str) -> str:
     return html.escape(one_line(text))
 
 
+def html_table(table: Table) -> str:
+    kind = ' class="listing"' if table.listing else ""
+    headers = "".join(f"<th>{_html(header)}</th>" for header in table.flat_headers())
+    parts = [
+        f"<h2>{_html(table.title)}</h2><div><table{kind}>",
+        f"<thead><tr>{headers}</tr></thead><tbody>",
+    ]
+    for index, row in enumerate(table.rows):
+        start = '<tr class="apart">' if index in table.breaks else "<tr>"
+        if heading := table.headings.get(index):
+            start += f'<td colspan="{len(row)}"><i>{_html(heading)}</i></td></tr><tr>'
+        parts.append(
+            start
+            + "".join(f"<td>{cell}</td>" for cell in _cells(row, _html, "<b>%s</b>"))
+            + "</tr>"
+        )
+    return "\n".join(
+        [*parts, "</tbody></table></div>", *(f"<p>{_html(note)}</p>" for note in table.notes)]
+    )
+
+
 def as_html(document: Document) -> str:
     parts = ['<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">']
     parts.append(f"<title>{_html(document.title)}</title><style>{_STYLE}</style></head><body>")
     parts.append(f"<h1>{_html(document.title)}</h1>")
     parts += [f'<p class="warning">{_html(warning)}</p>' for warning in document.warnings]
-    for table in document.tables:
-        kind = ' class="listing"' if table.listing else ""
-        headers = "".join(f"<th>{_html(header)}</th>" for header in table.headers)
-        parts.append(f"<h2>{_html(table.title)}</h2><div><table{kind}>")
-        parts.append(f"<thead><tr>{headers}</tr></thead><tbody>")
-        for index, row in enumerate(table.rows):
-            cells = "".join(f"<td>{cell}</td>" for cell in _cells(row, _html, "<b>%s</b>"))
-            parts.append(
-                ('<tr class="apart">' if index in table.breaks else "<tr>") + cells + "</tr>"
-            )
-        parts += ["</tbody></table></div>", *(f"<p>{_html(note)}</p>" for note in table.notes)]
+    parts += map(html_table, document.tables)
     if document.panels:
         image = base64.b64encode(figure_bytes(document.panels, "svg")).decode()
         parts.append(f'<img alt="The tables, plotted" src="data:image/svg+xml;base64,{image}">')
+    for title, tables in document.details.items():
+        parts += [
+            f"<details><summary>{_html(title)}</summary>",
+            *map(html_table, tables),
+            "</details>",
+        ]
     return "\n".join([*parts, "</body></html>", ""])
 
 
@@ -193,6 +230,7 @@ FORMATS = {
     "text": as_text,
     "markdown": as_markdown,
     "latex": as_latex,
+    "tabular": as_tabular,
     "csv": as_csv,
     "json": as_json,
     "html": as_html,

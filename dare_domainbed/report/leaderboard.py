@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from dare_domainbed.report import variants
+from dare_domainbed.report.labels import short_labels
 from dare_domainbed.report.statistics import Estimate
 from dare_domainbed.report.unlike import settings_of
 from dare_domainbed.store.failures import Failure
@@ -27,6 +29,21 @@ class Rule:
     """(one trial's records, test env) -> the chosen record, and the number of draws."""
 
 
+class EmptyCell(Exception):
+    """A cell can have no number. The message says why."""
+
+
+class Scoring:
+    """Where the numbers come from: here, the accuracies in the records."""
+
+    def candidates(self, result: JobResult, rule: Rule, env: int) -> Sequence[Record]:
+        """Give the records that `rule` chooses among, with the values that it validates on."""
+        return result.records
+
+    def value(self, result: JobResult, record: Record, env: int) -> float:
+        return 100 * record.accuracy(env, "in")
+
+
 @dataclass(frozen=True)
 class Choice:
     """What a rule selected in one trial."""
@@ -34,6 +51,10 @@ class Choice:
     result: JobResult
     step: int
     n_draws: int
+
+    @property
+    def record(self) -> Record:
+        return next(record for record in self.result.records if record.step == self.step)
 
 
 @dataclass(frozen=True)
@@ -57,6 +78,8 @@ class Row:
     """Why the row stands apart from the ranking, if it does."""
     draws: Sequence[int] = ()
     fixed: Sequence[str] = ()
+    entry: "Entry | None" = None
+    """Its jobs, unless it is an average or was published."""
 
     def estimates(self) -> list[Estimate]:
         return [*(cell.estimate for cell in self.cells), self.average]
@@ -72,8 +95,11 @@ class Board:
     rows: list[Row]
     is_averages: bool = False
 
-    def rank(self) -> None:
-        self.rows.sort(key=lambda r: (r.unranked, r.average.mean is None, -(r.average.mean or 0)))
+    def rank(self, lower_is_better: bool = False) -> None:
+        sign = 1 if lower_is_better else -1
+        self.rows.sort(
+            key=lambda r: (r.unranked, r.average.mean is None, sign * (r.average.mean or 0))
+        )
 
 
 @dataclass
@@ -83,7 +109,8 @@ class Entry:
     algorithm: str
     settings: variants.Settings
     shown: Collection[str]
-    """The settings that its label names."""
+    """The settings in which its algorithm's rows differ."""
+    label: str
     results: dict[tuple[int, int, frozenset[int]], JobResult] = field(default_factory=dict)
     """By the jobs' slots."""
     unfinished: list[JobResult] = field(default_factory=list)
@@ -92,8 +119,14 @@ class Entry:
     """Whether any job of the row does, on any dataset."""
 
     @property
-    def label(self) -> str:
+    def long_label(self) -> str:
         return variants.label(self.algorithm, self.settings, self.shown)
+
+    @cached_property
+    def searched(self) -> set[str]:
+        """The hparams that differ between its draws."""
+        drawn = [result.last.hparams or {} for result in self.results.values()]
+        return {key for one in drawn for key in one if one[key] != drawn[0].get(key)}
 
     def all_results(self) -> list[JobResult]:
         return [*self.results.values(), *self.unfinished]
@@ -107,10 +140,12 @@ def entries_by_dataset(sweeps: Sweeps, data_folders: Mapping[int, str]) -> dict[
     entries: dict[str, dict[str, Entry]] = defaultdict(dict)
     repeats: list[Path] = []
     adapting = set()
-    for result, one in zip(every, settings, strict=True):
+    labels = short_labels(every, settings, telling, sweeps.roots)
+    for result, one, label in zip(every, settings, labels, strict=True):
         name = variants.algorithm_name(result.job.algorithm)
-        entry = Entry(name, one, telling[name])
-        entry = entries[result.job.dataset].setdefault(entry.label, entry)
+        entry = entries[result.job.dataset].setdefault(
+            label, Entry(name, one, telling[name], label)
+        )
         if result.last.uses_test_inputs or result.job.task == "domain_adaptation":
             adapting.add(entry.label)
         if id(result) in left_out:
@@ -143,33 +178,41 @@ def _why_empty(entry: Entry, env: int, rule: Rule) -> str:
     )
 
 
-def _cell(entry: Entry, env: int, rule: Rule) -> Cell:
+def _cell(entry: Entry, env: int, rule: Rule, scoring: Scoring) -> Cell:
     by_trial: dict[int, list[Record]] = defaultdict(list)
-    for (trial, _, test_envs), result in entry.results.items():
-        if env in test_envs:
-            by_trial[trial] += result.records
-    accuracies, choices = {}, {}
-    for trial, records in sorted(by_trial.items()):
-        if selected := rule.select(records, env):
-            record, n_draws = selected
-            accuracies[trial] = 100 * record.accuracy(env, "in")
-            choices[trial] = Choice(entry.results[record.job.slot], record.step, n_draws)
-    return Cell(Estimate.of(accuracies), choices, "" if choices else _why_empty(entry, env, rule))
+    values, choices = {}, {}
+    try:
+        for (trial, _, test_envs), result in entry.results.items():
+            if env in test_envs:
+                by_trial[trial] += scoring.candidates(result, rule, env)
+        for trial, records in sorted(by_trial.items()):
+            if selected := rule.select(records, env):
+                choice = choices[trial] = Choice(
+                    entry.results[selected[0].job.slot], selected[0].step, selected[1]
+                )
+                values[trial] = scoring.value(choice.result, choice.record, env)
+    except EmptyCell as reason:  # A mean over the other trials would pass for the cell's.
+        return Cell(Estimate(), why_empty=str(reason))
+    return Cell(Estimate.of(values), choices, "" if choices else _why_empty(entry, env, rule))
 
 
 def apart_from_the_average(name: str, kind: str) -> str:
     return f"{name} ({kind})" if name == AVERAGE else name
 
 
-def dataset_board(rule: Rule, dataset: str, envs: Sequence[str], entries: list[Entry]) -> Board:
+def dataset_board(
+    rule: Rule, dataset: str, envs: Sequence[str], entries: list[Entry], scoring: Scoring
+) -> Board:
     rows = []
     for entry in entries:
-        cells = [_cell(entry, env, rule) for env in range(len(envs))]
+        cells = [_cell(entry, env, rule, scoring) for env in range(len(envs))]
         average = Estimate.average([cell.estimate for cell in cells])
         unranked = "uses test inputs" if entry.uses_test_inputs else ""
         draws = [choice.n_draws for cell in cells for choice in cell.choices.values()]
         fixed = variants.fixed_for(entry.settings, entry.shown)
-        rows.append(Row(entry.label, entry.algorithm, cells, average, unranked, draws, fixed))
+        rows.append(
+            Row(entry.label, entry.algorithm, cells, average, unranked, draws, fixed, entry)
+        )
     return Board(rule, apart_from_the_average(dataset, "dataset"), envs, rows)
 
 

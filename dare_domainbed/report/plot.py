@@ -3,6 +3,7 @@
 import io
 import math
 import textwrap
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,15 @@ PLOT_FORMATS = ("pdf", "png", "svg")
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "osD^vPX<>*h"
 _STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, "svg.hashsalt": "dare", "text.parse_math": False}
+_USUAL_ROWS = (
+    "DARE",
+    "ERM-probe",
+    "ERM",
+    "cheating-probe",
+    "cheating-full",
+    "IRM-probe",
+    "GroupDRO-probe",
+)
 _MAX_PIXELS = 30_000
 
 
@@ -28,19 +38,30 @@ class Panel:
     series: Mapping[str, Sequence[Estimate]]
     positions: Sequence[float] | None = None
     """Where the ticks lie on a logarithmic axis. With these, each series is a curve."""
+    measure: str = "Accuracy (%)"
 
 
-def _draw(axes: Any, panel: Panel, style_of: Mapping[str, int]) -> None:
+def _style(label: str) -> int:
+    """Give a row the same colour and marker in every plot, whichever rows stand beside it."""
+    return (
+        _USUAL_ROWS.index(label)
+        if label in _USUAL_ROWS
+        else zlib.crc32(label.encode(errors="replace"))
+    )
+
+
+def _draw(axes: Any, panel: Panel) -> None:
     handles = []
     for place, (label, estimates) in enumerate(panel.series.items()):
         shift = 0.7 * ((place + 0.5) / len(panel.series) - 0.5)
+        style = place if panel.positions else _style(label)
         handles.append(
             axes.errorbar(
                 panel.positions or [tick + shift for tick in range(len(panel.ticks))],
                 [math.nan if e.mean is None else e.mean for e in estimates],
                 [math.nan if e.stderr is None else e.stderr for e in estimates],
-                color=_COLOURS[style_of[label] % len(_COLOURS)],
-                marker=_MARKERS[style_of[label] % len(_MARKERS)],
+                color=_COLOURS[style % len(_COLOURS)],
+                marker=_MARKERS[style % len(_MARKERS)],
                 linestyle="-" if panel.positions else "",
                 markersize=4.5,
                 linewidth=1.1,
@@ -58,7 +79,7 @@ def _draw(axes: Any, panel: Panel, style_of: Mapping[str, int]) -> None:
     axes.set_xticks(
         panel.positions or range(len(panel.ticks)), [*map(one_line, panel.ticks)], **slant
     )
-    axes.set(xlabel=panel.axis, ylabel="Accuracy (%)")
+    axes.set(xlabel=panel.axis, ylabel=panel.measure)
     axes.set_title(one_line(panel.title), loc="left", fontsize=10)
     axes.grid(axis="y", color="0.85", linewidth=0.5)
     axes.spines[["top", "right"]].set_visible(False)
@@ -70,8 +91,6 @@ def figure_bytes(panels: Sequence[Panel], kind: str) -> bytes:
     import matplotlib  # Slow to import, and most reports have no plot.
     from matplotlib.figure import Figure
 
-    labels = dict.fromkeys(label for panel in panels for label in panel.series)
-    style_of = {label: index for index, label in enumerate(labels)}
     lines = [sum(len(textwrap.wrap(label, 32)) for label in panel.series) for panel in panels]
     heights = [max(2.8, 0.9 + 0.2 * count) for count in lines]
     points = max(len(p.series) * len(p.ticks) for p in panels if not p.positions)
@@ -79,7 +98,7 @@ def figure_bytes(panels: Sequence[Panel], kind: str) -> bytes:
         figure = Figure((min(max(7.5, 2.5 + points / 12), 24), sum(heights)), layout="constrained")
         grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
         for axes, panel in zip(grid[:, 0], panels, strict=True):
-            _draw(axes, panel, style_of)
+            _draw(axes, panel)
         output = io.BytesIO()
         undated: Any = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
         dpi = min(200, _MAX_PIXELS / sum(heights))

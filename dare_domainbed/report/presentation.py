@@ -1,18 +1,43 @@
 """Boards as a document: tables with the notes that a reader needs, and long-form rows."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 
-from dare_domainbed.errors import unknown_name
+from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.report.document import Best, Document, LongRow, Table
+from dare_domainbed.report.labels import short_value
+from dare_domainbed.report.layout import Layout, Placed
 from dare_domainbed.report.leaderboard import AVERAGE, Board, Row
+from dare_domainbed.report.notes import notes_on
 from dare_domainbed.report.plot import Panel
 from dare_domainbed.report.published import PUBLISHED
-from dare_domainbed.report.statistics import CONFIDENCE, Difference
+from dare_domainbed.report.statistics import Difference
 from dare_domainbed.report.variants import algorithm_name
+from dare_domainbed.store.records import FEATURES_FILE
 
-FULL_TRIALS, FULL_DRAWS = 3, 20
+
+@dataclass(frozen=True)
+class View:
+    """What the user asked to see of the boards."""
+
+    baseline: str | None = None
+    show_hparams: bool = False
+    layout: Layout = field(default_factory=Layout)
+    metric: str = "accuracy"
+    select_by: str = "accuracy"
+    measure: str = "Accuracy (%)"
+    lower_is_better: bool = False
+    decimals: int = 1
+
+    @property
+    def digits(self) -> int:
+        return self.decimals if self.layout.decimals is None else self.layout.decimals
+
+    def rows_of(self, board: Board) -> list[tuple[Row, Placed]]:
+        placed = self.layout.rows.arrange([row.label for row in board.rows])
+        return [(board.rows[one.at], one) for one in placed]
 
 
 def span(counts: Iterable[int]) -> str:
@@ -20,16 +45,20 @@ def span(counts: Iterable[int]) -> str:
     return str(present[0]) if len(present) == 1 else f"{present[0]}-{present[-1]}"
 
 
-def _title(board: Board) -> str:
+def _title(board: Board, view: View) -> str:
     name = "Averages" if board.is_averages else board.dataset
-    return f"{name}, model selection: {board.rule.title}"
+    metric = "" if view.metric == "accuracy" else f", {view.metric}"
+    by = "" if view.select_by == "accuracy" else f", by {view.select_by}"
+    return f"{name}{metric}, model selection: {board.rule.title}{by}"
 
 
 def _baseline_label(boards: Sequence[Board], name: str) -> str:
-    labels = {row.label for board in boards for row in board.rows if row.unranked != PUBLISHED}
-    if algorithm_name(name) not in labels:
+    rows = [row for board in boards for row in board.rows if row.unranked != PUBLISHED]
+    labels = {row.label: row.label for row in rows}
+    known = {**{row.entry.long_label: row.label for row in rows if row.entry}, **labels}
+    if algorithm_name(name) not in known:
         raise unknown_name("baseline", name, labels)
-    return algorithm_name(name)
+    return known[algorithm_name(name)]
 
 
 def _differences(board: Board, row: Row, baseline: str | None) -> list[Difference] | None:
@@ -39,84 +68,82 @@ def _differences(board: Board, row: Row, baseline: str | None) -> list[Differenc
     return list(map(Difference.paired, row.estimates(), base.estimates()))
 
 
-def _notes(board: Board, baseline: str | None) -> list[str]:
-    notes = []
-    empty: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for row in board.rows:
-        columns_by_reason = defaultdict(list)
-        for column, cell in zip(board.columns, row.cells, strict=True):
-            if cell.why_empty:
-                columns_by_reason[cell.why_empty].append(column)
-        for reason, columns in columns_by_reason.items():
-            empty[reason, ", ".join(columns)].append(row.label)
-    for (reason, where), labels in empty.items():
-        notes.append(f"X for {', '.join(labels)} on {where}: {reason}.")
-    ours = [row for row in board.rows if row.draws and row.unranked != PUBLISHED]
-    trials = [{cell.estimate.n_trials for cell in row.cells} - {0} for row in ours]
-    draws = [count for row in ours for count in row.draws]
-    if ours and (min(set().union(*trials), default=0) < FULL_TRIALS or min(draws) < FULL_DRAWS):
-        notes.append(
-            f"Reduced protocol: smaller than DomainBed's {FULL_DRAWS} draws and "
-            f"{FULL_TRIALS} trials."
+def _backbone(row: Row) -> str:
+    if not row.entry:
+        return ""
+    frozen = (
+        row.entry.settings["fine_tuned"] == "false"
+        and row.entry.settings["backbone"] != FEATURES_FILE
+    )
+    return row.entry.settings["backbone"] + " (frozen)" * frozen
+
+
+def _backbones_differ(board: Board) -> bool:
+    return len({_backbone(row) for row in board.rows if row.entry}) > 1
+
+
+def _headers(board: Board, view: View) -> list[str]:
+    first = ["Backbone"] if _backbones_differ(board) else []
+    last = [f"vs {view.baseline}"] if view.baseline else []
+    return [*first, *board.columns, AVERAGE, "Trials", "Draws", *last]
+
+
+def _cells(board: Board, row: Row, ranked: Sequence[Row], view: View) -> list[str]:
+    cells = [short_value(_backbone(row))] if _backbones_differ(board) else []
+    for column, estimate in enumerate(row.estimates()):
+        rivals = [mean for other in ranked if (mean := other.estimates()[column].mean) is not None]
+        contested = not row.unranked and len(rivals) > 1 and estimate.mean is not None
+        best = (
+            contested
+            and abs((min if view.lower_is_better else max)(rivals) - (estimate.mean or 0)) < 1e-9
         )
-    if ragged := [r.label for r in ours if r.average.n_trials > 1 and r.average.stderr is None]:
-        notes.append(f"{', '.join(ragged)}: cells differ in their trials, so Avg has no error bar.")
-    if fixed := [f"{row.label}: {', '.join(row.fixed)}" for row in ours if row.fixed]:
-        notes.append(f"Fixed settings. {'; '.join(fixed)}.")
-    if any(row.unranked not in ("", PUBLISHED) for row in board.rows):
-        notes.append("Rows that use unlabelled test inputs are not domain generalization.")
-    if baseline and any(row.label == baseline for row in board.rows):
-        notes.append(
-            f"vs {baseline}: the difference in Avg, paired by trial, with its {CONFIDENCE:.0%} "
-            "interval and a paired t-test, not corrected for multiple comparisons."
-        )
-        trials_of = {row.label: row.average.by_trial.keys() for row in ours if row.average.by_trial}
-        base = trials_of.get(baseline)
-        if base and (uneven := [label for label, own in trials_of.items() if own != base]):
-            notes.append(
-                f"{', '.join(uneven)}: the trials are not those of {baseline}. The difference uses "
-                "the shared ones only, so it is not the gap between the two Avg cells."
-            )
-    elif baseline:
-        notes.append(f"The baseline {baseline} has no runs here.")
-    return notes
+        cells.append(Best(estimate.text(view.digits)) if best else estimate.text(view.digits))
+    cells += [span(cell.estimate.n_trials for cell in row.cells), span(row.draws)]
+    if view.baseline:
+        differences = _differences(board, row, view.baseline)
+        cells.append(differences[-1].text(view.digits) if differences else "")
+    return cells
 
 
-def _table(board: Board, baseline: str | None) -> Table:
-    ranked = [row for row in board.rows if not row.unranked]
-    rivals = [
-        [e.mean for e in column if e.mean is not None]
-        for column in zip(*(row.estimates() for row in ranked), strict=True)
-    ]
-    rows, breaks = [], []
-    for index, row in enumerate(board.rows):
-        if index and row.unranked != board.rows[index - 1].unranked:
-            breaks.append(index)
-        cells: list[str] = [
-            row.label if row.unranked in ("", PUBLISHED) else f"{row.label} (unranked)"
-        ]
-        for column, estimate in enumerate(row.estimates()):
-            contested = not row.unranked and len(rivals[column]) > 1 and estimate.mean is not None
-            best = contested and max(rivals[column]) - (estimate.mean or 0) < 1e-9
-            cells.append(Best(estimate.text()) if best else estimate.text())
-        cells += [span(cell.estimate.n_trials for cell in row.cells), span(row.draws)]
-        if baseline:
-            differences = _differences(board, row, baseline)
-            cells.append(differences[-1].text() if differences else "")
-        rows.append(cells)
-    headers = ["Algorithm", *board.columns, AVERAGE, "Trials", "Draws"]
-    headers += [f"vs {baseline}"] if baseline else []
-    return Table(_title(board), headers, rows, _notes(board, baseline), breaks)
+def _table(board: Board, view: View, only_one: bool) -> Table:
+    shown, axis = view.rows_of(board), view.layout.columns
+    ranked, columns = (
+        [row for row, _ in shown if not row.unranked],
+        axis.arrange(_headers(board, view)),
+    )
+    rows, breaks, headings, before = [], [], {}, None
+    for index, (row, placed) in enumerate(shown):
+        breaks += [index] if before and before != (row.unranked, placed.group) else []
+        if placed.group and (not before or before[1] != placed.group):
+            headings[index] = placed.group
+        before, cells = (row.unranked, placed.group), _cells(board, row, ranked, view)
+        name = placed.name if row.unranked in ("", PUBLISHED) else f"{placed.name} (unranked)"
+        rows.append([name, *(cells[column.at] for column in columns)])
+    renamed = replace(board, rows=[replace(row, label=placed.name) for row, placed in shown])
+    notes = notes_on(renamed, view.layout.rows.rename.get(view.baseline or "", view.baseline))
+    notes += ["Lower is better."] * view.lower_is_better
+    if hidden := [name for name in board.columns if name in map(str, axis.hide)]:
+        notes.append(f"{AVERAGE} still counts {', '.join(hidden)}.")
+    title, caption = _title(board, view), view.layout.caption
+    return Table(
+        (caption if only_one else f"{caption} ({title})") if caption else title,
+        [axis.rename.get("Algorithm", "Algorithm"), *(column.name for column in columns)],
+        rows,
+        notes,
+        breaks,
+        headings=headings,
+        column_groups=["", *(column.group for column in columns)] if axis.groups else (),
+    )
 
 
-def _selected(row: Row, column: int) -> list[LongRow]:
+def _selected(row: Row, column: int, view: View) -> list[LongRow]:
     if column == len(row.cells):
         return []
     cell = row.cells[column]
     return [
         {
             "trial": trial,
-            "accuracy": cell.estimate.by_trial[trial],
+            view.metric: cell.estimate.by_trial[trial],
             "folder": str(choice.result.folder),
             "step": choice.result.backbone_step(choice.step),
             "hparams_seed": choice.result.job.hparams_seed,
@@ -126,76 +153,115 @@ def _selected(row: Row, column: int) -> list[LongRow]:
     ]
 
 
-def _hparams_table(board: Board) -> Table:
-    rows = [
-        [
-            *(row.label, env, str(one["trial"]), f"{one['accuracy']:.1f}", str(one["step"])),
-            *(str(one["hparams_seed"]), one["folder"], json.dumps(one["hparams"], sort_keys=True)),
-        ]
-        for row in board.rows
-        for column, env in enumerate(board.columns)
-        for one in _selected(row, column)
-    ]
-    headers = ["Algorithm", "Test env", "Trial", "Accuracy", "Step", "Draw", "Folder", "Hparams"]
-    return Table(f"Selected runs. {_title(board)}", headers, rows, listing=True)
-
-
-def _long_rows(board: Board, baseline: str | None, show_hparams: bool) -> Iterable[LongRow]:
-    for row in board.rows:
-        differences = _differences(board, row, baseline)
-        for column, (env, estimate) in enumerate(
-            zip([*board.columns, AVERAGE], row.estimates(), strict=True)
-        ):
-            cell = row.cells[column] if column < len(row.cells) else None
-            if cell and board.is_averages:
-                continue  # It is that dataset's own Avg.
-            draws = (
-                [c.n_draws for c in cell.choices.values()] if cell and cell.choices else row.draws
+def _hparams_table(board: Board, view: View) -> Table:
+    rows = []
+    for (row, placed), (column, env) in product(view.rows_of(board), enumerate(board.columns)):
+        for one in _selected(row, column, view) if row.entry else ():
+            assert row.entry
+            searched = {k: v for k, v in (one["hparams"] or {}).items() if k in row.entry.searched}
+            numbers = (
+                one["trial"],
+                f"{one[view.metric]:.{view.digits}f}",
+                one["step"],
+                one["hparams_seed"],
             )
-            why_empty = cell.why_empty if cell else "a cell is missing"
-            line: LongRow = {
+            rows.append(
+                [
+                    placed.name,
+                    env,
+                    *map(str, numbers),
+                    one["folder"],
+                    json.dumps(searched, sort_keys=True),
+                ]
+            )
+    headers = [
+        "Algorithm",
+        "Test env",
+        "Trial",
+        view.metric.capitalize(),
+        "Step",
+        "Draw",
+        "Folder",
+        "Hparams",
+    ]
+    return Table(f"Selected runs. {_title(board, view)}", headers, rows, listing=True)
+
+
+def _long_row(board: Board, row: Row, column: int, view: View) -> LongRow:
+    """Give the fields that follow the names of a cell, or of the row's average."""
+    estimate, cell = row.estimates()[column], row.cells[column] if column < len(row.cells) else None
+    draws = [c.n_draws for c in cell.choices.values()] if cell and cell.choices else row.draws
+    why_empty = cell.why_empty if cell else "a cell is missing"
+    line: LongRow = {
+        "mean": estimate.mean,
+        "stderr": estimate.stderr,
+        "n_trials": estimate.n_trials,
+        "n_draws": min(draws) if estimate.n_trials else 0,
+        "note": why_empty if estimate.mean is None else row.unranked,
+    }
+    if view.baseline:
+        differences = _differences(board, row, view.baseline)
+        found = differences[column] if differences else Difference(None, 0)
+        line.update(difference=found.mean, difference_low=found.low, difference_high=found.high)
+        line.update(p_value=found.p_value, n_pairs=found.n_pairs)
+    if view.show_hparams:
+        line["selected"] = _selected(row, column, view)
+    if (view.metric, view.select_by) != ("accuracy", "accuracy"):
+        line.update(metric=view.metric, select_by=view.select_by)
+    return line
+
+
+def _long_rows(boards: Sequence[Board], view: View) -> Iterable[LongRow]:
+    has_variants = any(row.entry and row.entry.shown for board in boards for row in board.rows)
+    has_backbones = any(map(_backbones_differ, boards))
+    for board in boards:
+        columns = view.layout.columns.arrange([*board.columns, AVERAGE])
+        for (row, placed), column in product(view.rows_of(board), columns):
+            if board.is_averages and column.at < len(row.cells):
+                continue  # It is that dataset's own Avg.
+            yield {
                 "selection": board.rule.key,
                 "dataset": board.dataset,
-                "algorithm": row.label,
-                "test_env": env,
-                "mean": estimate.mean,
-                "stderr": estimate.stderr,
-                "n_trials": estimate.n_trials,
-                "n_draws": min(draws) if estimate.n_trials else 0,
-                "note": why_empty if estimate.mean is None else row.unranked,
+                "algorithm": placed.name,
+                "test_env": column.name,
+                **_long_row(board, row, column.at, view),
+                **({"backbone": _backbone(row)} if has_backbones else {}),
+                **({"settings": row.entry.long_label if row.entry else ""} if has_variants else {}),
             }
-            if baseline:
-                found = differences[column] if differences else Difference(None, 0)
-                line.update(difference=found.mean, difference_low=found.low)
-                line.update(
-                    difference_high=found.high, p_value=found.p_value, n_pairs=found.n_pairs
-                )
-            if show_hparams:
-                line["selected"] = _selected(row, column)
-            yield line
 
 
-def _panel(board: Board) -> Panel:
-    series = {
-        row.label + (f" ({row.unranked})" if row.unranked not in ("", PUBLISHED) else ""): (
-            row.estimates()
-        )
-        for row in board.rows
-        if any(estimate.mean is not None for estimate in row.estimates())
-    }
+def _panel(board: Board, view: View) -> Panel:
+    columns, series = view.layout.columns.arrange([*board.columns, AVERAGE]), {}
+    for row, placed in view.rows_of(board):
+        estimates = [row.estimates()[column.at] for column in columns]
+        if any(estimate.mean is not None for estimate in estimates):
+            apart = f" ({row.unranked})" if row.unranked not in ("", PUBLISHED) else ""
+            series[placed.name + apart] = estimates
     axis = "Dataset" if board.is_averages else "Held-out domain"
-    return Panel(_title(board), axis, [*board.columns, AVERAGE], series)
+    return Panel(
+        _title(board, view), axis, [column.name for column in columns], series, measure=view.measure
+    )
 
 
 def leaderboard_document(
-    boards: Sequence[Board], warnings: list[str], baseline: str | None, show_hparams: bool
+    boards: Sequence[Board], warnings: Sequence[str], view: View, last_notes: Sequence[str] = ()
 ) -> Document:
-    baseline = _baseline_label(boards, baseline) if baseline else None
+    view = replace(view, baseline=_baseline_label(boards, view.baseline) if view.baseline else None)
+    view.layout.rows.check("row", {row.label for board in boards for row in board.rows})
+    view.layout.columns.check(
+        "column", {"Algorithm", *(n for one in boards for n in _headers(one, view))}
+    )
     tables = []
     for board in boards:
-        tables.append(_table(board, baseline))
-        if show_hparams and (selected := _hparams_table(board)).rows:
+        table = _table(board, view, len(boards) == 1)
+        tables.append(
+            replace(table, notes=[*table.notes, *last_notes]) if board is boards[-1] else table
+        )
+        if view.show_hparams and (selected := _hparams_table(board, view)).rows:
             tables.append(selected)
-    rows = [line for board in boards for line in _long_rows(board, baseline, show_hparams)]
-    panels = [panel for panel in map(_panel, boards) if panel.series]
-    return Document("DomainBed leaderboard", tables, rows, panels, warnings)
+    if not (rows := list(_long_rows(boards, view))):
+        raise UserError("The layout hides every cell.")
+    panels = [panel for board in boards if (panel := _panel(board, view)).series]
+    return Document(
+        "DomainBed leaderboard", tables, rows, panels, warnings, booktabs=view.layout.booktabs
+    )

@@ -1,4 +1,4 @@
-"""Means with DomainBed's error bar, and differences paired by trial. All are in percent."""
+"""Means with DomainBed's error bar, and differences paired by trial."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -77,13 +77,14 @@ class Difference:
         low, high = map(float, test.confidence_interval(CONFIDENCE))
         return cls(float(np.mean(values)), len(values), low, high, float(test.pvalue))
 
-    def text(self) -> str:
+    def text(self, digits: int = 1) -> str:
         if self.mean is None:
             return "no shared trial"
         if self.p_value is None:
             reason = "too few trials to test" if self.n_pairs < 2 else "the same in every trial"
-            return f"{self.mean:+.1f} ({reason})"
-        return f"{self.mean:+.1f} [{self.low:+.1f}, {self.high:+.1f}] p={self.p_value:.2g}"
+            return f"{self.mean:+.{digits}f} ({reason})"
+        mean, low, high = (f"{value:+.{digits}f}" for value in (self.mean, self.low, self.high))
+        return f"{mean} [{low}, {high}] p={self.p_value:.2g}"
 
 
 def ratio_interval(numerator: Estimate, denominator: Estimate) -> tuple[float, float] | None:

@@ -7,11 +7,13 @@ import msgspec
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import Features
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.store.records import Lineage
+from dare_domainbed.store.records import FEATURES_FILE, Lineage
 
 
 class FileSource(FeatureSource):
     """Its heads are known by its content, so a moved file keeps them and an edited one does not."""
+
+    can_be_reread = True
 
     def __init__(self, path: Path) -> None:
         self.description, self._file = str(path.absolute()), read_features(path)
@@ -36,6 +38,4 @@ class FileSource(FeatureSource):
         return [e for e in range(len(self.features.domain_names)) if e not in self.seen_domains]
 
     def lineage(self) -> Lineage:
-        return msgspec.structs.replace(
-            super().lineage(), backbone="features file", data=self.digest
-        )
+        return msgspec.structs.replace(super().lineage(), backbone=FEATURES_FILE, data=self.digest)

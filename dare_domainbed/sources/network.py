@@ -12,14 +12,13 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.data.kinds import DEALT_AT_RANDOM
 from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.files import json_digest
 from dare_domainbed.host import job_data
 from dare_domainbed.host.checkpoints import Trained, portable
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.notices import warn
-from dare_domainbed.store.features import FeatureCache, Origin
+from dare_domainbed.store.features import FeatureCache, Origin, origin_digest
 from dare_domainbed.store.records import Lineage
 
 
@@ -27,6 +26,7 @@ class NetworkSource(FeatureSource):
     """A network on one of DomainBed's datasets. Everything is loaded on first use."""
 
     variant: tuple[str, ...] = ()
+    can_be_reread = True
 
     def __init__(self, data: job_data.DatasetRecipe, cache: FeatureCache) -> None:
         self.data, self.cache = data, cache
@@ -62,8 +62,7 @@ class NetworkSource(FeatureSource):
 
     @cached_property
     def digest(self) -> str:
-        # Heads of release 1 ignored class_balanced, so those must not pass for current.
-        return json_digest([self.origin, "class_balanced"] if self.class_balanced else self.origin)
+        return origin_digest(self.origin, self.class_balanced)
 
     def lineage(self) -> Lineage:
         return Lineage(

@@ -38,7 +38,7 @@ def is_averaged(step: int, last_step: int) -> bool:
     return step > 0 and step >= _WARM_UP * last_step
 
 
-def _file_of(result: JobResult, record: Record) -> Path:
+def file_of(result: JobResult, record: Record) -> Path:
     return result.folder.absolute() / (
         CHECKPOINT if record is result.last else step_file(record.step)
     )
@@ -56,7 +56,7 @@ def files_of(result: JobResult, weights: str) -> list[Path]:
             )
         if (result.folder / AVERAGED).is_file():
             return [result.folder.absolute() / AVERAGED]
-    files = [_file_of(result, record) for record in records]
+    files = [file_of(result, record) for record in records]
     if absent := [file.name for file in files if not file.is_file()]:
         raise UserError(
             f"{result.folder} lacks {some(absent, 3)}, for its {weights} weights. {_REMEDY}"

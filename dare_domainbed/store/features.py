@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from filelock import FileLock
 
 from dare_domainbed.data.features import ARRAYS, Features
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import STATE_FOLDER, check_version, remove_partials
+from dare_domainbed.files import STATE_FOLDER, check_version, json_digest, remove_partials
 from dare_domainbed.notices import warn
 from dare_domainbed.store.tensor_files import save_arrays
 
@@ -65,6 +66,30 @@ def load(path: Path, origin: Origin) -> Features | None:
         pass
     warn(f"{path} is damaged, so it is not used.")
     return None
+
+
+def origin_digest(origin: Origin, class_balanced: bool) -> str:
+    """What a head's record keeps of its features' origin."""
+    # Heads of release 1 ignored class_balanced, so those must not pass for current.
+    return json_digest([origin, "class_balanced"] if class_balanced else origin)
+
+
+def origins_in(sweep: Path) -> dict[Path, Origin]:
+    """Give the origin of each unaugmented feature file, less its pass."""
+    found = {}
+    for path in sorted(_path(sweep, "").parent.glob("*-0.safetensors")):
+        with (
+            suppress(safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError),
+            safetensors.safe_open(path, "np") as file,
+        ):
+            origin = json.loads(file.metadata()["origin"])
+            found[path] = {key: value for key, value in origin.items() if key != "augmented_pass"}
+    return found
+
+
+def rows_path(sweep: Path, digest: str) -> Path:
+    """A feature file with no features: the labels and names that stored predictions refer to."""
+    return sweep / STATE_FOLDER / "rows" / f"{digest}.safetensors"
 
 
 def _path(sweep: Path, name: str) -> Path:

@@ -1,14 +1,14 @@
 """The folder of a head of the shared route, which DomainBed takes for an ordinary job."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import STATE_FOLDER, set_aside, write_text
+from dare_domainbed.files import STATE_FOLDER, check_version, set_aside, write_text
 from dare_domainbed.notices import warn
 from dare_domainbed.store.records import DONE, RESULTS, Record
 from dare_domainbed.store.results import read_finished
@@ -16,7 +16,10 @@ from dare_domainbed.store.tensor_files import save_arrays
 
 FORMAT = 1
 HEAD_FILE = "head.safetensors"
-WeightAndBias = tuple[np.ndarray, np.ndarray]
+PREDICTIONS_FILE = "predictions.safetensors"
+# DomainNet's logits would take 270 MB a head. Those of the other datasets are under 4 MB.
+MAX_PREDICTION_BYTES = 16 << 20
+Arrays = Mapping[str, np.ndarray]
 
 
 def is_current(folder: Path, origin: str) -> bool:
@@ -24,27 +27,34 @@ def is_current(folder: Path, origin: str) -> bool:
     return bool(result and result.last.source and result.last.source.origin == origin)
 
 
-def write(folder: Path, record: Record, layer: WeightAndBias | None) -> None:
+def write(folder: Path, record: Record, files: Mapping[str, Arrays]) -> None:
     """Build the folder out of sight, and move it in whole."""
     draft = folder.parent / STATE_FOLDER / "drafts" / folder.name
     shutil.rmtree(draft, ignore_errors=True)
     write_text(draft / RESULTS, record.as_line(folder))
-    if layer:
-        save_arrays(
-            draft / HEAD_FILE, {"weight": layer[0], "bias": layer[1]}, {"format": str(FORMAT)}
-        )
+    for name, arrays in files.items():
+        save_arrays(draft / name, arrays, {"format": str(FORMAT)})
     (draft / DONE).write_text("done")
     draft.rename(folder)
 
 
-def read_layer(folder: Path) -> WeightAndBias:
-    if not (folder / HEAD_FILE).exists():
-        raise UserError(f"{folder} has no {HEAD_FILE}. Only a head that is a linear layer has one.")
+def read_arrays(path: Path, *needed: str) -> Arrays:
     try:
-        arrays = safetensors.numpy.load_file(folder / HEAD_FILE)
-        return arrays["weight"], arrays["bias"]
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise UserError(f"{folder / HEAD_FILE} is damaged: {error}") from error
+        with safetensors.safe_open(path, "np") as file:
+            check_version(path, int(file.metadata()["format"]), FORMAT)
+            return {name: file.get_tensor(name) for name in {*file.keys(), *needed}}
+    except (safetensors.SafetensorError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+
+
+def read_layer(folder: Path) -> Arrays:
+    """Give `weight` and `bias`; for a head that adapts, `whitened` too."""
+    if not (folder / HEAD_FILE).exists():
+        raise UserError(
+            f"{folder} has no {HEAD_FILE}. Only a linear head has one, and DARE-JIT only if it was "
+            "fitted after release 1."
+        )
+    return read_arrays(folder / HEAD_FILE, "weight", "bias")
 
 
 def retire(folders: Sequence[Path]) -> None:

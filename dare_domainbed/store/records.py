@@ -13,6 +13,7 @@ import msgspec
 from dare_domainbed.store.job import Hparams, Job, plain
 
 FORMAT = 1
+FEATURES_FILE = "features file"  # The `backbone` of heads that have no network.
 RESULTS, DONE, CHECKPOINT = "results.jsonl", "done", "model.pkl"
 
 

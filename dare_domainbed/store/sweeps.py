@@ -27,6 +27,7 @@ class Sweeps:
 
     results: list[JobResult] = field(default_factory=list)
     unfinished: list[JobResult] = field(default_factory=list)
+    roots: Sequence[Path] = ()
     failed: list[Failure] = field(default_factory=list)
     remarks: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
 
@@ -85,7 +86,7 @@ def _job_folders(root: Path, sweeps: Sweeps) -> list[Path]:
 def read_sweeps(
     roots: Sequence[Path], default_steps: DefaultSteps, include_unfinished: bool = False
 ) -> Sweeps:
-    sweeps, results = Sweeps(), []
+    sweeps, results = Sweeps(roots=roots), []
     by_real_path = {job.resolve(): job for root in roots for job in _job_folders(root, sweeps)}
     if len(by_real_path) > MAX_RUNS:
         raise UserError(

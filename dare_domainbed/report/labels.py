@@ -1,0 +1,57 @@
+"""Short names for rows, which stay as they are when a further sweep is added."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from dare_domainbed.files import json_digest
+from dare_domainbed.report import variants
+from dare_domainbed.report.variants import Settings
+from dare_domainbed.store.results import JobResult
+
+_LONGEST_DETAIL = 40
+_MOST_TELLING = ("route", "backbone", "fine_tuned", "backbone_step", "revision")
+
+
+def short_value(value: str) -> str:
+    """A path is known by its end."""
+    return value if len(value) <= 26 else "..." + value[-23:]
+
+
+def _detail(own: Settings, plain: Settings, keys: Collection[str]) -> str:
+    differing = sorted(key for key in keys if own.get(key) != plain.get(key))
+    pairs = {key: own.get(key, "default") for key in differing}
+    if len(whole := ", ".join(map("=".join, pairs.items()))) <= _LONGEST_DETAIL:
+        return whole
+    first = next((key for key in _MOST_TELLING if key in pairs), differing[0])
+    return f"{f'{first}={short_value(pairs[first])}'[:_LONGEST_DETAIL]} #{json_digest(pairs)[:6]}"
+
+
+def short_labels(
+    results: Sequence[JobResult],
+    settings: Sequence[Settings],
+    telling: Mapping[str, Collection[str]],
+    roots: Sequence[Path],
+) -> list[str]:
+    """One row of each algorithm has its bare name, and the others say how they differ from it.
+
+    That row is in the first folder that has the algorithm. Of several, it fixes the least.
+    """
+    names = [variants.algorithm_name(result.job.algorithm) for result in results]
+    places = {root: at for at, root in reversed(list(enumerate(roots)))}
+
+    def precedence(at: int) -> tuple[object, ...]:
+        folder, own, keys = results[at].folder, settings[at], sorted(telling[names[at]])
+        place = next(places[one] for one in (folder, *folder.parents) if one in places)
+        return place, len(results[at].job.overrides), len(own), [own.get(key, "") for key in keys]
+
+    plain: dict[str, Settings] = {}
+    for at in sorted((at for at, name in enumerate(names) if telling[name]), key=precedence):
+        plain.setdefault(names[at], settings[at])
+    details = (
+        _detail(own, plain.get(name, own), telling[name])
+        for name, own in zip(names, settings, strict=True)
+    )
+    return [
+        f"{name} ({detail})" if detail else name
+        for name, detail in zip(names, details, strict=True)
+    ]
