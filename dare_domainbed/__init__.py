@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dare_domainbed.data.feature_files import load_features
     from dare_domainbed.heads.base import fit_many
     from dare_domainbed.heads.catalog import register_head
     from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
     from dare_domainbed.heads.regressor import DARERegressor
     from dare_domainbed.networks.export import load_model
     from dare_domainbed.pipeline.leaderboard import leaderboard
-    from dare_domainbed.pipeline.stored_predictions import load_predictions
+    from dare_domainbed.pipeline.load_predictions import load_predictions
+    from dare_domainbed.store.features import load_features
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,9 +36,9 @@ _HOMES = {
     "LinearProbe": "heads.classifiers",
     "fit_many": "heads.base",
     "leaderboard": "pipeline.leaderboard",
-    "load_features": "data.feature_files",
+    "load_features": "store.features",
     "load_model": "networks.export",
-    "load_predictions": "pipeline.stored_predictions",
+    "load_predictions": "pipeline.load_predictions",
     "register_head": "heads.catalog",
 }
 

@@ -1,8 +1,7 @@
 """Anyone's features: a file with every domain, or a folder with a file for each."""
 
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.data.image_folders import is_clutter
 from dare_domainbed.data.label_sets import label_mismatch, lookalikes, minus_one_as_a_class
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import check_version
 from dare_domainbed.notices import some, warn
 
 MAX_FEATURES = 65_536
@@ -250,50 +248,17 @@ def _seen_domains(path: Path, arrays: Arrays) -> list[int]:
     ).tolist()
 
 
-def _features(path: Path, arrays: Arrays) -> Features:
-    classes, y = _names(path, "class", arrays["y"], arrays)
-    envs, domain = _names(path, "domain", arrays["domain"], arrays)
-    row_names = arrays["row_names"] if np.shape(arrays.get("row_names", ())) == y.shape else None
-    return Features(arrays["X"], y, domain, classes, envs, row_names)
-
-
-def read_stored(path: Path) -> Features:
-    """Read one of our own files as it is: a head's classes keep their numbers, also if one is absent."""
-    arrays = read_arrays(path, {"X", "y", "domain", *_OPTIONAL})
-    if not (metadata := arrays.get("stored_by_us")):
-        raise UserError(f"{path} is not a feature file that dare-domainbed wrote.")
-    check_version(path, int(metadata["format"]), 1)
-    features = Features(
-        arrays["X"], arrays["y"], arrays["domain"], row_names=arrays.get("row_names")
-    )
-    if features.checksum() != metadata["sha256"]:
-        raise UserError(f"{path} is damaged: its arrays do not match their checksum.")
-    classes, domains = (
-        list(map(str, arrays.get(f"{kind}_names", ()))) or list(map(str, range(codes.max() + 1)))
-        for kind, codes in (("class", features.y), ("domain", features.domain))
-    )
-    return replace(features, class_names=classes, domain_names=domains)
-
-
-def load_features(path: str | os.PathLike) -> Features:
-    """Give `X`, `y` and `domain`, with `class_names`, `domain_names` and `row_names`.
-
-    `path` is a feature file from a sweep's `_dare/features`, or any form that `--features` takes.
-    """
-    path = Path(path).expanduser()
-    is_ours = path.suffix == ".safetensors" and "stored_by_us" in read_arrays(path, ())
-    return (read_stored(path) if is_ours else read_features(path).features).with_row_names()
-
-
 def read_features(path: Path) -> FeatureFile:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     arrays = _read_folder(path) if path.is_dir() else _read_file(path, with_domains=True)
-    features = _features(path, arrays)
-    classes, envs = features.class_names, features.domain_names
+    classes, y = _names(path, "class", arrays["y"], arrays)
+    envs, domain = _names(path, "domain", arrays["domain"], arrays)
     for name, count, most in (("y", len(classes), MAX_CLASSES), ("domain", len(envs), MAX_DOMAINS)):
         if not 2 <= count <= most:
             raise UserError(f"In {path}, {name} has {count:,} value(s); it needs 2 to {most:,}.")
+    row_names = arrays["row_names"] if np.shape(arrays.get("row_names", ())) == y.shape else None
+    features = Features(arrays["X"], y, domain, classes, envs, row_names)
     _check_domains(path, features, arrays["y"])
     for doubt in _doubts(features):
         warn(doubt)

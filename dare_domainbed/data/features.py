@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dare_domainbed.files import json_digest
+
 ARRAYS = ("X", "y", "domain")
 
 
@@ -30,10 +32,19 @@ class Features:
     def have_collapsed(self) -> bool:
         return bool((self.X.min(0) == self.X.max(0)).all())
 
-    def with_row_names(self) -> "Features":
-        """A row that has no name gets its number."""
-        names = np.arange(len(self.y)).astype(str) if self.row_names is None else self.row_names
-        return replace(self, row_names=names)
+    def with_names(self) -> "Features":
+        """A class, domain or row that has no name gets its number."""
+        return replace(
+            self,
+            class_names=list(self.class_names or map(str, range(self.n_classes))),
+            domain_names=list(self.domain_names or map(str, range(self.domain.max() + 1))),
+            row_names=np.arange(len(self.y)).astype(str)
+            if self.row_names is None
+            else self.row_names,
+        )
+
+    def without_X(self) -> "Features":
+        return replace(self, X=self.X[:, :0])
 
     def take(self, rows: np.ndarray) -> "Features":
         names = None if self.row_names is None else self.row_names[rows]
@@ -47,6 +58,10 @@ class Features:
             return parts[0]
         X, y, domain = (np.concatenate([getattr(part, name) for part in parts]) for name in ARRAYS)
         return Features(X, y, domain, parts[0].class_names, parts[0].domain_names)
+
+    def digest(self) -> str:
+        """What a head's record keeps of features that came from no network."""
+        return json_digest([self.checksum(), list(self.domain_names)])
 
     def checksum(self) -> str:
         digest = hashlib.sha256()

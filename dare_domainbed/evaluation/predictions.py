@@ -11,6 +11,28 @@ if TYPE_CHECKING:  # It imports torch, which the leaderboard does without.
     from dare_domainbed.evaluation.predictors import Predictor
 
 
+def softmax(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # A diverged network gives NaN or infinity.
+        shifted = np.exp(logits.astype(np.float64) - logits.max(1, keepdims=True))
+    return shifted / shifted.sum(1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """What the metrics read of each row. Only AUROC needs the logits, which may be too many."""
+
+    labels: np.ndarray
+    predicted: np.ndarray
+    confidence: np.ndarray
+    """The probability of the predicted class."""
+    likelihood: np.ndarray
+    """The probability of the true class."""
+    logits: np.ndarray | None = None
+
+    def accuracy(self) -> float:
+        return int((self.predicted == self.labels).sum()) / len(self.labels)
+
+
 @dataclass(frozen=True)
 class Predictions:
     """Logits (rows, classes), beside the rows' true labels."""
@@ -25,9 +47,11 @@ class Predictions:
     def predicted(self) -> np.ndarray:
         return self.logits.argmax(1)
 
-    def probabilities(self) -> np.ndarray:
-        shifted = np.exp(self.logits.astype(np.float64) - self.logits.max(1, keepdims=True))
-        return shifted / shifted.sum(1, keepdims=True)
+    def outcomes(self) -> Outcomes:
+        probabilities, rows = softmax(self.logits), np.arange(len(self.labels))
+        predicted = self.predicted()
+        confidence, likelihood = probabilities[rows, predicted], probabilities[rows, self.labels]
+        return Outcomes(self.labels, predicted, confidence, likelihood, self.logits)
 
     def accuracy(self) -> float:
         return int((self.predicted() == self.labels).sum()) / len(self.labels)

@@ -73,7 +73,7 @@ class FeatureSource(ABC):
     @cached_property
     def digest(self) -> str:
         """It changes whenever the features would, and heads are then fitted again."""
-        return json_digest([self.features.checksum(), list(self.features.domain_names)])
+        return self.features.digest()
 
     def lineage(self) -> Lineage:
         return Lineage(

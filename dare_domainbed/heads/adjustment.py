@@ -62,18 +62,27 @@ class DomainAdjusted(BaseEstimator):
         return adapt_many([self], X)[0]
 
 
+def adapted_weights(
+    whitened: Sequence[np.ndarray], shrinkages: Sequence[Shrinkage], X: np.ndarray
+) -> list[np.ndarray]:
+    """Fold the whitener of rows `X` into each B', with one decomposition."""
+    target = Spectra(Domains(X, {"X": np.arange(len(X))}, torch.device("cpu")))
+    if any(weights.dtype == np.float64 for weights in whitened):
+        target = target.at_least(torch.float64)
+    whitener, adapted = target.of_domain(0, shrinkages), []
+    for weights, shrinkage in zip(map(torch.tensor, whitened), shrinkages, strict=True):
+        dtype = torch.promote_types(weights.dtype, whitener.basis.dtype)
+        adapted.append(whitener.whiten(weights.to(dtype), shrinkage).numpy())
+    return adapted
+
+
 def adapt_many(heads: Sequence[Head], X: Any) -> list[Head]:
     """Adapt every head, with one decomposition."""
     for head in heads:
         check_is_fitted(head)
     X = check_features(heads[0], X, min_rows=2)
-    target = Spectra(Domains(X, {"X": np.arange(len(X))}, torch.device("cpu")))
-    if any(head.whitened_coef_.dtype == np.float64 for head in heads):
-        target = target.at_least(torch.float64)
-    whitener = target.of_domain(0, [head._shrinkage() for head in heads])
+    whitened, shrinkages = [h.whitened_coef_ for h in heads], [h._shrinkage() for h in heads]
     adapted = copy.deepcopy(list(heads))
-    for head in adapted:
-        whitened = torch.tensor(head.whitened_coef_)
-        dtype = torch.promote_types(whitened.dtype, whitener.basis.dtype)
-        head.coef_ = whitener.whiten(whitened.to(dtype), head._shrinkage()).numpy()
+    for head, coef in zip(adapted, adapted_weights(whitened, shrinkages, X), strict=True):
+        head.coef_ = coef
     return adapted

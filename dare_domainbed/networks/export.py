@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-import numpy as np
 import safetensors.torch
 import torch
 from PIL import Image
@@ -21,9 +20,10 @@ from dare_domainbed.networks.custom import CustomNetwork, from_function
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
+from dare_domainbed.networks.whitening_head import WhiteningHead
 from dare_domainbed.store.tensor_files import save_arrays
 
-FORMAT = 2
+FORMAT = 3
 _IN_FORMAT_1 = ("timm", "digits", "mnist")
 
 
@@ -39,9 +39,17 @@ class Description(msgspec.Struct):
     shrinkage: tuple[float, str] | None = None
     """For a head that adapts, the amount and the target with which it whitens."""
 
+    def oldest_format(self) -> int:
+        """The file states this, so that every release which can read it does."""
+        return 3 if self.shrinkage else 1 if self.kind in _IN_FORMAT_1 else 2
+
 
 class ExportedModel(nn.Module):
-    """Maps a batch of images to logits. `classes` names them, and `preprocess` makes an input."""
+    """Maps a batch of images to logits. `classes` names them, and `preprocess` makes an input.
+
+    `head` maps `features(images)` to logits. If it has `adapt`, that takes the features of
+    unlabelled images, and gives a new head for their domain.
+    """
 
     def __init__(self, description: Description, own: CustomNetwork | None = None) -> None:
         super().__init__()
@@ -71,26 +79,19 @@ class ExportedModel(nn.Module):
         width = description.arguments.get("n_outputs") or self.featurizer.n_outputs
         self.head = nn.Linear(width, len(self.classes))
         if description.shrinkage:
-            self.register_buffer("whitened_weight", torch.zeros_like(self.head.weight))
+            self.head = WhiteningHead(width, len(self.classes), description.shrinkage)
         self.eval()
 
     def make_adaptive(self, whitened_weight: Tensor, shrinkage: tuple[float, str]) -> None:
-        self.description.shrinkage = shrinkage
-        self.register_buffer("whitened_weight", whitened_weight)
+        head = WhiteningHead(self.head.in_features, self.head.out_features, shrinkage)
+        head.load_state_dict({**self.head.state_dict(), "whitened_weight": whitened_weight})
+        self.head, self.description.shrinkage = head, shrinkage
 
-    @torch.no_grad()
-    def adapt_head(self, features: np.ndarray) -> None:
-        """Whiten with the covariance of these unlabelled rows, as the head did when it was scored."""
-        from dare_domainbed.heads.adjustment import adapted_weights  # It imports scikit-learn.
-
-        assert self.description.shrinkage
-        whitened = self.get_buffer("whitened_weight").cpu()
-        self.head.weight.copy_(
-            adapted_weights([whitened], [self.description.shrinkage], features)[0]
-        )
+    def features(self, images: Tensor) -> Tensor:
+        return self.featurizer(images).flatten(1)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.featurizer(images).flatten(1))
+        return self.head(self.features(images))
 
     def preprocess(self, image: Image.Image | str | os.PathLike) -> Tensor:
         """Turn a PIL image, or an image file, into one input as the test domain's were made."""
@@ -108,9 +109,7 @@ class ExportedModel(nn.Module):
 
 
 def save_model(model: ExportedModel, path: Path) -> None:
-    version = (
-        1 if model.description.kind in _IN_FORMAT_1 and not model.description.shrinkage else FORMAT
-    )
+    version = model.description.oldest_format()
     metadata = {"format": str(version), "model": msgspec.json.encode(model.description).decode()}
     save_arrays(
         path, {name: one.cpu().numpy() for name, one in model.state_dict().items()}, metadata

@@ -11,22 +11,19 @@ from filelock import FileLock
 
 from dare_domainbed.data.splits import Holdout
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
+from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.heads import catalog
 from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.networks.extraction import best_device
 from dare_domainbed.pipeline import finished
+from dare_domainbed.pipeline.stored_predictions import as_arrays
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store import failures, features, head_folders
 from dare_domainbed.store.failures import Failure
-from dare_domainbed.store.head_folders import (
-    HEAD_FILE,
-    MAX_PREDICTION_BYTES,
-    PREDICTIONS_FILE,
-    Arrays,
-)
+from dare_domainbed.store.head_folders import HEAD_FILE, PREDICTIONS_FILE, Arrays
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Lineage, Record, accuracy_key
 from dare_domainbed.store.search import HeadRow, Search
@@ -35,23 +32,24 @@ Wanted = Sequence[tuple[HeadRow, Mapping[int, Path]]]
 
 
 def _score(
-    evaluation: Evaluation, holdout: Holdout, keep: Sequence[bool]
+    evaluation: Evaluation, holdout: Holdout, n_classes: int, keep: Sequence[bool]
 ) -> tuple[list[dict[str, float]], list[dict[str, np.ndarray]]]:
-    """Give each draw's accuracies; and, if it is to `keep` them, its logits on the scored rows."""
+    """Give each draw's accuracies; and, if it is to `keep` them, its predictions as arrays."""
     accuracies: list[dict[str, float]] = [{} for _ in keep]
-    logits: list[dict[str, np.ndarray]] = [{} for _ in keep]
+    kept: list[dict[str, np.ndarray]] = [{} for _ in keep]
     scored = holdout.scored()
+    whole = head_folders.keeps_logits(sum(map(len, scored.values())), n_classes)
     for env, split in enumerate(holdout.splits):
         for draw, pair in enumerate(evaluation.predict(env, split.in_rows, split.out_rows)):
             for name, predictions in zip(("in", "out"), pair, strict=True):
                 accuracies[draw][accuracy_key(env, name)] = predictions.accuracy()
                 if keep[draw] and (env, name) in scored:
-                    logits[draw][f"env{env}_{name}"] = predictions.logits
-    return accuracies, logits
+                    kept[draw].update(as_arrays((env, name), predictions, whole))
+    return accuracies, kept
 
 
-def _files(evaluation: Evaluation, draw: int, logits: Arrays) -> dict[str, Arrays]:
-    files = {PREDICTIONS_FILE: logits} if logits else {}
+def _files(evaluation: Evaluation, draw: int, predictions: Arrays) -> dict[str, Arrays]:
+    files = {PREDICTIONS_FILE: predictions} if predictions else {}
     if layer := evaluation.predictors[draw].layer:
         whitened = evaluation.whitened_weight(draw)
         files[HEAD_FILE] = {**vars(layer), **({} if whitened is None else {"whitened": whitened})}
@@ -71,17 +69,14 @@ def _fit_rows(
     holdout = job.holdout(source.features.domain)
     evaluations = evaluate(source, holdout, searches, best_device(), lineage.augmented_passes)
     inherited = {k: v for k, v in job.overrides.items() if not k.startswith(catalog.PREFIXES)}
-    n_bytes = 4 * source.features.n_classes * sum(map(len, holdout.scored().values()))
     for row, folders in wanted:
         evaluation, adapts = evaluations.pop(0), catalog.recipe(row.head).adapts
         first, label = next(iter(folders.values())), source.row_prefix + row.label
         try:
-            # A layer and its features give the logits again, so those are stored only without them.
-            derivable = (
-                keeps_features and not adapts and one.layer for one in evaluation.predictors
-            )
-            keep = [not one and n_bytes <= MAX_PREDICTION_BYTES for one in derivable]
-            accuracies, logits = _score(evaluation, holdout, keep)
+            # A layer and its features give the logits again. Any other head must keep its own.
+            again = keeps_features and not adapts
+            keep = [not (again and isinstance(one, Layer)) for one in evaluation.predictors]
+            accuracies, predictions = _score(evaluation, holdout, source.features.n_classes, keep)
         except Exception as error:  # Out of memory, a failed factorisation, a user's own code.
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
             reason = textwrap.shorten(f"{kind}{error}", 400)
@@ -89,7 +84,7 @@ def _fit_rows(
             yield f"{label} cannot be fitted: {reason}"
             continue
         if any(keep) and not (path := features.rows_path(first.parent, source.digest)).exists():
-            features.save(path, replace(source.features, X=source.features.X[:, :0]), {})
+            features.save(path, source.features.without_X(), {})
         of_row = replace(job, algorithm=label, overrides={**inherited, **row.fixed})
         for at, (draw, folder) in enumerate(folders.items()):
             record = Record(
@@ -105,7 +100,7 @@ def _fit_rows(
                 uses_test_inputs=adapts,
             )
             if not folder.exists():
-                head_folders.write(folder, record, _files(evaluation, at, logits[at]))
+                head_folders.write(folder, record, _files(evaluation, at, predictions[at]))
         failures.record(first, None)
 
 
@@ -144,9 +139,8 @@ def fit_source(
                     augmented_passes=search.augmented_passes,
                 )
                 head_folders.retire([path for path in missing if path.exists()])
-                problems += _fit_rows(
-                    source, lineage, job, wanted, search.keep_features and source.can_be_reread
-                )
+                keeps_features = search.keep_features and source.can_be_reread
+                problems += _fit_rows(source, lineage, job, wanted, keeps_features)
                 written += [path.name for path in missing if path.exists()]
         if not search.keep_features:
             source.discard_features(search.augmented_passes)

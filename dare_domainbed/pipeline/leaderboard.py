@@ -63,10 +63,10 @@ def _confusion(cell: Cell, env: int, reader: PredictionReader) -> tuple[np.ndarr
     for choice in cell.choices.values():
         found = reader.read(choice.result, choice.record)
         predictions = found.of((env, "in"))
-        counts = np.zeros([predictions.logits.shape[1]] * 2, int)
-        np.add.at(counts, (predictions.labels, predictions.predicted()), 1)
+        counts = np.zeros([found.rows.features.n_classes] * 2, int)
+        np.add.at(counts, (predictions.labels, predictions.predicted), 1)
         total = total + counts
-    names = found.features.class_names
+    names = found.rows.features.class_names
     return np.asarray(total), [*names, *map(str, range(len(names), len(counts)))]
 
 

@@ -71,7 +71,7 @@ def _features(
                 warn(f"{path} cannot be read, and gets no row: {reason}")
             if readable := [pair for pair in batch if not isinstance(pair[1], str)]:
                 images = torch.stack([image for _, image in readable]).to(device)
-                yield [path for path, _ in readable], model.featurizer(images).flatten(1).float()
+                yield [path for path, _ in readable], model.features(images).float()
             progress.update(len(batch))
 
 
@@ -83,7 +83,7 @@ def _adapted(
         raise UserError(
             "This head adapts to the images that it is given, so it needs at least two."
         )
-    model.adapt_head(torch.cat([features for _, features in kept]).numpy())
+    model.head = model.head.adapt(torch.cat([features for _, features in kept]))
     warn(f"The head adapted to these {count:,} images, so each label depends on the others.")
     return kept
 
@@ -93,7 +93,7 @@ def predict(model: ExportedModel, inputs: Sequence[Path], output: Path) -> tuple
     """Give the number of images that were labelled, and of those that were named."""
     paths, count = image_paths(inputs), 0
     batches: Iterable[tuple[list[str], torch.Tensor]] = _features(model, paths)
-    if model.description.shrinkage:
+    if hasattr(model.head, "adapt"):
         batches = _adapted(model, batches)
     with (
         atomic_path(output) as temporary,

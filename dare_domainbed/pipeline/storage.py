@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from tqdm import tqdm
 
 from dare_domainbed.data import digits, image_folders
 from dare_domainbed.data.folder_faults import PUBLISHED
@@ -16,7 +17,7 @@ from dare_domainbed.host import declarations
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.weights import timm_source
 from dare_domainbed.notices import some
-from dare_domainbed.store.head_folders import MAX_PREDICTION_BYTES
+from dare_domainbed.store.head_folders import keeps_logits, prediction_bytes
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.search import Search
 
@@ -48,40 +49,38 @@ class Storage:
     n_files: int = 0
     unknown: set[str] = field(default_factory=set)
     """The datasets whose size is not known, so that only their files are counted."""
-    without_predictions: set[str] = field(default_factory=set)
+    without_logits: set[str] = field(default_factory=set)
 
     def add_features(self, dataset: str, shape: Shape | None, search: Search) -> None:
         count = (1 + search.augmented_passes) * search.keep_features
         self.n_files += count
-        self.n_bytes += count * 4 * shape.n_rows * shape.width if shape else 0
-        self.unknown |= set() if shape else {dataset}
+        if shape:
+            self.n_bytes += count * 4 * shape.n_rows * shape.width
+        else:
+            self.unknown.add(dataset)
 
     def add_heads(self, job: Job, shape: Shape | None, search: Search) -> None:
-        share = job.holdout_fraction + (1 - job.holdout_fraction) * len(job.test_envs) / (
-            shape.n_envs if shape else 1
-        )
-        logits, layer = (
-            (int(4 * shape.n_classes * n) for n in (share * shape.n_rows, shape.width))
-            if shape
-            else (0, 0)
-        )
+        shape = shape or Shape(0, 0, 0, 1)
+        held_out = (1 - job.holdout_fraction) * len(job.test_envs) / shape.n_envs
+        scored = int((job.holdout_fraction + held_out) * shape.n_rows), shape.n_classes
         draws = search.draws_on(job.hparams_seed)
         for row in search.rows:
-            stored = not search.keep_features or catalog.recipe(row.head).adapts
-            if stored and logits > MAX_PREDICTION_BYTES:
-                stored = False
-                self.without_predictions.add(job.dataset)
+            adapts = catalog.recipe(row.head).adapts
+            n_files, n_bytes = 3, _RECORD_BYTES + (1 + adapts) * 4 * shape.n_classes * shape.width
+            if adapts or not search.keep_features:
+                n_files, n_bytes = n_files + 1, n_bytes + prediction_bytes(*scored)
+                self.without_logits.update([] if keeps_logits(*scored) else [job.dataset])
             count = sum(draw < row.n_hparams for draw in draws)
-            self.n_files += count * (3 + stored)
-            self.n_bytes += count * (_RECORD_BYTES + layer + stored * logits)
+            self.n_files += count * n_files
+            self.n_bytes += count * n_bytes
 
     def summary(self) -> str:
-        text = f"Heads and features: about {self.n_bytes / 1e6:,.0f} MB in {self.n_files:,} files"
-        text += f", and more for {some(sorted(self.unknown))}" if self.unknown else ""
-        if self.without_predictions:
-            text += (
-                f". Some heads on {some(sorted(self.without_predictions))} will have accuracy alone"
-            )
+        size = tqdm.format_sizeof(self.n_bytes, "B")
+        text = f"Heads and features: about {size} in {self.n_files:,} files"
+        if self.unknown:
+            text += f", and more for {some(sorted(self.unknown))}"
+        if self.without_logits:
+            text += f". Some heads on {some(sorted(self.without_logits))} will have no auroc"
         return text
 
 

@@ -1,187 +1,208 @@
-"""A finished job's predictions: from its stored logits, or from its layer and its features."""
+"""A finished job's predictions: as it stored them, or again from its layer and its features."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from dare_domainbed.data.feature_files import read_features, read_stored
+from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import Features
-from dare_domainbed.data.splits import Holdout, split_domains
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictions import Predictions
+from dare_domainbed.evaluation.predictions import Outcomes, Predictions
 from dare_domainbed.files import file_digest
 from dare_domainbed.notices import warnings_kept
 from dare_domainbed.store import features as feature_store
 from dare_domainbed.store import head_folders
 from dare_domainbed.store.checkpoint_files import file_of
-from dare_domainbed.store.head_folders import PREDICTIONS_FILE
-from dare_domainbed.store.records import Record, accuracy_key
-from dare_domainbed.store.results import JobResult, read_finished
+from dare_domainbed.store.head_folders import HEAD_FILE, PREDICTIONS_FILE, Arrays
+from dare_domainbed.store.job import Job
+from dare_domainbed.store.records import Lineage, Part, Record, accuracy_key
+from dare_domainbed.store.results import JobResult
 
-Part = tuple[int, str]
-_REFIT = "run fit-heads again with a new --output_dir, and keep the features"
-_STOCK = (
-    "its records have accuracy alone; store its features with fit-heads (--backbones for its "
-    "algorithm, --backbone_step selected for an earlier step), and add that folder to --input_dir"
-)
-# Another library's rounding may flip a prediction or two.
-_FLIPS, _FLIPPED_SHARE = 1, 0.002
+_BRIEF = {"predicted": np.int32, "confidence": np.float32, "likelihood": np.float32}
+_REFIT = "run fit-heads again with a new --output_dir"
+_STORE = "run fit-heads on it with --backbones ALGORITHM{}, and add its output to --input_dir"
+# Rounding on another device or in another library flips a few predictions.
+_FLIPS, _FLIPPED_SHARE = 1, 0.005
 
 
 class Unavailable(UserError):
     """A job's predictions cannot be had. The message says why, and how to get them."""
 
 
+def _key(part: Part) -> str:
+    return f"env{part[0]}_{part[1]}"
+
+
+def as_arrays(part: Part, predictions: Predictions, with_logits: bool) -> Arrays:
+    """Give what a head's file of predictions holds for one split."""
+    if with_logits:
+        return {_key(part): predictions.logits}
+    outcomes = vars(predictions.outcomes())
+    return {f"{_key(part)}.{name}": outcomes[name].astype(kind) for name, kind in _BRIEF.items()}
+
+
+class ScoredRows:
+    """Features, and the rows of each split that a selection rule may read."""
+
+    def __init__(self, features: Features, job: Job) -> None:
+        self.features, self.parts = features, job.holdout(features.domain).scored()
+        self._X: dict[Part, np.ndarray] = {}
+
+    def X(self, part: Part) -> np.ndarray:
+        if part not in self._X:  # Gathering the rows takes longer than a head's product with them.
+            self._X[part] = self.features.X[self.parts[part]]
+        return self._X[part]
+
+
 @dataclass(frozen=True)
 class JobPredictions:
-    """One record's scored rows, and the way to their logits."""
+    """One record's rows, and its layer or its stored predictions."""
 
-    features: Features
-    rows: Mapping[Part, np.ndarray]
-    logits: Callable[[Part], np.ndarray]
     record: Record
+    rows: ScoredRows
+    arrays: Arrays
 
-    def of(self, part: Part) -> Predictions:
-        found = Predictions(self.logits(part), self.features.y[self.rows[part]])
-        recorded = self.record.accuracies.get(accuracy_key(*part))
+    def _outcomes(self, part: Part) -> Outcomes:
+        labels, arrays = self.rows.features.y[self.rows.parts[part]], self.arrays
+        if "weight" in arrays:
+            with np.errstate(all="ignore"):  # A backbone may have diverged.
+                logits = self.rows.X(part) @ arrays["weight"].T + arrays["bias"]
+            return Predictions(logits, labels).outcomes()
+        if _key(part) in arrays:
+            return Predictions(arrays[_key(part)], labels).outcomes()
+        predicted, confidence, likelihood = (arrays[f"{_key(part)}.{name}"] for name in _BRIEF)
+        return Outcomes(labels, predicted, confidence, likelihood)
+
+    def of(self, part: Part) -> Outcomes:
+        """Give them only if they have the accuracy that the record has."""
+        try:
+            found = self._outcomes(part)
+            accuracy, count = found.accuracy(), len(found.labels)
+        except (LookupError, ValueError, ZeroDivisionError) as error:
+            raise Unavailable(f"its stored files do not fit one another; {_REFIT}") from error
         # A training job validates on augmented images, so only its test envs can be compared.
-        if recorded is not None and (self.record.source or part[0] in self.record.job.test_envs):
-            count = len(found.labels)
-            if abs(found.accuracy() - recorded) * count > _FLIPS + _FLIPPED_SHARE * count:
-                raise Unavailable(
-                    f"its stored features do not give its recorded accuracy; {_REFIT}"
-                )
+        if self.record.source or part[0] in self.record.job.test_envs:
+            recorded = self.record.accuracies.get(accuracy_key(*part), accuracy)
+            if abs(accuracy - recorded) * count > _FLIPS + _FLIPPED_SHARE * count:
+                raise Unavailable(f"its stored files do not give its recorded accuracy; {_REFIT}")
         return found
 
 
-def _own_layer(checkpoint: Path) -> Mapping[str, np.ndarray]:
+def _own_layer(checkpoint: Path) -> Arrays:
     from dare_domainbed.host.checkpoints import own_head  # It imports torch.
 
     return vars(own_head(checkpoint))
 
 
-class PredictionReader:
-    """Finds features in the given sweeps, and keeps those that it used last."""
+def _index(sweep: Path) -> dict[str, Path]:
+    """Map what records and checkpoints know of a feature file to that file."""
+    index = {}
+    for path, origin in feature_store.origins_in(sweep).items():
+        index.update({feature_store.origin_digest(origin, one): path for one in (False, True)})
+        index.update({} if "averaged" in origin else {str(origin.get("weights")): path})
+    return index
 
-    def __init__(self, sweeps: Iterable[Path]) -> None:
-        self._sweeps = list(sweeps)
-        self._index = cache(self._index_of)
-        self._read = lru_cache(maxsize=4)(self._read_file)
-        self._scored = lru_cache(maxsize=64)(self._scored_rows)
-        self._digest, self._own_layer = cache(file_digest), cache(_own_layer)
 
-    @staticmethod
-    def _index_of(sweep: Path) -> dict[str, Path]:
-        """Map what records and checkpoints know of a feature file to that file."""
-        index = {}
-        for path, origin in feature_store.origins_in(sweep).items():
-            index.update({feature_store.origin_digest(origin, one): path for one in (False, True)})
-            index.update({} if "averaged" in origin else {str(origin["weights"]): path})
-        return index
+def _users_file(source: Lineage, sweep: Path) -> Path:
+    """Look where it was, and then in and beside the sweep, since both may have moved."""
+    recorded = Path(source.checkpoint)
+    for path in (recorded, sweep / recorded.name, sweep.absolute().parent / recorded.name):
+        if path.exists():
+            return path
+    raise Unavailable(f"{recorded} is gone; put it back, or into the sweep's folder")
 
-    @staticmethod
-    def _read_file(path: Path, users_digest: str | None = None) -> Features:
+
+def _read(path: Path, users_digest: str | None) -> Features | str:
+    """Give the features, or why not, so that a failure too is met only once."""
+    try:
         if users_digest is None:
-            return read_stored(path)
+            return feature_store.read(path)[0]
         with warnings_kept():  # They were given when the heads were fitted.
             features = read_features(path).features
-        if features.checksum() != users_digest:
-            raise Unavailable(f"{path} has changed since its heads were fitted; restore it")
-        return features
+    except (UserError, OSError) as error:
+        return str(error)
+    changed = f"{path} has changed since; restore it, or run fit-heads on it again"
+    return features if features.digest() == users_digest else changed
 
-    def _scored_rows(
-        self, where: tuple[Path, str | None], *split: Any
-    ) -> Mapping[Part, np.ndarray]:
-        trial, fraction, envs, uda = split
-        splits = split_domains(self._read(*where).domain, trial, fraction, envs, uda)
-        return Holdout(splits, envs).scored()
 
-    def _find(self, key: str | None, result: JobResult, lack: str) -> Path:
-        nearby = [result.folder.parent]
-        if (source := result.last.source) and source.fine_tuned:
-            nearby.append(Path(source.checkpoint).parent.parent)
+def reading_order(result: JobResult) -> tuple[object, ...]:
+    """Jobs that are read in this order share each file and each split with their neighbours."""
+    source, job = result.last.source, result.job
+    return (source and source.origin) or str(result.folder), job.trial_seed, job.test_envs
+
+
+class PredictionReader:
+    """Finds features in the given sweeps. It keeps one file in memory: see `reading_order`."""
+
+    def __init__(self, sweeps: Iterable[Path] = ()) -> None:
+        self._sweeps = list(sweeps)
+        self._index, self._read = cache(_index), lru_cache(1)(_read)
+        self._digest, self._own_layer = cache(file_digest), cache(_own_layer)
+        self._last: tuple[object, ScoredRows] | None = None
+
+    def _find(self, key: str | None, nearby: Iterable[Path], lack: str) -> Path:
         for sweep in (*nearby, *self._sweeps):
             if path := self._index(sweep).get(key or ""):
                 return path
         raise Unavailable(lack)
 
-    def _locate(
-        self, result: JobResult, record: Record
-    ) -> tuple[Path, str | None, Callable[[], Mapping[str, np.ndarray]]]:
-        """Give the file of the rows, the checksum that a user's must have, and the job's arrays."""
-        if not (source := record.source):
-            if (
-                not (checkpoint := file_of(result, record)).is_file()
-                or not result.has_the_checkpoint
-            ):
-                raise Unavailable(_STOCK)
-            path = self._find(self._digest(checkpoint), result, _STOCK)
-            return path, None, lambda: self._own_layer(checkpoint)
-        if (stored := result.folder / PREDICTIONS_FILE).exists():
-            path = feature_store.rows_path(result.folder.parent, source.origin or "")
-            return path, None, lambda: head_folders.read_arrays(stored)
-        if record.uses_test_inputs or not (result.folder / head_folders.HEAD_FILE).exists():
-            raise Unavailable(
-                "its head kept no predictions: they are too large, or it is of release 1"
+    def _rows(self, job: Job, path: Path, users_digest: str | None = None) -> ScoredRows:
+        split = job.trial_seed, job.test_envs, job.holdout_fraction, job.uda_holdout_fraction
+        if not self._last or self._last[0] != (path, users_digest, split):
+            self._last = None
+            if isinstance(features := self._read(path, users_digest), str):
+                raise Unavailable(features)
+            self._last = (path, users_digest, split), ScoredRows(features, job)
+        return self._last[1]
+
+    def _of_training_job(self, result: JobResult, record: Record) -> JobPredictions:
+        checkpoint, is_last = file_of(result, record), record.step == result.last.step
+        if not checkpoint.is_file() or not result.has_the_checkpoint:
+            remedy = (
+                ""
+                if is_last
+                else (
+                    "; train with --save_model_every_checkpoint, or with backbone_step = "
+                    '"selected" in the spec'
+                )
             )
-        layer = partial(head_folders.read_layer, result.folder)
+            raise Unavailable(
+                f"its records have accuracy alone, and that step's weights are not kept{remedy}"
+            )
+        remedy = _STORE.format("" if is_last else " --backbone_step selected")
+        lack = f"its records have accuracy alone, and that step's features are not stored; {remedy}"
+        sweeps = [result.folder.parent]
+        # With no features anywhere, spare the hashing of a checkpoint.
+        any_stored = any(map(self._index, (*sweeps, *self._sweeps)))
+        path = self._find(self._digest(checkpoint) if any_stored else None, sweeps, lack)
+        found = JobPredictions(record, self._rows(record.job, path), self._own_layer(checkpoint))
+        found.of((record.job.test_envs[0], "in"))
+        return found
+
+    def _of_head(self, folder: Path, record: Record, source: Lineage) -> JobPredictions:
+        job, sweep = record.job, folder.parent
+        if (folder / PREDICTIONS_FILE).exists():
+            if not (path := feature_store.rows_path(sweep, source.origin or "")).exists():
+                raise Unavailable(f"its labels, {path}, are gone; restore them, or {_REFIT}")
+            arrays = head_folders.read_arrays(folder / PREDICTIONS_FILE)
+            return JobPredictions(record, self._rows(job, path), arrays)
+        if record.uses_test_inputs or not (folder / HEAD_FILE).exists():
+            raise Unavailable(f"it was fitted before such heads kept their predictions; {_REFIT}")
         if source.weights == "none":
-            return Path(source.checkpoint), source.origin, layer
-        return self._find(source.origin, result, f"its features are gone; {_REFIT}"), None, layer
+            rows = self._rows(job, _users_file(source, sweep), source.origin)
+        else:
+            nearby = [sweep, *[Path(source.checkpoint).parent.parent] * source.fine_tuned]
+            lack = f"its features are gone from _dare/features; restore them, or {_REFIT}"
+            rows = self._rows(job, self._find(source.origin, nearby, lack))
+        return JobPredictions(record, rows, head_folders.read_layer(folder))
 
     def read(self, result: JobResult, record: Record) -> JobPredictions:
         try:
-            path, digest, load = self._locate(result, record)
-            features, arrays, job = self._read(path, digest), load(), record.job
-        except UserError as error:
+            if record.source:
+                return self._of_head(result.folder, record, record.source)
+            return self._of_training_job(result, record)
+        except (UserError, OSError) as error:
             raise Unavailable(str(error).rstrip(".")) from error
-        split = job.trial_seed, job.holdout_fraction, job.test_envs, job.uda_holdout_fraction
-        rows = self._scored((path, digest), *split)
-
-        def logits(part: Part) -> np.ndarray:
-            if "weight" not in arrays:
-                return arrays[f"env{part[0]}_{part[1]}"]
-            return features.X[rows[part]] @ arrays["weight"].T + arrays["bias"]
-
-        return JobPredictions(features, rows, logits, record)
-
-
-@dataclass(frozen=True)
-class StoredPredictions:
-    """A job's logits on each row that is scored: every out split, and the test envs' in splits."""
-
-    logits: np.ndarray
-    y: np.ndarray
-    domain: np.ndarray
-    split: np.ndarray
-    row_names: np.ndarray
-    class_names: Sequence[str]
-    domain_names: Sequence[str]
-
-
-def load_predictions(job_dir: str | os.PathLike) -> StoredPredictions:
-    """Give the predictions of a head, or of a training job whose last features are stored beside it."""
-    if not (result := read_finished(Path(job_dir).expanduser().absolute())):
-        raise UserError(
-            f"{job_dir} is no finished job. `collect --show_hparams` names the folders."
-        )
-    try:
-        found = PredictionReader([]).read(result, result.last)
-        logits = np.concatenate([found.of(part).logits for part in found.rows])
-    except Unavailable as reason:
-        raise UserError(f"{job_dir} has no predictions: {reason}.") from reason
-    rows = (
-        replace(found.features, X=found.features.X[:, :0])
-        .with_row_names()
-        .take(np.concatenate(list(found.rows.values())))
-    )
-    split = np.repeat([name for _, name in found.rows], list(map(len, found.rows.values())))
-    assert rows.row_names is not None
-    return StoredPredictions(
-        logits, rows.y, rows.domain, split, rows.row_names, rows.class_names, rows.domain_names
-    )

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 from filelock import FileLock
 
+from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import ARRAYS, Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, check_version, json_digest, remove_partials
@@ -18,6 +19,7 @@ from dare_domainbed.notices import warn
 from dare_domainbed.store.tensor_files import save_arrays
 
 FORMAT = 1
+_NAMES = ("class_names", "domain_names")
 Origin = Mapping[str, object]
 
 
@@ -44,28 +46,62 @@ def save(
     save_arrays(path, arrays, metadata)
 
 
-def load(path: Path, origin: Origin) -> Features | None:
-    """Give the file's features only if it is whole, and came from `origin`."""
-    if not path.exists():
-        return None
+class Damaged(UserError):
+    """A feature file is cut short, or does not match its checksums."""
+
+
+def read(path: Path) -> tuple[Features, Origin]:
+    """Give the file as it is: classes keep their numbers, also if one of them has no row."""
     try:
         with safetensors.safe_open(path, "np") as file:
             metadata = file.metadata()
             check_version(path, int(metadata["format"]), FORMAT)
-            if json.loads(metadata["origin"]) != origin:
-                warn(f"{path} is stale, so it is not used.")
-                return None
-            features = Features(*map(file.get_tensor, ARRAYS))
-            names = file.get_tensor("row_names") if "row_names" in list(file.keys()) else b""
-        named = _digest(names) == metadata.get("row_names_sha256", _digest(b""))
+            X, y, domain = map(file.get_tensor, ARRAYS)
+            rows = bytes(file.get_tensor("row_names")) if "row_names" in list(file.keys()) else b""
+        classes, domains = (json.loads(metadata.get(key, "[]")) for key in _NAMES)
+        names = np.array(json.loads(rows), object) if rows else None
+        features = Features(X, y, domain, classes, domains, names)
+        named = _digest(rows) == metadata.get("row_names_sha256", _digest(b""))
         if named and features.checksum() == metadata["sha256"]:
-            return features
+            return features, json.loads(metadata["origin"])
     except UserError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
         pass
-    warn(f"{path} is damaged, so it is not used.")
-    return None
+    raise Damaged(f"{path} is damaged.")
+
+
+def load(path: Path, origin: Origin) -> Features | None:
+    """Give the file's arrays only if it is whole, and came from `origin`."""
+    if not path.exists():
+        return None
+    try:
+        found, stated = read(path)
+    except Damaged:
+        warn(f"{path} is damaged, so it is not used.")
+        return None
+    if stated != origin:
+        warn(f"{path} is stale, so it is not used.")
+        return None
+    return Features(found.X, found.y, found.domain)
+
+
+def load_features(path: str | os.PathLike) -> Features:
+    """Give `X`, `y` and `domain`, with `class_names`, `domain_names` and `row_names`.
+
+    `path` is a file from a sweep's `_dare/features`, or any form that `--features` takes.
+    """
+    path = Path(path).expanduser()
+    is_ours = _origin(path) is not None
+    return (read(path)[0] if is_ours else read_features(path).features).with_names()
+
+
+def _origin(path: Path) -> Origin | None:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return dict(json.loads(file.metadata()["origin"]))
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
+        return None
 
 
 def origin_digest(origin: Origin, class_balanced: bool) -> str:
@@ -76,15 +112,11 @@ def origin_digest(origin: Origin, class_balanced: bool) -> str:
 
 def origins_in(sweep: Path) -> dict[Path, Origin]:
     """Give the origin of each unaugmented feature file, less its pass."""
-    found = {}
-    for path in sorted(_path(sweep, "").parent.glob("*-0.safetensors")):
-        with (
-            suppress(safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError),
-            safetensors.safe_open(path, "np") as file,
-        ):
-            origin = json.loads(file.metadata()["origin"])
-            found[path] = {key: value for key, value in origin.items() if key != "augmented_pass"}
-    return found
+    return {
+        path: {key: value for key, value in origin.items() if key != "augmented_pass"}
+        for path in sorted(_path(sweep, "").parent.glob("*-0.safetensors"))
+        if (origin := _origin(path))
+    }
 
 
 def rows_path(sweep: Path, digest: str) -> Path:

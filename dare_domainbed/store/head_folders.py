@@ -17,9 +17,19 @@ from dare_domainbed.store.tensor_files import save_arrays
 FORMAT = 1
 HEAD_FILE = "head.safetensors"
 PREDICTIONS_FILE = "predictions.safetensors"
-# DomainNet's logits would take 270 MB a head. Those of the other datasets are under 4 MB.
-MAX_PREDICTION_BYTES = 16 << 20
+# DomainNet's logits would take 270 MB a head. Those of Office-Home take under 3.
+_MAX_LOGIT_BYTES = 16 << 20
+_BYTES_WITHOUT_LOGITS = 12
 Arrays = Mapping[str, np.ndarray]
+
+
+def keeps_logits(n_rows: int, n_classes: int) -> bool:
+    """Past the limit, stored predictions have three numbers a row, and not one for each class."""
+    return 4 * n_rows * n_classes <= max(_MAX_LOGIT_BYTES, _BYTES_WITHOUT_LOGITS * n_rows)
+
+
+def prediction_bytes(n_rows: int, n_classes: int) -> int:
+    return n_rows * (4 * n_classes if keeps_logits(n_rows, n_classes) else _BYTES_WITHOUT_LOGITS)
 
 
 def is_current(folder: Path, origin: str) -> bool:
@@ -51,8 +61,8 @@ def read_layer(folder: Path) -> Arrays:
     """Give `weight` and `bias`; for a head that adapts, `whitened` too."""
     if not (folder / HEAD_FILE).exists():
         raise UserError(
-            f"{folder} has no {HEAD_FILE}. Only a linear head has one, and DARE-JIT only if it was "
-            "fitted after release 1."
+            f"{folder} has no {HEAD_FILE}. Only a linear head has one; and of those that adapt, "
+            "none that release 1 fitted."
         )
     return read_arrays(folder / HEAD_FILE, "weight", "bias")
 

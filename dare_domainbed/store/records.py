@@ -15,6 +15,7 @@ from dare_domainbed.store.job import Hparams, Job, plain
 FORMAT = 1
 FEATURES_FILE = "features file"  # The `backbone` of heads that have no network.
 RESULTS, DONE, CHECKPOINT = "results.jsonl", "done", "model.pkl"
+Part = tuple[int, str]  # An env, and its "in" or "out" split.
 
 
 class Lineage(msgspec.Struct, frozen=True):
@@ -43,6 +44,11 @@ class Lineage(msgspec.Struct, frozen=True):
     """The selected step. The record itself stands at the last, where leave-one-out can pair it."""
     domains: tuple[str, ...] = ()
     """Their names, if DomainBed does not know the dataset."""
+    inner_fits: int = 0
+    """The candidates that the head fits and chooses among in one draw, on its training rows."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {k: v for k, v in msgspec.to_builtins(self).items() if v or k != "inner_fits"}
 
     def find_checkpoint(self, head_folder: Path) -> Path | None:
         """Look where it was, and then beside the head, since a sweep may have moved."""
@@ -77,8 +83,9 @@ class Record(msgspec.Struct, gc=False):
 
     def as_line(self, folder: Path) -> str:
         args = {**self.job.as_args(), "data_dir": self.data_dir, "output_dir": str(folder)}
-        rest = ("step", "hparams", "epoch", "source", "head_converged", "uses_test_inputs")
+        rest = ("step", "hparams", "epoch", "head_converged", "uses_test_inputs")
         content = {"args": args, **self.accuracies, **{key: getattr(self, key) for key in rest}}
+        content["source"] = self.source and self.source.as_dict()
         return json.dumps(content, sort_keys=True, default=msgspec.to_builtins) + "\n"
 
 
