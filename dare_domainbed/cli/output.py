@@ -62,10 +62,9 @@ def emit(document: Document, args: argparse.Namespace) -> None:
         write_text(args.output, text)
     else:
         print(text, end="", flush=True)
-    if style(args) == "tabular" and len(document.tables) > 1:
-        suggest(
-            f"note: the tabulars are, in order: {'; '.join(t.title for t in document.tables if not t.listing)}."
-        )
+    titles = [table.title for table in document.tables if not table.listing]
+    if style(args) == "tabular" and len(titles) > 1:
+        suggest(f"note: the {len(titles)} tabulars are, in order: {'; '.join(titles)}.")
     if style(args) in ("csv", "tabular"):  # These have no place for notes.
         for note in dict.fromkeys(note for table in document.tables for note in table.notes):
             suggest(f"note: {note}")

@@ -14,11 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("model", type=output.path, metavar="MODEL", help="what `export` wrote")
     add("inputs", type=output.path, nargs="+", metavar="INPUT", help="images, folders or manifests")
     add("--output", type=output.path, required=True, metavar="FILE.csv", help="a new file")
-    add(
-        "--backbone",
-        metavar="MODULE:FUNCTION",
-        help="if the head was fitted on a network of your own",
-    )
+    add("--backbone", metavar="MODULE:FUNCTION", help="if the model is on a network of your own")
 
 
 def run(args: argparse.Namespace) -> int:

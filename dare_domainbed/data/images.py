@@ -36,8 +36,8 @@ def _uses_the_range(folder: Path, mode: str) -> bool:
     return False
 
 
-def _check_range(image: Image.Image) -> None:
-    values, name = np.asarray(image), getattr(image, "filename", "")
+def _checked_white(image: Image.Image, values: np.ndarray, name: str) -> int:
+    """Give the value that stands for white, unless the image is on some other scale."""
     low, high = values.min(), values.max()
     white = _white(image, high)
     found = f"{name or 'The image'} has values from {low:g} to {high:g} out of {white:,}"
@@ -49,23 +49,25 @@ def _check_range(image: Image.Image) -> None:
             f"{found}, so it would turn nearly flat in 8 bits. Save the images with 8 bits, or "
             "scale them to the full range: 0 to 65,535 for 16 bits, and 0 to 1 for floats."
         )
+    return white
 
 
-def _as_8_bits(image: Image.Image) -> Image.Image:
+def _as_8_bits(image: Image.Image, name: str) -> Image.Image:
     """Pillow would clip at 255. Stretching each image by itself would hide which is brighter."""
     values = np.asarray(image)
-    white = _white(image, values.max())
+    white = _checked_white(image, values, name)
+    if image.mode == "RGB":
+        return image
     return Image.fromarray(
         (values >> 8 if white > 255 else values * (255 / white)).astype(np.uint8)
     )
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    if _is_deep(image):
-        _check_range(image)
+    is_deep, name = _is_deep(image), getattr(image, "filename", "")  # A copy knows neither.
     image = ImageOps.exif_transpose(image) or image
-    if image.mode.startswith(("I", "F")):
-        image = _as_8_bits(image)
+    if is_deep:
+        image = _as_8_bits(image, name)
     if image.has_transparency_data:  # Dropping alpha would show black ink on hidden black.
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))

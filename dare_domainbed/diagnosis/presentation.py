@@ -11,8 +11,7 @@ from dare_domainbed.diagnosis.verdict import verdict
 from dare_domainbed.report.document import Document, LongRow, Table
 from dare_domainbed.report.leaderboard import AVERAGE
 from dare_domainbed.report.plot import Panel
-from dare_domainbed.report.presentation import span
-from dare_domainbed.report.statistics import Estimate
+from dare_domainbed.report.statistics import Estimate, span
 
 Series = Mapping[str, Sequence[Estimate]]
 _ARMS = (ERM, PROBE, DARE, CHEATING_PROBE, CHEATING_FULL)

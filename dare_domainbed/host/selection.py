@@ -7,44 +7,55 @@ from typing import Any
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout, modules
-from dare_domainbed.report.leaderboard import Rule
-from dare_domainbed.store.records import Record, accuracy_key
+from dare_domainbed.report.leaderboard import Line, Rule
+from dare_domainbed.store.records import Part, Record, accuracy_key
+from dare_domainbed.store.results import JobResult
 
-_CLASSES = {
-    "train_domain": "IIDAccuracySelectionMethod",
-    "leave_one_out": "LeaveOneOutSelectionMethod",
-    "oracle": "OracleSelectionMethod",
+
+def _training_out_splits(result: JobResult, record: Record) -> list[Part]:
+    held_out = record.job.test_envs
+    envs = range(record.n_envs) if len(held_out) == 1 else ()
+    return [(env, "out") for env in envs if env not in held_out]
+
+
+def _in_splits_of_a_pair(result: JobResult, record: Record) -> list[Part]:
+    held_out = record.job.test_envs
+    return [(env, "in") for env in held_out if len(held_out) == 2]
+
+
+def _last_test_out_split(result: JobResult, record: Record) -> list[Part]:
+    held_out = record.job.test_envs
+    return [(env, "out") for env in held_out if len(held_out) == 1 and record is result.last]
+
+
+# Each rule's class, what it validates on, and whether it reads jobs that hold out two domains.
+_RULES = {
+    "train_domain": ("IIDAccuracySelectionMethod", _training_out_splits, False),
+    "leave_one_out": ("LeaveOneOutSelectionMethod", _in_splits_of_a_pair, True),
+    "oracle": ("OracleSelectionMethod", _last_test_out_split, False),
 }
 
 
-def _select(method: Any, query: Any, records: list[Record], env: int) -> tuple[Record, int] | None:
-    if method.__name__ != _CLASSES["leave_one_out"]:  # The others would drop two-env runs, slowly.
-        records = [record for record in records if len(record.job.test_envs) == 1] or records
-    # The rules count domains by their out splits, which a fork may skip for a test env.
-    unrecorded = {accuracy_key(e, "out"): math.nan for e in range(records[0].n_envs)}
-    lines = [
-        {
-            **unrecorded,
-            **record.accuracies,
-            "step": record.step,
-            "args": {"test_envs": record.job.test_envs, "hparams_seed": record.job.hparams_seed},
-            "index": index,
-        }
-        for index, record in enumerate(records)
-    ]
+def _select(method: Any, query: Any, lines: list[Line], env: int) -> tuple[Line, int] | None:
     ranked = method.hparams_accs(query(lines))
     if not len(ranked) or any(math.isnan(accuracy["val_acc"]) for accuracy, _ in ranked):
         return None
     # A rule returns an accuracy, not the record that it came from. No rule validates on that
     # accuracy, so with indices in its place the rule returns the record's index.
-    indexed = [{**line, accuracy_key(env, "in"): line["index"]} for line in ranked[0][1]]
-    return records[method.run_acc(query(indexed))["test_acc"]], len(ranked)
+    best, tested = list(ranked[0][1]), accuracy_key(env, "in")
+    indexed = [{**line, tested: index} for index, line in enumerate(best)]
+    return best[method.run_acc(query(indexed))["test_acc"]], len(ranked)
 
 
 def rules(keys: Sequence[str]) -> list[Rule]:
     module, query = modules.load("model_selection"), modules.load("lib.query").Q
-    methods = {key: getattr(module, _CLASSES[key]) for key in keys}
-    return [Rule(key, m.name, partial(_select, m, query)) for key, m in methods.items()]
+    found = []
+    for key in dict.fromkeys(keys):
+        name, validates_on, uses_pairs = _RULES[key]
+        method = getattr(module, name)
+        select = partial(_select, method, query)
+        found.append(Rule(key, method.name, select, validates_on, uses_pairs))
+    return found
 
 
 def published_latex() -> str:

@@ -1,14 +1,11 @@
 """From sweeps' folders to a leaderboard: for `collect`, and for Python."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.metrics import METRICS
@@ -16,19 +13,24 @@ from dare_domainbed.host import declarations
 from dare_domainbed.host import selection as stock_rules
 from dare_domainbed.notices import warn, warnings_kept
 from dare_domainbed.pipeline.data_folders import data_folders
-from dare_domainbed.pipeline.scoring import MetricScoring
-from dare_domainbed.pipeline.stored_predictions import PredictionReader, Unavailable
-from dare_domainbed.report.classes import class_tables
+from dare_domainbed.pipeline.scoring import confusions, measure
+from dare_domainbed.pipeline.stored_predictions import PredictionReader
+from dare_domainbed.report.classes import class_details
 from dare_domainbed.report.collect import collect
-from dare_domainbed.report.document import Document, LongRow, Table
+from dare_domainbed.report.document import Document, LongRow
 from dare_domainbed.report.formats import html_table
 from dare_domainbed.report.layout import Layout, read_layout
-from dare_domainbed.report.leaderboard import RULES, Board, Cell
-from dare_domainbed.report.presentation import View, leaderboard_document
+from dare_domainbed.report.leaderboard import RULES
+from dare_domainbed.report.presentation import leaderboard_document
+from dare_domainbed.report.view import View
 from dare_domainbed.store.sweeps import read_sweeps
 
 Place = str | os.PathLike
-_NO_PAIRS = "leave_one_out is left out, since no job holds out two domains."
+_NOT_SET_UP = {
+    "train_domain": "no job holds out one domain alone",
+    "leave_one_out": "no job holds out two domains",
+    "oracle": "no job is scored on the out split of its one test env",
+}
 
 
 @dataclass(frozen=True)
@@ -48,82 +50,47 @@ class Query:
     include_unfinished: bool
 
     def check(self) -> None:
+        if not self.input_dir:
+            raise UserError("input_dir names no folder.")
         for name in {self.metric, self.select_by} - METRICS.keys():
             raise unknown_name("metric", name, METRICS)
         for name in set(self.selection or ()) - set(RULES):
             raise unknown_name("selection rule", name, RULES)
         if self.published and (self.metric, self.select_by) != ("accuracy", "accuracy"):
             raise UserError(
-                "The published rows are accuracies, selected by accuracy. Leave them out."
-            )
-
-
-def _confusion(cell: Cell, env: int, reader: PredictionReader) -> tuple[np.ndarray, Sequence[str]]:
-    total = 0
-    for choice in cell.choices.values():
-        found = reader.read(choice.result, choice.record)
-        predictions = found.of((env, "in"))
-        counts = np.zeros([found.rows.features.n_classes] * 2, int)
-        np.add.at(counts, (predictions.labels, predictions.predicted), 1)
-        total = total + counts
-    names = found.rows.features.class_names
-    return np.asarray(total), [*names, *map(str, range(len(names), len(counts)))]
-
-
-def _class_details(
-    board: Board, view: View, reader: PredictionReader
-) -> Iterator[tuple[str, list[Table]]]:
-    for env, column in enumerate(board.columns):
-        by_classes: dict[tuple[str, ...], dict[str, np.ndarray]] = defaultdict(dict)
-        for row, placed in view.rows_of(board):
-            with suppress(Unavailable):
-                if row.cells[env].choices:
-                    counts, classes = _confusion(row.cells[env], env, reader)
-                    by_classes[tuple(classes)][placed.name] = counts
-        if tables := [
-            table for classes, of in by_classes.items() for table in class_tables(of, classes)
-        ]:
-            yield (
-                f"{board.dataset}, held-out domain {column}, by class ({board.rule.title})",
-                tables,
+                "The published rows are accuracies, selected by accuracy. Leave out --published, "
+                "or else --metric and --select_by."
             )
 
 
 def build(query: Query, by_class: bool = False) -> Document:
     query.check()
-    metric, reader = METRICS[query.metric], PredictionReader(query.input_dir)
+    reader, keys = PredictionReader(query.input_dir), query.selection or RULES
+    metric, select_by = measure(query.metric, reader), measure(query.select_by, reader)
     layout = read_layout(query.layout) if query.layout else Layout()
-    shown = metric.title, metric.lower_is_better, metric.decimals
-    view = View(query.baseline, query.show_hparams, layout, query.metric, query.select_by, *shown)
     with warnings_kept() as warnings:
         sweeps = read_sweeps(query.input_dir, declarations.default_steps, query.include_unfinished)
-        every = [*sweeps.results, *sweeps.unfinished]
-        unpaired = not query.selection and all(len(result.job.test_envs) < 2 for result in every)
-        rules = query.selection or [
-            rule for rule in RULES if rule != "leave_one_out" or not unpaired
-        ]
         boards = collect(
             sweeps,
-            stock_rules.rules(rules),
+            stock_rules.rules(keys),
             declarations.environments,
-            data_folders(every),
-            MetricScoring(reader, query.metric, query.select_by),
+            data_folders([*sweeps.results, *sweeps.unfinished]),
+            metric=metric,
+            select_by=select_by,
             datasets=query.datasets,
             algorithms=query.algorithms,
             baseline=query.baseline,
             published_latex=stock_rules.published_latex() if query.published else "",
+            every_rule=bool(query.selection),
         )
-    for board in boards:
-        board.rank(metric.lower_is_better)
-    document = leaderboard_document(
-        boards, list(dict.fromkeys(warnings)), view, [_NO_PAIRS] * unpaired
-    )
-    firsts = (
-        one for one in boards if by_class and one.rule is boards[0].rule and not one.is_averages
-    )
-    return replace(
-        document, details=dict(part for one in firsts for part in _class_details(one, view, reader))
-    )
+    view = View(query.baseline, query.show_hparams, layout, metric, select_by).on(boards)
+    left_out = (key for key in keys if all(board.rule.key != key for board in boards))
+    notes = [f"{key} is left out, since {_NOT_SET_UP[key]}." for key in left_out]
+    document = leaderboard_document(boards, list(dict.fromkeys(warnings)), view, notes)
+    if not by_class:
+        return document
+    firsts = [one for one in boards if one.rule is boards[0].rule and not one.is_averages]
+    return replace(document, details=class_details(firsts, view, partial(confusions, reader)))
 
 
 class Leaderboard(list[LongRow]):
@@ -134,11 +101,15 @@ class Leaderboard(list[LongRow]):
         self._tables = document.tables
 
     def _repr_html_(self) -> str:
-        return "\n".join(map(html_table, self._tables))
+        # These classes keep a notebook from typesetting what stands between dollar signs.
+        tables = "\n".join(map(html_table, self._tables))
+        return f'<div class="tex2jax_ignore mathjax_ignore">{tables}</div>'
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value and list(value)
+    return (
+        [value] if isinstance(value, str | os.PathLike) else None if value is None else list(value)
+    )
 
 
 def leaderboard(

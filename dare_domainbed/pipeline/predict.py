@@ -1,11 +1,12 @@
 """Labelling images with an exported model. It needs no DomainBed."""
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from dare_domainbed.data.image_folders import images_under
@@ -14,11 +15,11 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.files import atomic_path
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.extraction import BATCH_SIZES, best_device, default_workers
-from dare_domainbed.notices import warn
+from dare_domainbed.notices import one_line, suggest, warn, warnings_kept
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.formats import csv_line
 
-_ROWS_AT_ONCE = 8_192
+Batch = tuple[list[str], Tensor]  # Paths, and their features.
 
 
 def image_paths(inputs: Sequence[Path]) -> list[str]:
@@ -26,13 +27,10 @@ def image_paths(inputs: Sequence[Path]) -> list[str]:
     for place in inputs:
         if not place.exists():
             raise UserError(f"{place} does not exist.")
-        found = (
-            images_under(place)
-            if place.is_dir()
-            else listed_paths(place)
-            if is_manifest(place)
-            else [str(place)]
-        )
+        if place.is_dir():
+            found = images_under(place)
+        else:
+            found = listed_paths(place) if is_manifest(place) else [str(place)]
         if not found:
             raise UserError(f"{place} has no images.")
         paths += found
@@ -40,7 +38,7 @@ def image_paths(inputs: Sequence[Path]) -> list[str]:
 
 
 class _Inputs(Dataset):
-    """Gives each path with its input, or with the reason why it has none."""
+    """Gives each path with its input, if it has one, and with what the user must hear of it."""
 
     def __init__(self, paths: Sequence[str], model: ExportedModel) -> None:
         self.paths, self.preprocess = paths, model.preprocess
@@ -48,68 +46,61 @@ class _Inputs(Dataset):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, at: int) -> tuple[str, torch.Tensor | str]:
-        try:
-            return self.paths[at], self.preprocess(self.paths[at])
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            return self.paths[at], str(error)
+    def __getitem__(self, at: int) -> tuple[str, Tensor | None, list[str]]:
+        path = self.paths[at]
+        with warnings_kept() as said:
+            try:
+                return path, self.preprocess(path), said
+            except Exception as error:  # A damaged file can raise almost anything in a decoder.
+                return path, None, [one_line(f"{path} cannot be read, and gets no row: {error}")]
 
 
-def _features(
-    model: ExportedModel, paths: Sequence[str]
-) -> Iterator[tuple[list[str], torch.Tensor]]:
+def _features(model: ExportedModel, paths: Sequence[str]) -> Iterator[Batch]:
     device = best_device()
-    # Workers get a copy that stays on the CPU, since a spawned one is sent what it uses.
-    inputs = _Inputs(paths, copy.deepcopy(model) if device.type != "cpu" else model)
-    loader = DataLoader(
-        inputs, BATCH_SIZES[device.type], num_workers=default_workers(), collate_fn=list
-    )
-    model.to(device)
+    inputs, size = _Inputs(paths, model), BATCH_SIZES[device.type]
+    # The workers start first, so that they inherit or are sent no tensor on the GPU.
+    batches = iter(DataLoader(inputs, size, num_workers=default_workers(), collate_fn=list))
+    model.featurizer.to(device)
     with progress_bar(total=len(paths), desc="Images", unit="image") as progress:
-        for batch in loader:
-            for path, reason in (pair for pair in batch if isinstance(pair[1], str)):
-                warn(f"{path} cannot be read, and gets no row: {reason}")
-            if readable := [pair for pair in batch if not isinstance(pair[1], str)]:
-                images = torch.stack([image for _, image in readable]).to(device)
-                yield [path for path, _ in readable], model.features(images).float()
+        for batch in batches:
+            for text in (text for *_, said in batch for text in said):
+                warn(text)
+            if readable := {path: image for path, image, _ in batch if image is not None}:
+                images = torch.stack(list(readable.values())).to(device)
+                yield list(readable), model.features(images).float().cpu()
             progress.update(len(batch))
 
 
-def _adapted(
-    model: ExportedModel, batches: Iterable[tuple[list[str], torch.Tensor]]
-) -> list[tuple[list[str], torch.Tensor]]:
-    kept = [(paths, features.cpu()) for paths, features in batches]
-    if (count := sum(len(paths) for paths, _ in kept)) < 2:
-        raise UserError(
-            "This head adapts to the images that it is given, so it needs at least two."
+def _labelled(model: ExportedModel, paths: Sequence[str]) -> Iterator[tuple[str, str, float]]:
+    batches: Iterable[Batch] = _features(model, paths)
+    head: Any = model.head
+    if hasattr(head, "adapt") and (batches := list(batches)):
+        head = head.adapt(unlabelled := torch.cat([features for _, features in batches]))
+        suggest(
+            f"note: the head adapted to these {len(unlabelled):,} images, so each label depends "
+            "on the others."
         )
-    model.head = model.head.adapt(torch.cat([features for _, features in kept]))
-    warn(f"The head adapted to these {count:,} images, so each label depends on the others.")
-    return kept
+    for names, features in batches:
+        probabilities, labels = head(features).double().softmax(1).max(1)
+        if probabilities.isnan().any():
+            raise UserError("The model gives NaN. Its backbone may have diverged.")
+        classes = (model.classes[label] for label in labels.tolist())
+        yield from zip(names, classes, probabilities.tolist(), strict=True)
 
 
 @torch.no_grad()
 def predict(model: ExportedModel, inputs: Sequence[Path], output: Path) -> tuple[int, int]:
     """Give the number of images that were labelled, and of those that were named."""
     paths, count = image_paths(inputs), 0
-    batches: Iterable[tuple[list[str], torch.Tensor]] = _features(model, paths)
-    if hasattr(model.head, "adapt"):
-        batches = _adapted(model, batches)
+    model.preprocess(Image.new("RGB", (32, 32)))  # A model that takes no images says so once.
     with (
         atomic_path(output) as temporary,
         temporary.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
         file.write(csv_line(["path", "label", "probability"]))
-        for names, features in batches:
-            logits = model.head(features.to(model.head.weight.device)).cpu().double()
-            probabilities, labels = logits.softmax(1).max(1)
-            if not probabilities.isfinite().all():
-                raise UserError("The model gives NaN. Its backbone may have diverged.")
-            for name, label, probability in zip(
-                names, labels.tolist(), probabilities.tolist(), strict=True
-            ):
-                file.write(csv_line([name, model.classes[label], round(probability, 6)]))
-            count += len(names)
+        for path, label, probability in _labelled(model, paths):
+            file.write(csv_line([path, label, round(probability, 6)]))
+            count += 1
         if not count:
             raise UserError("None of the images can be read.")
     return count, len(paths)

@@ -1,76 +1,69 @@
-"""Selecting and scoring a cell by other metrics than the accuracy that its records hold."""
+"""Metrics and confusions of many jobs, from their predictions."""
 
-import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import TypeVar
 
-import msgspec
+from dare_domainbed.evaluation.metrics import METRICS, Metric, Undefined
+from dare_domainbed.pipeline.stored_predictions import (
+    JobPredictions,
+    PredictionReader,
+    Unavailable,
+    reading_order,
+)
+from dare_domainbed.progress import progress_bar
+from dare_domainbed.report.classes import Confusion
+from dare_domainbed.report.leaderboard import ACCURACY, Measure, Scored
+from dare_domainbed.store.records import Part
 
-from dare_domainbed.evaluation.metrics import METRICS
-from dare_domainbed.notices import warn
-from dare_domainbed.pipeline.stored_predictions import Part, PredictionReader, Unavailable
-from dare_domainbed.report.leaderboard import EmptyCell, Rule, Scoring
-from dare_domainbed.store.records import Record, accuracy_key
-from dare_domainbed.store.results import JobResult
-
-
-def _read_by(rule: Rule, record: Record, env: int) -> list[Part]:
-    """Give the splits that this rule validates on, so that no other is computed."""
-    others = [other for other in record.job.test_envs if other != env]
-    if rule.key == "leave_one_out":
-        return [(other, "in") for other in others]
-    envs = [env] if rule.key == "oracle" else [e for e in range(record.n_envs) if e != env]
-    return [] if others else [(e, "out") for e in envs]
+Value = TypeVar("Value")
 
 
-class MetricScoring(Scoring):
-    """Takes each number from predictions, unless it is an accuracy."""
-
-    def __init__(self, reader: PredictionReader, metric: str, select_by: str) -> None:
-        self.reader, self.metric, self.select_by = reader, metric, select_by
-
-    def _values(
-        self, name: str, result: JobResult, record: Record, parts: Sequence[Part]
-    ) -> list[float]:
+def _each(
+    reader: PredictionReader,
+    function: Callable[[JobPredictions, Part], Value],
+    wanted: Sequence[Scored],
+) -> list[Value | str]:
+    """Give each split's value, or the reason why it has none."""
+    values: dict[tuple[int, Part], Value | str] = {}
+    ordered = sorted(wanted, key=lambda one: (reading_order(one.result), id(one.record)))
+    bar = progress_bar(ordered, "Predictions", leave=False, unit="split")
+    for key, group in groupby(bar, lambda one: id(one.record)):
+        splits = list(group)
         try:
-            found = self.reader.read(result, record)
-            values = [METRICS[name](found.of(part)) for part in parts]
+            found = reader.read(splits[0].result, splits[0].record)
         except Unavailable as reason:
-            raise EmptyCell(str(reason)) from reason
-        if any(map(math.isnan, values)):
-            raise EmptyCell(
-                f"{name} is not defined, since a split has one class or a head gives NaN"
-            )
-        return values
-
-    def _revalued(self, result: JobResult, record: Record, parts: Sequence[Part]) -> Record:
-        sign = -1 if METRICS[self.select_by].lower_is_better else 1  # The rules take the largest.
-        values = self._values(self.select_by, result, record, parts) if parts else []
-        changed = {
-            accuracy_key(*part): sign * value for part, value in zip(parts, values, strict=True)
-        }
-        return msgspec.structs.replace(record, accuracies={**record.accuracies, **changed})
-
-    def candidates(self, result: JobResult, rule: Rule, env: int) -> Sequence[Record]:
-        if self.select_by == "accuracy":
-            return result.records
-        kept, reason = [], None
-        # The oracle reads the last step alone, and must not be handed another in its place.
-        for record in result.records[-1:] if rule.key == "oracle" else result.records:
+            values.update({(key, one.part): str(reason) for one in splits})
+            continue
+        for part in {one.part for one in splits}:
             try:
-                kept.append(self._revalued(result, record, _read_by(rule, record, env)))
-            except EmptyCell as error:
-                reason = error
-        if reason and not kept:
-            raise reason
-        if reason:
-            warn(
-                f"By {self.select_by}, {result.job.algorithm} is selected only among the steps whose features are stored."
-            )
-        return kept
+                values[key, part] = function(found, part)
+            except (Unavailable, Undefined) as reason:
+                values[key, part] = str(reason)
+    return [values[id(one.record), one.part] for one in wanted]
 
-    def value(self, result: JobResult, record: Record, env: int) -> float:
-        if self.metric == "accuracy":
-            return super().value(result, record, env)
-        return (
-            METRICS[self.metric].scale * self._values(self.metric, result, record, [(env, "in")])[0]
-        )
+
+def _value(metric: Metric, found: JobPredictions, part: Part) -> float:
+    return metric.scale * metric(found.of(part))
+
+
+def measure(name: str, reader: PredictionReader) -> Measure:
+    if name == ACCURACY.name:
+        return ACCURACY
+    metric = METRICS[name]
+    compute = partial(_each, reader, partial(_value, metric))
+    return Measure(name, metric.title, metric.lower_is_better, metric.decimals, compute)
+
+
+def _confusion(found: JobPredictions, part: Part) -> Confusion:
+    outcomes, names = found.of(part), found.rows.features.class_names
+    # A feature file of release 1 has no names, and may lack a class that a head names.
+    count = max(found.rows.features.n_classes, outcomes.predicted.max() + 1)
+    pairs = zip(outcomes.labels.tolist(), outcomes.predicted.tolist(), strict=True)
+    return Confusion(names or list(map(str, range(count))), Counter(pairs))
+
+
+def confusions(reader: PredictionReader, wanted: Sequence[Scored]) -> list[Confusion | str]:
+    return _each(reader, _confusion, wanted)

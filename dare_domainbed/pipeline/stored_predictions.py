@@ -15,7 +15,7 @@ from dare_domainbed.files import file_digest
 from dare_domainbed.notices import warnings_kept
 from dare_domainbed.store import features as feature_store
 from dare_domainbed.store import head_folders
-from dare_domainbed.store.checkpoint_files import file_of
+from dare_domainbed.store.checkpoint_files import file_of, selected
 from dare_domainbed.store.head_folders import HEAD_FILE, PREDICTIONS_FILE, Arrays
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Lineage, Part, Record, accuracy_key
@@ -23,7 +23,8 @@ from dare_domainbed.store.results import JobResult
 
 _BRIEF = {"predicted": np.int32, "confidence": np.float32, "likelihood": np.float32}
 _REFIT = "run fit-heads again with a new --output_dir"
-_STORE = "run fit-heads on it with --backbones ALGORITHM{}, and add its output to --input_dir"
+_ALONE = "its records have accuracy alone"
+_STORE = "store them with fit-heads --backbones {}, and add its output to --input_dir"
 # Rounding on another device or in another library flips a few predictions.
 _FLIPS, _FLIPPED_SHARE = 1, 0.005
 
@@ -160,20 +161,17 @@ class PredictionReader:
 
     def _of_training_job(self, result: JobResult, record: Record) -> JobPredictions:
         checkpoint, is_last = file_of(result, record), record.step == result.last.step
-        if not checkpoint.is_file() or not result.has_the_checkpoint:
-            remedy = (
-                ""
-                if is_last
-                else (
-                    "; train with --save_model_every_checkpoint, or with backbone_step = "
-                    '"selected" in the spec'
-                )
-            )
+        if not is_last and record.step != selected(result.records).step:
             raise Unavailable(
-                f"its records have accuracy alone, and that step's weights are not kept{remedy}"
+                f"{_ALONE}, and features are stored only for a job's last step and for the one "
+                "that train_domain selects by accuracy; use one of those rules"
             )
-        remedy = _STORE.format("" if is_last else " --backbone_step selected")
-        lack = f"its records have accuracy alone, and that step's features are not stored; {remedy}"
+        if not checkpoint.is_file() or not result.has_the_checkpoint:
+            keep = '--save_model_every_checkpoint, or backbone_step = "selected" in a spec'
+            remedy = "restore its model.pkl" if is_last else f"train with {keep}"
+            raise Unavailable(f"{_ALONE}, and the selected step's weights are gone; {remedy}")
+        flags = record.job.algorithm + ("" if is_last else " --backbone_step selected")
+        lack = f"{_ALONE}, and the selected step has no features; {_STORE.format(flags)}"
         sweeps = [result.folder.parent]
         # With no features anywhere, spare the hashing of a checkpoint.
         any_stored = any(map(self._index, (*sweeps, *self._sweeps)))

@@ -1,39 +1,81 @@
 """Each class's accuracy, and which classes are taken for which."""
 
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
 
 from dare_domainbed.report.document import Table
+from dare_domainbed.report.leaderboard import Board, Scored
+from dare_domainbed.report.view import View
 
 _MOST_CLASSES_IN_A_MATRIX = 70
 _COMMONEST_ERRORS = 30
+_SUMMED = "Counts are summed over the trials. A class that the split lacks has no accuracy."
 
 
-def _confusion(title: str, counts: np.ndarray, classes: Sequence[str]) -> Table:
+@dataclass(frozen=True)
+class Confusion:
+    """How many rows of each true class were given each predicted class."""
+
+    classes: Sequence[str]
+    counts: Counter[tuple[int, int]]
+
+    def accuracies(self) -> dict[str, float]:
+        sizes: Counter[int] = Counter()
+        for (true, _), count in self.counts.items():
+            sizes[true] += count
+        return {self.classes[k]: 100 * self.counts[k, k] / sizes[k] for k in sizes}
+
+
+def _matrix(name: str, confusion: Confusion) -> Table:
+    classes, counts = confusion.classes, confusion.counts
     if len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
-        rows = [[name, *map(str, row)] for name, row in zip(classes, counts, strict=True)]
-        return Table(f"{title}: confusion matrix", ["True class, predicted as", *classes], rows)
-    errors = counts * ~np.eye(len(classes), dtype=bool)
-    places = zip(
-        *np.unravel_index(np.argsort(-errors, None)[:_COMMONEST_ERRORS], errors.shape), strict=True
-    )
-    rows = [[classes[true], classes[said], str(errors[true, said])] for true, said in places]
-    return Table(f"{title}: the commonest confusions", ["True class", "Predicted as", "Rows"], rows)
+        every = range(len(classes))
+        rows = [[classes[true], *(str(counts[true, said]) for said in every)] for true in every]
+        return Table(f"{name}: confusion matrix", ["True class, predicted as", *classes], rows)
+    errors = [[classes[a], classes[b], str(n)] for (a, b), n in counts.most_common() if a != b]
+    headers = ["True class", "Predicted as", "Rows"]
+    return Table(f"{name}: the commonest confusions", headers, errors[:_COMMONEST_ERRORS])
 
 
-def class_tables(confusions: Mapping[str, np.ndarray], classes: Sequence[str]) -> list[Table]:
-    """`confusions` has each row's counts (true class, predicted class), summed over its trials."""
-    rows = [
-        [
-            name,
-            *(
-                f"{100 * row[k] / row.sum():.1f}" if row.any() else ""
-                for k, row in enumerate(counts)
-            ),
-        ]
-        for name, counts in confusions.items()
-    ]
-    note = "Counts are summed over the trials. A class that the split lacks has no accuracy."
-    matrices = (_confusion(name, counts, classes) for name, counts in confusions.items())
-    return [Table("Accuracy for each class (%)", ["Algorithm", *classes], rows, [note]), *matrices]
+def _tables(confusions: Mapping[str, Confusion], notes: Sequence[str]) -> Iterator[Table]:
+    columns = [confusion.accuracies() for confusion in confusions.values()]
+    classes = dict.fromkeys(name for one in confusions.values() for name in one.classes)
+    rows = [[k, *(f"{one[k]:.1f}" if k in one else "" for one in columns)] for k in classes]
+    yield Table("Accuracy for each class (%)", ["Class", *confusions], rows, [_SUMMED, *notes])
+    yield from map(_matrix, confusions, confusions.values())
+
+
+def class_details(
+    boards: Sequence[Board],
+    view: View,
+    confusions_of: Callable[[Sequence[Scored]], Sequence[Confusion | str]],
+) -> dict[str, list[Table]]:
+    """Give tables for each held-out domain, if a row there has predictions."""
+    places, wanted = [], []
+    for board in boards:
+        for column, (row, placed) in product(view.estimates_of(board), view.rows_of(board)):
+            title = f"{board.dataset}, held-out domain {column.name}, by class ({board.rule.title})"
+            for choice in (
+                row.cells[column.at].choices.values() if column.at < len(row.cells) else ()
+            ):
+                places.append((title, view.layout.rows.flat_name(placed)))
+                wanted.append(choice.tested_on(column.at))
+    trials: dict[str, dict[str, list[Confusion | str]]] = defaultdict(lambda: defaultdict(list))
+    for (title, name), found in zip(places, confusions_of(wanted), strict=True):
+        trials[title][name].append(found)
+    details = {}
+    for title, by_row in trials.items():
+        summed, notes = {}, []
+        for name, every in by_row.items():
+            known = [one for one in every if isinstance(one, Confusion)]
+            if reason := next((one for one in every if isinstance(one, str)), None):
+                notes.append(f"{name} is left out: {reason}.")
+            else:
+                summed[name] = Confusion(
+                    known[0].classes, sum((c.counts for c in known), Counter())
+                )
+        if summed:
+            details[title] = list(_tables(summed, notes))
+    return details

@@ -1,21 +1,23 @@
 """The whole path from folders to boards, with every warning that belongs to them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 from dare_domainbed.data.label_sets import same_domains
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.notices import warn, warnings_kept
 from dare_domainbed.report import fairness, variants
+from dare_domainbed.report.cells import dataset_boards, is_set_up_for, remeasure, validate
 from dare_domainbed.report.doubts import warn_of_doubtful_cells
+from dare_domainbed.report.entries import entries_by_dataset
 from dare_domainbed.report.leaderboard import (
+    ACCURACY,
     Board,
+    Measure,
     Rule,
-    Scoring,
     apart_from_the_average,
     average_board,
-    dataset_board,
-    entries_by_dataset,
 )
 from dare_domainbed.report.published import published_algorithms, published_rows, unlike_published
 from dare_domainbed.store import provenance
@@ -56,9 +58,8 @@ def _keep_algorithms(
             f"one of these to --algorithms: {', '.join(sorted(present))}."
         )
     with warnings_kept():  # They are given later, for the rows that remain.
-        rows = entries_by_dataset(
-            Sweeps(sweeps.results, sweeps.unfinished, sweeps.roots), data_folders
-        ).values()
+        unremarked = Sweeps(sweeps.results, sweeps.unfinished, sweeps.roots)
+        rows = entries_by_dataset(unremarked, data_folders).values()
     wanted = variants.algorithm_name(baseline or "")
     run_here |= {
         e.algorithm for entries in rows for e in entries if wanted in (e.label, e.long_label)
@@ -93,13 +94,16 @@ def collect(
     rules: Sequence[Rule],
     env_names: EnvNames,
     data_folders: Mapping[int, str],
-    scoring: Scoring,
     *,
+    metric: Measure = ACCURACY,
+    select_by: Measure = ACCURACY,
     datasets: Collection[str] | None = None,
     algorithms: Collection[str] | None = None,
     baseline: str | None = None,
     published_latex: str = "",
+    every_rule: bool = True,
 ) -> list[Board]:
+    """Give ranked boards, rule by rule. Without `every_rule`, only for those that have jobs."""
     if finished := sweeps.results:
         _keep(sweeps, "dataset", datasets)
         if algorithms:
@@ -115,11 +119,18 @@ def collect(
         fairness.within_dataset(dataset, rows)
     fairness.across_datasets(entries)
 
-    boards, compared = [], set()
-    for rule in rules:
-        of_rule = [
-            dataset_board(rule, name, envs[name], rows, scoring) for name, rows in entries.items()
-        ]
+    if not every_rule:
+        every = [*sweeps.results, *sweeps.unfinished]
+        rules = [rule for rule in rules if is_set_up_for(rule, every)] or rules
+    validation = validate(chain(*entries.values()), rules, select_by)
+    by_dataset = [
+        dataset_boards(rules, d, envs[d], rows, validation) for d, rows in entries.items()
+    ]
+    remeasure(list(chain(*by_dataset)), metric)
+
+    boards: list[Board] = []
+    compared = set()
+    for of_rule in zip(*by_dataset, strict=True):
         for board in of_rule:
             if rows_there := published_rows(published_latex, board, algorithms):
                 board.rows += rows_there
@@ -131,4 +142,6 @@ def collect(
         else:
             warn(f"DomainBed published no matching rows for {dataset}.")
     warn_of_doubtful_cells(boards)
+    for board in boards:
+        board.rank(metric.lower_is_better)
     return boards

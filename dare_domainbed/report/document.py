@@ -1,6 +1,6 @@
 """What a report says, apart from the format that it is written in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,10 @@ LongRow = dict[str, Any]  # A line of CSV, or an object of JSON.
 
 class Best(str):
     """A cell that each format marks in its own way."""
+
+
+def marked(row: Sequence[str], escape: Callable[[str], str], best: str) -> list[str]:
+    return [best % escape(cell) if isinstance(cell, Best) else escape(cell) for cell in row]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Warnings that rows which stand side by side differ in more than their algorithms."""
+"""Warnings and notes that rows which stand side by side differ in more than their algorithms."""
 
 import json
 from collections import defaultdict
@@ -8,7 +8,9 @@ from pathlib import Path
 from dare_domainbed.data.kinds import SMALL_IMAGES
 from dare_domainbed.notices import warn
 from dare_domainbed.report import variants
-from dare_domainbed.report.leaderboard import Entry
+from dare_domainbed.report.entries import Entry
+from dare_domainbed.report.leaderboard import Row
+from dare_domainbed.report.statistics import span
 from dare_domainbed.report.unlike import differing_flags
 from dare_domainbed.store.provenance import Provenance
 from dare_domainbed.store.results import JobResult
@@ -75,6 +77,17 @@ def across_datasets(entries: Mapping[str, Sequence[Entry]]) -> None:
         keys = variants.differing(entry.settings for entry in every) & _ACROSS_DATASETS
         if keys := keys | _unshown_flags(every):
             warn(f"The average of {label} joins datasets that differ in {', '.join(sorted(keys))}.")
+
+
+def inner_searches(rows: Sequence[Row]) -> list[str]:
+    """Give a note on heads that search inside each draw, which the column of draws cannot show."""
+    counts = ((row, [n for entry in row.entries for n in entry.inner_fits]) for row in rows)
+    if not (searching := [f"{row.label}: {span(fits)}" for row, fits in counts if fits]):
+        return []
+    return [
+        "Candidates that a head fits and chooses among inside each draw, on its training rows "
+        f"alone. {'; '.join(searching)}."
+    ]
 
 
 def of_launches(results: Sequence[JobResult], known: Mapping[Path, Provenance]) -> None:

@@ -5,25 +5,25 @@ from pathlib import Path
 
 from dare_domainbed.files import json_digest
 from dare_domainbed.report import variants
-from dare_domainbed.report.variants import Settings
+from dare_domainbed.report.variants import Settings, value_of
 from dare_domainbed.store.results import JobResult
 
 _LONGEST_DETAIL = 40
+_LONGEST_VALUE = 26
 _MOST_TELLING = ("route", "backbone", "fine_tuned", "backbone_step", "revision")
 
 
 def short_value(value: str) -> str:
     """A path is known by its end."""
-    return value if len(value) <= 26 else "..." + value[-23:]
+    return value if len(value) <= _LONGEST_VALUE else "..." + value[3 - _LONGEST_VALUE :]
 
 
 def _detail(own: Settings, plain: Settings, keys: Collection[str]) -> str:
-    differing = sorted(key for key in keys if own.get(key) != plain.get(key))
-    pairs = {key: own.get(key, "default") for key in differing}
+    pairs = {k: value_of(own, k) for k in sorted(keys) if value_of(own, k) != value_of(plain, k)}
     if len(whole := ", ".join(map("=".join, pairs.items()))) <= _LONGEST_DETAIL:
         return whole
-    first = next((key for key in _MOST_TELLING if key in pairs), differing[0])
-    return f"{f'{first}={short_value(pairs[first])}'[:_LONGEST_DETAIL]} #{json_digest(pairs)[:6]}"
+    key = next(key for key in (*_MOST_TELLING, *pairs) if key in pairs)
+    return f"{key}={short_value(pairs[key])}"[:_LONGEST_DETAIL] + f" #{json_digest(pairs)[:6]}"
 
 
 def short_labels(

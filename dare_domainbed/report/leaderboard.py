@@ -1,22 +1,19 @@
-"""Runs and selection rules -> ranked rows of cells."""
+"""What a leaderboard is made of: rules, measures, and ranked rows of cells."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
+from typing import Any, NamedTuple
 
-from dare_domainbed.report import variants
-from dare_domainbed.report.labels import short_labels
+from dare_domainbed.report.entries import Entry
 from dare_domainbed.report.statistics import Estimate
-from dare_domainbed.report.unlike import settings_of
-from dare_domainbed.store.failures import Failure
-from dare_domainbed.store.records import Record
+from dare_domainbed.store.records import Part, Record
 from dare_domainbed.store.results import JobResult
-from dare_domainbed.store.sweeps import Sweeps
 
 AVERAGE = "Avg"
 RULES = ("train_domain", "leave_one_out", "oracle")
+
+
+Line = dict[str, Any]  # A record in DomainBed's own layout.
 
 
 @dataclass(frozen=True)
@@ -25,23 +22,35 @@ class Rule:
 
     key: str
     title: str
-    select: Callable[[list[Record], int], tuple[Record, int] | None]
+    select: Callable[[list[Line], int], tuple[Line, int] | None]
     """(one trial's records, test env) -> the chosen record, and the number of draws."""
+    validates_on: Callable[[JobResult, Record], list[Part]]
+    """The splits of a job's record that it compares."""
+    uses_pairs: bool = False
+    """Whether it reads jobs that hold out two domains."""
 
 
-class EmptyCell(Exception):
-    """A cell can have no number. The message says why."""
+class Scored(NamedTuple):
+    """One split, under one record's model."""
+
+    result: JobResult
+    record: Record
+    part: Part
 
 
-class Scoring:
-    """Where the numbers come from: here, the accuracies in the records."""
+@dataclass(frozen=True)
+class Measure:
+    """What cells show, or what rules validate on."""
 
-    def candidates(self, result: JobResult, rule: Rule, env: int) -> Sequence[Record]:
-        """Give the records that `rule` chooses among, with the values that it validates on."""
-        return result.records
+    name: str = "accuracy"
+    title: str = "Accuracy (%)"
+    lower_is_better: bool = False
+    decimals: int = 1
+    compute: Callable[[Sequence[Scored]], Sequence[float | str]] | None = None
+    """Gives each split's value, or why it has none. Accuracy needs none: records hold it."""
 
-    def value(self, result: JobResult, record: Record, env: int) -> float:
-        return 100 * record.accuracy(env, "in")
+
+ACCURACY = Measure()
 
 
 @dataclass(frozen=True)
@@ -49,12 +58,11 @@ class Choice:
     """What a rule selected in one trial."""
 
     result: JobResult
-    step: int
+    record: Record
     n_draws: int
 
-    @property
-    def record(self) -> Record:
-        return next(record for record in self.result.records if record.step == self.step)
+    def tested_on(self, env: int) -> Scored:
+        return Scored(self.result, self.record, (env, "in"))
 
 
 @dataclass(frozen=True)
@@ -78,8 +86,8 @@ class Row:
     """Why the row stands apart from the ranking, if it does."""
     draws: Sequence[int] = ()
     fixed: Sequence[str] = ()
-    entry: "Entry | None" = None
-    """Its jobs, unless it is an average or was published."""
+    entries: Sequence[Entry] = ()
+    """Its jobs, on each dataset of the board. A published row has none."""
 
     def estimates(self) -> list[Estimate]:
         return [*(cell.estimate for cell in self.cells), self.average]
@@ -102,125 +110,15 @@ class Board:
         )
 
 
-@dataclass
-class Entry:
-    """The jobs of one row on one dataset."""
-
-    algorithm: str
-    settings: variants.Settings
-    shown: Collection[str]
-    """The settings in which its algorithm's rows differ."""
-    label: str
-    results: dict[tuple[int, int, frozenset[int]], JobResult] = field(default_factory=dict)
-    """By the jobs' slots."""
-    unfinished: list[JobResult] = field(default_factory=list)
-    failed: list[Failure] = field(default_factory=list)
-    uses_test_inputs: bool = False
-    """Whether any job of the row does, on any dataset."""
-
-    @property
-    def long_label(self) -> str:
-        return variants.label(self.algorithm, self.settings, self.shown)
-
-    @cached_property
-    def searched(self) -> set[str]:
-        """The hparams that differ between its draws."""
-        drawn = [result.last.hparams or {} for result in self.results.values()]
-        return {key for one in drawn for key in one if one[key] != drawn[0].get(key)}
-
-    def all_results(self) -> list[JobResult]:
-        return [*self.results.values(), *self.unfinished]
-
-
-def entries_by_dataset(sweeps: Sweeps, data_folders: Mapping[int, str]) -> dict[str, list[Entry]]:
-    every = sorted([*sweeps.results, *sweeps.unfinished], key=lambda result: not result.finished)
-    settings = settings_of(every, data_folders)
-    telling = variants.telling_keys([result.job for result in every], settings)
-    left_out = set(map(id, sweeps.unfinished))
-    entries: dict[str, dict[str, Entry]] = defaultdict(dict)
-    repeats: list[Path] = []
-    adapting = set()
-    labels = short_labels(every, settings, telling, sweeps.roots)
-    for result, one, label in zip(every, settings, labels, strict=True):
-        name = variants.algorithm_name(result.job.algorithm)
-        entry = entries[result.job.dataset].setdefault(
-            label, Entry(name, one, telling[name], label)
-        )
-        if result.last.uses_test_inputs or result.job.task == "domain_adaptation":
-            adapting.add(entry.label)
-        if id(result) in left_out:
-            entry.unfinished.append(result)
-        elif entry.results.setdefault(result.job.slot, result) is not result:
-            repeats.append(result.folder)
-    for dataset, rows in entries.items():
-        for label, entry in rows.items():
-            entry.uses_test_inputs = label in adapting
-            row = dataset, entry.algorithm
-            entry.failed = [one for one in sweeps.failed if (one.dataset, one.algorithm) == row]
-    if repeats:
-        remark = "run(s) skipped that repeat another's trial, draw, test envs and settings"
-        sweeps.remarks[remark] = repeats
-    return {name: [rows[label] for label in sorted(rows)] for name, rows in sorted(entries.items())}
-
-
-def _why_empty(entry: Entry, env: int, rule: Rule) -> str:
-    if failure := next((one for one in entry.failed if env in one.test_envs), None):
-        return f"its head could not be fitted ({failure.reason})"
-    if any(env in result.job.test_envs for result in entry.unfinished):
-        return "runs are unfinished; finish them, or pass --include_unfinished"
-    if not any(test_envs == {env} for _, _, test_envs in entry.results):
-        return "no run holds out that domain alone; launch one with it as the only test env"
-    if rule.key == "oracle":
-        return "the records lack the accuracy on that domain's out split, which the oracle needs"
-    return (
-        "leave-one-out needs the two-env runs of the same draw and step; sweep without "
-        "--single_test_envs, or list leave_one_out in the spec"
-    )
-
-
-def _cell(entry: Entry, env: int, rule: Rule, scoring: Scoring) -> Cell:
-    by_trial: dict[int, list[Record]] = defaultdict(list)
-    values, choices = {}, {}
-    try:
-        for (trial, _, test_envs), result in entry.results.items():
-            if env in test_envs:
-                by_trial[trial] += scoring.candidates(result, rule, env)
-        for trial, records in sorted(by_trial.items()):
-            if selected := rule.select(records, env):
-                choice = choices[trial] = Choice(
-                    entry.results[selected[0].job.slot], selected[0].step, selected[1]
-                )
-                values[trial] = scoring.value(choice.result, choice.record, env)
-    except EmptyCell as reason:  # A mean over the other trials would pass for the cell's.
-        return Cell(Estimate(), why_empty=str(reason))
-    return Cell(Estimate.of(values), choices, "" if choices else _why_empty(entry, env, rule))
-
-
 def apart_from_the_average(name: str, kind: str) -> str:
     return f"{name} ({kind})" if name == AVERAGE else name
-
-
-def dataset_board(
-    rule: Rule, dataset: str, envs: Sequence[str], entries: list[Entry], scoring: Scoring
-) -> Board:
-    rows = []
-    for entry in entries:
-        cells = [_cell(entry, env, rule, scoring) for env in range(len(envs))]
-        average = Estimate.average([cell.estimate for cell in cells])
-        unranked = "uses test inputs" if entry.uses_test_inputs else ""
-        draws = [choice.n_draws for cell in cells for choice in cell.choices.values()]
-        fixed = variants.fixed_for(entry.settings, entry.shown)
-        rows.append(
-            Row(entry.label, entry.algorithm, cells, average, unranked, draws, fixed, entry)
-        )
-    return Board(rule, apart_from_the_average(dataset, "dataset"), envs, rows)
 
 
 def average_board(boards: Sequence[Board]) -> Board:
     by_label = [{row.label: row for row in board.rows} for board in boards]
     rows = []
     for label, model in {label: row for found in by_label for label, row in found.items()}.items():
-        cells, draws = [], []
+        cells, draws, entries = [], [], []
         for found in by_label:
             if label not in found:
                 cells.append(Cell(Estimate(), why_empty="it has no runs on that dataset"))
@@ -229,6 +127,7 @@ def average_board(boards: Sequence[Board]) -> Board:
             why = "domains are missing; see that dataset's table" if average.mean is None else ""
             cells.append(Cell(average, why_empty=why))
             draws += list(found[label].draws)
+            entries += list(found[label].entries)
         average = Estimate.average([cell.estimate for cell in cells])
-        rows.append(Row(label, model.algorithm, cells, average, model.unranked, draws))
+        rows.append(Row(label, model.algorithm, cells, average, model.unranked, draws, (), entries))
     return Board(boards[0].rule, AVERAGE, [board.dataset for board in boards], rows, True)

@@ -1,16 +1,19 @@
 """What a reader must know about a board, to stand below its table."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from dare_domainbed.report.leaderboard import Board
+from dare_domainbed.report.fairness import inner_searches
+from dare_domainbed.report.leaderboard import AVERAGE, Board, Row
 from dare_domainbed.report.published import PUBLISHED
 from dare_domainbed.report.statistics import CONFIDENCE
+from dare_domainbed.report.view import View
 
 FULL_TRIALS, FULL_DRAWS = 3, 20
 
 
-def notes_on(board: Board, baseline: str | None) -> list[str]:
-    notes = []
+def _empty_cells(board: Board) -> Iterator[str]:
     empty: dict[tuple[str, str], list[str]] = defaultdict(list)
     for row in board.rows:
         columns_by_reason = defaultdict(list)
@@ -20,39 +23,58 @@ def notes_on(board: Board, baseline: str | None) -> list[str]:
         for reason, columns in columns_by_reason.items():
             empty[reason, ", ".join(columns)].append(row.label)
     for (reason, where), labels in empty.items():
-        notes.append(f"X for {', '.join(labels)} on {where}: {reason}.")
-    ours = [row for row in board.rows if row.draws and row.unranked != PUBLISHED]
+        yield f"X for {', '.join(labels)} on {where}: {reason}."
+
+
+def _protocol(ours: Sequence[Row]) -> Iterator[str]:
     trials = [{cell.estimate.n_trials for cell in row.cells} - {0} for row in ours]
     draws = [count for row in ours for count in row.draws]
     if ours and (min(set().union(*trials), default=0) < FULL_TRIALS or min(draws) < FULL_DRAWS):
-        notes.append(
+        yield (
             f"Reduced protocol: smaller than DomainBed's {FULL_DRAWS} draws and "
             f"{FULL_TRIALS} trials."
         )
     if ragged := [r.label for r in ours if r.average.n_trials > 1 and r.average.stderr is None]:
-        notes.append(f"{', '.join(ragged)}: cells differ in their trials, so Avg has no error bar.")
-    if variants := [
-        f"{row.label} is {row.entry.long_label}"
-        for row in ours
-        if row.entry and row.label != row.entry.long_label
-    ]:
-        notes.append(f"In full: {'; '.join(variants)}.")
+        yield f"{', '.join(ragged)}: cells differ in their trials, so Avg has no error bar."
     if fixed := [f"{row.label}: {', '.join(row.fixed)}" for row in ours if row.fixed]:
-        notes.append(f"Fixed settings. {'; '.join(fixed)}.")
-    if any(row.unranked not in ("", PUBLISHED) for row in board.rows):
-        notes.append("Rows that use unlabelled test inputs are not domain generalization.")
-    if baseline and any(row.label == baseline for row in board.rows):
-        notes.append(
-            f"vs {baseline}: the difference in Avg, paired by trial, with its {CONFIDENCE:.0%} "
-            "interval and a paired t-test, not corrected for multiple comparisons."
+        yield f"Fixed settings. {'; '.join(fixed)}."
+    yield from inner_searches(ours)
+
+
+def _comparison(ours: Sequence[Row], baseline: str, base: Row | None) -> Iterator[str]:
+    if not base:
+        yield f"The baseline {baseline} has no runs here."
+        return
+    yield (
+        f"vs {baseline}: the difference in Avg, paired by trial, with its {CONFIDENCE:.0%} "
+        "interval and a paired t-test, not corrected for multiple comparisons."
+    )
+    trials = base.average.by_trial.keys()
+    uneven = [r.label for r in ours if r.average.by_trial and r.average.by_trial.keys() != trials]
+    if trials and uneven:
+        yield (
+            f"{', '.join(uneven)}: the trials are not those of {baseline}. The difference uses "
+            "the shared ones only, so it is not the gap between the two Avg cells."
         )
-        trials_of = {row.label: row.average.by_trial.keys() for row in ours if row.average.by_trial}
-        base = trials_of.get(baseline)
-        if base and (uneven := [label for label, own in trials_of.items() if own != base]):
-            notes.append(
-                f"{', '.join(uneven)}: the trials are not those of {baseline}. The difference uses "
-                "the shared ones only, so it is not the gap between the two Avg cells."
-            )
-    elif baseline:
-        notes.append(f"The baseline {baseline} has no runs here.")
+
+
+def notes_on(board: Board, view: View) -> list[str]:
+    """They speak of the rows that are shown, and use the names that the layout gives."""
+    rows = [replace(row, label=placed.name) for row, placed in view.rows_of(board)]
+    axis = view.columns_of(board)
+    columns = [axis.name_of(column) for column in board.columns]
+    ours = [row for row in rows if row.draws and row.unranked != PUBLISHED]
+    notes = [*_empty_cells(replace(board, rows=rows, columns=columns)), *_protocol(ours)]
+    named = {row.label: row.entries[0] for row in rows if row.entries}
+    if full := [f"{n} is {e.long_label}" for n, e in named.items() if e.label != e.long_label]:
+        notes.append(f"In full: {'; '.join(full)}.")
+    if any(row.unranked not in ("", PUBLISHED) for row in rows):
+        notes.append("Rows that use unlabelled test inputs are not domain generalization.")
+    if view.baseline:
+        notes += _comparison(ours, view.layout.rows.name_of(view.baseline), view.base_of(board))
+    if view.metric.lower_is_better:
+        gain = ", so a negative difference is a gain" if view.baseline else ""
+        notes.append(f"Lower is better{gain}.")
+    if hidden := [name for name in board.columns if name in axis.hide]:
+        notes.append(f"{axis.name_of(AVERAGE)} still counts {', '.join(hidden)}.")
     return notes

@@ -1,29 +1,27 @@
-"""Accuracies with error bars, one panel for each comparison."""
+"""Means with error bars, one panel for each comparison."""
 
 import io
 import math
 import textwrap
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from dare_domainbed.notices import one_line
 from dare_domainbed.report.statistics import Estimate
 
 PLOT_FORMATS = ("pdf", "png", "svg")
-# Okabe and Ito's colours, which colour-blind readers can tell apart. Markers serve in grey.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "osD^vPX<>*h"
+# Okabe and Ito's colours, and then Tol's, which colour-blind readers can tell apart.
+_COLOURS = (
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
+    *("#882255", "#999933", "#332288", "#888888", "#44AA99", "#CC6677"),
+)
+_MARKERS = "osD^vPX<>*h"  # They serve in grey. Their count shares no factor with the colours'.
 _STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, "svg.hashsalt": "dare", "text.parse_math": False}
 _USUAL_ROWS = (
-    "DARE",
-    "ERM-probe",
-    "ERM",
-    "cheating-probe",
-    "cheating-full",
-    "IRM-probe",
-    "GroupDRO-probe",
+    *("DARE", "ERM-probe", "ERM", "cheating-probe", "cheating-full", "Ensemble-probe"),
+    *("Adaptive-probe", "DARE-JIT", "T3A-probe", "IRM-probe", "GroupDRO-probe"),
 )
 _MAX_PIXELS = 30_000
 
@@ -39,22 +37,33 @@ class Panel:
     positions: Sequence[float] | None = None
     """Where the ticks lie on a logarithmic axis. With these, each series is a curve."""
     measure: str = "Accuracy (%)"
+    identities: Mapping[str, str] = field(default_factory=dict)
+    """What decides a series' colour and marker, where that is not its name."""
 
 
-def _style(label: str) -> int:
-    """Give a row the same colour and marker in every plot, whichever rows stand beside it."""
-    return (
-        _USUAL_ROWS.index(label)
-        if label in _USUAL_ROWS
-        else zlib.crc32(label.encode(errors="replace"))
-    )
+def styles(labels: Iterable[str]) -> dict[str, int]:
+    """Give a row the same colour and marker in every plot, whichever rows stand beside it.
+
+    Only where two rows of one plot would share both does one of them give way.
+    """
+    n_styles, found = len(_COLOURS) * len(_MARKERS), {}
+    for label in sorted(labels):
+        if label in _USUAL_ROWS:
+            found[label] = _USUAL_ROWS.index(label)
+            continue
+        spare = range(len(_USUAL_ROWS), n_styles)
+        start = zlib.crc32(label.encode(errors="replace")) % len(spare)
+        free = (one for one in (*spare[start:], *spare[:start]) if one not in found.values())
+        found[label] = next(free, spare[start])
+    return found
 
 
 def _draw(axes: Any, panel: Panel) -> None:
-    handles = []
-    for place, (label, estimates) in enumerate(panel.series.items()):
+    handles, identities = [], [panel.identities.get(label, label) for label in panel.series]
+    kept = styles(identities)
+    for place, estimates in enumerate(panel.series.values()):
         shift = 0.7 * ((place + 0.5) / len(panel.series) - 0.5)
-        style = place if panel.positions else _style(label)
+        style = place if panel.positions else kept[identities[place]]
         handles.append(
             axes.errorbar(
                 panel.positions or [tick + shift for tick in range(len(panel.ticks))],

@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection
 
 from dare_domainbed.notices import warn
-from dare_domainbed.report.leaderboard import Board, Cell, Entry, Row
+from dare_domainbed.report.entries import Entry
+from dare_domainbed.report.leaderboard import Board, Cell, Row
 from dare_domainbed.report.statistics import Estimate
 from dare_domainbed.report.variants import PUBLISHED_BACKBONE
 from dare_domainbed.store.job import Job

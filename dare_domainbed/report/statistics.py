@@ -1,11 +1,16 @@
 """Means with DomainBed's error bar, and differences paired by trial."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 CONFIDENCE = 0.95
+
+
+def span(counts: Iterable[int]) -> str:
+    present = sorted(set(counts) - {0}) or [0]
+    return str(present[0]) if len(present) == 1 else f"{present[0]}-{present[-1]}"
 
 
 @dataclass(frozen=True)

@@ -82,10 +82,12 @@ def differing(every: Iterable[Settings]) -> set[str]:
     return {key for key, _ in frozenset.union(*distinct) - frozenset.intersection(*distinct)}
 
 
+def value_of(one: Settings, key: str) -> str:
+    return one.get(key, _UNSTATED.get(key, "default"))
+
+
 def label(name: str, one: Settings, shown: Collection[str]) -> str:
-    detail = ", ".join(
-        f"{key}={one.get(key, _UNSTATED.get(key, 'default'))}" for key in sorted(shown)
-    )
+    detail = ", ".join(f"{key}={value_of(one, key)}" for key in sorted(shown))
     return f"{name} ({detail})" if detail else name
 
 

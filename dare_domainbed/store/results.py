@@ -1,7 +1,8 @@
 """The jobs in one results.jsonl, whatever crashes, restarts, other jobs and editors did to it."""
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from dare_domainbed.store.records import DONE, RESULTS, NoRecord, Parser, Record
 
 MAX_RECORD_BYTES = 1 << 20
 _STOCK_LAST_STEP = 5000
+DefaultSteps = Callable[[str], int | None]
 
 
 @dataclass
@@ -85,14 +87,30 @@ def _records(path: Path, faults: set[str]) -> Iterator[Record]:
                 faults.update([str(fault)] if text is line else [])
 
 
-def _default_ends(results: Iterable[JobResult]) -> dict[str, int]:
-    """Give, by dataset, the step that a job with no --steps must reach, going by its neighbours."""
-    ends: dict[str, int] = {}
-    for result in (one for one in results if not one.job.steps):
-        ends[result.job.dataset] = max(ends.get(result.job.dataset, 0), result.last.step)
-    # A fork may train one dataset for longer than another.
-    of_any = min(max(ends.values(), default=0), _STOCK_LAST_STEP)
-    return {dataset: max(end, of_any) for dataset, end in ends.items()}
+def cut_short(
+    results: Iterable[JobResult], default_steps: DefaultSteps = lambda dataset: None
+) -> Iterator[JobResult]:
+    """Give those jobs with no --steps that stopped early, going by the others.
+
+    Such a job does not record its length, and its checkout may have had another than this one.
+    """
+    unstated = [one for one in results if not one.job.steps and not one.last.source]
+    ends: dict[str, set[int]] = defaultdict(set)
+    in_folder: dict[Path, int] = defaultdict(int)
+    for result in unstated:
+        ends[result.job.dataset].add(result.last.step)
+        if result.shares_folder:
+            in_folder[result.folder] = max(in_folder[result.folder], result.last.step)
+    for result in unstated:
+        others = ends[result.job.dataset]
+        goal = result.job.last_step(default_steps(result.job.dataset))
+        if goal not in others and result.shares_folder:
+            # A fork may train one dataset for longer than another.
+            goal = max(*others, min(in_folder[result.folder], _STOCK_LAST_STEP))
+        elif goal not in others:
+            continue
+        if not result.reaches(goal) and not result.ends_between_checkpoints():
+            yield result
 
 
 def read_folder(folder: Path) -> FolderResults:
@@ -113,13 +131,14 @@ def read_folder(folder: Path) -> FolderResults:
             result.restarted = True
         result.records.append(record)
         furthest[key] = max(furthest.get(key, 0), record.step)
-    done, ends = (folder / DONE).is_file(), _default_ends(by_job.values())
-    for key, result in reversed(by_job.items()):
+    done = (folder / DONE).is_file()
+    for key, result in by_job.items():
         # `done` may be an earlier attempt's, or another job's.
         whole = result.last.step == furthest[key] and result.reaches(result.job.last_step(None))
-        if not result.job.steps and not result.ends_between_checkpoints():
-            whole = whole and result.reaches(ends[result.job.dataset])
         result.finished, result.shares_folder = done and whole, len(by_job) > 1
+    for result in cut_short(by_job.values()):
+        result.finished = False
+    for result in reversed(by_job.values()):
         result.has_the_checkpoint = not any(later.finished for later in found.jobs)
         found.jobs.append(result)
     return found

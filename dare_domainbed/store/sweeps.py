@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,10 +14,9 @@ from dare_domainbed.progress import progress_bar
 from dare_domainbed.store import failures
 from dare_domainbed.store.failures import Failure
 from dare_domainbed.store.records import RESULTS
-from dare_domainbed.store.results import JobResult, read_folder
+from dare_domainbed.store.results import DefaultSteps, JobResult, cut_short, read_folder
 
 MAX_RUNS = 2_000_000
-DefaultSteps = Callable[[str], int | None]
 UNFINISHED = "unfinished run(s) left out"
 
 
@@ -103,9 +102,10 @@ def read_sweeps(
             sweeps.remarks[f"run(s) with {fault}"].append(folder)
         if not found.jobs and not found.faults:
             sweeps.remarks["unfinished run(s) with no record yet"].append(folder)
-    _judge_default_lengths(results, default_steps, sweeps)
+    for result in cut_short(results, default_steps):
+        result.finished = False
     for result in results:
-        for remark in _sort_in(result, sweeps, include_unfinished):
+        for remark in _sort_in(result, sweeps, default_steps, include_unfinished):
             sweeps.remarks[remark].append(result.folder)
     for sweep in {*roots, *(folder.parent for folder in by_real_path.values())}:
         for path, failure in failures.of_sweep(sweep).items():
@@ -115,28 +115,13 @@ def read_sweeps(
     return sweeps
 
 
-def _judge_default_lengths(
-    results: Sequence[JobResult], default_steps: DefaultSteps, sweeps: Sweeps
-) -> None:
-    """A job with no --steps does not record its length, and its checkout may have had another."""
-    unstated = [one for one in results if not one.job.steps and not one.last.source]
-    ends: dict[str, set[int]] = defaultdict(set)
-    for result in unstated:
-        ends[result.job.dataset].add(result.last.step)
-    for result in unstated:
-        usual, others = (
-            result.job.last_step(default_steps(result.job.dataset)),
-            ends[result.job.dataset],
-        )
-        goal = usual if usual in others else max(others) if result.shares_folder else None
-        if not result.reaches(goal) and not result.ends_between_checkpoints():
-            result.finished = False
-        elif result.finished and result.last.epoch is not None and not result.reaches(usual):
-            remark = f"run(s) counted that end before step {usual}, the last in this checkout"
-            sweeps.remarks[remark].append(result.folder)
-
-
-def _sort_in(result: JobResult, sweeps: Sweeps, include_unfinished: bool) -> Iterator[str]:
+def _sort_in(
+    result: JobResult, sweeps: Sweeps, default_steps: DefaultSteps, include_unfinished: bool
+) -> Iterator[str]:
+    if result.finished and result.last.epoch is not None and not result.last.source:
+        usual = result.job.last_step(default_steps(result.job.dataset))
+        if not result.reaches(usual):
+            yield f"run(s) counted that end before step {usual}, the last in this checkout"
     if result.restarted:
         yield "restarted run(s), of which the last attempt stands"
     if not set() < set(result.job.test_envs) <= set(range(result.last.n_envs)):

@@ -1,0 +1,89 @@
+"""What the user asked to see of the boards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from dare_domainbed.errors import unknown_name
+from dare_domainbed.report.layout import Axis, Layout, Placed
+from dare_domainbed.report.leaderboard import ACCURACY, AVERAGE, Board, Measure, Row
+from dare_domainbed.report.published import PUBLISHED
+from dare_domainbed.report.statistics import Difference
+from dare_domainbed.report.variants import algorithm_name
+from dare_domainbed.store.records import FEATURES_FILE
+
+
+def backbones(board: Board) -> dict[str, str]:
+    """Give each row's backbone by its label, or nothing if all rows have the same."""
+    found = {}
+    for row in board.rows if not board.is_averages else ():
+        for settings in (entry.settings for entry in row.entries):
+            frozen = settings["fine_tuned"] == "false" and settings["backbone"] != FEATURES_FILE
+            found[row.label] = settings["backbone"] + " (frozen)" * frozen
+    return found if len(set(found.values())) > 1 else {}
+
+
+@dataclass(frozen=True)
+class View:
+    """The flags that change no cell."""
+
+    baseline: str | None = None
+    show_hparams: bool = False
+    layout: Layout = field(default_factory=Layout)
+    metric: Measure = ACCURACY
+    select_by: Measure = ACCURACY
+
+    def on(self, boards: Sequence[Board]) -> "View":
+        """Refuse names that the boards lack, and know the baseline by its short label."""
+        rows = [row for board in boards for row in board.rows]
+        view = self
+        if self.baseline:
+            labels = {row.label: row.label for row in rows if row.unranked != PUBLISHED}
+            known = {entry.long_label: row.label for row in rows for entry in row.entries} | labels
+            if algorithm_name(self.baseline) not in known:
+                raise unknown_name("baseline", self.baseline, labels)
+            view = replace(self, baseline=known[algorithm_name(self.baseline)])
+        self.layout.check(
+            [row.label for row in rows],
+            [(one.dataset, one.columns, view.headers(one)) for one in boards],
+        )
+        return view
+
+    @property
+    def digits(self) -> int:
+        return self.metric.decimals if self.layout.decimals is None else self.layout.decimals
+
+    def title(self, board: Board) -> str:
+        name = "Averages" if board.is_averages else board.dataset
+        metric = "" if self.metric is ACCURACY else f", {self.metric.name}"
+        by = "" if self.select_by is ACCURACY else f", by {self.select_by.name}"
+        return f"{name}{metric}, model selection: {board.rule.title}{by}"
+
+    def headers(self, board: Board) -> list[str]:
+        """Give the columns after the rows' names, as they are without a layout."""
+        first = ["Backbone"] if backbones(board) else []
+        last = [f"vs {self.baseline}"] if self.baseline else []
+        return [*first, *board.columns, AVERAGE, "Trials", "Draws", *last]
+
+    def rows_of(self, board: Board) -> list[tuple[Row, Placed]]:
+        placed = self.layout.rows.arrange([row.label for row in board.rows])
+        return [(board.rows[one.at], one) for one in placed]
+
+    def columns_of(self, board: Board) -> Axis:
+        axis = self.layout.columns.within(board.dataset)
+        if self.baseline:
+            header = {f"vs {self.baseline}": f"vs {self.layout.rows.name_of(self.baseline)}"}
+            axis.rename = header | axis.rename
+        return axis
+
+    def estimates_of(self, board: Board) -> list[Placed]:
+        """Give the columns that stand for a row's `estimates`."""
+        return self.columns_of(board).arrange([*board.columns, AVERAGE])
+
+    def base_of(self, board: Board) -> Row | None:
+        return next((row for row in board.rows if row.label == self.baseline), None)
+
+    def differences(self, board: Board, row: Row) -> list[Difference] | None:
+        base = self.base_of(board)
+        if base is None or base is row or row.unranked == PUBLISHED:
+            return None
+        return list(map(Difference.paired, row.estimates(), base.estimates()))
