@@ -20,6 +20,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.output.exists():
         raise UserError(f"{args.output} exists, and will not be overwritten. Choose another name.")
+    if not args.model.is_file():
+        raise UserError(f"{args.model} is no file. Make a model from a job's folder with `export`.")
     model = load_model(args.model, find_function(args.backbone) if args.backbone else None)
     labelled, named = predict(model, args.inputs, args.output)
     print(f"Labelled {labelled:,} of {named:,} image(s) in {args.output}.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -16,6 +16,7 @@ from dare_domainbed.files import atomic_path
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.extraction import BATCH_SIZES, best_device, default_workers
 from dare_domainbed.notices import one_line, suggest, warn, warnings_kept
+from dare_domainbed.patching import swapped
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.formats import csv_line
 
@@ -48,7 +49,8 @@ class _Inputs(Dataset):
 
     def __getitem__(self, at: int) -> tuple[str, Tensor | None, list[str]]:
         path = self.paths[at]
-        with warnings_kept() as said:
+        # DomainBed has Pillow pad a file that is cut short. Here that would be a guess, unsaid.
+        with warnings_kept() as said, swapped(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
             try:
                 return path, self.preprocess(path), said
             except Exception as error:  # A damaged file can raise almost anything in a decoder.

@@ -21,7 +21,8 @@ _ACROSS_DATASETS = {*variants.NETWORK, "holdout_fraction", "task"}
 
 def _unlike_rows(dataset: str, entries: Sequence[Entry], keys: set[str]) -> None:
     for key in sorted(variants.differing(entry.settings for entry in entries) & keys):
-        if not all(key in entry.shown for entry in entries):
+        of_bare_names = {e.settings.get(key) for e in entries if e.label == e.algorithm}
+        if len(of_bare_names) > 1 or not all(key in entry.shown for entry in entries):
             values = "; ".join(f"{e.label}: {e.settings.get(key, 'default')}" for e in entries)
             warn(f"{dataset}: rows differ in {key}, and not only in algorithm ({values}).")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from dare_domainbed.files import json_digest
 from dare_domainbed.report import variants
 from dare_domainbed.report.variants import Settings, value_of
+from dare_domainbed.store.job import SETTINGS, Job
 from dare_domainbed.store.results import JobResult
 
 _LONGEST_DETAIL = 40
@@ -40,9 +41,10 @@ def short_labels(
     places = {root: at for at, root in reversed(list(enumerate(roots)))}
 
     def precedence(at: int) -> tuple[object, ...]:
-        folder, own, keys = results[at].folder, settings[at], sorted(telling[names[at]])
+        folder, job, own = results[at].folder, results[at].job, settings[at]
         place = next(places[one] for one in (folder, *folder.parents) if one in places)
-        return place, len(results[at].job.overrides), len(own), [own.get(key, "") for key in keys]
+        n_fixed = len(job.overrides) + sum(getattr(job, k) != getattr(Job, k) for k in SETTINGS)
+        return place, n_fixed, len(own), [own.get(key, "") for key in sorted(telling[names[at]])]
 
     plain: dict[str, Settings] = {}
     for at in sorted((at for at, name in enumerate(names) if telling[name]), key=precedence):
