@@ -6,8 +6,10 @@ naming it is still an error, and its probability still counts.
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,24 +19,32 @@ from dare_domainbed.evaluation.predictions import Outcomes, softmax
 _CALIBRATION_BINS = 15
 
 
-class Undefined(ValueError):
-    """A metric has no value on a split. The message says why."""
+Value = float | str  # A number, or the reason why there is none.
 
 
 def _sklearn() -> Any:
     return importlib.import_module("sklearn.metrics")  # It takes a second, and accuracy needs none.
 
 
-def _by_class(score: str, of: Outcomes) -> np.ndarray:
-    function = getattr(_sklearn(), score)
-    return function(of.labels, of.predicted, labels=np.unique(of.labels), average=None)
+def _over_classes(
+    score: str, reduce: Callable[..., Any], splits: Sequence[Outcomes]
+) -> list[Value]:
+    """Score all splits in one call, each with classes of its own, since a call alone takes 5 ms."""
+    width = 1 + int(max(max(one.labels.max(), one.predicted.max()) for one in splits))
+    counts = [np.unique(one.labels * width + one.predicted, return_counts=True) for one in splits]
+    offsets = width * np.repeat(range(len(splits)), [len(pairs) for pairs, _ in counts])
+    pairs, weights = map(np.concatenate, zip(*counts, strict=True))
+    labels, predicted = offsets + pairs // width, offsets + pairs % width
+    present, function = np.unique(labels), getattr(_sklearn(), score)
+    scores = function(labels, predicted, labels=present, average=None, sample_weight=weights)
+    return [float(reduce(scores[present // width == at])) for at in range(len(splits))]
 
 
-def _auroc(of: Outcomes) -> float:
+def _auroc(of: Outcomes) -> Value:
     if of.logits is None:
-        raise Undefined("auroc needs every class's probability, and those were too many to store")
+        return "auroc needs every class's probability, and those were too many to store"
     if len(present := np.unique(of.labels)) < 2:
-        raise Undefined("auroc needs two classes, and a split has only one")
+        return "auroc needs two classes, and a split has only one"
     probabilities = softmax(of.logits)
     areas = [_sklearn().roc_auc_score(of.labels == k, probabilities[:, k]) for k in present]
     return float(np.mean(areas))
@@ -46,7 +56,8 @@ def _nll(of: Outcomes) -> float:
 
 def _ece(of: Outcomes) -> float:
     bins = np.ceil(of.confidence * _CALIBRATION_BINS).astype(int)
-    return np.abs(np.bincount(bins, (of.predicted == of.labels) - of.confidence)).sum() / len(bins)
+    gaps = np.bincount(bins, (of.predicted == of.labels) - of.confidence)
+    return float(np.abs(gaps).sum() / len(bins))
 
 
 @dataclass(frozen=True)
@@ -54,26 +65,31 @@ class Metric:
     """How a metric is computed, and how it is shown."""
 
     title: str
-    function: Callable[[Outcomes], float]
+    function: Callable[[Sequence[Outcomes]], Iterable[Value]]
     lower_is_better: bool = False
     scale: int = 100
     decimals: int = 1
 
-    def __call__(self, outcomes: Outcomes) -> float:
-        """Give NaN for a head that gives NaN."""
-        return math.nan if np.isnan(outcomes.confidence).any() else float(self.function(outcomes))
+    def of(self, splits: Sequence[Outcomes]) -> list[Value]:
+        """Give each split's value as it is shown, which is NaN for a head that gives NaN."""
+        sound = [not np.isnan(one.confidence).any() for one in splits]
+        found = iter(self.function(list(compress(splits, sound))) if any(sound) else ())
+        values = (next(found) if is_sound else math.nan for is_sound in sound)
+        return [value if isinstance(value, str) else self.scale * value for value in values]
 
 
 METRICS = {
-    "accuracy": Metric("Accuracy (%)", Outcomes.accuracy),
+    "accuracy": Metric("Accuracy (%)", partial(map, Outcomes.accuracy)),
     "balanced_accuracy": Metric(
-        "Balanced accuracy (%)", lambda of: _by_class("recall_score", of).mean()
+        "Balanced accuracy (%)", partial(_over_classes, "recall_score", np.mean)
     ),
     "worst_class": Metric(
-        "Worst class's accuracy (%)", lambda of: _by_class("recall_score", of).min()
+        "Worst class's accuracy (%)", partial(_over_classes, "recall_score", np.min)
     ),
-    "macro_f1": Metric("Macro F1 (%)", lambda of: _by_class("f1_score", of).mean()),
-    "auroc": Metric("AUROC (%)", _auroc),
-    "nll": Metric("Negative log-likelihood", _nll, lower_is_better=True, scale=1, decimals=3),
-    "ece": Metric("Calibration error (%)", _ece, lower_is_better=True),
+    "macro_f1": Metric("Macro F1 (%)", partial(_over_classes, "f1_score", np.mean)),
+    "auroc": Metric("AUROC (%)", partial(map, _auroc)),
+    "nll": Metric(
+        "Negative log-likelihood", partial(map, _nll), lower_is_better=True, scale=1, decimals=3
+    ),
+    "ece": Metric("Calibration error (%)", partial(map, _ece), lower_is_better=True),
 }

@@ -161,6 +161,8 @@ class PredictionReader:
 
     def _of_training_job(self, result: JobResult, record: Record) -> JobPredictions:
         checkpoint, is_last = file_of(result, record), record.step == result.last.step
+        if record.is_stock_head:
+            raise Unavailable(f"{_ALONE}; fit this head on ERM's backbones with fit-heads")
         if not is_last and record.step != selected(result.records).step:
             raise Unavailable(
                 f"{_ALONE}, and features are stored only for a job's last step and for the one "

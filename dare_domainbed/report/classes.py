@@ -74,7 +74,8 @@ def class_details(
                 notes.append(f"{name} is left out: {reason}.")
             else:
                 summed[name] = Confusion(
-                    known[0].classes, sum((c.counts for c in known), Counter())
+                    max((c.classes for c in known), key=len),
+                    sum((c.counts for c in known), Counter()),
                 )
         if summed:
             details[title] = list(_tables(summed, notes))

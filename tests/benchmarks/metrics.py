@@ -1,4 +1,4 @@
-"""Other metrics than accuracy, on 7,200 made-up heads over 30 backbones' features of PACS's size."""
+"""Other metrics than accuracy, on 7,200 made-up heads of 30 backbones, at PACS's size."""
 
 import itertools
 import tempfile

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
-from dare_domainbed.evaluation.metrics import METRICS, Undefined
+from dare_domainbed.evaluation.metrics import METRICS
 from dare_domainbed.evaluation.predictions import Predictions
 from support.judged_metrics import judged
 
@@ -23,14 +23,16 @@ def test_each_metric_is_scikit_learns(seed, n_classes, sharpness):
     random = np.random.RandomState(seed)
     y = np.r_[range(n_classes), random.choice(n_classes, 80, p=random.dirichlet([1] * n_classes))]
     logits = np.float32(sharpness * (np.eye(n_classes)[y] + random.randn(len(y), n_classes)))
+    splits = [(logits, y), (-logits[:30], y[:30])]
     for name, metric in METRICS.items():
-        expected = judged(name, y, softmax(logits.astype(float), 1))
-        assert metric.scale * metric(outcomes(logits, y)) == pytest.approx(expected), name
+        expected = [judged(name, y, softmax(logits.astype(float), 1)) for logits, y in splits]
+        assert metric.of([outcomes(*one) for one in splits]) == pytest.approx(expected), name
 
 
 def test_an_absent_class_is_not_averaged_over_but_naming_it_is_an_error():
     logits = np.log([[0.7, 0.2, 0.1], [0.3, 0.1, 0.6], [0.2, 0.7, 0.1], [0.4, 0.5, 0.1]])
-    found = {name: metric(outcomes(logits, [0, 0, 1, 1])) for name, metric in METRICS.items()}
+    split = outcomes(logits, [0, 0, 1, 1])
+    found = {name: metric.of([split, split])[0] / metric.scale for name, metric in METRICS.items()}
     assert (found["balanced_accuracy"], found["worst_class"]) == (0.75, 0.5)
     assert found["macro_f1"] == pytest.approx((2 / 3 + 1) / 2)
     assert found["nll"] == pytest.approx(-np.log([0.7, 0.3, 0.7, 0.5]).mean())
@@ -39,13 +41,14 @@ def test_an_absent_class_is_not_averaged_over_but_naming_it_is_an_error():
 
 
 def test_what_has_no_value_is_never_given_one():
-    with pytest.raises(Undefined, match="only one"):
-        METRICS["auroc"](outcomes([[0, 1], [1, 0]], [1, 1]))
-    with pytest.raises(Undefined, match="too many to store"):
-        METRICS["auroc"](replace(outcomes([[0, 1], [1, 0]], [0, 1]), logits=None))
-    for spoiled in (math.nan, math.inf):
-        assert all(math.isnan(one(outcomes([[spoiled, 1]], [0]))) for one in METRICS.values())
+    right = outcomes([[1, 0], [0, 1]], [0, 1])
+    one_class, brief = outcomes([[0, 1], [1, 0]], [1, 1]), replace(right, logits=None)
+    first, second, third = METRICS["auroc"].of([one_class, brief, right])
+    assert ("only one" in first, "too many to store" in second, third) == (True, True, 100)
+    spoiled = [outcomes([[value, 1]], [0]) for value in (math.nan, math.inf)]
+    for metric in METRICS.values():
+        assert np.isnan(metric.of([*spoiled, right])).tolist() == [True, True, False]
 
 
 def test_a_class_that_the_head_never_saw_has_a_large_but_finite_loss():
-    assert METRICS["nll"](outcomes([[0, -1e30]], [1])) == pytest.approx(36.04, abs=0.01)
+    assert METRICS["nll"].of([outcomes([[0, -1e30]], [1])]) == pytest.approx([36.04], abs=0.01)
