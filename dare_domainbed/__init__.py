@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
     from dare_domainbed.heads.regressor import DARERegressor
     from dare_domainbed.networks.export import load_model
+    from dare_domainbed.pipeline.leaderboard import leaderboard
+    from dare_domainbed.pipeline.load_predictions import load_predictions
+    from dare_domainbed.store.features import load_features
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,7 +22,10 @@ __all__ = [
     "DARERegressor",
     "LinearProbe",
     "fit_many",
+    "leaderboard",
+    "load_features",
     "load_model",
+    "load_predictions",
     "register_head",
 ]
 
@@ -29,7 +35,10 @@ _HOMES = {
     "DARERegressor": "heads.regressor",
     "LinearProbe": "heads.classifiers",
     "fit_many": "heads.base",
+    "leaderboard": "pipeline.leaderboard",
+    "load_features": "store.features",
     "load_model": "networks.export",
+    "load_predictions": "pipeline.load_predictions",
     "register_head": "heads.catalog",
 }
 

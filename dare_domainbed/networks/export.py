@@ -20,9 +20,10 @@ from dare_domainbed.networks.custom import CustomNetwork, from_function
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
+from dare_domainbed.networks.whitening_head import WhiteningHead
 from dare_domainbed.store.tensor_files import save_arrays
 
-FORMAT = 2
+FORMAT = 3
 _IN_FORMAT_1 = ("timm", "digits", "mnist")
 
 
@@ -35,10 +36,20 @@ class Description(msgspec.Struct):
     input_size: int | None
     classes: list[str]
     arguments: dict[str, Any] = {}
+    shrinkage: tuple[float, str] | None = None
+    """For a head that adapts, the amount and the target with which it whitens."""
+
+    def oldest_format(self) -> int:
+        """The file states this, so that every release which can read it does."""
+        return 3 if self.shrinkage else 1 if self.kind in _IN_FORMAT_1 else 2
 
 
 class ExportedModel(nn.Module):
-    """Maps a batch of images to logits. `classes` names them, and `preprocess` makes an input."""
+    """Maps a batch of images to logits. `classes` names them, and `preprocess` makes an input.
+
+    `head` maps `features(images)` to logits. If it has `adapt`, that takes the features of
+    unlabelled images, and gives a new head for their domain.
+    """
 
     def __init__(self, description: Description, own: CustomNetwork | None = None) -> None:
         super().__init__()
@@ -51,7 +62,8 @@ class ExportedModel(nn.Module):
         elif description.kind == "function":
             raise UserError(
                 f"This model's network is built by {description.architecture}. A file may not name "
-                "code to run, so pass that function: load_model(path, backbone=function)."
+                "code to run, so name it yourself: in load_model(path, backbone=function), or "
+                "after predict's --backbone."
             )
         elif description.kind == "hf":
             self.featurizer = transformers_models.rebuild(description.arguments)
@@ -66,10 +78,20 @@ class ExportedModel(nn.Module):
             )
         width = description.arguments.get("n_outputs") or self.featurizer.n_outputs
         self.head = nn.Linear(width, len(self.classes))
+        if description.shrinkage:
+            self.head = WhiteningHead(width, len(self.classes), description.shrinkage)
         self.eval()
 
+    def make_adaptive(self, whitened_weight: Tensor, shrinkage: tuple[float, str]) -> None:
+        head = WhiteningHead(self.head.in_features, self.head.out_features, shrinkage)
+        head.load_state_dict({**self.head.state_dict(), "whitened_weight": whitened_weight})
+        self.head, self.description.shrinkage = head, shrinkage
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.featurizer(images).flatten(1)
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.featurizer(images).flatten(1))
+        return self.head(self.features(images))
 
     def preprocess(self, image: Image.Image | str | os.PathLike) -> Tensor:
         """Turn a PIL image, or an image file, into one input as the test domain's were made."""
@@ -80,14 +102,14 @@ class ExportedModel(nn.Module):
         if channels == 1:
             return functional.to_tensor(functional.resize(picture.convert("L"), [size, size]))
         if (channels, size) != (3, 224):
-            raise ValueError(f"This model takes tensors of shape {self.description.input_shape}.")
+            raise UserError(f"This model takes tensors of shape {self.description.input_shape}.")
         size = self.description.input_size or size
         pixels = functional.to_tensor(functional.resize(picture, [size, size]))
         return functional.normalize(pixels, IMAGENET_MEAN, IMAGENET_STD)
 
 
 def save_model(model: ExportedModel, path: Path) -> None:
-    version = 1 if model.description.kind in _IN_FORMAT_1 else FORMAT
+    version = model.description.oldest_format()
     metadata = {"format": str(version), "model": msgspec.json.encode(model.description).decode()}
     save_arrays(
         path, {name: one.cpu().numpy() for name, one in model.state_dict().items()}, metadata

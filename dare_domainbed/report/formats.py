@@ -6,29 +6,27 @@ import html
 import io
 import json
 import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tabulate import tabulate
 
 from dare_domainbed.notices import one_line
-from dare_domainbed.report.document import Best, Document, Table
+from dare_domainbed.report.document import Best, Document, Table, marked
+from dare_domainbed.report.latex import as_latex, as_tabular
 from dare_domainbed.report.plot import figure_bytes
 
 JSON_FORMAT = 1
 Escape = Callable[[str], str]
 
 
-def _cells(row: Sequence[str], escape: Escape, best: str) -> list[str]:
-    return [best % escape(cell) if isinstance(cell, Best) else escape(cell) for cell in row]
-
-
 def _grid(table: Table, escape: Escape, best: str, style: str) -> str:
-    rows = [_cells(row, escape, best) for row in table.rows]
-    for index in reversed(table.breaks):
-        rows.insert(index, [""] * len(table.headers))
-    return tabulate(rows, list(map(escape, table.headers)), style, disable_numparse=True)
+    rows = [marked(row, escape, best) for row in table.rows]
+    for index in sorted({*table.breaks, *table.headings}, reverse=True):
+        rows.insert(
+            index, [escape(table.headings.get(index, "")), *[""] * (len(table.headers) - 1)]
+        )
+    return tabulate(rows, list(map(escape, table.flat_headers())), style, disable_numparse=True)
 
 
 def _plain(text: str) -> str:
@@ -60,68 +58,6 @@ def as_markdown(document: Document) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*`"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\textquotedbl{}",
-    "±": r"$\pm$",
-}
-
-
-def _latex(text: str) -> str:
-    def spelled(character: str) -> str:
-        # pdfLaTeX stops at letters outside its fonts.
-        known = (
-            ord(character) < 0x100 or character in "ĂăĄąĆćČčĎďĘęĚěĞğŁłŃńŇňŐőŒœŘřŚśŞşŠšŤťŮůŰűŹźŻżŽž"
-        )
-        return _LATEX.get(character, character) if known else f"{{[}}U+{ord(character):04X}{{]}}"
-
-    escaped = "".join(map(spelled, unicodedata.normalize("NFC", one_line(text))))
-    return re.sub("-(?=-)", "-{}", escaped)
-
-
-def _latex_table(table: Table) -> list[str]:
-    if table.listing:
-        items = (zip(table.headers, row, strict=True) for row in table.rows)
-        entries = ["; ".join(_latex(f"{name}: {cell}") for name, cell in item) for item in items]
-        return [rf"{{\footnotesize\raggedright {entry}\par\smallskip}}" for entry in entries]
-    body = []
-    for index, row in enumerate(table.rows):
-        body += [r"\midrule"] if index in (0, *table.breaks) else []
-        body.append(" & ".join(_cells(row, _latex, r"\textbf{%s}")) + r" \\")
-    return [
-        r"\begin{center}",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{l{'c' * (len(table.headers) - 1)}}}",
-        r"\toprule",
-        " & ".join(map(_latex, table.headers)) + r" \\",
-        *body,
-        r"\bottomrule",
-        r"\end{tabular}}",
-        r"\end{center}",
-    ]
-
-
-def as_latex(document: Document) -> str:
-    lines = [r"\documentclass{article}", r"\usepackage[T1]{fontenc}"]
-    lines += [r"\usepackage{booktabs}", r"\usepackage{graphicx}", r"\begin{document}"]
-
-    def small(notes: Sequence[str]) -> list[str]:
-        return [rf"{{\footnotesize\raggedright\noindent {_latex(note)}\par}}" for note in notes]
-
-    for table in document.tables:
-        lines += ["", rf"\subsection*{{{_latex(table.title)}}}", *_latex_table(table)]
-        lines += small(table.notes)
-    lines += ["", *small([f"Warning: {warning}" for warning in document.warnings])]
-    return "\n".join([*lines, r"\end{document}", ""])
-
-
 def _csv_field(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, sort_keys=True)
@@ -130,13 +66,14 @@ def _csv_field(value: Any) -> Any:
     return f"'{value}" if is_formula and not re.fullmatch(r"[+-][\d.]+%?", value) else value
 
 
+def csv_line(fields: Iterable[Any]) -> str:
+    # A writer quotes only the characters of its own line ending, so give it both.
+    csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(map(_csv_field, fields))
+    return line.getvalue().removesuffix("\r\n") + "\n"
+
+
 def as_csv(document: Document) -> str:
-    lines = []
-    for row in [list(document.rows[0]), *(list(row.values()) for row in document.rows)]:
-        # A writer quotes only the characters of its own line ending, so give it both.
-        csv.writer(line := io.StringIO(), lineterminator="\r\n").writerow(map(_csv_field, row))
-        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
-    return "".join(lines)
+    return csv_line(document.rows[0]) + "".join(csv_line(row.values()) for row in document.rows)
 
 
 def as_json(document: Document) -> str:
@@ -167,25 +104,42 @@ def _html(text: str) -> str:
     return html.escape(one_line(text))
 
 
+def html_table(table: Table) -> str:
+    kind = ' class="listing"' if table.listing else ""
+    headers = "".join(f"<th>{_html(header)}</th>" for header in table.flat_headers())
+    parts = [
+        f"<h2>{_html(table.title)}</h2><div><table{kind}>",
+        f"<thead><tr>{headers}</tr></thead><tbody>",
+    ]
+    for index, row in enumerate(table.rows):
+        start = '<tr class="apart">' if index in table.breaks else "<tr>"
+        if heading := table.headings.get(index):
+            start += f'<td colspan="{len(row)}"><i>{_html(heading)}</i></td></tr><tr>'
+        parts.append(
+            start
+            + "".join(f"<td>{cell}</td>" for cell in marked(row, _html, "<b>%s</b>"))
+            + "</tr>"
+        )
+    return "\n".join(
+        [*parts, "</tbody></table></div>", *(f"<p>{_html(note)}</p>" for note in table.notes)]
+    )
+
+
 def as_html(document: Document) -> str:
     parts = ['<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">']
     parts.append(f"<title>{_html(document.title)}</title><style>{_STYLE}</style></head><body>")
     parts.append(f"<h1>{_html(document.title)}</h1>")
     parts += [f'<p class="warning">{_html(warning)}</p>' for warning in document.warnings]
-    for table in document.tables:
-        kind = ' class="listing"' if table.listing else ""
-        headers = "".join(f"<th>{_html(header)}</th>" for header in table.headers)
-        parts.append(f"<h2>{_html(table.title)}</h2><div><table{kind}>")
-        parts.append(f"<thead><tr>{headers}</tr></thead><tbody>")
-        for index, row in enumerate(table.rows):
-            cells = "".join(f"<td>{cell}</td>" for cell in _cells(row, _html, "<b>%s</b>"))
-            parts.append(
-                ('<tr class="apart">' if index in table.breaks else "<tr>") + cells + "</tr>"
-            )
-        parts += ["</tbody></table></div>", *(f"<p>{_html(note)}</p>" for note in table.notes)]
+    parts += map(html_table, document.tables)
     if document.panels:
         image = base64.b64encode(figure_bytes(document.panels, "svg")).decode()
         parts.append(f'<img alt="The tables, plotted" src="data:image/svg+xml;base64,{image}">')
+    for title, tables in document.details.items():
+        parts += [
+            f"<details><summary>{_html(title)}</summary>",
+            *map(html_table, tables),
+            "</details>",
+        ]
     return "\n".join([*parts, "</body></html>", ""])
 
 
@@ -193,6 +147,7 @@ FORMATS = {
     "text": as_text,
     "markdown": as_markdown,
     "latex": as_latex,
+    "tabular": as_tabular,
     "csv": as_csv,
     "json": as_json,
     "html": as_html,

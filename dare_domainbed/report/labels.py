@@ -1,0 +1,59 @@
+"""Short names for rows, which stay as they are when a further sweep is added."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from dare_domainbed.files import json_digest
+from dare_domainbed.report import variants
+from dare_domainbed.report.variants import Settings, value_of
+from dare_domainbed.store.job import SETTINGS, Job
+from dare_domainbed.store.results import JobResult
+
+_LONGEST_DETAIL = 40
+_LONGEST_VALUE = 26
+_MOST_TELLING = ("route", "backbone", "fine_tuned", "backbone_step", "revision")
+
+
+def short_value(value: str) -> str:
+    """A path is known by its end."""
+    return value if len(value) <= _LONGEST_VALUE else "..." + value[3 - _LONGEST_VALUE :]
+
+
+def _detail(own: Settings, plain: Settings, keys: Collection[str]) -> str:
+    pairs = {k: value_of(own, k) for k in sorted(keys) if value_of(own, k) != value_of(plain, k)}
+    if len(whole := ", ".join(map("=".join, pairs.items()))) <= _LONGEST_DETAIL:
+        return whole
+    key = next(key for key in (*_MOST_TELLING, *pairs) if key in pairs)
+    return f"{key}={short_value(pairs[key])}"[:_LONGEST_DETAIL] + f" #{json_digest(pairs)[:6]}"
+
+
+def short_labels(
+    results: Sequence[JobResult],
+    settings: Sequence[Settings],
+    telling: Mapping[str, Collection[str]],
+    roots: Sequence[Path],
+) -> list[str]:
+    """One row of each algorithm has its bare name, and the others say how they differ from it.
+
+    That row is in the first folder that has the algorithm. Of several, it fixes the least.
+    """
+    names = [variants.algorithm_name(result.job.algorithm) for result in results]
+    places = {root: at for at, root in reversed(list(enumerate(roots)))}
+
+    def precedence(at: int) -> tuple[object, ...]:
+        folder, job, own = results[at].folder, results[at].job, settings[at]
+        place = next(places[one] for one in (folder, *folder.parents) if one in places)
+        n_fixed = len(job.overrides) + sum(getattr(job, k) != getattr(Job, k) for k in SETTINGS)
+        return place, n_fixed, len(own), [own.get(key, "") for key in sorted(telling[names[at]])]
+
+    plain: dict[str, Settings] = {}
+    for at in sorted((at for at, name in enumerate(names) if telling[name]), key=precedence):
+        plain.setdefault(names[at], settings[at])
+    details = (
+        _detail(own, plain.get(name, own), telling[name])
+        for name, own in zip(names, settings, strict=True)
+    )
+    return [
+        f"{name} ({detail})" if detail else name
+        for name, detail in zip(names, details, strict=True)
+    ]
