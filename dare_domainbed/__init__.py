@@ -1,4 +1,4 @@
-"""DARE and ERM-probe: convex heads on frozen features, and a plugin for DomainBed.
+"""Heads on frozen features for unseen domains, and a plugin for DomainBed.
 
 The names in ``__all__`` are the public Python interface. Every submodule is private.
 """
@@ -7,9 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dare_domainbed.heads.adaptive import AdaptiveProbe
     from dare_domainbed.heads.base import fit_many
     from dare_domainbed.heads.catalog import register_head
     from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
+    from dare_domainbed.heads.ensemble import EnsembleProbe
     from dare_domainbed.heads.regressor import DARERegressor
     from dare_domainbed.networks.export import load_model
     from dare_domainbed.pipeline.leaderboard import leaderboard
@@ -18,8 +20,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AdaptiveProbe",
     "DAREClassifier",
     "DARERegressor",
+    "EnsembleProbe",
     "LinearProbe",
     "fit_many",
     "leaderboard",
@@ -31,8 +35,10 @@ __all__ = [
 
 # Loaded on first use, so that `status` and `collect` do not wait for torch.
 _HOMES = {
+    "AdaptiveProbe": "heads.adaptive",
     "DAREClassifier": "heads.classifiers",
     "DARERegressor": "heads.regressor",
+    "EnsembleProbe": "heads.ensemble",
     "LinearProbe": "heads.classifiers",
     "fit_many": "heads.base",
     "leaderboard": "pipeline.leaderboard",

@@ -1,9 +1,8 @@
 """Build, fit, adapt and predict: for the shared route, the stock route and the diagnosis alike."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,8 @@ from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.predictors import Layer, Predictor, predictor_of
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import catalog
-from dare_domainbed.heads.adjustment import adapt_many
-from dare_domainbed.heads.base import Fitter
+from dare_domainbed.heads.base import Fitter, LinearClassifier
+from dare_domainbed.heads.ensemble import EnsembleProbe
 from dare_domainbed.notices import some, warn
 from dare_domainbed.store.job import Hparams
 
@@ -65,44 +64,62 @@ class Evaluation:
 
     @cached_property
     def _heads(self) -> list[Any]:
+        """One for each draw. Draws of a head that tunes itself are alike, and share one fit."""
         recipe, training = catalog.recipe(self.draws.head), self._training
         heads = [recipe.build(one, training.device) for one in self.draws.hparams]
-        return [] if training.constant else training.fitter.fit(heads)
+        if training.constant:
+            return []
+        if isinstance(heads[0], LinearClassifier) and heads[0].inner_fits:
+            firsts: dict[str, Any] = {}
+            heads = [firsts.setdefault(repr(head.get_params()), head) for head in heads]
+        return _once_each(training.fitter.fit, heads)
 
-    def _predictors_of(self, heads: Sequence[Any]) -> list[Predictor]:
-        if constant := self._training.constant:
-            return [constant] * len(self.draws.hparams)
-        return [predictor_of(head, self._training.n_classes, self._training.X) for head in heads]
+    def _predictors_of(self, heads: Sequence[Any], adapts: bool) -> list[Predictor]:
+        training = self._training
+        if training.constant:
+            return [training.constant] * len(self.draws.hparams)
+        of_head = partial(predictor_of, n_classes=training.n_classes, trained_on=training.X)
+        return _once_each(lambda some: [of_head(one, adapts=adapts) for one in some], heads)
 
     @cached_property
     def predictors(self) -> list[Predictor]:
         """One for each draw, before any adaptation."""
-        return self._predictors_of(self._heads)
-
-    def whitened_weight(self, draw: int) -> np.ndarray | None:
-        """Give the weights that a head which adapts applies after whitening its target."""
-        if not catalog.recipe(self.draws.head).adapts or not self._heads:
-            return None
-        unwhitened = copy.copy(self._heads[draw])
-        unwhitened.coef_ = unwhitened.whitened_coef_
-        return Layer.of(unwhitened, self._training.n_classes).weight
+        return self._predictors_of(self._heads, catalog.recipe(self.draws.head).adapts)
 
     def converged(self, draw: int) -> bool:
         return not self._heads or bool(getattr(self._heads[draw], "converged_", True))
+
+    def inner_search(self, draw: int) -> tuple[int, str]:
+        """Give the number of candidates that the head chose among by itself, and its choice."""
+        head = self._heads[draw] if self._heads else None
+        return (head.inner_fits, head.choice_) if isinstance(head, EnsembleProbe) else (0, "")
+
+    def predictors_for(self, env: int) -> list[Predictor]:
+        """One for each draw. A head that adapts has seen the inputs of that domain's in split."""
+        if catalog.recipe(self.draws.head).adapts and (heads := self._heads):
+            unlabelled = self._features.X[self._holdout.splits[env].in_rows]
+            if len(unlabelled) > 1 and np.isfinite(unlabelled).all():
+                adapted = _once_each(lambda some: some[0]._adapt_many(some, unlabelled), heads)
+                return self._predictors_of(adapted, adapts=False)
+        return self.predictors
 
     def predict(self, env: int, *row_sets: np.ndarray) -> Iterator[list[Predictions]]:
         """Give each draw's predictions for each set of rows, which must all be of domain `env`.
 
         They come a draw at a time, since on DomainNet each takes most of a gigabyte.
         """
-        predictors = self.predictors
-        if catalog.recipe(self.draws.head).adapts and self._heads:
-            unlabelled = self._features.X[self._holdout.splits[env].in_rows]
-            if len(unlabelled) > 1 and np.isfinite(unlabelled).all():
-                predictors = self._predictors_of(adapt_many(self._heads, unlabelled))
-        scored = list(map(self._features.take, row_sets))
-        for predictor in predictors:
-            yield [Predictions.of(predictor, rows) for rows in scored]
+        scored, last, predictions = list(map(self._features.take, row_sets)), None, []
+        for predictor in self.predictors_for(env):
+            if predictor is not last:
+                last, predictions = predictor, [Predictions.of(predictor, rows) for rows in scored]
+            yield predictions
+
+
+def _once_each(work: Callable[[list[Any]], Sequence[Any]], items: Sequence[Any]) -> list[Any]:
+    """Give `work(items)`, but hand it an object only once however often that occurs."""
+    distinct = {id(item): item for item in items}
+    results = dict(zip(distinct, work(list(distinct.values())), strict=True))
+    return [results[id(item)] for item in items]
 
 
 def evaluate(

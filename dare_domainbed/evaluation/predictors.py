@@ -1,6 +1,6 @@
 """Fitted heads, as functions from features to logits over all of a dataset's classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -9,9 +9,9 @@ import torch
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads.base import LinearClassifier
+from dare_domainbed.heads.forms import NEVER, Arrays, Form
+from dare_domainbed.heads.normalizing import normalized
 
-# Finite, so that a softmax over the logits stays free of NaN.
-_NEVER = -1e30
 _ROWS_COMPARED = 2_000
 
 
@@ -39,22 +39,40 @@ def _check_fitted(head: Any) -> None:
 
 @dataclass(frozen=True)
 class Layer:
-    """A predictor that is one linear layer, and so can be stored and exported."""
+    """A predictor that ends in one linear layer, and so can be stored and exported."""
 
     weight: np.ndarray  # (classes, features)
     bias: np.ndarray  # (classes,)
+    form: Form = field(default_factory=Form)
+    state: Arrays = field(default_factory=dict)
+    """What the form's adapter needs, with a row for each class."""
 
     @classmethod
-    def of(cls, head: Any, n_classes: int) -> "Layer":
+    def of(cls, head: Any, n_classes: int, adapts: bool = False) -> "Layer":
         """Spread a head over `n_classes` rows. A class that it never saw is never predicted."""
         _check_fitted(head)
         coef = np.atleast_2d(head.coef_)
         weight = np.zeros((n_classes, coef.shape[1]), np.float32)
-        bias = np.full(n_classes, _NEVER, np.float32)
+        bias = np.full(n_classes, NEVER, np.float32)
         bias[head.classes_] = 0
         rows = head.classes_[1:] if len(coef) == 1 else head.classes_
         weight[rows], bias[rows] = coef, head.intercept_
-        return cls(weight, bias)
+        if not isinstance(head, LinearClassifier):
+            return cls(weight, bias)
+        form, of_seen = head._adapter() if adapts else (Form(head.normalizer_), {})
+        state = {k: np.zeros((n_classes, *v.shape[1:]), np.float32) for k, v in of_seen.items()}
+        for name, array in state.items():
+            array[head.classes_] = of_seen[name]
+        return cls(weight, bias, form, state)
+
+    @classmethod
+    def stored(cls, form: Form, arrays: Arrays) -> "Layer":
+        state = dict(arrays)
+        return cls(state.pop("weight"), state.pop("bias"), form, state)
+
+    @property
+    def arrays(self) -> Arrays:
+        return {"weight": self.weight, "bias": self.bias, **self.state}
 
     @property
     def layer(self) -> "Layer":
@@ -62,6 +80,7 @@ class Layer:
 
     def logits(self, X: np.ndarray) -> np.ndarray:
         # In torch, since NumPy's threads would spin against those that the solver uses.
+        X = normalized(X, self.form.normalizer)
         rows, weight, bias = map(torch.from_numpy, (X, self.weight, self.bias))
         return torch.addmm(bias, rows.float(), weight.T).numpy()
 
@@ -83,7 +102,7 @@ class OwnPredictions:
         return None
 
     def logits(self, X: np.ndarray) -> np.ndarray:
-        logits = np.full((len(X), self.n_classes), _NEVER, np.float32)
+        logits = np.full((len(X), self.n_classes), NEVER, np.float32)
         usable = np.flatnonzero(np.isfinite(X).all(1))
         if not len(usable):
             return logits
@@ -94,7 +113,7 @@ class OwnPredictions:
                 f"{type(self.head).__name__}.predict must give a label of y for each row."
             )
         if (scores := self._scores(rows)) is not None and scores.shape == (len(rows), len(classes)):
-            logits[np.ix_(usable, classes)] = np.nan_to_num(scores, nan=_NEVER)
+            logits[np.ix_(usable, classes)] = np.nan_to_num(scores, nan=NEVER)
         overruled = logits[usable].argmax(1) != labels
         above = np.nextafter(logits[usable[overruled]].max(1).clip(0), np.float32(np.inf))
         logits[usable[overruled], labels[overruled].astype(int)] = above
@@ -113,7 +132,9 @@ class OwnPredictions:
         return layer if agreed.mean() > 0.999 else None
 
 
-def predictor_of(head: Any, n_classes: int, trained_on: np.ndarray) -> Predictor:
+def predictor_of(
+    head: Any, n_classes: int, trained_on: np.ndarray, adapts: bool = False
+) -> Predictor:
     if isinstance(head, LinearClassifier) or not hasattr(head, "predict"):
-        return Layer.of(head, n_classes)
+        return Layer.of(head, n_classes, adapts)
     return OwnPredictions(head, n_classes, trained_on)

@@ -9,7 +9,9 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from dare_domainbed.errors import UserError
 from dare_domainbed.heads.inputs import Domains, check_choice, check_features, check_number
+from dare_domainbed.heads.normalizing import Normalizer, normalized
 from dare_domainbed.heads.whitening import Shrinkage, Spectra, Spectrum
 
 Head = TypeVar("Head", bound="DomainAdjusted")
@@ -23,6 +25,7 @@ class DomainAdjusted(BaseEstimator):
     penalty: float
     whitening: str
     test_whitener: str
+    normalizer_: Normalizer | None = None
 
     def _shrinkage(self) -> Shrinkage:
         return Shrinkage(self.shrinkage, self.shrinkage_target)
@@ -59,13 +62,25 @@ class DomainAdjusted(BaseEstimator):
 
         This uses inputs from the target domain, so it is not domain generalization.
         """
-        return adapt_many([self], X)[0]
+        return self._adapt_many([self], X)[0]
+
+    @staticmethod
+    def _adapt_many(heads: Sequence[Head], X: Any) -> list[Head]:
+        """Adapt heads that normalize alike, with one decomposition."""
+        for head in heads:
+            check_is_fitted(head)
+        X = normalized(check_features(heads[0], X, min_rows=2), heads[0].normalizer_)
+        whitened, shrinkages = [h.whitened_coef_ for h in heads], [h._shrinkage() for h in heads]
+        adapted = copy.deepcopy(list(heads))
+        for head, coef in zip(adapted, _adapted_weights(whitened, shrinkages, X), strict=True):
+            head.coef_ = coef
+        return adapted
 
 
-def adapted_weights(
+def _adapted_weights(
     whitened: Sequence[np.ndarray], shrinkages: Sequence[Shrinkage], X: np.ndarray
 ) -> list[np.ndarray]:
-    """Fold the whitener of rows `X` into each B', with one decomposition."""
+    """Fold the whitener of rows `X` into each B'."""
     target = Spectra(Domains(X, {"X": np.arange(len(X))}, torch.device("cpu")))
     if any(weights.dtype == np.float64 for weights in whitened):
         target = target.at_least(torch.float64)
@@ -76,13 +91,14 @@ def adapted_weights(
     return adapted
 
 
-def adapt_many(heads: Sequence[Head], X: Any) -> list[Head]:
-    """Adapt every head, with one decomposition."""
-    for head in heads:
-        check_is_fitted(head)
-    X = check_features(heads[0], X, min_rows=2)
-    whitened, shrinkages = [h.whitened_coef_ for h in heads], [h._shrinkage() for h in heads]
-    adapted = copy.deepcopy(list(heads))
-    for head, coef in zip(adapted, adapted_weights(whitened, shrinkages, X), strict=True):
-        head.coef_ = coef
-    return adapted
+def adapted_layer(
+    X: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    whitened: np.ndarray,
+    shrinkage: float,
+    target: str,
+) -> tuple[np.ndarray, np.ndarray]:
+    if len(X) < 2:
+        raise UserError("This head whitens its inputs, so it needs at least two.")
+    return _adapted_weights([whitened], [Shrinkage(shrinkage, target)], X)[0], bias

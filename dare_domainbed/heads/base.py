@@ -13,6 +13,7 @@ from sklearn.utils.metadata_routing import MetadataRouter, get_routing_for_objec
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter
 
 from dare_domainbed.heads.class_weights import check_class_weight
+from dare_domainbed.heads.forms import Arrays, Form
 from dare_domainbed.heads.inputs import (
     FIT_REQUESTS,
     check_count,
@@ -28,10 +29,18 @@ from dare_domainbed.heads.training_set import TrainingSet
 Head = TypeVar("Head", bound="LinearClassifier")
 
 
+def for_each_class(rows: np.ndarray) -> np.ndarray:
+    """Give two classes a row each, where scikit-learn keeps their difference."""
+    return rows if len(rows) > 1 else np.r_[-rows, rows] / 2
+
+
 class LinearClassifier(ClassifierMixin, BaseEstimator):
     """A head that is one linear layer once fitted, on the rows that `normalizer_` gives."""
 
     __metadata_request__fit: ClassVar = FIT_REQUESTS
+
+    inner_fits: ClassVar[int] = 0
+    """How many candidates a fit chooses among."""
 
     l2: float
     tol: float
@@ -83,10 +92,11 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def _layer(self) -> tuple[np.ndarray, np.ndarray]:
-        """Give a row of weights and a bias for each class, also when there are only two."""
-        if len(self.coef_) > 1:
-            return self.coef_, self.intercept_
-        return np.r_[-self.coef_, self.coef_] / 2, np.r_[-self.intercept_, self.intercept_] / 2
+        return for_each_class(self.coef_), for_each_class(self.intercept_)
+
+    def _adapter(self) -> tuple[Form, Arrays]:
+        """Give what `adapters` needs to do as `adapt` does, if this head has that."""
+        raise NotImplementedError
 
     def _set_layer(self, weight: np.ndarray, bias: np.ndarray) -> None:
         self.coef_, self.intercept_ = (
@@ -174,7 +184,7 @@ class Fitter:
     def _fit_together(self, heads: Sequence[LinearClassifier], device: str) -> None:
         # Work on copies, so that a refused or interrupted fit leaves every head as it was.
         drafts = [copy.copy(head) for head in heads]
-        batches: dict[Hashable, list[LinearClassifier]] = {}
+        batches: dict[object, list[LinearClassifier]] = {}
         for draft in drafts:
             draft._check_settings()
             key = type(draft), draft._batch_key(), _preparation(draft)

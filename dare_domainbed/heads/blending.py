@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.special import log_softmax, softmax
 
 from dare_domainbed.heads.base import LinearClassifier
 from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
+from dare_domainbed.heads.products import product
 from dare_domainbed.heads.rehearsal import Fold, folds_of
 from dare_domainbed.heads.training_set import TrainingSet
 
@@ -20,7 +22,7 @@ MEMBERS = (
 )
 N_CANDIDATES = 2 * len(MEMBERS)
 # A member's weight falls by a factor of e for each such step of accuracy below the best.
-_ACCURACY_STEP = 0.02
+_ACCURACY_STEP = 0.015
 _NEGLIGIBLE_WEIGHT = 0.01
 # The plain rows must lead by this much, since normalized ones travel better to far domains.
 _LEAD_OF_PLAIN_ROWS = 0.01
@@ -37,7 +39,10 @@ class Linear:
     codes: np.ndarray
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
-        return rows @ self.weight.T + self.bias
+        # In torch, since NumPy's threads would spin against those that the solver uses.
+        left, right = torch.from_numpy(rows), torch.from_numpy(self.weight)
+        dtype = torch.promote_types(left.dtype, right.dtype)
+        return product(left.to(dtype), right.to(dtype).T).numpy() + self.bias
 
     def is_right(self, rows: np.ndarray, codes: np.ndarray) -> np.ndarray:
         return self.codes[self.scores(rows).argmax(1)] == codes
@@ -64,16 +69,15 @@ def _fit_members(
     return heads
 
 
-def _of_unit_spread(heads: Sequence[LinearClassifier], data: TrainingSet) -> list[Linear]:
+def _of_unit_spread(
+    heads: Sequence[LinearClassifier], data: TrainingSet, codes: np.ndarray
+) -> list[Linear]:
     """Scale each head's scores to a spread of 1 on its training rows, so that they can be added."""
-    shares = data.row_weights()
-    kept = shares > 0
-    codes, layers = np.unique(data.codes[kept]), []
+    shares, layers = data.row_weights(), []
     for head in heads:
-        weight, bias = head._layer()
-        variance = shares @ (data.domains.X @ weight.T + bias).var(1)
-        spread = math.sqrt(variance) or 1.0
-        layers.append(Linear(weight / spread, bias / spread, codes))
+        layer = Linear(*head._layer(), codes)
+        spread = math.sqrt(shares @ layer.scores(data.domains.X).var(1)) or 1.0
+        layers.append(Linear(layer.weight / spread, layer.bias / spread, codes))
     return layers
 
 
@@ -82,19 +86,22 @@ class _View:
 
     def __init__(self, data: TrainingSet, folds: Sequence[Fold], **solver: Any) -> None:
         self.data, self.rehearsed = data, []
-        right, self.total = np.zeros(len(MEMBERS)), 0.0
-        shares = data.row_weights()
         for fold in folds:
-            part = data.reweighted(fold.kept.astype(float))
-            layers = _of_unit_spread(_fit_members(MEMBERS, part, **solver), part)
-            codes = np.unique(data.codes[fold.kept])
-            layers = [replace(layer, codes=codes) for layer in layers]
-            rows = np.concatenate(fold.held_out)
-            X, y = data.domains.X[rows], data.codes[rows]
+            part, codes = data.reweighted(fold.kept.astype(float)), np.unique(data.codes[fold.kept])
+            self.rehearsed.append(
+                _of_unit_spread(_fit_members(MEMBERS, part, **solver), part, codes)
+            )
+        # A few domains are a noisy guide to the next one, so familiar rows count as much.
+        unseen, familiar = [np.concatenate(f.held_out) for f in folds], [f.familiar for f in folds]
+        scored = [self._accuracies(rows) for rows in (unseen, familiar) if sum(map(len, rows))]
+        self.accuracies = np.mean(scored or [np.zeros(len(MEMBERS))], axis=0)
+
+    def _accuracies(self, by_fold: Sequence[np.ndarray]) -> np.ndarray:
+        shares, right = self.data.row_weights(), np.zeros(len(MEMBERS))
+        for layers, rows in zip(self.rehearsed, by_fold, strict=True):
+            X, y = self.data.domains.X[rows], self.data.codes[rows]
             right += [shares[rows] @ layer.is_right(X, y) for layer in layers]
-            self.total += shares[rows].sum()
-            self.rehearsed.append(layers)
-        self.accuracies = right / (self.total or 1)
+        return right / shares[np.concatenate(by_fold)].sum()
 
 
 def _sharpness(layers: Sequence[Linear], folds: Sequence[Fold], data: TrainingSet) -> float:
@@ -124,10 +131,11 @@ class Blend:
         if not math.isfinite(variance):
             raise ValueError("X is so large that its variance overflows. Scale the features down.")
         deviation = math.sqrt(variance) or 1.0
-        scaled = np.divide(given.domains.X, deviation, dtype=_dtype(given))
+        dtype = np.promote_types(given.domains.X.dtype, np.float32)
+        scaled = given.domains.with_rows(np.divide(given.domains.X, deviation, dtype=dtype))
         plain, normalized = (
             _View(data, self.folds, tol=_REHEARSAL_SLACK * tol, max_iter=max_iter)
-            for data in (given.with_rows(scaled), given.normalized())
+            for data in (given.with_domains(scaled), given.normalized())
         )
         lead = plain.accuracies.max() - normalized.accuracies.max()
         view = plain if lead > _LEAD_OF_PLAIN_ROWS or not self.folds else normalized
@@ -144,14 +152,11 @@ class Blend:
         """The same blend as each fold learnt it."""
         members = [MEMBERS[at] for at in chosen]
         self.heads = _fit_members(members, self.data, tol=tol, max_iter=max_iter)
-        self.layer = _mix(_of_unit_spread(self.heads, self.data), factors)
+        every = np.arange(len(given.classes))
+        self.layer = _mix(_of_unit_spread(self.heads, self.data, every), factors)
 
     @classmethod
     def of(cls, data: TrainingSet, tol: float, max_iter: int) -> "Blend":
-        if (key := (cls, tol, max_iter)) not in data.shared:
+        if (key := ("blend", tol, max_iter)) not in data.shared:
             data.shared[key] = cls(data, tol, max_iter)
         return data.shared[key]
-
-
-def _dtype(data: TrainingSet) -> np.dtype:
-    return np.promote_types(data.domains.X.dtype, np.float32)

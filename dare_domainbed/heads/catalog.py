@@ -8,7 +8,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -18,9 +18,12 @@ import numpy as np
 from dare_domainbed.data.splits import seed_hash
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.files import json_digest
+from dare_domainbed.heads.adaptive import AdaptiveProbe
 from dare_domainbed.heads.base import LinearClassifier
 from dare_domainbed.heads.classifiers import DAREClassifier, GroupDROProbe, IRMProbe, LinearProbe
+from dare_domainbed.heads.ensemble import EnsembleProbe
 from dare_domainbed.heads.inputs import SettingError
+from dare_domainbed.heads.templates import T3AProbe
 
 Draw = Callable[[np.random.RandomState], Any]
 ALIASES = {"ERMProbe": "ERM-probe"}
@@ -36,10 +39,15 @@ class Recipe:
     space: Mapping[str, tuple[Any, Draw | None]]
     """hparam -> (default, random draw). Less its prefix, an hparam is the estimator's argument."""
     adapts: bool = False
-    """Whether the head is whitened with unlabelled inputs of the test domain."""
-
+    """Whether the head sees unlabelled inputs of the test domain."""
+    options: Sequence[str] = ()
+    """Further hparams, which are in no draw and no record unless a user sets them."""
     revision: str = ""
     """For a user's head, a hash that changes with its code or its search space."""
+
+    @property
+    def hparams(self) -> list[str]:
+        return [*self.space, *self.options]
 
     def defaults(self) -> Mapping[str, Any]:
         return {name: default for name, (default, _) in self.space.items()}
@@ -60,6 +68,7 @@ class Recipe:
     def build(self, hparams: Mapping[str, Any], device: Any = None) -> Any:
         """Make the unfitted head, or refuse hparams that it could not be fitted with."""
         values = {name: hparams.get(name, default) for name, default in self.defaults().items()}
+        values.update({name: hparams[name] for name in self.options if name in hparams})
         # JSON has no infinity.
         arguments = {k.split("_", 1)[1]: math.inf if v == "inf" else v for k, v in values.items()}
         head = self.estimator(**arguments)
@@ -88,14 +97,26 @@ _WHITENED = {
     "head_l2": (1e-2, _L2),
     **_SOLVER,
 }
+_WEIGHTED = {**_PROBE, "head_domain_weighting": ("equal", None)}
+# The paper's choices.
+_SUPPORTS = (1, 5, 20, 50, 100, "inf")
+_SELF_TUNED = {**_SOLVER, "head_tol": (2e-4, None)}
+_ours = partial(Recipe, options=("head_normalize", "head_class_weight"))
 _RECIPES = {
-    "DARE": Recipe(DAREClassifier, {**_WHITENED, "dare_penalty": (10.0, _log_uniform(1, 100))}),
-    "ERM-probe": Recipe(LinearProbe, {**_PROBE, "head_domain_weighting": ("equal", None)}),
-    "IRM-probe": Recipe(IRMProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 1000))}),
-    "GroupDRO-probe": Recipe(
+    "DARE": _ours(DAREClassifier, {**_WHITENED, "dare_penalty": (10.0, _log_uniform(1, 100))}),
+    "ERM-probe": _ours(LinearProbe, _WEIGHTED),
+    "IRM-probe": _ours(IRMProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 1000))}),
+    "GroupDRO-probe": _ours(
         GroupDROProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 100))}
     ),
-    "DARE-JIT": Recipe(partial(DAREClassifier, penalty=0.0), _WHITENED, adapts=True),
+    "DARE-JIT": _ours(partial(DAREClassifier, penalty=0.0), _WHITENED, adapts=True),
+    "Ensemble-probe": Recipe(EnsembleProbe, _SELF_TUNED, options=["head_class_weight"]),
+    "Adaptive-probe": Recipe(AdaptiveProbe, _SELF_TUNED, True, options=["head_class_weight"]),
+    "T3A-probe": _ours(
+        T3AProbe,
+        {**_WEIGHTED, "head_supports": (100, lambda r: _SUPPORTS[r.randint(len(_SUPPORTS))])},
+        adapts=True,
+    ),
 }
 
 

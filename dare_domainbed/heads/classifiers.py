@@ -9,9 +9,10 @@ import torch
 
 from dare_domainbed.heads import losses, warm_starts
 from dare_domainbed.heads.adjustment import DomainAdjusted
-from dare_domainbed.heads.base import LinearClassifier
+from dare_domainbed.heads.base import LinearClassifier, for_each_class
 from dare_domainbed.heads.designs import CentredDesign, RotatedRows, WhitenedDesign
 from dare_domainbed.heads.exact_design import ExactDesign
+from dare_domainbed.heads.forms import Arrays, Form
 from dare_domainbed.heads.inputs import check_choice, check_number
 from dare_domainbed.heads.stages import Designs
 from dare_domainbed.heads.training_set import Solution, TrainingSet
@@ -84,6 +85,11 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
 
     def _batch_key(self) -> Hashable:
         return self.whitening
+
+    def _adapter(self) -> tuple[Form, Arrays]:
+        settings = {"shrinkage": float(self.shrinkage), "target": self.shrinkage_target}
+        form = Form(self.normalizer_, "whitening", settings)
+        return form, {"whitened": for_each_class(self.whitened_coef_)}
 
     def _doubt(self, data: TrainingSet) -> str | None:
         weights, n_classes = data.domains.weights, len(data.classes)

@@ -27,7 +27,6 @@ class EnsembleProbe(LinearClassifier):
     """
 
     inner_fits: ClassVar[int] = N_CANDIDATES
-    """How many candidates a fit chooses among."""
 
     def __init__(
         self,
@@ -48,9 +47,10 @@ class EnsembleProbe(LinearClassifier):
     @classmethod
     def _fit_batch(cls, heads: Sequence["EnsembleProbe"], data: TrainingSet) -> None:
         for head in heads:
-            head._take(Blend.of(data, head.tol, head.max_iter))
+            head._fit_on(data)
 
-    def _take(self, blend: Blend) -> None:
+    def _fit_on(self, data: TrainingSet) -> None:
+        blend = Blend.of(data, self.tol, self.max_iter)
         self.classes_, self.normalizer_ = blend.data.classes.copy(), blend.data.normalizer
         self._set_layer(blend.layer.weight / blend.unit, blend.layer.bias.copy())
         self.members_ = dict(zip(map(_name, blend.heads), blend.weights.tolist(), strict=True))

@@ -10,6 +10,7 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
+from dare_domainbed.heads.normalizing import Normalizer
 from dare_domainbed.heads.precision import has_float64
 
 MAX_FEATURES = 65_536
@@ -186,6 +187,16 @@ class Domains:
     def with_rows(self, X: np.ndarray) -> "Domains":
         """Give the same domains and weights with other features."""
         return Domains(X, dict(zip(self.names, self.rows, strict=True)), self.device, self.weights)
+
+    def normalized(self) -> tuple["Domains", Normalizer]:
+        """Take roots if no feature is negative, and reach a mean variance of 1."""
+        rooted = not any(block.min() < 0 for e in range(len(self)) for block in self.blocks(e))
+        units = Normalizer(rooted, 1.0).array(self.X)
+        variance = self.with_rows(units).mean_variance()
+        # Below this, the rows all point one way and differ by their rounding.
+        length = variance**-0.5 if variance > 1e-12 / self.n_features else 1.0
+        units *= length
+        return self.with_rows(units), Normalizer(rooted, length)
 
     def reweighted(self, factors: np.ndarray) -> "Domains":
         """Multiply each row's weight. Rows and domains that are left with none drop out."""

@@ -16,10 +16,12 @@ from dare_domainbed.heads.inputs import (
     FIT_REQUESTS,
     Domains,
     check_features,
+    check_flag,
     check_number,
     check_training_set,
     to_numpy,
 )
+from dare_domainbed.heads.normalizing import normalized
 from dare_domainbed.heads.roots import ridge, triangular_root
 from dare_domainbed.heads.whiteners import Whiteners
 from dare_domainbed.heads.whitening import Spectra
@@ -61,9 +63,11 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
     ----------
     coef_, intercept_ : the linear function that scores unseen domains.
     whitened_coef_ : b, which applies to whitened features.
+    normalizer_ : what rows go through first, or None.
     """
 
     __metadata_request__fit: ClassVar = FIT_REQUESTS
+    normalize: bool = False  # Release 1's pickles lack it.
 
     def __init__(
         self,
@@ -74,6 +78,7 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
         shrinkage_target: str = "identity",
         test_whitener: str = "mean_whitener",
         whitening: str = "per_domain",
+        normalize: bool = False,
         device: Any = None,
     ) -> None:
         self.shrinkage = shrinkage
@@ -82,6 +87,7 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
         self.shrinkage_target = shrinkage_target
         self.test_whitener = test_whitener
         self.whitening = whitening
+        self.normalize = normalize
         self.device = device
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -102,7 +108,9 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
     def _fit(self, X: Any, y: Any, sample_domain: Any, sample_weight: Any) -> None:
         self._check_adjustment()
         check_number("l2", self.l2, 0, 1e30)
+        check_flag("normalize", self.normalize)
         domains, y = check_training_set(self, X, y, sample_domain, sample_weight, numeric_y=True)
+        domains, self.normalizer_ = domains.normalized() if self.normalize else (domains, None)
         y = y.astype(np.float64)
         assert_all_finite(y, input_name="y")  # A None among objects has only now become NaN.
         targets = [torch.from_numpy(y[rows]).to(domains.device) for rows in domains.rows]
@@ -119,7 +127,7 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return check_features(self, X) @ self.coef_ + self.intercept_
+        return normalized(check_features(self, X), self.normalizer_) @ self.coef_ + self.intercept_
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Give R^2 on `X` and `y`."""

@@ -9,36 +9,50 @@ from dare_domainbed.heads.training_set import TrainingSet
 
 MAX_FOLDS = 4
 _FOLDS_OF_ONE_DOMAIN = 3
+_ONE_FAMILIAR_ROW_IN = 5
 # Past this many rows a rehearsal takes a sample, so that its cost stops growing.
 _MOST_ROWS = 50_000
 
 
 @dataclass(frozen=True)
 class Fold:
-    """What is learnt from, and the rows that are held out, by domain."""
+    """What is learnt from, and what is scored."""
 
     kept: np.ndarray
     """For each row, whether it is learnt from."""
     held_out: list[np.ndarray]
+    """The rows of each held-out domain, in the order of their lots."""
+    familiar: np.ndarray
+    """Rows of the kept domains that are not learnt from either."""
+
+
+def lots_of(data: TrainingSet) -> np.ndarray:
+    """Number the rows by their content: copies stay together, and their order does not matter."""
+    if "lots" not in data.shared:
+        with np.errstate(over="ignore"):
+            rows = (np.ascontiguousarray(row, np.float32) for row in data.domains.X)
+            data.shared["lots"] = np.array([zlib.crc32(row.data) for row in rows])
+    return data.shared["lots"]
 
 
 def folds_of(data: TrainingSet) -> list[Fold]:
     """Hold out whole domains, or parts of the only one. Each fold learns two classes or more."""
-    domains = data.domains
-    # Dealt by content, copies of a row stay together and the order of the rows does not matter.
-    lots = np.array([zlib.crc32(row.tobytes()) for row in domains.X]) / 2**32
-    used = (domains.weights > 0) & (lots < _MOST_ROWS / sum(domains.sizes))
+    domains, lots = data.domains, lots_of(data)
+    used = (domains.weights > 0) & (lots / 2**32 < _MOST_ROWS / sum(domains.sizes))
     if len(domains) > 1:
         ordered = sorted(domains.rows, key=lambda rows: lots[rows].min())
         groups = [ordered[first::MAX_FOLDS] for first in range(MAX_FOLDS)]
+        spared = lots % _ONE_FAMILIAR_ROW_IN == 0
     else:
-        part = (lots * 2**32).astype(np.int64) % _FOLDS_OF_ONE_DOMAIN
-        groups = [[np.flatnonzero(part == at)] for at in range(_FOLDS_OF_ONE_DOMAIN)]
+        parts = range(_FOLDS_OF_ONE_DOMAIN)
+        groups = [[np.flatnonzero(lots % _FOLDS_OF_ONE_DOMAIN == part)] for part in parts]
+        spared = np.zeros_like(used)
     folds = []
     for group in groups:
-        held_out, kept = [rows[used[rows]] for rows in group if used[rows].any()], used.copy()
+        held_out, left = [rows[used[rows]] for rows in group if used[rows].any()], used.copy()
         for rows in held_out:
-            kept[rows] = False
-        if held_out and len(np.unique(data.codes[kept])) > 1:
-            folds.append(Fold(kept, held_out))
+            left[rows] = False
+        if held_out and len(np.unique(data.codes[left & ~spared])) > 1:
+            held_out = [rows[np.argsort(lots[rows], kind="stable")] for rows in held_out]
+            folds.append(Fold(left & ~spared, held_out, np.flatnonzero(left & spared)))
     return folds

@@ -4,6 +4,7 @@ Nothing here holds a rows-by-rows matrix, and past `MOST_ROWS` the cost stops gr
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,22 +13,18 @@ from torch import Tensor
 
 from dare_domainbed.heads.products import product
 
+# From the most careful to the boldest.
+WAYS = NONE, CENTRE, SELF_TRAIN = "none", "centre", "self-train"
 MOST_ROWS = 30_000
-P = dict(
-    shr=0.5,
-    rounds=4,
-    sharp=4,
-    bal=0.5,
-    mix=1.0,
-    anchor=5,
-    K=10,
-    alpha=0.8,
-    tr=10,
-    temp=1,
-    spread=0,
-    ctr=1,
-    keep=0, lo=.3, wd=.3,
-)
+_SHRINKAGE = 0.5
+_ROUNDS = 4
+_NEIGHBOURS, _SMOOTHING, _SMOOTHING_STEPS = 5, 0.8, 15
+_SPREAD_OF_SCORES, _SHARPENING = 3, 4
+_PULL_TO_SHARES = 0.5
+# With this many target rows a class, each counts as much as what was learnt before.
+_ROWS_TO_CENTRE, _ROWS_TO_RETRAIN = 1, 5
+# Guessed class shares this far from the training ones are taken as a skew: not at all, and wholly.
+_SKEW_FROM, _SKEW_TO = 0.4, 0.6
 _SIMILARITIES_AT_ONCE = 2**24
 
 
@@ -42,27 +39,6 @@ class Source:
 
     def scores(self, rows: Tensor) -> Tensor:
         return product(rows, self.weight.T) + self.bias
-
-
-def _guessed_shares(source: Source, rows: Tensor) -> Tensor:
-    guesses = source.scores(rows).argmax(1)
-    guessed = torch.bincount(guesses, minlength=len(source.bias)).to(rows) / len(rows)
-    distance = (guessed - source.class_shares).abs().sum() / 2
-    mix = ((distance / (1 - source.class_shares.min()) - P["lo"]) / P["wd"]).clamp(0, 1)
-    m2 = mix.clamp(min=P["mix"])
-    return m2 * guessed + (1 - m2) * source.class_shares, mix * guessed + (1 - mix) * source.class_shares
-
-
-def centred(source: Source, rows: Tensor) -> Source:
-    """Follow the target's mean, less the part of it that its guessed class shares explain."""
-    shares, s2 = _guessed_shares(source, rows)
-    shift = (rows.mean(0) - shares @ source.class_means) * _trust(rows, source, P["ctr"])
-    bias = source.bias - source.weight @ shift
-    return Source(source.weight, bias, source.class_means + shift, s2)
-
-
-def _trust(rows: Tensor, source: Source, rows_a_class: float) -> float:
-    return len(rows) / (len(rows) + rows_a_class * len(source.bias))
 
 
 def _neighbour_graph(rows: Tensor, count: int) -> sparse.csr_matrix:
@@ -83,56 +59,102 @@ def _neighbour_graph(rows: Tensor, count: int) -> sparse.csr_matrix:
 
 
 def _soft_labels(scores: Tensor, shares: Tensor, graph: sparse.csr_matrix, pull: float) -> Tensor:
-    own = (scores * P["temp"]).softmax(1)
+    own = (scores * _SPREAD_OF_SCORES / scores.std().clamp(min=1e-12)).softmax(1)
     floor = 0.01 / len(shares)
-    own *= ((shares + floor) / (own.mean(0) + floor)) ** P["bal"]
+    own *= ((shares + floor) / (own.mean(0) + floor)) ** _PULL_TO_SHARES
     seed = smooth = (own / own.sum(1, keepdim=True)).numpy()
-    for _ in range(15):
+    for _ in range(_SMOOTHING_STEPS):
         smooth = pull * (graph @ smooth) + (1 - pull) * seed
-    return (P["sharp"] * torch.from_numpy(smooth).clamp(min=1e-6).log()).softmax(1)
+    return (_SHARPENING * torch.from_numpy(smooth).clamp(min=1e-6).log()).softmax(1)
 
 
 def _discriminant(white: Tensor, soft: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
     """Fit a linear discriminant to centred rows, whose shrunk covariance is the identity."""
     counts, sums = soft.sum(0)[:, None], product(soft.T, white)
-    means = (sums + P["anchor"] * anchors) / (counts + P["anchor"])
+    means = (sums + _ROWS_TO_RETRAIN * anchors) / (counts + _ROWS_TO_RETRAIN)
     # The scatter within classes is I - between' between, which Woodbury's identity inverts.
-    between = sums * ((1 - P["shr"]) / len(white) / (counts + 1)).sqrt()
+    between = sums * ((1 - _SHRINKAGE) / len(white) / (counts + 1)).sqrt()
     small = torch.eye(len(between)).to(between) - between @ between.T
     weight = means + means @ between.T @ torch.linalg.solve(small, between)
     bias = -(weight * means).sum(1) / 2
     return weight - weight.mean(0), bias - bias.mean()
 
 
-def self_trained(source: Source, rows: Tensor) -> Source:
-    """Refit on the target's own guessed labels, which neighbouring rows put right."""
-    mean, trust = rows.mean(0), _trust(rows, source, P["tr"])
-    spread = rows - mean
-    covariance = product(spread.T, spread).double() / len(rows)
-    variance = float(covariance.diagonal().mean())
-    if len(rows) < 2 or not variance > 1e-12 * float(mean.square().mean()):
-        return source
-    covariance *= 1 - P["shr"]
-    covariance.diagonal().add_(P["shr"] * variance)
-    root = torch.linalg.cholesky(covariance.to(rows), upper=True)
-    white, anchors = (
-        torch.linalg.solve_triangular(root, part, upper=True, left=False).contiguous()
-        for part in (spread, source.class_means - mean)
-    )
-    count = int(np.clip(len(rows) / len(source.bias) / 3, 1, P["K"]))
-    graph = _neighbour_graph(white, count)
-    first = scores = source.scores(rows)
-    trust *= 1 - P["keep"]
-    for _ in range(P["rounds"]):
-        sc = scores / scores.std() * P["spread"] if P["spread"] else scores
-        soft = _soft_labels(sc, source.class_shares, graph, P["alpha"] * trust)
-        weight, bias = _discriminant(white, soft, anchors)
-        own = product(white, weight.T) + bias
-        scale = trust * first.std() / own.std().clamp(min=1e-12)
-        scores = scale * own + (1 - trust) * first
-    weight = torch.linalg.solve_triangular(root, weight.T, upper=True).T
-    return replace(
-        source,
-        weight=scale * weight + (1 - trust) * source.weight,
-        bias=scale * (bias - weight @ mean) + (1 - trust) * source.bias,
-    )
+class Target:
+    """Unlabelled rows of one domain. Their whitening and their graph serve every way."""
+
+    def __init__(self, source: Source, rows: Tensor) -> None:
+        self._source, self._rows, self._mean = source, rows, rows.mean(0)
+        self._rows_a_class = len(rows) / len(source.bias)
+
+    def adapted(self, way: str) -> Source:
+        if way == NONE:
+            return self._source
+        centred = self._centred()
+        return centred if way == CENTRE or self._geometry is None else self._self_trained(centred)
+
+    def _trust(self, rows_for_half: float) -> float:
+        return self._rows_a_class / (self._rows_a_class + rows_for_half)
+
+    def _centred(self) -> Source:
+        """Follow the target's mean, less the part of it that its guessed class shares explain."""
+        source, known = self._source, self._source.class_shares
+        guesses = source.scores(self._rows).argmax(1)
+        guessed = torch.bincount(guesses, minlength=len(known)).to(known) / len(guesses)
+        shift = (self._mean - guessed @ source.class_means) * self._trust(_ROWS_TO_CENTRE)
+        # A shift of domain skews the guesses too, so only a strong skew is believed.
+        distance = float((guessed - known).abs().sum() / 2 / (1 - known.min()))
+        skew = float(np.interp(distance, [_SKEW_FROM, _SKEW_TO], [0, 1]))
+        bias = source.bias - source.weight @ shift
+        return Source(source.weight, bias, source.class_means + shift, known.lerp(guessed, skew))
+
+    @cached_property
+    def _geometry(self) -> tuple[Tensor, Tensor, sparse.csr_matrix] | None:
+        """Give the shrunk covariance's root, the whitened rows and their graph, if rows differ."""
+        spread = self._rows - self._mean
+        covariance = product(spread.T, spread) / len(spread)
+        variance = float(covariance.diagonal().mean())
+        if not variance > 1e-10 * float(self._mean.square().mean()):
+            return None
+        covariance *= 1 - _SHRINKAGE
+        covariance.diagonal().add_(_SHRINKAGE * variance)
+        root = torch.linalg.cholesky(covariance, upper=True)
+        white = torch.linalg.solve_triangular(root, spread, upper=True, left=False).contiguous()
+        count = int(np.clip(self._rows_a_class / 3, 1, _NEIGHBOURS))
+        return root, white, _neighbour_graph(white, count)
+
+    def _self_trained(self, source: Source) -> Source:
+        """Refit on the target's own guessed labels, which neighbouring rows put right."""
+        assert self._geometry
+        (root, white, graph), trust = self._geometry, self._trust(_ROWS_TO_RETRAIN)
+        offsets = source.class_means - self._mean
+        anchors = torch.linalg.solve_triangular(root, offsets, upper=True, left=False)
+        first = scores = source.scores(self._rows)
+        for _ in range(_ROUNDS):
+            soft = _soft_labels(scores, source.class_shares, graph, _SMOOTHING * trust)
+            weight, bias = _discriminant(white, soft, anchors)
+            own = product(white, weight.T) + bias
+            scale = trust * first.std() / own.std().clamp(min=1e-12)
+            scores = scale * own + (1 - trust) * first
+        weight = torch.linalg.solve_triangular(root, weight.T, upper=True).T
+        return replace(
+            source,
+            weight=scale * weight + (1 - trust) * source.weight,
+            bias=scale * (bias - weight @ self._mean) + (1 - trust) * source.bias,
+        )
+
+
+def adapted_layer(
+    X: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    class_means: np.ndarray,
+    class_shares: np.ndarray,
+    way: str,
+) -> tuple[np.ndarray, np.ndarray]:
+    if len(X) > MOST_ROWS:
+        X = X[np.random.default_rng(0).choice(len(X), MOST_ROWS, replace=False)]
+    parts = X, weight - weight.mean(0), bias - bias.mean(), class_means, class_shares
+    rows, *source = (torch.from_numpy(np.array(part, weight.dtype, order="C")) for part in parts)
+    adapted = Target(Source(*source), rows).adapted(way)
+    return adapted.weight.numpy(), adapted.bias.numpy()

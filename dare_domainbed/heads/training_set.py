@@ -83,14 +83,12 @@ class TrainingSet:
         targets = list(map(Targets, labels, domains.shares))
         return cls(domains, Spectra(domains), classes, codes, targets, normalizer)
 
-    def with_rows(self, X: np.ndarray, normalizer: Normalizer | None = None) -> "TrainingSet":
-        domains = self.domains.with_rows(X)
+    def with_domains(self, domains: Domains, normalizer: Normalizer | None = None) -> "TrainingSet":
         spectra = Spectra(domains)
         return replace(self, domains=domains, spectra=spectra, normalizer=normalizer, shared={})
 
     def normalized(self) -> "TrainingSet":
-        normalizer = Normalizer.of(self.domains)
-        return self.with_rows(normalizer.array(self.domains.X), normalizer)
+        return self.with_domains(*self.domains.normalized())
 
     def reweighted(self, factors: np.ndarray) -> "TrainingSet":
         """Multiply each row's weight. A class that is left with none drops out."""

@@ -45,7 +45,7 @@ def is_our_head(algorithm: str) -> bool:
 
 
 def _keys_of_heads() -> set[str]:
-    return {name for recipe in catalog.recipes().values() for name in recipe.space}
+    return {name for recipe in catalog.recipes().values() for name in recipe.hparams}
 
 
 def our_keys() -> set[str]:
@@ -54,7 +54,7 @@ def our_keys() -> set[str]:
 
 def of_other_heads(head: str, hparams: Hparams) -> list[str]:
     """These are no mistake, since the stock sweep gives one `--hparams` to every algorithm."""
-    return sorted((hparams.keys() & _keys_of_heads()) - catalog.recipe(head).space.keys())
+    return sorted((hparams.keys() & _keys_of_heads()) - set(catalog.recipe(head).hparams))
 
 
 def check_hparams(hparams: Hparams) -> None:

@@ -13,6 +13,9 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.predictors import Predictor
 from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.heads import catalog
+from dare_domainbed.heads.base import LinearClassifier
+from dare_domainbed.heads.normalizing import Normalizer
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.input_store import InputStore
 from dare_domainbed.notices import warn
@@ -21,6 +24,12 @@ from dare_domainbed.store.job import Hparams
 _BATCH_SIZE = 64  # What DomainBed evaluates with, so it is known to fit.
 _FEW_PER_CLASS = 200  # A judgement, from one seed on PACS (docs/results.md).
 _LARGE_STORE_BYTES = 4e9
+
+
+def normalizer_in(buffer: Tensor | None) -> Normalizer | None:
+    """Read a `head_normalizer`: whether rows are rooted, and their length, or 0 for plain ones."""
+    rooted, length = (0, 0) if buffer is None else buffer.tolist()
+    return Normalizer(bool(rooted), length) if length else None
 
 
 class RefittedHead(nn.Module):
@@ -35,6 +44,7 @@ class RefittedHead(nn.Module):
     head_weight: Tensor
     head_bias: Tensor
     head_fitted: Tensor
+    head_normalizer: Tensor | None
 
     def __init__(
         self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams
@@ -60,6 +70,10 @@ class RefittedHead(nn.Module):
         self.register_buffer("head_weight", torch.zeros(num_classes, self.featurizer.n_outputs))
         self.register_buffer("head_bias", torch.zeros(num_classes))
         self.register_buffer("head_fitted", torch.tensor(False))
+        # None is left out of a checkpoint, so those of other heads stay as release 1 wrote them.
+        head = catalog.recipe(self.head_name).build(hparams)
+        may = isinstance(head, LinearClassifier) and bool(head.normalize or head.inner_fits)
+        self.register_buffer("head_normalizer", torch.zeros(2) if may else None)
 
     def update(self, minibatches: Sequence[tuple[Tensor, Tensor]], *args: Any, **kw: Any) -> Any:
         if not self._stores:
@@ -87,7 +101,10 @@ class RefittedHead(nn.Module):
             return torch.from_numpy(self._own.logits(features)).to(x.device)
         if not self.head_fitted:
             raise RuntimeError(f"{self.head_name} has no head yet: update it or load a checkpoint.")
-        return nn.functional.linear(self.featurizer(x), self.head_weight, self.head_bias)
+        rows = self.featurizer(x)
+        if normalizer := normalizer_in(self.head_normalizer):
+            rows = normalizer(rows, torch)
+        return nn.functional.linear(rows, self.head_weight, self.head_bias)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._refit_if_stale()
@@ -115,6 +132,9 @@ class RefittedHead(nn.Module):
         if layer := predictor.layer:
             self.head_weight.copy_(torch.from_numpy(layer.weight))
             self.head_bias.copy_(torch.from_numpy(layer.bias))
+            if self.head_normalizer is not None:
+                normalizer = layer.form.normalizer or Normalizer(False, 0.0)
+                self.head_normalizer.copy_(torch.tensor([normalizer.rooted, normalizer.length]))
         self.head_fitted.fill_(layer is not None)
         self._stale, self._own = False, None if predictor is layer else predictor
 

@@ -15,12 +15,13 @@ from torchvision.transforms import functional
 from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import check_version
+from dare_domainbed.heads.forms import Arrays, Form
 from dare_domainbed.networks import transformers_models
 from dare_domainbed.networks.custom import CustomNetwork, from_function
+from dare_domainbed.networks.exported_heads import Shapes, build_head
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
-from dare_domainbed.networks.whitening_head import WhiteningHead
 from dare_domainbed.store.tensor_files import save_arrays
 
 FORMAT = 3
@@ -36,12 +37,13 @@ class Description(msgspec.Struct):
     input_size: int | None
     classes: list[str]
     arguments: dict[str, Any] = {}
-    shrinkage: tuple[float, str] | None = None
-    """For a head that adapts, the amount and the target with which it whitens."""
+    form: Form = Form()
+    state: Shapes = {}
+    """What a head needs to adapt, beside its layer."""
 
     def oldest_format(self) -> int:
         """The file states this, so that every release which can read it does."""
-        return 3 if self.shrinkage else 1 if self.kind in _IN_FORMAT_1 else 2
+        return 3 if self.form != Form() else 1 if self.kind in _IN_FORMAT_1 else 2
 
 
 class ExportedModel(nn.Module):
@@ -77,15 +79,14 @@ class ExportedModel(nn.Module):
                 shape[0]
             )
         width = description.arguments.get("n_outputs") or self.featurizer.n_outputs
-        self.head = nn.Linear(width, len(self.classes))
-        if description.shrinkage:
-            self.head = WhiteningHead(width, len(self.classes), description.shrinkage)
+        self.head: Any = build_head(width, len(self.classes), description.form, description.state)
         self.eval()
 
-    def make_adaptive(self, whitened_weight: Tensor, shrinkage: tuple[float, str]) -> None:
-        head = WhiteningHead(self.head.in_features, self.head.out_features, shrinkage)
-        head.load_state_dict({**self.head.state_dict(), "whitened_weight": whitened_weight})
-        self.head, self.description.shrinkage = head, shrinkage
+    def set_head(self, form: Form, arrays: Arrays) -> None:
+        state = {name: one.shape for name, one in arrays.items() if name not in ("weight", "bias")}
+        self.description.form, self.description.state = form, state
+        self.head = build_head(self.head.in_features, len(self.classes), form, state).eval()
+        self.head.load_state_dict({name: torch.from_numpy(one) for name, one in arrays.items()})
 
     def features(self, images: Tensor) -> Tensor:
         return self.featurizer(images).flatten(1)

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from dare_domainbed.checks import datasets
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError
@@ -52,15 +50,10 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
         enforce(finding for finding in found if finding.level == "error")
     if result.last.source:
         source = network_behind(result, data_dir, checkpoint)
-        arrays = head_folders.read_layer(result.folder)
-        head = Layer(arrays["weight"], arrays["bias"])
+        head = Layer.stored(*head_folders.read_layer(result.folder))
     else:
         source = _own_network(result, data_dir, checkpoint)
-        head, arrays = source.own_head, {}
+        head = source.own_head
     if (n_classes := source.dataset.num_classes) != len(head.bias):
         raise UserError(f"The head has {len(head.bias)} classes, but the data now has {n_classes}.")
-    model, hparams = source.portable(head), result.last.hparams or {}
-    if "whitened" in arrays:
-        shrinkage = hparams["dare_shrinkage"], hparams["dare_shrinkage_target"]
-        model.make_adaptive(torch.from_numpy(arrays["whitened"]), shrinkage)
-    save_model(model, output)
+    save_model(source.portable(head), output)

@@ -59,7 +59,7 @@ def head_row(label: str, head: str, hparams: Hparams) -> HeadRow:
     recipe = catalog.recipe(head)
     if recipe.revision and label in declarations.builtin_algorithms():
         raise UserError(f"Your head {label} would pass for DomainBed's own {label}. Rename it.")
-    fixed = {key: value for key, value in hparams.items() if key in recipe.space}
+    fixed = {key: value for key, value in hparams.items() if key in recipe.hparams}
     recipe.build(fixed)
     fixed = {key: "inf" if value == float("inf") else value for key, value in fixed.items()}
     return HeadRow(
@@ -69,7 +69,7 @@ def head_row(label: str, head: str, hparams: Hparams) -> HeadRow:
 
 def head_rows(algorithms: Iterable[str], hparams: Hparams) -> list[HeadRow]:
     rows = {row.label: row for row in (head_row(name, name, hparams) for name in algorithms)}
-    valid = {key for row in rows.values() for key in catalog.recipe(row.head).space}
+    valid = {key for row in rows.values() for key in catalog.recipe(row.head).hparams}
     for key in sorted(hparams.keys() - valid):
         raise unknown_name(f"hparam of {', '.join(rows)}:", key, valid)
     return list(rows.values())

@@ -15,6 +15,7 @@ from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.heads import catalog
+from dare_domainbed.heads.forms import Form
 from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.networks.extraction import best_device
 from dare_domainbed.pipeline import finished
@@ -23,7 +24,6 @@ from dare_domainbed.progress import progress_bar
 from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store import failures, features, head_folders
 from dare_domainbed.store.failures import Failure
-from dare_domainbed.store.head_folders import HEAD_FILE, PREDICTIONS_FILE, Arrays
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Lineage, Record, accuracy_key
 from dare_domainbed.store.search import HeadRow, Search
@@ -46,14 +46,6 @@ def _score(
                 if keep[draw] and (env, name) in scored:
                     kept[draw].update(as_arrays((env, name), predictions, whole))
     return accuracies, kept
-
-
-def _files(evaluation: Evaluation, draw: int, predictions: Arrays) -> dict[str, Arrays]:
-    files = {PREDICTIONS_FILE: predictions} if predictions else {}
-    if layer := evaluation.predictors[draw].layer:
-        whitened = evaluation.whitened_weight(draw)
-        files[HEAD_FILE] = {**vars(layer), **({} if whitened is None else {"whitened": whitened})}
-    return files
 
 
 def _fit_rows(
@@ -87,6 +79,7 @@ def _fit_rows(
             features.save(path, source.features.without_X(), {})
         of_row = replace(job, algorithm=label, overrides={**inherited, **row.fixed})
         for at, (draw, folder) in enumerate(folders.items()):
+            inner_fits, choice = evaluation.inner_search(at)
             record = Record(
                 replace(of_row, hparams_seed=draw),
                 source.step,
@@ -95,12 +88,20 @@ def _fit_rows(
                 evaluation.draws.hparams[at],
                 source.epoch,
                 str(source.data_dir) if source.data_dir else None,
-                msgspec.structs.replace(lineage, head=row.head, revision=row.revision),
+                msgspec.structs.replace(
+                    lineage,
+                    head=row.head,
+                    revision=row.revision,
+                    inner_fits=inner_fits,
+                    choice=choice,
+                ),
                 evaluation.converged(at),
                 uses_test_inputs=adapts,
             )
             if not folder.exists():
-                head_folders.write(folder, record, _files(evaluation, at, predictions[at]))
+                layer = evaluation.predictors[at].layer
+                stored = (layer.form, layer.arrays) if layer else (Form(), {})
+                head_folders.write(folder, record, *stored, predictions[at])
         failures.record(first, None)
 
 

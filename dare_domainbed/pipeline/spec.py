@@ -97,7 +97,7 @@ def _rows(file: SpecFile, builtin: list[str]) -> list[HeadRow]:
         if not isinstance(head, str) or ("head" not in table and not catalog.is_head(head)):
             raise UserError(f'[heads.{label}] must name its head, as in head = "DARE".')
         for key in fixed:
-            check_choice(f"key in [heads.{label}]:", key, ["head", *catalog.recipe(head).space])
+            check_choice(f"key in [heads.{label}]:", key, ["head", *catalog.recipe(head).hparams])
         row = head_row(label, head, {**file.hparams, **fixed})
         rows[row.label] = row
     for row in rows.values():
@@ -136,7 +136,7 @@ def _check_effect(file: SpecFile, overrides: Hparams, defaults: Hparams) -> None
 
 def _overrides(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Hparams:
     defaults = _defaults(trained or ["ERM"], file.datasets)
-    of_heads = {key for row in rows for key in catalog.recipe(row.head).space}
+    of_heads = {key for row in rows for key in catalog.recipe(row.head).hparams}
     overrides = {key: value for key, value in file.hparams.items() if key not in of_heads}
     valid = {*defaults, *of_heads, *our_hparams.FOR_EVERY_ALGORITHM}
     for key, value in overrides.items():

@@ -12,11 +12,13 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Outcomes, Predictions
 from dare_domainbed.files import file_digest
+from dare_domainbed.heads.forms import Arrays
+from dare_domainbed.heads.normalizing import Normalizer, normalized
 from dare_domainbed.notices import warnings_kept
 from dare_domainbed.store import features as feature_store
 from dare_domainbed.store import head_folders
 from dare_domainbed.store.checkpoint_files import file_of, selected
-from dare_domainbed.store.head_folders import HEAD_FILE, PREDICTIONS_FILE, Arrays
+from dare_domainbed.store.head_folders import HEAD_FILE, PREDICTIONS_FILE
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Lineage, Part, Record, accuracy_key
 from dare_domainbed.store.results import JobResult
@@ -50,12 +52,13 @@ class ScoredRows:
 
     def __init__(self, features: Features, job: Job) -> None:
         self.features, self.parts = features, job.holdout(features.domain).scored()
-        self._X: dict[Part, np.ndarray] = {}
+        self._X: dict[tuple[Part, Normalizer | None], np.ndarray] = {}
 
-    def X(self, part: Part) -> np.ndarray:
-        if part not in self._X:  # Gathering the rows takes longer than a head's product with them.
-            self._X[part] = self.features.X[self.parts[part]]
-        return self._X[part]
+    def X(self, part: Part, normalizer: Normalizer | None) -> np.ndarray:
+        # Gathering the rows takes longer than a head's product with them.
+        if (key := (part, normalizer)) not in self._X:
+            self._X[key] = normalized(self.features.X[self.parts[part]], normalizer)
+        return self._X[key]
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,13 @@ class JobPredictions:
     record: Record
     rows: ScoredRows
     arrays: Arrays
+    normalizer: Normalizer | None = None
 
     def _outcomes(self, part: Part) -> Outcomes:
         labels, arrays = self.rows.features.y[self.rows.parts[part]], self.arrays
         if "weight" in arrays:
             with np.errstate(all="ignore"):  # A backbone may have diverged.
-                logits = self.rows.X(part) @ arrays["weight"].T + arrays["bias"]
+                logits = self.rows.X(part, self.normalizer) @ arrays["weight"].T + arrays["bias"]
             return Predictions(logits, labels).outcomes()
         if _key(part) in arrays:
             return Predictions(arrays[_key(part)], labels).outcomes()
@@ -95,7 +99,7 @@ class JobPredictions:
 def _own_layer(checkpoint: Path) -> Arrays:
     from dare_domainbed.host.checkpoints import own_head  # It imports torch.
 
-    return vars(own_head(checkpoint))
+    return own_head(checkpoint).arrays
 
 
 def _index(sweep: Path) -> dict[str, Path]:
@@ -187,7 +191,7 @@ class PredictionReader:
         if (folder / PREDICTIONS_FILE).exists():
             if not (path := feature_store.rows_path(sweep, source.origin or "")).exists():
                 raise Unavailable(f"its labels, {path}, are gone; restore them, or {_REFIT}")
-            arrays = head_folders.read_arrays(folder / PREDICTIONS_FILE)
+            arrays = head_folders.read_predictions(folder)
             return JobPredictions(record, self._rows(job, path), arrays)
         if record.uses_test_inputs or not (folder / HEAD_FILE).exists():
             raise Unavailable(f"it was fitted before such heads kept their predictions; {_REFIT}")
@@ -197,7 +201,8 @@ class PredictionReader:
             nearby = [sweep, *[Path(source.checkpoint).parent.parent] * source.fine_tuned]
             lack = f"its features are gone from _dare/features; restore them, or {_REFIT}"
             rows = self._rows(job, self._find(source.origin, nearby, lack))
-        return JobPredictions(record, rows, head_folders.read_layer(folder))
+        form, arrays = head_folders.read_layer(folder)
+        return JobPredictions(record, rows, arrays, form.normalizer)
 
     def read(self, result: JobResult, record: Record) -> JobPredictions:
         try:

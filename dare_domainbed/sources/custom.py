@@ -97,7 +97,5 @@ class CustomSource(PretrainedSource):
         )
         model = ExportedModel(description, None if is_hf else self.network)
         model.featurizer.load_state_dict(self.featurizer.state_dict())
-        model.head.load_state_dict(
-            {"weight": torch.from_numpy(head.weight), "bias": torch.from_numpy(head.bias)}
-        )
+        model.set_head(head.form, head.arrays)
         return model

@@ -1,26 +1,26 @@
 """The folder of a head of the shared route, which DomainBed takes for an ordinary job."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
+import msgspec
 import safetensors.numpy
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, check_version, set_aside, write_text
+from dare_domainbed.heads.forms import Arrays, Form
 from dare_domainbed.notices import warn
 from dare_domainbed.store.records import DONE, RESULTS, Record
 from dare_domainbed.store.results import read_finished
 from dare_domainbed.store.tensor_files import save_arrays
 
-FORMAT = 1
+FORMAT = 2  # A plain layer and predictions are still written as 1.
 HEAD_FILE = "head.safetensors"
 PREDICTIONS_FILE = "predictions.safetensors"
 # DomainNet's logits would take 270 MB a head. Those of Office-Home take under 3.
 _MAX_LOGIT_BYTES = 16 << 20
 _BYTES_WITHOUT_LOGITS = 12
-Arrays = Mapping[str, np.ndarray]
 
 
 def keeps_logits(n_rows: int, n_classes: int) -> bool:
@@ -37,34 +37,42 @@ def is_current(folder: Path, origin: str) -> bool:
     return bool(result and result.last.source and result.last.source.origin == origin)
 
 
-def write(folder: Path, record: Record, files: Mapping[str, Arrays]) -> None:
+def write(folder: Path, record: Record, form: Form, layer: Arrays, predictions: Arrays) -> None:
     """Build the folder out of sight, and move it in whole."""
     draft = folder.parent / STATE_FOLDER / "drafts" / folder.name
     shutil.rmtree(draft, ignore_errors=True)
     write_text(draft / RESULTS, record.as_line(folder))
-    for name, arrays in files.items():
-        save_arrays(draft / name, arrays, {"format": str(FORMAT)})
+    if layer:
+        formed = {"format": str(FORMAT), "form": msgspec.json.encode(form).decode()}
+        save_arrays(draft / HEAD_FILE, layer, {"format": "1"} if form == Form() else formed)
+    if predictions:
+        save_arrays(draft / PREDICTIONS_FILE, predictions, {"format": "1"})
     (draft / DONE).write_text("done")
     draft.rename(folder)
 
 
-def read_arrays(path: Path, *needed: str) -> Arrays:
+def _read(path: Path, *needed: str) -> tuple[Form, Arrays]:
     try:
         with safetensors.safe_open(path, "np") as file:
             check_version(path, int(file.metadata()["format"]), FORMAT)
-            return {name: file.get_tensor(name) for name in {*file.keys(), *needed}}
-    except (safetensors.SafetensorError, KeyError, TypeError) as error:
+            form = msgspec.json.decode(file.metadata().get("form", "{}"), type=Form)
+            return form, {name: file.get_tensor(name) for name in {*file.keys(), *needed}}
+    except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
 
 
-def read_layer(folder: Path) -> Arrays:
-    """Give `weight` and `bias`; for a head that adapts, `whitened` too."""
+def read_predictions(folder: Path) -> Arrays:
+    return _read(folder / PREDICTIONS_FILE)[1]
+
+
+def read_layer(folder: Path) -> tuple[Form, Arrays]:
+    """Give the form, and `weight`, `bias` and whatever the form's adapter needs."""
     if not (folder / HEAD_FILE).exists():
         raise UserError(
             f"{folder} has no {HEAD_FILE}. Only a linear head has one; and of those that adapt, "
             "none that release 1 fitted."
         )
-    return read_arrays(folder / HEAD_FILE, "weight", "bias")
+    return _read(folder / HEAD_FILE, "weight", "bias")
 
 
 def retire(folders: Sequence[Path]) -> None:

@@ -46,9 +46,12 @@ class Lineage(msgspec.Struct, frozen=True):
     """Their names, if DomainBed does not know the dataset."""
     inner_fits: int = 0
     """The candidates that the head fits and chooses among in one draw, on its training rows."""
+    choice: str = ""
+    """What it chose, in words."""
 
     def as_dict(self) -> dict[str, Any]:
-        return {k: v for k, v in msgspec.to_builtins(self).items() if v or k != "inner_fits"}
+        content = msgspec.to_builtins(self)
+        return {k: v for k, v in content.items() if v or k not in ("inner_fits", "choice")}
 
     def find_checkpoint(self, head_folder: Path) -> Path | None:
         """Look where it was, and then beside the head, since a sweep may have moved."""
