@@ -23,6 +23,9 @@ from dare_domainbed.heads import catalog
 from dare_domainbed.store.job import Hparams
 
 ERM, PROBE, DARE = "ERM", "ERM-probe", "DARE"
+ENSEMBLE, T3A, ADAPTIVE = "Ensemble-probe", "T3A-probe", "Adaptive-probe"
+BLIND_HEADS, ADAPTING_HEADS = (PROBE, DARE, ENSEMBLE), (T3A, ADAPTIVE)
+HEADS = (*BLIND_HEADS, *ADAPTING_HEADS)
 CHEATING_PROBE, CHEATING_FULL = "cheating-probe", "cheating-full"
 _LABEL_COUNTS = (10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000)
 _TUNING_SHARE = 0.2
@@ -95,20 +98,29 @@ class Measures:
     geometry: dict[str, float] = field(default_factory=dict)
 
 
+def _search(head: str, n_hparams: int, trial: int) -> Draws:
+    recipe = catalog.recipe(head)
+    drawn = any(draw for _, draw in recipe.space.values())
+    return Draws(head, [recipe.of_draw(draw, trial) for draw in range(n_hparams if drawn else 1)])
+
+
+def _last_of_the_best(values: np.ndarray) -> int:
+    """Of equals, DomainBed takes the last."""
+    return len(values) - 1 - int(values[::-1].argmax())
+
+
 def run_arms(case: Case, n_hparams: int, curve: bool = True) -> Measures:
     if min(len(s.in_rows) + len(s.out_rows) for s in case.splits) < MIN_DOMAIN_ROWS:
         raise UserError(f"The diagnosis needs at least {MIN_DOMAIN_ROWS} rows in every domain.")
-    probes, dares = (
-        Draws(name, [catalog.recipe(name).of_draw(draw, case.trial) for draw in range(n_hparams)])
-        for name in (PROBE, DARE)
-    )
+    searches = {head: _search(head, n_hparams, case.trial) for head in HEADS}
+    probes = searches[PROBE]
     measures = Measures(chance=case.chance(), n_scored=len(case.splits[case.test_env].out_rows))
-    for evaluation in case.evaluate([probes, dares]):
-        validation = case.validate(evaluation)
-        best = (
-            n_hparams - 1 - int(validation[::-1].argmax())
-        )  # Of equals, DomainBed takes the last.
-        measures.arms[evaluation.draws.head] = case.score(evaluation.predictors[best])
+    for evaluation in case.evaluate(list(searches.values())):
+        best = 0
+        if evaluation.draws is probes or len(evaluation.draws.hparams) > 1:
+            best = _last_of_the_best(validation := case.validate(evaluation))
+        predictor = evaluation.predictors_for(case.test_env)[best]
+        measures.arms[evaluation.draws.head] = case.score(predictor)
         if evaluation.draws is probes:
             measures.in_domain, chosen = float(validation[best]), probes.hparams[best]
 

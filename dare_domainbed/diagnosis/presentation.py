@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from dare_domainbed.diagnosis import geometry
-from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, ERM, PROBE
+from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, ERM, HEADS
 from dare_domainbed.diagnosis.shares import shares_of
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.diagnosis.verdict import verdict
@@ -14,7 +14,7 @@ from dare_domainbed.report.plot import Panel
 from dare_domainbed.report.statistics import Estimate, span
 
 Series = Mapping[str, Sequence[Estimate]]
-_ARMS = (ERM, PROBE, DARE, CHEATING_PROBE, CHEATING_FULL)
+_ARMS = (ERM, *HEADS, CHEATING_PROBE, CHEATING_FULL)
 _GEOMETRY = (
     geometry.ALIGNED_RAW,
     geometry.ALIGNED_POOLED,
@@ -24,8 +24,9 @@ _GEOMETRY = (
 )
 _SCORING = (
     "All arms are scored on the held-out domain's out split ({} rows), which none was fitted or "
-    "tuned on. The cheating arms saw labels of that domain, so they are not methods. Error bars "
-    "and intervals cover only what changes between trials, not new data."
+    "tuned on. T3A-probe and Adaptive-probe saw the inputs of its in split. The cheating arms saw "
+    "their labels too, so they are not methods. Error bars and intervals cover only what changes "
+    "between trials, not new data."
 )
 _GEOMETRY_NOTE = (
     "Cosine: between the domains' own classifiers, 1 if they agree. Any whitener moves it, up or "

@@ -6,6 +6,9 @@ from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, ERM, PR
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.report.statistics import Estimate
 
+# Below this many points, a share of a gap is mostly noise.
+NEGLIGIBLE = 1.0
+
 
 @dataclass(frozen=True)
 class Shares:

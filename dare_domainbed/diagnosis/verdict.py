@@ -1,14 +1,13 @@
 """What a study means, in plain words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, PROBE
-from dare_domainbed.diagnosis.shares import Shares, shares_of
+from dare_domainbed.diagnosis.advice import Advice, advice
+from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, HEADS, PROBE
+from dare_domainbed.diagnosis.shares import NEGLIGIBLE, Shares, shares_of
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.report.statistics import CONFIDENCE, Difference, Estimate, ratio_interval
 
-# Below this many points, a share of a gap is mostly noise.
-_NEGLIGIBLE = 1.0
 # No gap is claimed to be absent while an interval reaches this many points.
 _SIZEABLE = 3.0
 # A probe has learnt little unless it removes this part of the errors of a constant guess.
@@ -27,6 +26,9 @@ class Verdict:
     head: Difference | None = None
     features: Difference | None = None
     dare: Difference | None = None
+    gains: dict[str, Difference] = field(default_factory=dict)
+    """Each head's points over the arm at which the gap starts."""
+    advice: Advice | None = None
 
 
 def _points(share: Difference) -> str:
@@ -53,7 +55,7 @@ def _near_chance(study: Study) -> str:
 
 
 def _recovered(gain: Estimate, head: Estimate) -> str:
-    if gain.mean is None or head.mean is None or head.mean < _NEGLIGIBLE:
+    if gain.mean is None or head.mean is None or head.mean < NEGLIGIBLE:
         return ""
     part = f"That is {gain.mean / head.mean:.0%} of the head's share"
     if len(head.by_trial) < 2:
@@ -67,7 +69,7 @@ def _labels_needed(study: Study, target: float) -> str:
     means = {count: study.curve(count)[-1].mean for count in study.label_counts()}
     reached = {count: mean for count, mean in means.items() if mean is not None}
     start = reached.pop(0, target)
-    if not reached or target - start < _NEGLIGIBLE:
+    if not reached or target - start < NEGLIGIBLE:
         return ""
     answers = []
     for share, words in ((0.5, "half"), (0.9, "nine tenths")):
@@ -85,12 +87,12 @@ def _cautions(shares: Shares) -> list[str]:
     cautions = []
     if len(shares.head[-1].by_trial) == 2:
         cautions.append("The intervals rest on two trials, which can agree by luck. Run a third.")
-    if (shares.head[-1].mean or 0) <= -_NEGLIGIBLE:
+    if (shares.head[-1].mean or 0) <= -NEGLIGIBLE:
         cautions.append(
             f"{CHEATING_PROBE} is below {shares.base}, though it saw more labels. That overstates "
             f"the features' share, so the verdict counts it from {shares.base}."
         )
-    if (shares.features[-1].mean or 0) <= -_NEGLIGIBLE:
+    if (shares.features[-1].mean or 0) <= -NEGLIGIBLE:
         cautions.append(
             f"{CHEATING_FULL} is below {CHEATING_PROBE}, so it may have been trained too briefly. "
             "That understates the features' share."
@@ -107,9 +109,11 @@ def _cautions(shares: Shares) -> list[str]:
 def verdict(study: Study) -> Verdict:
     shares = shares_of(study)
     of_head, of_features = shares.head[-1], shares.features[-1]
-    of_dare = study.arm(DARE)[-1].minus(study.arm(shares.base)[-1])
-    head, features, gain = map(Difference.of, (of_head, of_features, of_dare))
-    if head.mean is None or features.mean is None or gain.mean is None:
+    base = study.arm(shares.base)[-1]
+    over_base = {arm: study.arm(arm)[-1].minus(base) for arm in HEADS if arm != shares.base}
+    gains = {arm: Difference.of(gain) for arm, gain in over_base.items() if gain.by_trial}
+    head, features = Difference.of(of_head), Difference.of(of_features)
+    if head.mean is None or features.mean is None or DARE not in gains:
         return Verdict("unknown", ["No verdict: no trial has every held-out domain."])
     if shares.rough and (near_chance := _near_chance(study)):
         return Verdict("unknown", [near_chance])
@@ -117,7 +121,7 @@ def verdict(study: Study) -> Verdict:
     lead = Difference.paired(of_head, of_features)
     separated = lead.low is not None and lead.high is not None and lead.low * lead.high > 0
     # What a cheating probe loses against the base is no fault of the features.
-    if max(head.mean, features.mean + min(head.mean, 0)) < _NEGLIGIBLE:
+    if max(head.mean, features.mean + min(head.mean, 0)) < NEGLIGIBLE:
         unsure = _may_be_sizeable(head) or _may_be_sizeable(features)
         doubt = ", though these trials cannot rule one out" if unsure else ""
         bottleneck, headline = "neither", f"There is next to no gap to explain{doubt}."
@@ -127,12 +131,18 @@ def verdict(study: Study) -> Verdict:
         doubt = "" if separated else ", though these trials cannot tell the two shares apart"
         headline = f"More of the gap lies in the {bottleneck}{doubt}."
     ceiling = "the probe's accuracy on the training domains" if shares.rough else CHEATING_FULL
+    advised = advice(study, shares.base)
     sentences = [
         headline,
         f"The head's share, from {shares.base} to {CHEATING_PROBE}: {_points(head)}.",
         f"The features' share, from {CHEATING_PROBE} to {ceiling}: {_points(features)}.",
-        f"{DARE} against {shares.base}: {_points(gain)}. {_recovered(of_dare, of_head)}".strip(),
+        *(
+            f"{arm} against {shares.base}: {_points(gain)}. {_recovered(over_base[arm], of_head)}"
+            for arm, gain in gains.items()
+        ),
+        advised.sentence(),
         _labels_needed(study, study.arm(CHEATING_PROBE)[-1].mean or 0),
         *_cautions(shares),
     ]
-    return Verdict(bottleneck, list(filter(None, sentences)), separated, head, features, gain)
+    said = [sentence.strip() for sentence in sentences if sentence]
+    return Verdict(bottleneck, said, separated, head, features, gains[DARE], gains, advised)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dare_domainbed.heads import losses, warm_starts
+from dare_domainbed.heads import losses
 from dare_domainbed.heads.adjustment import DomainAdjusted
 from dare_domainbed.heads.base import LinearClassifier, for_each_class
 from dare_domainbed.heads.designs import CentredDesign, RotatedRows, WhitenedDesign
@@ -82,6 +82,12 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
     def _check_settings(self) -> None:
         super()._check_settings()
         self._check_adjustment()
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        # With no intercept, no class_weight can make it name one class nearly everywhere.
+        tags.classifier_tags.poor_score = True
+        return tags
 
     def _batch_key(self) -> Hashable:
         return self.whitening
@@ -209,17 +215,7 @@ class LinearProbe(_Probe):
 
     @classmethod
     def _solve(cls, heads: Sequence[Any], designs: Designs, data: TrainingSet) -> list[Solution]:
-        """Fit a few heads from zero, and start the others on the curve through those."""
-        l2s = [float(head.l2) for head in heads]
-        first = warm_starts.anchors(l2s)
-        rest = sorted(set(range(len(heads))) - set(first))
-        loss = cls._losses(heads, data)
-        solved = data.solve([heads[at] for at in first], designs, *loss)
-        if rest:
-            known = torch.stack([solution.weights for solution in solved])
-            start = warm_starts.interpolate([l2s[at] for at in first], known, l2s)[rest]
-            solved += data.solve([heads[at] for at in rest], designs, *loss, start=start)
-        return [solved[at] for at in np.argsort(first + rest)]
+        return data.solve(heads, designs, *cls._losses(heads, data), only_l2_differs=True)
 
 
 class _PenalisedProbe(_Probe):

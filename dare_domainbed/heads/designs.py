@@ -4,6 +4,7 @@ Weights are (heads, outputs, width), and are stacked so that all heads share one
 product per domain. A single head of a few classes would be bound by memory traffic instead.
 """
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Protocol
@@ -12,12 +13,19 @@ import torch
 from torch import Tensor
 
 from dare_domainbed.heads.inputs import Domains
+from dare_domainbed.heads.preconditioners import (
+    ClassBlocks,
+    Damping,
+    InverseHessian,
+    LeadingParts,
+    Point,
+)
 from dare_domainbed.heads.products import product
 from dare_domainbed.heads.whiteners import Whiteners, served
 from dare_domainbed.heads.whitening import Spectrum
 
-_PRECONDITIONER_RANK = 48
 _PRECONDITIONER_ROWS = 1_024
+_LEAST_RANK = 24
 
 
 class Design(Protocol):
@@ -40,18 +48,7 @@ class Design(Protocol):
 class FastDesign(Design, Protocol):
     """A design in the working dtype, with a cheap guess at its curvature."""
 
-    def precondition(self, vectors: Tensor, heads: Tensor, curvature: Tensor, l2: Tensor) -> Tensor:
-        """Apply a guess at the inverse Hessian, up to a factor per head.
-
-        `curvature` (heads,) is the loss's typical second derivative in one logit.
-        """
-
-
-def _damp(vectors: Tensor, directions: Tensor, kept: Tensor) -> Tensor:
-    """Scale the parts of `vectors` along orthonormal `directions` (..., r, d) by `kept` (h, r)."""
-    directions = directions.to(vectors.dtype)
-    along = vectors @ directions.mT
-    return vectors - (along * (1 - kept).to(vectors.dtype)[:, None, :]) @ directions
+    def inverse_hessian(self, point: Point) -> InverseHessian: ...
 
 
 class RotatedRows:
@@ -101,12 +98,14 @@ class WhitenedDesign:
     def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
         return self.whiteners.constrain(weights, heads)
 
-    def precondition(self, vectors: Tensor, heads: Tensor, curvature: Tensor, l2: Tensor) -> Tensor:
+    def inverse_hessian(self, point: Point) -> InverseHessian:
         # Whitening evens out everything but the domain means, which the penalty makes stiff.
-        soft = (curvature * self.whiteners.bulk[heads] + l2)[:, None]
-        at_mean = curvature + self.whiteners.penalties[heads] / (vectors.shape[1] + 1)
+        heads, n_classes = point.heads, point.contrasts.shape[1]
+        curvature = point.value.clamp(1e-8, 1) / n_classes
+        soft = (curvature * self.whiteners.bulk[heads] + point.l2)[:, None]
+        at_mean = curvature + self.whiteners.penalties[heads] / n_classes
         stiff = at_mean[:, None] * self.mean_energy[heads]
-        return _damp(vectors, self.directions[heads], (soft / (soft + stiff)).nan_to_num(1.0))
+        return Damping(self.directions[heads], (stiff / (soft + stiff)).nan_to_num(0.0))
 
 
 class CentredDesign:
@@ -123,7 +122,7 @@ class CentredDesign:
                 start += len(block)
             self.rows.append(centred)
         self.penalised = torch.cat([torch.ones_like(self.centre), self.centre.new_zeros(1)])
-        self.directions, self.variances = self._principal_components(domains)
+        self.leading = LeadingParts(self.rows, *self._principal_components(domains))
 
     def _principal_components(self, domains: Domains) -> tuple[Tensor, Tensor]:
         """Estimate the few directions that hold most variance, from a sample of the rows."""
@@ -135,7 +134,8 @@ class CentredDesign:
         sample *= (weights / weights.sum()).sqrt().to(sample)[:, None]
         if not sample.square().sum().isfinite():
             raise ValueError("X is so large that its variance overflows. Scale the features down.")
-        rank = min(_PRECONDITIONER_RANK, *sample.shape)
+        # A block of this rank costs about as much as a class's weights do.
+        rank = min(max(math.isqrt(2 * sample.shape[1]), _LEAST_RANK), *sample.shape)
         # A generator of our own leaves the caller's random stream alone.
         seeded = torch.Generator().manual_seed(0)
         basis = torch.randn(sample.shape[1], rank, generator=seeded, device="cpu").to(sample)
@@ -159,9 +159,5 @@ class CentredDesign:
     def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
         return weights
 
-    def precondition(self, vectors: Tensor, heads: Tensor, curvature: Tensor, l2: Tensor) -> Tensor:
-        along = curvature[:, None] * self.variances + l2[:, None]
-        soft = along[:, -1:]
-        slopes = _damp(vectors[:, :, :-1], self.directions, (soft / along).clamp(min=1e-5))
-        intercepts = vectors[:, :, -1:] * (soft / curvature[:, None]).to(vectors.dtype)[:, :, None]
-        return torch.cat([slopes, intercepts], 2)
+    def inverse_hessian(self, point: Point) -> InverseHessian:
+        return ClassBlocks(self.leading, point)

@@ -18,7 +18,7 @@ MAX_DOMAINS = 10_000
 ROWS_PER_BLOCK = 8_192
 # Left unset, sample_weight would be an error in a pipeline that routes it to another step.
 FIT_REQUESTS = {"sample_domain": True, "sample_weight": False}
-_NUMBERS_IN_CACHE = 2**18
+_NUMBERS_IN_CACHE = 2**19
 _FLOATS = [np.float64, np.float32, np.float16]
 
 

@@ -57,6 +57,14 @@ class CrossEntropy:
             gradient.mul_(_by_row(weight, targets, gradient))
         return value, list(gradients)
 
+    def curvatures(self, logits: Sequence[Tensor]) -> Tensor:
+        """Give the plain cross-entropy's second derivative in each logit, over all rows."""
+        parts = []
+        for domain, targets, weight in zip(logits, self.targets, self._weights, strict=True):
+            p = domain.softmax(1).clamp_(min=1e-12)
+            parts.append(p.addcmul_(p, p, value=-1).mul_(_by_row(weight, targets, p)))
+        return torch.cat(parts, 2)
+
     def masses(self, logits: Sequence[Tensor], heads: Tensor) -> list[Tensor]:
         """Give the weight that each row's cross-entropy has at these logits."""
         values = [_cross_entropy(*pair)[0] for pair in zip(logits, self.targets, strict=True)]

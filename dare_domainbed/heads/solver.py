@@ -1,7 +1,7 @@
 """Preconditioned L-BFGS for many linear heads at once.
 
-Minimises, per head, loss(logits(B)) + (l2 / 2) |B|^2. Logits are linear in B, so a line search
-needs no matrix product, and an iteration costs exactly one forward and one backward pass.
+Minimises, per head, loss(logits(B)) + (l2 / 2) |B|^2. An iteration costs one forward and one
+backward pass. Most take L-BFGS's own step with no line search, and wait for the device once.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,15 +12,22 @@ from scipy.linalg import helmert
 from torch import Tensor
 
 from dare_domainbed.heads.designs import Design
+from dare_domainbed.heads.line_search import Line, by_head, dot
 from dare_domainbed.heads.losses import CrossEntropy
+from dare_domainbed.heads.preconditioners import InverseHessian, Point
 
 _MEMORY = 10
-_LINE_SEARCH_STEPS = 40
-_FLAT_ENOUGH = 0.3
 _STALL_ITERATIONS = 10
 _INTERCEPT_CURVATURE = 1e-3
+_FRESH_CURVATURE_AT = frozenset({0, 3, 9, 27, 81, 243})
+# A step that leaves more than this share of its slope was badly sized.
+_STEEPEST_END = 0.9
+# How far a logit may move in the first trial of the first step, and of a later one.
+_FIRST_REACH, _REACH = 5.0, 1e3
+# From here on, one class's products cost less than turning every logit into contrasts.
+_MANY_CLASSES = 16
 
-Preconditioner = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Preconditioner = Callable[[Point], InverseHessian]
 
 
 @dataclass(frozen=True)
@@ -41,43 +48,40 @@ def contrasts_of(weights: Tensor) -> Tensor:
     return torch.from_numpy(helmert(weights.shape[1] + 1)).to(weights)
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum((1, 2)).double()
-
-
-def _scaled(factors: Tensor, vectors: Tensor) -> Tensor:
-    return factors.to(vectors.dtype)[:, None, None] * vectors
-
-
 class _Search:
     """The state of the heads that are still being fitted."""
 
     def __init__(
-        self,
-        design: Design,
-        precondition: Preconditioner,
-        loss: CrossEntropy,
-        l2: Tensor,
-        heads: Tensor,
-        start: Tensor,
+        self, design: Design, loss: CrossEntropy, l2: Tensor, heads: Tensor, start: Tensor
     ) -> None:
-        self.design, self.precondition, self.loss = design, precondition, loss
+        self.design, self.loss = design, loss
         self.heads, self.l2, self.weights = heads, l2, start.clone()
         self.contrasts = contrasts_of(start)
         if start.any():
-            self.logits = [self.contrasts.T @ z for z in design.forward(start, heads)]
+            self.logits = self._forward(start)
         else:
             shape = len(heads), self.contrasts.shape[1]
             self.logits = [start.new_zeros(*shape, size) for size in design.domain_sizes]
         self.history: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.inverse: InverseHessian | None = None
         self.recent_gains = l2.new_full((len(l2), _STALL_ITERATIONS), torch.inf)
         self.value, in_logits = loss(self.logits, self.heads)
-        self.gradient = self._gradient(in_logits)
+        self.gradient = self._gradient(self.weights, in_logits)
+        self.astray = torch.ones_like(heads, dtype=torch.bool)
+        """Whether each head's next step needs a line search."""
 
-    def _gradient(self, in_logits: Sequence[Tensor]) -> Tensor:
-        fit = self.design.backward([self.contrasts @ part for part in in_logits], self.heads)
-        ridge = _scaled(self.l2, self.weights * self.design.penalised)
-        return self.design.constrain(fit + ridge, self.heads)
+    def _forward(self, weights: Tensor) -> list[Tensor]:
+        if len(self.contrasts) >= _MANY_CLASSES:
+            return self.design.forward(self.contrasts.T @ weights, self.heads)
+        return [self.contrasts.T @ part for part in self.design.forward(weights, self.heads)]
+
+    def _gradient(self, weights: Tensor, in_logits: Sequence[Tensor]) -> Tensor:
+        if len(self.contrasts) >= _MANY_CLASSES:
+            fit = self.contrasts @ self.design.backward(in_logits, self.heads)
+        else:
+            fit = self.design.backward([self.contrasts @ part for part in in_logits], self.heads)
+        fit.addcmul_(weights, by_head(self.l2, weights) * self.design.penalised)
+        return self.design.constrain(fit, self.heads)
 
     def finished(self, goal: Goal, iteration: int) -> Tensor:
         """Guess which heads are done, or can get no further. Only an audit can tell."""
@@ -90,102 +94,87 @@ class _Search:
         return (gap <= goal.gap[self.heads]) | (squares.sum(1) == 0) | ~gaining | spent
 
     def keep(self, kept: Tensor) -> None:
-        for name in ("heads", "l2", "weights", "value", "gradient", "recent_gains"):
+        for name in ("heads", "l2", "weights", "value", "gradient", "recent_gains", "astray"):
             setattr(self, name, getattr(self, name)[kept])
         self.logits = [part[kept] for part in self.logits]
         self.history = [(s[kept], y[kept], rho[kept]) for s, y, rho in self.history]
+        if self.inverse:
+            self.inverse.keep(kept)
+
+    def point(self) -> Point:
+        return Point(self.heads, self.l2, self.value, self.logits, self.loss, self.contrasts)
 
     def _direction(self) -> Tensor:
-        curvature = self.value.clamp(1e-8, 1) / self.contrasts.shape[1]
-
-        def precondition(vectors: Tensor) -> Tensor:
-            return self.precondition(vectors, self.heads, curvature, self.l2)
-
+        assert self.inverse
         direction, alphas = -self.gradient, []
         for s, y, rho in reversed(self.history):
-            alphas.append(rho * _dot(s, direction))
-            direction -= _scaled(alphas[-1], y)
-        direction = precondition(direction)
+            alphas.append(rho * dot(s, direction))
+            direction.addcmul_(y, by_head(-alphas[-1], y))
+        direction = self.inverse(direction)
         if self.history:
             _, y, rho = self.history[-1]
-            scale = 1 / (rho * _dot(y, precondition(y)))
-            direction = _scaled(torch.where(scale.isfinite() & (scale > 0), scale, 1.0), direction)
+            scale = 1 / (rho * dot(y, self.inverse(y)))
+            direction *= by_head(torch.where(scale.isfinite() & (scale > 0), scale, 1.0), y)
         for (s, y, rho), alpha in zip(self.history, reversed(alphas), strict=True):
-            direction += _scaled(alpha - rho * _dot(y, direction), s)
+            direction.addcmul_(s, by_head(alpha - rho * dot(y, direction), s))
         return self.design.constrain(direction, self.heads)
 
-    def step(self) -> None:
-        direction = self._direction()
-        moves = [self.contrasts.T @ part for part in self.design.forward(direction, self.heads)]
-        slope = _dot(self.gradient, direction)
-        length, end_slope, in_logits = self._line_search(direction, moves, slope)
-        for logits, move in zip(self.logits, moves, strict=True):
-            logits.addcmul_(move, length.to(move.dtype)[:, None, None])
-        del moves
-        s = _scaled(length, direction)
-        self.weights += s
-        gradient = self._gradient(in_logits)
-        y, self.gradient = gradient - self.gradient, gradient
-        sy = _dot(s, y)
-        self.history = [*self.history[1 - _MEMORY :], (s, y, torch.where(sy > 1e-30, 1 / sy, 0.0))]
-        # Slopes give the gain to many more digits than a difference of float32 losses does.
-        gain = (length * (slope + end_slope) / 2).abs()
-        self.recent_gains = torch.cat([self.recent_gains[:, 1:], gain[:, None]], 1)
-
-    def _line_search(
-        self, direction: Tensor, moves: Sequence[Tensor], slope: Tensor
-    ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Find where the slope has all but vanished, by secants inside a shrinking bracket."""
+    def _line(self, direction: Tensor) -> Line:
         ridged = direction * self.design.penalised
-        linear, quadratic = self.l2 * _dot(ridged, self.weights), self.l2 * _dot(ridged, ridged)
-        noise = 30 * torch.finfo(direction.dtype).eps * (1 + self.value)
-        low, low_slope = torch.zeros_like(slope), slope
-        high = high_slope = torch.full_like(slope, torch.inf)
-        # L-BFGS scales its own steps. The first one is sized to move a logit by about 1.
-        largest = torch.stack([move.abs().amax((1, 2)) for move in moves]).amax(0).double()
-        reach = 1e3 if self.history else 5.0
-        length = (reach / largest).clamp(max=1 if self.history else 1e30) * (slope < 0)
-        for remaining in reversed(range(_LINE_SEARCH_STEPS)):
-            factor = length.to(direction.dtype)[:, None, None]
-            trial = (z.addcmul(m, factor) for z, m in zip(self.logits, moves, strict=True))
-            value, in_logits = self.loss(list(trial), self.heads)
-            here = linear + length * quadratic + sum(map(_dot, in_logits, moves))
-            rose = ~(value + length * (linear + length * quadratic / 2) <= self.value + noise)
-            settled = ((here.abs() <= -_FLAT_ENOUGH * slope) & ~rose) | ~(length > 0)
-            if settled.all() or not remaining:
-                break
-            in_logits = []  # Free them before the next trial.
-            past = rose | (here > 0)
-            high, high_slope = torch.where(past, length, high), torch.where(past, here, high_slope)
-            low, low_slope = torch.where(past, low, length), torch.where(past, low_slope, here)
-            share = (low_slope / (low_slope - high_slope)).nan_to_num(0.1)
-            inside = low + (high - low) * torch.where(high_slope > 0, share, 0.5).clamp(0.1, 0.9)
-            beyond = length * torch.where(here > slope, slope / (slope - here), 10).clamp(1.2, 10)
-            length = torch.where(settled, length, torch.where(high.isfinite(), inside, beyond))
-            if remaining == 1:
-                length = torch.where(settled, length, low)
-        self.value = value
-        return length, here, in_logits
+        ridge = self.l2 * dot(ridged, self.weights), self.l2 * dot(ridged, ridged)
+        moves, slope = self._forward(direction), dot(self.gradient, direction)
+        return Line(self.loss, self.heads, self.logits, moves, *ridge, self.value, slope)
+
+    def step(self, searching: bool) -> None:
+        direction = self._direction()
+        line = self._line(direction)
+        length = line.length_to_move(_REACH if self.history else _FIRST_REACH)
+        length = length.clamp(max=1) if self.history else length  # L-BFGS sizes its own steps.
+        end = line.search(length) if searching else line.at(length)
+        # A step that rose is not taken, but it still shows the curvature along its line.
+        taken, rose, slope = torch.where(end.rose, 0, end.length), end.rose, line.slope
+        for logits, move in zip(self.logits, line.moves, strict=True):
+            logits.addcmul_(move, by_head(taken, move))
+        del line, move
+        s = direction * by_head(end.length, direction)
+        gradient = self._gradient(self.weights + s, end.in_logits)
+        y = gradient - self.gradient
+        sy = dot(s, y)
+        self.history = [*self.history[1 - _MEMORY :], (s, y, torch.where(sy > 1e-30, 1 / sy, 0.0))]
+        self.weights.addcmul_(direction, by_head(taken, direction))
+        self.gradient = torch.where(rose[:, None, None], self.gradient, gradient)
+        self.value = torch.where(rose, self.value, end.value)
+        self.astray = rose | ~(end.slope.abs() <= -_STEEPEST_END * slope)
+        # Slopes give the gain to many more digits than a difference of float32 losses does.
+        gain = (taken * (slope + end.slope) / 2).abs()
+        self.recent_gains = torch.cat([self.recent_gains[:, 1:], gain[:, None]], 1)
 
 
 def minimise(
     design: Design,
-    precondition: Preconditioner,
+    preconditioner: Preconditioner,
     loss: CrossEntropy,
     goal: Goal,
     heads: Tensor,
     start: Tensor,
+    fewest_iterations: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Give the weights and iteration counts of `heads`. Each leaves as soon as it is finished."""
-    search = _Search(design, precondition, loss, goal.l2[heads], heads, start)
+    search = _Search(design, loss, goal.l2[heads], heads, start)
     weights, n_iter = torch.empty_like(start), torch.zeros_like(heads)
     places, iteration = torch.arange(len(heads), device=heads.device), 0
-    while len(places):
-        search.step()
-        iteration += 1
-        going = (~search.finished(goal, iteration)).nonzero()[:, 0]
-        if len(going) < len(places):
+    while True:
+        going = ~search.finished(goal, iteration) | (iteration < fewest_iterations)
+        n_going, n_astray = torch.stack([going.sum(), (going & search.astray).sum()]).tolist()
+        if n_going < len(places):
             weights[places], n_iter[places] = search.weights, iteration
-            places = places[going]
-            search.keep(going)
-    return weights, n_iter
+            if not n_going:
+                return weights, n_iter
+            # Unlike a mask, this needs no second wait.
+            kept = (~going).byte().argsort(stable=True)[:n_going]
+            places = places[kept]
+            search.keep(kept)
+        if iteration in _FRESH_CURVATURE_AT:
+            search.inverse = preconditioner(search.point())
+        search.step(searching=n_astray > 0)
+        iteration += 1

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dare_domainbed.heads import warm_starts
 from dare_domainbed.heads.certificate import Audit
 from dare_domainbed.heads.designs import FastDesign
 from dare_domainbed.heads.exact_design import ExactDesign
 from dare_domainbed.heads.losses import CrossEntropy
-from dare_domainbed.heads.solver import Goal, minimise
+from dare_domainbed.heads.preconditioners import Point
+from dare_domainbed.heads.solver import Goal, Preconditioner, minimise
 
 # The careful stage costs more the wider the rows, so wider rows stay longer in the fast one.
 _FEWEST_FAST, _MOST_FAST = 60, 400
@@ -53,14 +55,21 @@ class Fit:
         """The heads that needed the careful stage."""
 
     @torch.no_grad()
-    def run(self) -> "Fit":
+    def run(self, only_l2_differs: bool = False) -> "Fit":
         every = torch.arange(len(self._l2), device=self._l2.device)
         width = self.weights.shape[2]
         budget = self._max_iter.clamp(max=min(max(width, _FEWEST_FAST), _MOST_FAST))
-        self._search_fast(every, self._tol, budget)
+        first = warm_starts.anchors(self._l2.tolist()) if only_l2_differs else every.tolist()
+        self._search_fast(every[first], self._tol, budget)
+        if rest := sorted(set(range(len(every))) - set(first)):
+            l2s = self._l2[first].tolist(), self._l2[rest].tolist()
+            self.weights[rest] = warm_starts.interpolate(l2s[0], self.weights[first], l2s[1])
+            self._search_fast(every[rest], self._tol, budget, fewest_iterations=0)
+        self._audit(self._designs.audited, every, self.weights)
         near = (self.gap > self._tol) & (self.gap < _NEAR_MISS * self._tol) & (self.n_iter < budget)
         if near.any():
             self._search_fast(every[near], self._tol**2 / self.gap / 4, budget - self.n_iter)
+            self._audit(self._designs.audited, every[near], self.weights[near])
         self.refined = every[~(self.gap <= self._tol) & (self.n_iter < self._max_iter)].tolist()
         if self.refined:
             design = self._designs.careful().held()
@@ -71,18 +80,22 @@ class Fit:
         return self
 
     def _audit(self, design: ExactDesign, heads: Tensor, weights: Tensor) -> Audit:
-        audit = Audit(design, self._loss, heads, self._l2[heads], weights.double())
+        audit = Audit(design, self._loss, heads, self._l2[heads], weights.clone())
         self.weights[heads], self.objective[heads] = audit.weights, audit.objective
         self.gap[heads] = audit.gap_by_ridge()
         return audit
 
-    def _search_fast(self, heads: Tensor, aim: Tensor, budget: Tensor) -> None:
+    def _search_fast(
+        self, heads: Tensor, aim: Tensor, budget: Tensor, fewest_iterations: int = 1
+    ) -> None:
         design = self._designs.fast
         goal = Goal(self._l2, aim, _STALL_SHARE * aim, budget)
         start = self.weights[heads].to(design.penalised)
-        weights, n_iter = minimise(design, design.precondition, self._loss, goal, heads, start)
+        weights, n_iter = minimise(
+            design, design.inverse_hessian, self._loss, goal, heads, start, fewest_iterations
+        )
+        self.weights[heads] = weights.double()
         self.n_iter[heads] += n_iter
-        self._audit(self._designs.audited, heads, weights)
 
     def _search_carefully(self, design: ExactDesign, head: Tensor) -> None:
         """Search in rounds, each from fresh logits and with the curvature where it starts."""
@@ -95,9 +108,9 @@ class Fit:
         aim, stall, length, idle = self._tol / 2, _STALL_SHARE * self._tol, _FIRST_ROUND, 0
         while self.gap[head] > tol and self.n_iter[head] < self._max_iter[head]:
             goal = Goal(self._l2, aim, stall, (self._max_iter - self.n_iter).clamp(max=length))
-            precondition = self._designs.fast.precondition
+            precondition: Preconditioner = self._designs.fast.inverse_hessian
             if narrow:
-                precondition = _ignoring_guesses(audit.preconditioner())
+                precondition = _Fixed(audit.preconditioner()).at
             weights, n_iter = minimise(design, precondition, self._loss, goal, head, audit.weights)
             self.n_iter[head] += n_iter
             before, audit = audit.objective, self._audit(design, head, weights)
@@ -111,5 +124,17 @@ class Fit:
             length = min(2 * length, _LONGEST_ROUND)
 
 
-def _ignoring_guesses(inverse: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda vectors, *_: inverse(vectors)
+@dataclass(frozen=True)
+class _Fixed:
+    """One head's inverse Hessian, which stays as it was where the round began."""
+
+    apply: Callable[[Tensor], Tensor]
+
+    def at(self, point: Point) -> "_Fixed":
+        return self
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        return self.apply(vectors)
+
+    def keep(self, kept: Tensor) -> None:
+        pass

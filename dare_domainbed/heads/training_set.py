@@ -128,16 +128,14 @@ class TrainingSet:
         heads: Sequence[Any],
         designs: Designs,
         *losses: CrossEntropy,
-        start: torch.Tensor | None = None,
+        only_l2_differs: bool = False,
     ) -> list[Solution]:
         """Minimise each loss from where the one before ended."""
         l2, tol, max_iter = (self.setting(heads, name) for name in ("l2", "tol", "max_iter"))
         weights = l2.new_zeros(len(heads), len(self.classes) - 1, len(designs.fast.penalised))
         contrasts = contrasts_of(weights)
-        if start is not None:
-            weights = contrasts @ start
         for loss in losses:
-            fit = Fit(designs, loss, l2, tol, max_iter, weights).run()
+            fit = Fit(designs, loss, l2, tol, max_iter, weights).run(only_l2_differs)
             weights = fit.weights
         reports = torch.stack([fit.objective, fit.n_iter, fit.gap], 1).tolist()
         for head, (objective, n_iter, gap) in zip(heads, reports, strict=True):

@@ -7,7 +7,7 @@ import pytest
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import split_domains
 from dare_domainbed.diagnosis import geometry
-from dare_domainbed.diagnosis.arms import Case, run_arms
+from dare_domainbed.diagnosis.arms import HEADS, Case, run_arms
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads.base import Fitter
 from support import data
@@ -41,11 +41,8 @@ def test_scored_rows_are_never_fitted_or_tuned_on(monkeypatch):
     assert fitted >= set(X[splits[1].in_rows, 0])
     np.testing.assert_array_equal(chosen(scored), clean)
     spoiled = chosen(splits[1].in_rows)
-    assert [np.array_equal(a, b) for a, b in zip(spoiled, clean, strict=True)][:3] == [
-        True,
-        True,
-        False,
-    ]
+    same = [np.array_equal(a, b) for a, b in zip(spoiled, clean, strict=True)]
+    assert same[: len(HEADS) + 1] == [True] * len(HEADS) + [False]
 
 
 def test_whitening_aligns_domains_that_differ_by_a_stretch():
@@ -97,9 +94,11 @@ def test_the_demo_needs_no_domainbed(tmp_path):
     os.environ["DOMAINBED_DIR"] = str(tmp_path)
     report = python("-m", "dare_domainbed", "demo", cwd=tmp_path)
     averages = {
-        words[0]: float(words[-4]) for words in map(str.split, report.out.splitlines()[3:8])
+        words[0]: float(words[-4]) for words in map(str.split, report.out.splitlines()[3:11])
     }
     assert averages["cheating-probe"] > 90 > max(averages[a] for a in ("ERM", "ERM-probe", "DARE"))
     assert min(averages.values()) > 75
+    assert averages["Adaptive-probe"] > averages["ERM-probe"] + 3
+    assert "Try Ensemble-probe" in report.out
     assert "domainbed.scripts.sweep launch" in report.out
     assert "100%" in report.err

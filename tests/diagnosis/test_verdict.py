@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dare_domainbed.diagnosis.arms import Measures
+from dare_domainbed.diagnosis.arms import HEADS, Measures
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.diagnosis.verdict import verdict
 from dare_domainbed.report.statistics import Estimate, ratio_interval
@@ -52,6 +52,25 @@ def test_the_words_follow_the_signs_and_the_intervals(dare, probe, full, bottlen
     assert found.bottleneck == bottleneck
     assert said in " ".join(found.sentences)
     assert ("two trials" in " ".join(found.sentences)) == (len(dare) == 2)
+
+
+@pytest.mark.parametrize(
+    ("points", "head", "adapting_head"),
+    [
+        ((0, 2.5, 2, 2.9, 1), "Ensemble-probe", None),
+        ((0, 4, 2, 4.5, 8), "DARE", "Adaptive-probe"),
+        ((-3, -5, -2, 2, 1), "ERM", "T3A-probe"),
+    ],
+)
+def test_each_heads_share_is_given_and_one_is_advised(points, head, adapting_head):
+    study = made_up([0], [20], [24])
+    study.measures[0, 0].arms.update(zip(HEADS, np.add(60, points), strict=True))
+    found = verdict(study)
+    assert (found.advice.head, found.advice.adapting_head) == (head, adapting_head)
+    assert f"Try {head}." in " ".join(found.sentences)
+    for arm, gain in zip(HEADS, points, strict=True):
+        [said] = [one for one in found.sentences if one.startswith(f"{arm} against ERM")]
+        assert f"That is {gain / 20:.0%} of the head's share" in said
 
 
 @pytest.mark.parametrize("seed", range(10))

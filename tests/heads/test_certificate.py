@@ -113,7 +113,7 @@ def test_neither_bound_ever_understates_the_gap(head, monkeypatch):
 
 
 def test_a_search_that_makes_no_progress_is_not_converged(monkeypatch):
-    monkeypatch.setattr(stages, "minimise", lambda *given: (given[-1], torch.ones_like(given[-2])))
+    monkeypatch.setattr(stages, "minimise", lambda *given: (given[5], torch.ones_like(given[4])))
     with pytest.warns(ConvergenceWarning, match="may lie 1.1 above the least"):
         assert not LinearProbe().fit(X, Y, DOMAIN).converged_
 

@@ -65,11 +65,20 @@ def test_the_second_device_catches_what_a_real_one_would(monkeypatch):
         LinearProbe(device=DEVICE).fit(X, Y, DOMAIN)
 
 
-def test_an_iteration_seldom_waits_for_the_device():
+@pytest.mark.parametrize(
+    "head",
+    [DAREClassifier(l2=1e-4), DAREClassifier(0.5, np.inf, 1e-4), LinearProbe(1e-5)],
+    ids=repr,
+)
+def test_an_iteration_waits_for_the_device_at_most_twice(head):
+    rows, y, domain = data.domains((150, 150), width=100, n_classes=6)
+
     def waits(max_iter):
-        head = DAREClassifier(penalty=np.inf, l2=1e-6, tol=1e-20, max_iter=max_iter, device=DEVICE)
+        heads = [clone(head).set_params(max_iter=max_iter, tol=1e-12, device=DEVICE) for _ in "abc"]
+        heads[0].l2 *= 10
         with SecondDevice() as device, pytest.warns(ConvergenceWarning):
-            head.fit(X, Y, DOMAIN)
+            fit_many(heads, rows, y, domain)
+        assert max(head.n_iter_ for head in heads) == max_iter
         return device.waits
 
-    assert 10 <= waits(12) - waits(2) <= 30
+    assert 10 <= waits(12) - waits(2) <= 2 * 10

@@ -1,0 +1,110 @@
+"""Cheap guesses at the inverse Hessians of a batch of heads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dare_domainbed.heads.losses import CrossEntropy
+from dare_domainbed.heads.products import product
+
+# Of a class's block, and of all blocks together.
+_FEWEST_ROWS, _MOST_ROWS, _FEWEST_IN_ALL = 128, 2_048, 4_096
+# The rows that carry the curvature are longer than most in the directions that are left over.
+_STIFFER_REST = 2
+_SOFTEST = 1e-5
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where a batch of heads stands."""
+
+    heads: Tensor
+    l2: Tensor
+    value: Tensor
+    logits: Sequence[Tensor]
+    loss: CrossEntropy
+    contrasts: Tensor
+
+
+class InverseHessian(Protocol):
+    """A guess at each head's inverse Hessian, up to a factor."""
+
+    def __call__(self, vectors: Tensor) -> Tensor: ...
+
+    def keep(self, kept: Tensor) -> None:
+        """Forget every head but those at these places."""
+
+
+@dataclass
+class Damping:
+    """Takes off `shares` (heads, r) of the parts along orthonormal `directions` (heads, r, d)."""
+
+    directions: Tensor
+    shares: Tensor
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        directions, shares = self.directions.to(vectors), self.shares.to(vectors)
+        return vectors - (vectors @ directions.mT * shares[:, None, :]) @ directions
+
+    def keep(self, kept: Tensor) -> None:
+        self.directions, self.shares = self.directions[kept], self.shares[kept]
+
+
+class LeadingParts:
+    """Every row in the leading `directions` (rank, width), in units of their deviations."""
+
+    def __init__(self, rows: Sequence[Tensor], directions: Tensor, variances: Tensor) -> None:
+        self.directions = directions
+        along = torch.cat([product(part, directions.T) for part in rows])
+        # The last column is the intercept's.
+        self.rows = pad(along * variances.rsqrt().to(along), (0, 1), value=1)
+        self.variances = pad(variances, (0, 1), value=1)
+
+
+class ClassBlocks:
+    """A probe's Hessian as one block for each class, in the features' leading directions.
+
+    Near the minimum, a class's curvature comes from the few rows near its boundary, so no one
+    matrix serves all classes.
+    """
+
+    def __init__(self, parts: LeadingParts, point: Point) -> None:
+        curvatures, variances = point.loss.curvatures(point.logits), parts.variances
+        self._directions, self._contrasts = parts.directions.to(curvatures), point.contrasts
+        _, n_classes, n_rows = curvatures.shape
+        wanted = max(2 * n_rows, _FEWEST_IN_ALL) // n_classes
+        count = min(max(wanted, _FEWEST_ROWS), _MOST_ROWS, n_rows)
+        weights, at = curvatures.topk(count, sorted=False)
+        total, l2 = curvatures.sum(2, True).double().clamp(min=1e-12), point.l2[:, None, None]
+        # The other rows are taken to spread as all rows do.
+        others = (total - weights.sum(2, True)).maximum(total / 100)
+        ridge = pad(l2 / variances[:-1], (0, 1))
+        # Each block is scaled to a diagonal near 1, so that float32 can invert it.
+        units = (total + ridge).rsqrt()
+        rows = parts.rows[at].to(weights).mul_(weights.sqrt()[..., None])
+        blocks = (rows.mT @ rows).mul_(units[..., None].to(rows)).mul_(units[:, :, None].to(rows))
+        blocks.diagonal(dim1=2, dim2=3).add_(((others + ridge) * units**2).to(rows))
+        scales = (units * variances.rsqrt()).to(rows).diag_embed()
+        lower = torch.linalg.cholesky_ex(blocks).L
+        self._halves = torch.linalg.solve_triangular(lower, scales, upper=False).contiguous()
+        typical = total.mean(1, True)
+        rest = _STIFFER_REST * typical * variances[-2] + l2
+        self._rest = rest.maximum(_SOFTEST * typical * variances[0]).to(rows)
+
+    def keep(self, kept: Tensor) -> None:
+        self._halves, self._rest = self._halves[kept], self._rest[kept]
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        vectors = self._contrasts.T @ vectors
+        along = vectors[:, :, :-1] @ self._directions.T
+        leading = torch.cat([along, vectors[:, :, -1:]], 2)
+        halfway = (self._halves * leading[:, :, None]).sum(3)
+        leading = (halfway[:, :, None] @ self._halves)[:, :, 0]
+        vectors /= self._rest
+        vectors[:, :, :-1] += (leading[:, :, :-1] - along / self._rest) @ self._directions
+        vectors[:, :, -1] = leading[:, :, -1]
+        return self._contrasts @ vectors
