@@ -12,6 +12,8 @@ class Advice:
     """A head for an unseen domain, and one for a domain whose inputs are at hand, if that pays."""
 
     head: str
+    gain: float
+    """That head's points over the arm at which the gap starts."""
     adapting_head: str | None
 
     def sentence(self) -> str:
@@ -20,9 +22,10 @@ class Advice:
             if self.adapting_head
             else "Adapting to the target's unlabelled inputs gains under a point more."
         )
+        doubt = ", though no head gains much without the target" if self.gain < NEGLIGIBLE else ""
         return (
-            f"Try {self.head}. {adapting} This advice has seen the held-out domains' labels, so a "
-            "paper on these domains should report every head."
+            f"Try {self.head}{doubt}. {adapting} This advice has seen the held-out domains' "
+            "labels, so a paper on these domains should report every head."
         )
 
 
@@ -35,4 +38,6 @@ def advice(study: Study, base: str) -> Advice:
         key=lambda arm: scores[arm] + NEGLIGIBLE * (arm == ENSEMBLE),
     )
     ahead = [arm for arm in ADAPTING_HEADS if scores.get(arm, 0) >= scores[head] + NEGLIGIBLE]
-    return Advice(head, max(ahead, key=scores.__getitem__, default=None))
+    return Advice(
+        head, scores[head] - scores[base], max(ahead, key=scores.__getitem__, default=None)
+    )

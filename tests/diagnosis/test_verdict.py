@@ -67,7 +67,8 @@ def test_each_heads_share_is_given_and_one_is_advised(points, head, adapting_hea
     study.measures[0, 0].arms.update(zip(HEADS, np.add(60, points), strict=True))
     found = verdict(study)
     assert (found.advice.head, found.advice.adapting_head) == (head, adapting_head)
-    assert f"Try {head}." in " ".join(found.sentences)
+    doubt = ", though no head gains much" if head == "ERM" else "."
+    assert f"Try {head}{doubt}" in " ".join(found.sentences)
     for arm, gain in zip(HEADS, points, strict=True):
         [said] = [one for one in found.sentences if one.startswith(f"{arm} against ERM")]
         assert f"That is {gain / 20:.0%} of the head's share" in said

@@ -9,6 +9,7 @@ from dare_domainbed.evaluation import evaluate as module
 from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.heads import catalog
 from support import data, stock
 from support.commands import refusal
 
@@ -34,6 +35,22 @@ def test_a_head_is_the_estimator_on_the_training_rows_and_predicts_no_unseen_cla
     assert predictions.logits.shape == (50, 5)
     np.testing.assert_array_equal(predictions.logits.argmax(1), judge.predict(X[DOMAIN == 2]))
     assert predictions.accuracy() == judge.score(X[DOMAIN == 2], y[DOMAIN == 2])
+
+
+@pytest.mark.parametrize("head", list(catalog.recipes()))
+def test_no_head_reads_the_targets_labels_and_only_some_its_inputs(head):
+    tested = DOMAIN == 2
+
+    def logits(rows, y):
+        fitted = evaluation(head, Features(rows, y, DOMAIN))
+        return [one[0].logits(X) for one in (fitted.predictors, fitted.predictors_for(2))]
+
+    before, after = logits(X, Y)
+    shuffled = np.where(tested, np.random.RandomState(0).permutation(Y), Y)
+    np.testing.assert_array_equal(logits(X, shuffled), [before, after])
+    other_before, other_after = logits(np.where(tested[:, None], 5 - X[::-1], X), Y)
+    np.testing.assert_array_equal(other_before, before)
+    assert np.array_equal(other_after, after) != catalog.recipe(head).adapts
 
 
 def test_a_diverged_backbone_scores_badly_and_stops_nothing():

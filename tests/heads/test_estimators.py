@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
 from dare_domainbed.heads import inputs, products, training_set
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
+from dare_domainbed.heads.templates import T3AProbe
 from support import data
 
 CLASSIFIERS = [DAREClassifier(), DAREClassifier(penalty=np.inf), LinearProbe()]
@@ -24,12 +25,22 @@ ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.backends.mkl.i
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize(
-    "head", [*CLASSIFIERS, DARERegressor(), IRMProbe(), GroupDROProbe()], ids=repr
+    "head",
+    [DAREClassifier(), LinearProbe(), DARERegressor(), IRMProbe(), GroupDROProbe(), T3AProbe()],
+    ids=repr,
 )
 def test_scikit_learns_own_checks(head):
     results = check_estimator(head, on_fail=None)
     assert len(results) > 40
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+def test_dares_poor_score_tag_excuses_one_check_alone(monkeypatch):
+    monkeypatch.delattr(DAREClassifier, "__sklearn_tags__")
+    results = check_estimator(DAREClassifier(penalty=np.inf), on_fail=None)
+    failed = [r["check_name"] for r in results if r["status"] == "failed"]
+    assert failed == ["check_class_weight_classifiers"]
 
 
 @pytest.mark.parametrize("head", [DAREClassifier(), DARERegressor(), LinearProbe()], ids=repr)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from dare_domainbed import DAREClassifier
+from dare_domainbed import DAREClassifier, load_model
 from dare_domainbed.data import digits
 from dare_domainbed.data.splits import seed_hash, split_domains
 from dare_domainbed.errors import UserError
@@ -18,7 +18,7 @@ from dare_domainbed.host import checkout, hparams, modules
 from dare_domainbed.host.input_store import InputStore
 from dare_domainbed.networks.weights import load_checkpoint
 from support import data, stock
-from support.commands import python, records
+from support.commands import cli, python, records
 
 pytestmark = pytest.mark.domainbed
 
@@ -70,7 +70,7 @@ def test_dare_and_erm_end_with_the_same_backbone(tmp_path, tiny_backbone, backbo
     assert not equal(weights(tmp_path / "erm"), weights(tmp_path / "other"))
 
 
-@pytest.mark.parametrize("algorithm", ["DARE", "ERM-probe"])
+@pytest.mark.parametrize("algorithm", ["DARE", "Ensemble-probe"])
 def test_the_test_domain_changes_nothing_that_is_fitted(tmp_path, monkeypatch, algorithm):
     real = digits.rotated_digits()
 
@@ -123,6 +123,22 @@ def test_a_checkpoint_with_random_hparams_round_trips_without_its_store(tmp_path
     assert torch.equal(reloaded.eval().predict(x), job["algorithm"].eval().predict(x))
     sizes = [(tmp_path / name / "model.pkl").stat().st_size for name in ("dare", "erm")]
     assert sizes[0] < sizes[1] + 20_000
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "hparams"), [("Ensemble-probe", None), ("DARE", {"head_normalize": True})]
+)
+def test_a_head_that_normalizes_is_saved_and_exported_whole(tmp_path, algorithm, hparams):
+    job = stock.train(tmp_path / "job", algorithm, hparams=hparams, steps=20)
+    saved, x = load_checkpoint(tmp_path / "job" / "model.pkl"), job["dataset"][0].tensors[0]
+    assert saved["model_dict"]["head_normalizer"].all()
+    reloaded = build(algorithm, **saved["model_hparams"])
+    reloaded.load_state_dict(saved["model_dict"])
+    expected = job["algorithm"].eval().predict(x)
+    assert torch.equal(reloaded.eval().predict(x), expected)
+    assert job["results"]["env1_out_acc"] > 0.7
+    cli("export", tmp_path / "job", "--output", tmp_path / "model.safetensors")
+    torch.testing.assert_close(load_model(tmp_path / "model.safetensors")(x), expected)
 
 
 def test_the_store_keeps_the_most_recent_inputs_and_its_default_is_under_4_gb():
