@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from tqdm import tqdm
 
 from dare_domainbed.data import digits, image_folders
 from dare_domainbed.data.folder_faults import PUBLISHED
@@ -75,7 +74,8 @@ class Storage:
             self.n_bytes += count * n_bytes
 
     def summary(self) -> str:
-        size = tqdm.format_sizeof(self.n_bytes, "B")
+        megabytes = self.n_bytes / 1e6
+        size = f"{megabytes / 1e3:,.1f} GB" if megabytes > 999 else f"{megabytes:.3g} MB"
         text = f"Heads and features: about {size} in {self.n_files:,} files"
         if self.unknown:
             text += f", and more for {some(sorted(self.unknown))}"

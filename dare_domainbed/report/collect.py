@@ -1,6 +1,6 @@
 """The whole path from folders to boards, with every warning that belongs to them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from dare_domainbed.notices import warn, warnings_kept
 from dare_domainbed.report import fairness, variants
 from dare_domainbed.report.cells import dataset_boards, is_set_up_for, remeasure, validate
 from dare_domainbed.report.doubts import warn_of_doubtful_cells
-from dare_domainbed.report.entries import entries_by_dataset
+from dare_domainbed.report.entries import Entry, entries_by_dataset
 from dare_domainbed.report.leaderboard import (
     ACCURACY,
     Board,
@@ -48,22 +48,17 @@ def _keep_algorithms(
     asked: Collection[str],
     baseline: str | None,
     published_latex: str,
-    data_folders: Mapping[int, str],
+    entries: Iterable[Entry],
 ) -> None:
     # A published algorithm may be asked for although it was not run.
-    present = {result.job.algorithm for result in sweeps.results}
+    present = {variants.algorithm_name(result.job.algorithm) for result in sweeps.results}
     if not (run_here := set(asked) - (published_algorithms(published_latex) - present)):
         raise UserError(
             f"There are no runs of {', '.join(asked)} to set the published rows beside. Add "
             f"one of these to --algorithms: {', '.join(sorted(present))}."
         )
-    with warnings_kept():  # They are given later, for the rows that remain.
-        unremarked = Sweeps(sweeps.results, sweeps.unfinished, sweeps.roots)
-        rows = entries_by_dataset(unremarked, data_folders).values()
     wanted = variants.algorithm_name(baseline or "")
-    run_here |= {
-        e.algorithm for entries in rows for e in entries if wanted in (e.label, e.long_label)
-    }
+    run_here |= {e.algorithm for e in entries if wanted in (e.label, e.long_label)} & present
     _keep(sweeps, "algorithm", run_here)
 
 
@@ -104,11 +99,19 @@ def collect(
     every_rule: bool = True,
 ) -> list[Board]:
     """Give ranked boards, rule by rule. Without `every_rule`, only for those that have jobs."""
-    if finished := sweeps.results:
+    unfiltered = Sweeps(finished := sweeps.results, sweeps.unfinished, sweeps.roots)
+    named: dict[str, list[Entry]] = {}
+    if finished and (datasets or algorithms):
+        # A filter must not rename a row. The warnings come later, for the rows that remain.
+        with warnings_kept():
+            named = entries_by_dataset(unfiltered, data_folders)
         _keep(sweeps, "dataset", datasets)
         if algorithms:
-            _keep_algorithms(sweeps, algorithms, baseline, published_latex, data_folders)
+            _keep_algorithms(sweeps, algorithms, baseline, published_latex, chain(*named.values()))
     entries = entries_by_dataset(sweeps, data_folders)
+    for dataset, rows in entries.items() if named else ():
+        kept = {entry.algorithm for entry in rows}
+        rows[:] = [entry for entry in named[dataset] if entry.algorithm in kept]
     advice = " (--include_unfinished takes them in)"
     sweeps.require(finished, "There is no finished run to report.", advice)
     fairness.of_launches(sweeps.results, known := provenance.of_results(sweeps.results))

@@ -18,6 +18,7 @@ from dare_domainbed.store.sweeps import Sweeps
 class Entry:
     """The jobs of one row on one dataset."""
 
+    dataset: str
     algorithm: str
     settings: variants.Settings
     shown: Collection[str]
@@ -62,9 +63,8 @@ def entries_by_dataset(sweeps: Sweeps, data_folders: Mapping[int, str]) -> dict[
     labels = short_labels(every, settings, telling, sweeps.roots)
     for result, one, label in zip(every, settings, labels, strict=True):
         name = variants.algorithm_name(result.job.algorithm)
-        entry = entries[result.job.dataset].setdefault(
-            label, Entry(name, one, telling[name], label)
-        )
+        if not (entry := entries[dataset := result.job.dataset].get(label)):
+            entry = entries[dataset][label] = Entry(dataset, name, one, telling[name], label)
         if result.last.uses_test_inputs or result.job.task == "domain_adaptation":
             adapting.add(entry.label)
         if id(result) in left_out:

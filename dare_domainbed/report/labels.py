@@ -14,9 +14,9 @@ _LONGEST_VALUE = 26
 _MOST_TELLING = ("route", "backbone", "fine_tuned", "backbone_step", "revision")
 
 
-def short_value(value: str) -> str:
+def short_value(value: str, longest: int = _LONGEST_DETAIL) -> str:
     """A path is known by its end."""
-    return value if len(value) <= _LONGEST_VALUE else "..." + value[3 - _LONGEST_VALUE :]
+    return value if len(value) <= longest else "..." + value[3 - longest :]
 
 
 def _detail(own: Settings, plain: Settings, keys: Collection[str]) -> str:
@@ -24,7 +24,10 @@ def _detail(own: Settings, plain: Settings, keys: Collection[str]) -> str:
     if len(whole := ", ".join(map("=".join, pairs.items()))) <= _LONGEST_DETAIL:
         return whole
     key = next(key for key in (*_MOST_TELLING, *pairs) if key in pairs)
-    return f"{key}={short_value(pairs[key])}"[:_LONGEST_DETAIL] + f" #{json_digest(pairs)[:6]}"
+    return (
+        f"{key}={short_value(pairs[key], _LONGEST_VALUE)}"[:_LONGEST_DETAIL]
+        + f" #{json_digest(pairs)[:6]}"
+    )
 
 
 def short_labels(

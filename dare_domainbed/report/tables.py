@@ -26,7 +26,7 @@ def _bests(rows: Sequence[Row], view: View) -> list[float | None]:
 
 
 def _cells(board: Board, row: Row, bests: Sequence[float | None], view: View) -> list[str]:
-    cells = [short_value(names.get(row.label, ""))] if (names := backbones(board)) else []
+    cells: list[str] = []
     for column, estimate in enumerate(row.estimates()):
         best, text = None if row.unranked else bests[column], estimate.text(view.digits)
         wins = best is not None and estimate.mean is not None and abs(best - estimate.mean) < _TIE
@@ -41,7 +41,7 @@ def _cells(board: Board, row: Row, bests: Sequence[float | None], view: View) ->
 def board_table(board: Board, view: View, title: str) -> Table:
     shown, axis = view.rows_of(board), view.columns_of(board)
     headers, bests = view.headers(board), _bests([row for row, _ in shown], view)
-    columns = axis.arrange(headers)
+    columns, networks = axis.arrange(headers), backbones(board)
     # The backbone belongs to a row's name, unless the layout places it.
     columns.sort(key=lambda one: headers[one.at] != "Backbone" or "Backbone" in axis.placing())
     rows, breaks, headings, before = [], [], {}, None
@@ -51,6 +51,8 @@ def board_table(board: Board, view: View, title: str) -> Table:
         if placed.group and (not before or before[1] != placed.group):
             headings[index] = placed.group
         before, cells = (row.unranked, placed.group), _cells(board, row, bests, view)
+        if networks:
+            cells.insert(0, short_value(networks.get(row.label, "")))
         apart = row.unranked not in ("", PUBLISHED) and row.label not in view.layout.rows.rename
         rows.append([placed.name + " (unranked)" * apart, *(cells[one.at] for one in columns)])
     return Table(

@@ -1,5 +1,6 @@
 """What the user asked to see of the boards."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,12 +15,16 @@ from dare_domainbed.store.records import FEATURES_FILE
 
 def backbones(board: Board) -> dict[str, str]:
     """Give each row's backbone by its label, or nothing if all rows have the same."""
-    found = {}
-    for row in board.rows if not board.is_averages else ():
-        for settings in (entry.settings for entry in row.entries):
-            frozen = settings["fine_tuned"] == "false" and settings["backbone"] != FEATURES_FILE
-            found[row.label] = settings["backbone"] + " (frozen)" * frozen
-    return found if len(set(found.values())) > 1 else {}
+    found: dict[str, dict[str, str]] = defaultdict(dict)  # By label, and then by dataset.
+    for row in board.rows:
+        for entry in row.entries:
+            name = entry.settings["backbone"]
+            frozen = entry.settings["fine_tuned"] == "false" and name != FEATURES_FILE
+            found[row.label][entry.dataset] = name + " (frozen)" * frozen
+    pairs = {pair for names in found.values() for pair in names.items()}
+    if len(pairs) == len(dict(pairs)):
+        return {}
+    return {label: ", ".join(dict.fromkeys(names.values())) for label, names in found.items()}
 
 
 @dataclass(frozen=True)

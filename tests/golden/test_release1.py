@@ -17,7 +17,8 @@ from dare_domainbed import load_model
 from dare_domainbed.cluster.task import run_task
 from dare_domainbed.diagnosis.arrays import study_features
 from dare_domainbed.host import checkout
-from support.commands import cli, python, records, snapshot
+from dare_domainbed.report.leaderboard import RULES
+from support.commands import cli, python, records, snapshot, table
 
 GOLDEN = Path(__file__).parent / "release1"
 COMMANDS = json.loads((GOLDEN / "expected" / "commands.json").read_text())
@@ -65,6 +66,31 @@ def holds(new, old):
     if isinstance(old, list):
         return len(new) == len(old) and all(map(holds, new, old))
     return new == old
+
+
+def cells_of(report):
+    """Give each line's words and numbers, without the padding and the note of full names."""
+    lines = (re.sub(r"-{2,}", "", line) for line in report.splitlines() if "In full: " not in line)
+    return list(filter(None, map(str.split, lines)))
+
+
+def as_release_1(style):
+    """Undo what has changed on purpose: short labels, the backbone's column, a left-out rule."""
+    command = [*COMMANDS["collect"].split(), "--selection", *RULES]
+    names = {row["algorithm"]: row["full_name"] for row in table(*command)}
+    layout = "columns.hide = 'Backbone'\n"
+    layout += "".join(f"rows.rename.'{a}' = '{b}'\n" for a, b in names.items() if a != b)
+    Path("layout.toml").write_text(layout)
+    return cli(*command, "--layout", "layout.toml", "--format", style).out.partition("<img")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.domainbed
+@pytest.mark.parametrize("name", [name for name in REPORTS if name.startswith("collect")])
+def test_each_leaderboard_has_the_same_cells_and_notes(stored, name):
+    style = name.split(".")[1]
+    ours, theirs = as_release_1(style), (stored / "expected" / name).read_text()
+    assert cells_of(ours) == cells_of(theirs)
 
 
 @pytest.mark.parametrize(

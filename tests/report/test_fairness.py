@@ -57,3 +57,17 @@ def test_a_difference_over_fewer_trials_than_the_average_says_so(tmp_path):
     assert "shared ones only" not in report(tmp_path, "--baseline", "ERM").out
     write_row(tmp_path, "ERM", 0.9, trial=1)
     assert "CORAL: the trials are not those of ERM" in report(tmp_path, "--baseline", "ERM").out
+
+
+def test_bare_names_that_stand_for_unlike_runs_get_a_warning(tmp_path):
+    for algorithm, lengths in (("ERM", (101, 201)), ("CORAL", (201, 301))):
+        for steps in lengths:
+            write_row(tmp_path, algorithm, 0.5, steps=steps)
+    assert "rows differ in steps" in report(tmp_path, "--include_unfinished").err
+
+
+def test_a_search_inside_a_draw_is_counted(tmp_path):
+    write_heads(tmp_path, "DARE")
+    assert "inside each draw" not in report(tmp_path).out
+    write_heads(tmp_path, "Searching", inner_fits=12)
+    assert "inside each draw, on its training rows alone. Searching: 12." in report(tmp_path).out

@@ -12,14 +12,15 @@ from dare_domainbed.report.formats import FORMATS
 from dare_domainbed.report.leaderboard import Board, Cell, Row, Rule
 from dare_domainbed.report.presentation import leaderboard_document
 from dare_domainbed.report.statistics import Estimate
+from dare_domainbed.report.view import View
 from support.fake_sweeps import AWKWARD
 
 
 def written(style, names=AWKWARD):
     estimate = Estimate.of({0: 50.0})
     rows = [Row(name, name, [Cell(estimate)], estimate, draws=[1]) for name in names]
-    board = Board(Rule("oracle", "an oracle", None), "ColoredMNIST", ["+90%"], rows)
-    document = leaderboard_document([board], names, names[0], show_hparams=False)
+    board = Board(Rule("oracle", "an oracle", None, None), "ColoredMNIST", ["+90%"], rows)
+    document = leaderboard_document([board], names, View(baseline=names[0]))
     document.tables.append(Table("Selected runs", names, [names], listing=True))
     return FORMATS[style](document)
 

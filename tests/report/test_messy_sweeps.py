@@ -102,7 +102,7 @@ def test_the_two_routes_get_a_row_each(tmp_path):
     for env in range(4):
         write_job(tmp_path, [{**record("DARE", [env], 0, 0.5), "source": {"backbone_draws": 1}}])
     averages = {row: mean for (row, env), mean in leaderboard(tmp_path).items() if env == "Avg"}
-    assert averages == {"DARE (route=stock)": 75, "DARE (route=shared)": 50}
+    assert averages == {"DARE": 75, "DARE (route=shared)": 50}
 
 
 def test_spellings_of_one_experiment_share_a_row(tmp_path):

@@ -20,10 +20,16 @@ from support.fake_sweeps import lines, record, write_job, write_row
 pytestmark = pytest.mark.domainbed
 
 
-def averages(*folders, **options):
-    return {
-        row: mean for (row, env), mean in leaderboard(*folders, **options).items() if env == "Avg"
+def averages(*folders):
+    """Give each row by its full name, which spells out all that tells it from the others."""
+    rows = table("collect", "--input_dir", *folders, "--selection", "train_domain")
+    found = {
+        row.get("full_name", row["algorithm"]): float(row["mean"]) if row["mean"] else None
+        for row in rows
+        if row["test_env"] == "Avg"
     }
+    assert len(found) == len({row["algorithm"] for row in rows})
+    return found
 
 
 def said(folder):
@@ -169,7 +175,9 @@ def test_without_the_test_domains_out_split_only_the_oracle_is_empty(tmp_path):
             [job], lambda line, env=env: {k: v for k, v in line.items() if k != f"env{env}_out_acc"}
         )
     assert averages(tmp_path) == {"ERM": 75}
-    assert "which the oracle needs" in cli("collect", "--input_dir", tmp_path).out
+    assert "oracle is left out" in cli("collect", "--input_dir", tmp_path).out
+    asked = cli("collect", "--input_dir", tmp_path, "--selection", "oracle")
+    assert "which the oracle needs" in asked.out
 
 
 def test_another_layout_is_named(tmp_path):
@@ -207,7 +215,7 @@ def test_a_flag_that_splits_one_dataset_has_its_true_value_on_the_others(tmp_pat
     write_row(tmp_path, "ERM", 0.875, swa=True, dataset="VLCS")
     rows = table("collect", "--input_dir", tmp_path, "--selection", "oracle")
     overall = {row["algorithm"]: row["mean"] for row in rows if row["dataset"] == "Avg"}
-    assert overall == {"ERM (swa=true)": "75.0", "ERM (swa=default)": ""}
+    assert overall == {"ERM (swa=true)": "75.0", "ERM": ""}
 
 
 @pytest.mark.parametrize(("algorithm", "dataset"), [("CORAL", "PACS"), ("ERM", "VLCS")])
