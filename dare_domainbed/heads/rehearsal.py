@@ -1,0 +1,58 @@
+"""Folds of the training rows, each of which plays the unseen domain once."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from dare_domainbed.heads.training_set import TrainingSet
+
+MAX_FOLDS = 4
+_FOLDS_OF_ONE_DOMAIN = 3
+_ONE_FAMILIAR_ROW_IN = 5
+# Past this many rows a rehearsal takes a sample, so that its cost stops growing.
+_MOST_ROWS = 50_000
+
+
+@dataclass(frozen=True)
+class Fold:
+    """What is learnt from, and what is scored."""
+
+    kept: np.ndarray
+    """For each row, whether it is learnt from."""
+    held_out: list[np.ndarray]
+    """The rows of each held-out domain, in the order of their lots."""
+    familiar: np.ndarray
+    """Rows of the kept domains that are not learnt from either."""
+
+
+def lots_of(data: TrainingSet) -> np.ndarray:
+    """Number the rows by their content: copies stay together, and their order does not matter."""
+    if "lots" not in data.shared:
+        with np.errstate(over="ignore"):
+            rows = (np.ascontiguousarray(row, np.float32) for row in data.domains.X)
+            data.shared["lots"] = np.array([zlib.crc32(row.data) for row in rows])
+    return data.shared["lots"]
+
+
+def folds_of(data: TrainingSet) -> list[Fold]:
+    """Hold out whole domains, or parts of the only one. Each fold learns two classes or more."""
+    domains, lots = data.domains, lots_of(data)
+    used = (domains.weights > 0) & (lots / 2**32 < _MOST_ROWS / sum(domains.sizes))
+    if len(domains) > 1:
+        ordered = sorted(domains.rows, key=lambda rows: lots[rows].min())
+        groups = [ordered[first::MAX_FOLDS] for first in range(MAX_FOLDS)]
+        spared = lots % _ONE_FAMILIAR_ROW_IN == 0
+    else:
+        parts = range(_FOLDS_OF_ONE_DOMAIN)
+        groups = [[np.flatnonzero(lots % _FOLDS_OF_ONE_DOMAIN == part)] for part in parts]
+        spared = np.zeros_like(used)
+    folds = []
+    for group in groups:
+        held_out, left = [rows[used[rows]] for rows in group if used[rows].any()], used.copy()
+        for rows in held_out:
+            left[rows] = False
+        if held_out and len(np.unique(data.codes[left & ~spared])) > 1:
+            held_out = [rows[np.argsort(lots[rows], kind="stable")] for rows in held_out]
+            folds.append(Fold(left & ~spared, held_out, np.flatnonzero(left & spared)))
+    return folds

@@ -1,0 +1,160 @@
+"""Moving a linear head to a domain of which only unlabelled rows are known.
+
+Nothing here holds a rows-by-rows matrix, and past `MOST_ROWS` the cost stops growing.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from dare_domainbed.heads.products import product
+
+# From the most careful to the boldest.
+WAYS = NONE, CENTRE, SELF_TRAIN = "none", "centre", "self-train"
+MOST_ROWS = 30_000
+_SHRINKAGE = 0.5
+_ROUNDS = 4
+_NEIGHBOURS, _SMOOTHING, _SMOOTHING_STEPS = 5, 0.8, 15
+_SPREAD_OF_SCORES, _SHARPENING = 3, 4
+_PULL_TO_SHARES = 0.5
+# With this many target rows a class, each counts as much as what was learnt before.
+_ROWS_TO_CENTRE, _ROWS_TO_RETRAIN = 1, 5
+# Guessed class shares this far from the training ones are taken as a skew: not at all, and wholly.
+_SKEW_FROM, _SKEW_TO = 0.4, 0.6
+_SIMILARITIES_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that adapting needs of the training domains."""
+
+    weight: Tensor  # (classes, width)
+    bias: Tensor
+    class_means: Tensor  # (classes, width)
+    class_shares: Tensor
+
+    def scores(self, rows: Tensor) -> Tensor:
+        return product(rows, self.weight.T) + self.bias
+
+
+def _neighbour_graph(rows: Tensor, count: int) -> sparse.csr_matrix:
+    """Join each row to its nearest by cosine, with symmetric and normalized weights."""
+    units, found = torch.nn.functional.normalize(rows), []
+    step = max(_SIMILARITIES_AT_ONCE // len(rows), 1)
+    for start in range(0, len(rows), step):
+        cosines = product(units[start : start + step], units.T)
+        cosines.diagonal(start).fill_(-1)
+        found.append(cosines.topk(count))
+    weights, nearest = (torch.cat(parts).flatten() for parts in zip(*found, strict=True))
+    starts = np.arange(0, len(nearest) + 1, count)
+    entries = (weights.clamp(min=0) ** 3).numpy(), nearest.numpy(), starts
+    graph = sparse.csr_matrix(entries, shape=(len(rows), len(rows)))
+    graph += graph.T
+    scale = sparse.diags(np.asarray(graph.sum(1)).ravel().clip(1e-12) ** -0.5)
+    return scale @ graph @ scale
+
+
+def _soft_labels(scores: Tensor, shares: Tensor, graph: sparse.csr_matrix, pull: float) -> Tensor:
+    own = (scores * _SPREAD_OF_SCORES / scores.std().clamp(min=1e-12)).softmax(1)
+    floor = 0.01 / len(shares)
+    own *= ((shares + floor) / (own.mean(0) + floor)) ** _PULL_TO_SHARES
+    seed = smooth = (own / own.sum(1, keepdim=True)).numpy()
+    for _ in range(_SMOOTHING_STEPS):
+        smooth = pull * (graph @ smooth) + (1 - pull) * seed
+    return (_SHARPENING * torch.from_numpy(smooth).clamp(min=1e-6).log()).softmax(1)
+
+
+def _discriminant(white: Tensor, soft: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    """Fit a linear discriminant to centred rows, whose shrunk covariance is the identity."""
+    counts, sums = soft.sum(0)[:, None], product(soft.T, white)
+    means = (sums + _ROWS_TO_RETRAIN * anchors) / (counts + _ROWS_TO_RETRAIN)
+    # The scatter within classes is I - between' between, which Woodbury's identity inverts.
+    between = sums * ((1 - _SHRINKAGE) / len(white) / (counts + 1)).sqrt()
+    small = torch.eye(len(between)).to(between) - between @ between.T
+    weight = means + means @ between.T @ torch.linalg.solve(small, between)
+    bias = -(weight * means).sum(1) / 2
+    return weight - weight.mean(0), bias - bias.mean()
+
+
+class Target:
+    """Unlabelled rows of one domain. Their whitening and their graph serve every way."""
+
+    def __init__(self, source: Source, rows: Tensor) -> None:
+        self._source, self._rows, self._mean = source, rows, rows.mean(0)
+        self._rows_a_class = len(rows) / len(source.bias)
+
+    def adapted(self, way: str) -> Source:
+        if way == NONE:
+            return self._source
+        centred = self._centred()
+        return centred if way == CENTRE or self._geometry is None else self._self_trained(centred)
+
+    def _trust(self, rows_for_half: float) -> float:
+        return self._rows_a_class / (self._rows_a_class + rows_for_half)
+
+    def _centred(self) -> Source:
+        """Follow the target's mean, less the part of it that its guessed class shares explain."""
+        source, known = self._source, self._source.class_shares
+        guesses = source.scores(self._rows).argmax(1)
+        guessed = torch.bincount(guesses, minlength=len(known)).to(known) / len(guesses)
+        shift = (self._mean - guessed @ source.class_means) * self._trust(_ROWS_TO_CENTRE)
+        # A shift of domain skews the guesses too, so only a strong skew is believed.
+        distance = float((guessed - known).abs().sum() / 2 / (1 - known.min()))
+        skew = float(np.interp(distance, [_SKEW_FROM, _SKEW_TO], [0, 1]))
+        bias = source.bias - source.weight @ shift
+        return Source(source.weight, bias, source.class_means + shift, known.lerp(guessed, skew))
+
+    @cached_property
+    def _geometry(self) -> tuple[Tensor, Tensor, sparse.csr_matrix] | None:
+        """Give the shrunk covariance's root, the whitened rows and their graph, if rows differ."""
+        spread = self._rows - self._mean
+        covariance = product(spread.T, spread) / len(spread)
+        variance = float(covariance.diagonal().mean())
+        if not variance > 1e-10 * float(self._mean.square().mean()):
+            return None
+        covariance *= 1 - _SHRINKAGE
+        covariance.diagonal().add_(_SHRINKAGE * variance)
+        root = torch.linalg.cholesky(covariance, upper=True)
+        white = torch.linalg.solve_triangular(root, spread, upper=True, left=False).contiguous()
+        count = int(np.clip(self._rows_a_class / 3, 1, _NEIGHBOURS))
+        return root, white, _neighbour_graph(white, count)
+
+    def _self_trained(self, source: Source) -> Source:
+        """Refit on the target's own guessed labels, which neighbouring rows put right."""
+        assert self._geometry
+        (root, white, graph), trust = self._geometry, self._trust(_ROWS_TO_RETRAIN)
+        offsets = source.class_means - self._mean
+        anchors = torch.linalg.solve_triangular(root, offsets, upper=True, left=False)
+        first = scores = source.scores(self._rows)
+        for _ in range(_ROUNDS):
+            soft = _soft_labels(scores, source.class_shares, graph, _SMOOTHING * trust)
+            weight, bias = _discriminant(white, soft, anchors)
+            own = product(white, weight.T) + bias
+            scale = trust * first.std() / own.std().clamp(min=1e-12)
+            scores = scale * own + (1 - trust) * first
+        weight = torch.linalg.solve_triangular(root, weight.T, upper=True).T
+        return replace(
+            source,
+            weight=scale * weight + (1 - trust) * source.weight,
+            bias=scale * (bias - weight @ self._mean) + (1 - trust) * source.bias,
+        )
+
+
+def adapted_layer(
+    X: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    class_means: np.ndarray,
+    class_shares: np.ndarray,
+    way: str,
+) -> tuple[np.ndarray, np.ndarray]:
+    if len(X) > MOST_ROWS:
+        X = X[np.random.default_rng(0).choice(len(X), MOST_ROWS, replace=False)]
+    parts = X, weight - weight.mean(0), bias - bias.mean(), class_means, class_shares
+    rows, *source = (torch.from_numpy(np.array(part, weight.dtype, order="C")) for part in parts)
+    adapted = Target(Source(*source), rows).adapted(way)
+    return adapted.weight.numpy(), adapted.bias.numpy()
