@@ -74,6 +74,7 @@ class RefittedHead(nn.Module):
         head = catalog.recipe(self.head_name).build(hparams)
         may = isinstance(head, LinearClassifier) and bool(head.normalize or head.inner_fits)
         self.register_buffer("head_normalizer", torch.zeros(2) if may else None)
+        self._logged = {"inner_fits": n} if (n := getattr(head, "inner_fits", 0)) else {}
 
     def update(self, minibatches: Sequence[tuple[Tensor, Tensor]], *args: Any, **kw: Any) -> Any:
         if not self._stores:
@@ -88,7 +89,7 @@ class RefittedHead(nn.Module):
             store.add(inputs, labels)
         self._stale = self._training_step = True
         try:
-            return super().update(minibatches, *args, **kw)  # type: ignore[misc]
+            return super().update(minibatches, *args, **kw) | self._logged  # type: ignore[misc]
         finally:
             self._training_step = False
 

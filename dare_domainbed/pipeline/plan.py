@@ -19,7 +19,7 @@ from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.spec import Spec
 from dare_domainbed.pipeline.stages import training_stage
-from dare_domainbed.pipeline.storage import Shape, Storage, shape_of
+from dare_domainbed.pipeline.storage import Shape, Storage
 from dare_domainbed.sources.checkpoint import variant_of
 from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store.checkpoint_files import is_averaged
@@ -44,12 +44,8 @@ class Plan:
 
     def storage(self) -> Storage:
         total = Storage()
-        for jobs, search, of_file in self.sources:
-            shape = of_file or shape_of(jobs[0])
-            if not of_file:
-                total.add_features(jobs[0].dataset, shape, search)
-            for job in jobs:
-                total.add_heads(job, shape, search)
+        for source in self.sources:
+            total.add_source(*source)
         return total
 
 

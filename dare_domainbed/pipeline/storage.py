@@ -1,7 +1,9 @@
 """About how much a sweep's heads will take on disk, known before there is any data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from dare_domainbed.networks.weights import timm_source
 from dare_domainbed.notices import some
 from dare_domainbed.store.head_folders import keeps_logits, prediction_bytes
 from dare_domainbed.store.job import Job
-from dare_domainbed.store.search import Search
+from dare_domainbed.store.search import HeadRow, Search
 
 _ROWS_AND_CLASSES = {
     **PUBLISHED,
@@ -27,7 +29,9 @@ _ROWS_AND_CLASSES = {
     "ColoredMNIST": (70_000, 2),
 }
 _SMALL_WIDTH, _USUAL_WIDTH = 128, 2_048
-_RECORD_BYTES = 2_000
+_RECORD_BYTES = 1_500
+_LABEL_BYTES, _NAME_BYTES = 16, 80  # A row's class and domain, and its image's path.
+_TWO_LAYERS = ("DARE-JIT", "Adaptive-probe")  # They keep a second such array to adapt with.
 
 
 @dataclass(frozen=True)
@@ -50,28 +54,33 @@ class Storage:
     """The datasets whose size is not known, so that only their files are counted."""
     without_logits: set[str] = field(default_factory=set)
 
-    def add_features(self, dataset: str, shape: Shape | None, search: Search) -> None:
-        count = (1 + search.augmented_passes) * search.keep_features
-        self.n_files += count
-        if shape:
-            self.n_bytes += count * 4 * shape.n_rows * shape.width
-        else:
-            self.unknown.add(dataset)
+    def add_source(self, jobs: Sequence[Job], search: Search, of_file: Shape | None) -> None:
+        """Count one source's heads, and its features unless they are a user's file."""
+        if not (shape := of_file or _shape_of(jobs[0])):
+            self.unknown.add(jobs[0].dataset)
+            shape = Shape(0, 0, 0, 1)
+        row_bytes = _LABEL_BYTES if of_file else _LABEL_BYTES + _NAME_BYTES
+        if search.keep_features and not of_file:
+            self._add(1 + search.augmented_passes, shape.n_rows * (4 * shape.width + row_bytes))
+        if any(_keeps_predictions(row, search) for row in search.rows):
+            self._add(1, shape.n_rows * row_bytes)
+        for job, row in product(jobs, search.rows):
+            self._add_heads(job, row, search, shape)
 
-    def add_heads(self, job: Job, shape: Shape | None, search: Search) -> None:
-        shape = shape or Shape(0, 0, 0, 1)
-        held_out = (1 - job.holdout_fraction) * len(job.test_envs) / shape.n_envs
-        scored = int((job.holdout_fraction + held_out) * shape.n_rows), shape.n_classes
-        draws = search.draws_on(job.hparams_seed)
-        for row in search.rows:
-            adapts = catalog.recipe(row.head).adapts
-            n_files, n_bytes = 3, _RECORD_BYTES + (1 + adapts) * 4 * shape.n_classes * shape.width
-            if adapts or not search.keep_features:
-                n_files, n_bytes = n_files + 1, n_bytes + prediction_bytes(*scored)
-                self.without_logits.update([] if keeps_logits(*scored) else [job.dataset])
-            count = sum(draw < row.n_hparams for draw in draws)
-            self.n_files += count * n_files
-            self.n_bytes += count * n_bytes
+    def _add(self, n_files: int, each: int) -> None:
+        self.n_files += n_files
+        self.n_bytes += n_files * each
+
+    def _add_heads(self, job: Job, row: HeadRow, search: Search, shape: Shape) -> None:
+        count = sum(draw < row.n_hparams for draw in search.draws_on(job.hparams_seed))
+        self._add(count, 0)  # `done`
+        self._add(count, _RECORD_BYTES)
+        self._add(count, (1 + (row.head in _TWO_LAYERS)) * 4 * shape.n_classes * shape.width)
+        if _keeps_predictions(row, search):
+            held_out = (1 - job.holdout_fraction) * len(job.test_envs) / shape.n_envs
+            scored = int((job.holdout_fraction + held_out) * shape.n_rows), shape.n_classes
+            self._add(count, prediction_bytes(*scored))
+            self.without_logits.update([] if keeps_logits(*scored) else [job.dataset])
 
     def summary(self) -> str:
         megabytes = self.n_bytes / 1e6
@@ -82,6 +91,11 @@ class Storage:
         if self.without_logits:
             text += f". Some heads on {some(sorted(self.without_logits))} will have no auroc"
         return text
+
+
+def _keeps_predictions(row: HeadRow, search: Search) -> bool:
+    is_a_users = bool(row.revision)
+    return is_a_users or catalog.recipe(row.head).adapts or not search.keep_features
 
 
 @cache
@@ -103,7 +117,7 @@ def _width(network: str) -> int:
     return getattr(model, "head_hidden_size", model.num_features)
 
 
-def shape_of(job: Job) -> Shape | None:
+def _shape_of(job: Job) -> Shape | None:
     if not (sizes := _sizes(job.dataset, image_folders.declared().get(job.dataset))):
         return None
     width = 512 if job.overrides.get("resnet18") else _USUAL_WIDTH

@@ -1,16 +1,15 @@
 """The whole path from folders to boards, with every warning that belongs to them."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
 from dare_domainbed.data.label_sets import same_domains
-from dare_domainbed.errors import UserError, unknown_name
-from dare_domainbed.notices import warn, warnings_kept
-from dare_domainbed.report import fairness, variants
+from dare_domainbed.notices import warn
+from dare_domainbed.report import fairness
 from dare_domainbed.report.cells import dataset_boards, is_set_up_for, remeasure, validate
 from dare_domainbed.report.doubts import warn_of_doubtful_cells
-from dare_domainbed.report.entries import Entry, entries_by_dataset
+from dare_domainbed.report.filters import filtered_entries
 from dare_domainbed.report.leaderboard import (
     ACCURACY,
     Board,
@@ -26,40 +25,6 @@ from dare_domainbed.store.results import JobResult
 from dare_domainbed.store.sweeps import Sweeps
 
 EnvNames = Callable[[str], Sequence[str] | None]
-
-
-def _keep(sweeps: Sweeps, key: str, wanted: Collection[str] | None) -> None:
-    if not wanted:
-        return
-
-    def name(result: JobResult) -> str:
-        return variants.algorithm_name(getattr(result.job, key))
-
-    present = set(map(name, [*sweeps.results, *sweeps.unfinished]))
-    kept = set(map(variants.algorithm_name, wanted))
-    for missing in sorted(kept - present):
-        raise unknown_name(f"{key} in these runs:", missing, present)
-    sweeps.results = [result for result in sweeps.results if name(result) in kept]
-    sweeps.unfinished = [result for result in sweeps.unfinished if name(result) in kept]
-
-
-def _keep_algorithms(
-    sweeps: Sweeps,
-    asked: Collection[str],
-    baseline: str | None,
-    published_latex: str,
-    entries: Iterable[Entry],
-) -> None:
-    # A published algorithm may be asked for although it was not run.
-    present = {variants.algorithm_name(result.job.algorithm) for result in sweeps.results}
-    if not (run_here := set(asked) - (published_algorithms(published_latex) - present)):
-        raise UserError(
-            f"There are no runs of {', '.join(asked)} to set the published rows beside. Add "
-            f"one of these to --algorithms: {', '.join(sorted(present))}."
-        )
-    wanted = variants.algorithm_name(baseline or "")
-    run_here |= {e.algorithm for e in entries if wanted in (e.label, e.long_label)} & present
-    _keep(sweeps, "algorithm", run_here)
 
 
 def environment_names(
@@ -99,19 +64,8 @@ def collect(
     every_rule: bool = True,
 ) -> list[Board]:
     """Give ranked boards, rule by rule. Without `every_rule`, only for those that have jobs."""
-    unfiltered = Sweeps(finished := sweeps.results, sweeps.unfinished, sweeps.roots)
-    named: dict[str, list[Entry]] = {}
-    if finished and (datasets or algorithms):
-        # A filter must not rename a row. The warnings come later, for the rows that remain.
-        with warnings_kept():
-            named = entries_by_dataset(unfiltered, data_folders)
-        _keep(sweeps, "dataset", datasets)
-        if algorithms:
-            _keep_algorithms(sweeps, algorithms, baseline, published_latex, chain(*named.values()))
-    entries = entries_by_dataset(sweeps, data_folders)
-    for dataset, rows in entries.items() if named else ():
-        kept = {entry.algorithm for entry in rows}
-        rows[:] = [entry for entry in named[dataset] if entry.algorithm in kept]
+    finished, published = sweeps.results, published_algorithms(published_latex)
+    entries = filtered_entries(sweeps, data_folders, datasets, algorithms, baseline, published)
     advice = " (--include_unfinished takes them in)"
     sweeps.require(finished, "There is no finished run to report.", advice)
     fairness.of_launches(sweeps.results, known := provenance.of_results(sweeps.results))

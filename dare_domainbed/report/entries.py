@@ -45,8 +45,8 @@ class Entry:
     @cached_property
     def inner_fits(self) -> set[int]:
         """The numbers of candidates that its heads chose among inside one draw."""
-        sources = (result.last.source for result in self.results.values())
-        return {source.inner_fits for source in sources if source and source.inner_fits}
+        lasts = (result.last for result in self.results.values())
+        return {(last.source or last).inner_fits for last in lasts} - {0}
 
     def all_results(self) -> list[JobResult]:
         return [*self.results.values(), *self.unfinished]

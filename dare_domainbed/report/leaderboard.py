@@ -61,6 +61,11 @@ class Choice:
     record: Record
     n_draws: int
 
+    @property
+    def of_the_head(self) -> str:
+        """What the head chose for itself, if it tunes itself."""
+        return self.record.source.choice if self.record.source else ""
+
     def tested_on(self, env: int) -> Scored:
         return Scored(self.result, self.record, (env, "in"))
 

@@ -20,6 +20,7 @@ def selected_runs(row: Row, column: int, view: View) -> list[LongRow]:
             "step": choice.result.backbone_step(choice.record.step),
             "hparams_seed": choice.result.job.hparams_seed,
             "hparams": choice.result.last.hparams,
+            **({"choice": choice.of_the_head} if choice.of_the_head else {}),
         }
         for trial, choice in cell.choices.items()
     ]

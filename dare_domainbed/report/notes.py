@@ -1,6 +1,6 @@
 """What a reader must know about a board, to stand below its table."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -41,6 +41,23 @@ def _protocol(ours: Sequence[Row]) -> Iterator[str]:
     yield from inner_searches(ours)
 
 
+def _own_choices(ours: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
+    """How far a head adapted is part of its result. Other choices are in `--show_hparams`."""
+    for row in (row for row in ours if row.unranked):
+        made: dict[str, Counter[str]] = defaultdict(Counter)
+        for column, cell in zip(columns, row.cells, strict=True):
+            for choice in cell.choices.values():
+                made[choice.of_the_head][column] += 1
+        total = sum(where.total() for where in made.values())
+        parts = [
+            f"({what}) in {where.total()} of {total} selected runs, on {', '.join(where)}"
+            for what, where in sorted(made.items(), key=lambda pair: -pair[1].total())
+            if what
+        ]
+        if parts:
+            yield f"{row.label} chose {'; and '.join(parts)}."
+
+
 def _comparison(ours: Sequence[Row], baseline: str, base: Row | None) -> Iterator[str]:
     if not base:
         yield f"The baseline {baseline} has no runs here."
@@ -60,7 +77,8 @@ def _comparison(ours: Sequence[Row], baseline: str, base: Row | None) -> Iterato
 
 def notes_on(board: Board, view: View) -> list[str]:
     """They speak of the rows that are shown, and use the names that the layout gives."""
-    rows = [replace(row, label=placed.name) for row, placed in view.rows_of(board)]
+    name_of = view.layout.rows.flat_name
+    rows = [replace(row, label=name_of(placed)) for row, placed in view.rows_of(board)]
     axis = view.columns_of(board)
     columns = [axis.name_of(column) for column in board.columns]
     ours = [row for row in rows if row.draws and row.unranked != PUBLISHED]
@@ -70,6 +88,7 @@ def notes_on(board: Board, view: View) -> list[str]:
         notes.append(f"In full: {'; '.join(full)}.")
     if any(row.unranked not in ("", PUBLISHED) for row in rows):
         notes.append("Rows that use unlabelled test inputs are not domain generalization.")
+    notes += _own_choices(ours, columns)
     if view.baseline:
         notes += _comparison(ours, view.layout.rows.name_of(view.baseline), view.base_of(board))
     if view.metric.lower_is_better:

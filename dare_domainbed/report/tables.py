@@ -74,7 +74,8 @@ def hparams_table(board: Board, view: View) -> Table:
             searched = {key: hparams[key] for key in sorted(hparams.keys() & keys)}
             value = f"{run[name]:.{view.digits}f}"
             facts = run["trial"], value, run["step"], run["hparams_seed"], run["folder"]
-            text = json.dumps(searched) if searched else "none searched"
-            rows.append([placed.name, column.name, *map(str, facts), text])
+            text = json.dumps(searched) if searched else run.get("choice", "none searched")
+            label = view.layout.rows.flat_name(placed)
+            rows.append([label, column.name, *map(str, facts), text])
     headers = ["Algorithm", "Test env", "Trial", name.capitalize(), "Step", "Draw", "Folder"]
     return Table(f"Selected runs. {view.title(board)}", [*headers, "Hparams"], rows, listing=True)

@@ -75,6 +75,8 @@ class Record(msgspec.Struct, gc=False):
     head_converged: bool = True
     uses_test_inputs: bool = False
     loss_diverged: bool = False
+    inner_fits: int = 0
+    """As a `Lineage` has it, for a head of the stock route."""
 
     @property
     def is_stock_head(self) -> bool:
@@ -171,6 +173,8 @@ class Parser:
             record.source = _lineage(raw)
         record.head_converged = raw.get("head_converged") is not False
         record.uses_test_inputs = bool(raw.get("uses_test_inputs"))
+        if isinstance(inner_fits := plain(raw.get("inner_fits")), int):
+            record.inner_fits = inner_fits
         for key in losses:
             if isinstance(loss := raw[key], float) and not abs(loss) < _HUGE_LOSS:
                 record.loss_diverged = True

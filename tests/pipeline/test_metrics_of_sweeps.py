@@ -94,6 +94,29 @@ def test_a_head_that_adapts_is_scored_as_it_adapted(sweep):
         assert value == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("Ensemble-probe", []),
+        ("Adaptive-probe", []),
+        ("T3A-probe", []),
+        ("ERM-probe", ["--hparams", '{"head_normalize": true}']),
+    ],
+)
+def test_a_head_that_is_more_than_a_layer_is_scored_as_its_estimator(tmp_path, name, flags):
+    sweep = fit(tmp_path, "--algorithms", name, "--test_envs", 0, "--single_test_envs", *flags)
+    [stored], recipe = heads(sweep, name, {0}), catalog.recipe(name)
+    loaded, train = load_predictions(stored.folder), np.r_[rows(1, "in"), rows(2, "in")]
+    test = loaded.row_names[loaded.split == "in"].astype(int)
+    head = recipe.build(stored.last.hparams).fit(X[train], Y[train], DOMAIN[train])
+    probabilities = (head.adapt(X[test]) if recipe.adapts else head).predict_proba(X[test])
+    for metric in OTHERS:
+        found = leaderboard(sweep, flags=["--metric", metric])[name, "a"]
+        assert found == pytest.approx(judged(metric, Y[test], probabilities), rel=1e-3)
+    found = softmax(loaded.logits[loaded.split == "in"], 1)
+    np.testing.assert_allclose(found, probabilities, atol=1e-3)
+
+
 @pytest.mark.parametrize("metric", ["nll", "ece", "auroc"])
 def test_each_rule_selects_by_the_metric(sweep, metric):
     found, by_accuracy = chosen(sweep, "--select_by", metric), chosen(sweep)

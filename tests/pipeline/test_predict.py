@@ -11,6 +11,8 @@ from support import data
 from support.commands import cli, refusal
 
 pytestmark = [pytest.mark.domainbed, pytest.mark.slow]
+ADAPTING = ["DARE-JIT", "Adaptive-probe", "T3A-probe"]
+HEADS = ["DARE", "Ensemble-probe", *ADAPTING]
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +22,7 @@ def fitted(tmp_path_factory, tiny_backbone):
     data.image_folder(root / "PACS", data.PACS_DOMAINS, ["ant", "bee", "cow"], each=8)
     flags = ["--pretrained", tiny_backbone["timm_backbone"], "--hparams", '{"timm_input_size": 32}']
     flags += ["--datasets", "PACS", "--data_dir", root, "--test_envs", 0, "--single_test_envs"]
-    flags += ["--n_trials", 1, "--n_hparams", 1, "--algorithms", "DARE", "DARE-JIT"]
+    flags += ["--n_trials", 1, "--n_hparams", 1, "--algorithms", *HEADS]
     cli("fit-heads", *flags, "--output_dir", root / "heads")
     for head in [read_finished(path.parent) for path in root.glob("heads/*/done")]:
         folder = head.folder.rename(head.folder.with_name(head.job.algorithm))
@@ -34,7 +36,7 @@ def predict(model, *inputs, output):
         return list(csv.DictReader(file)), printed
 
 
-@pytest.mark.parametrize("name", ["DARE", "DARE-JIT"])
+@pytest.mark.parametrize("name", HEADS)
 def test_the_same_images_get_the_recorded_accuracy(fitted, tmp_path, name):
     stored = load_predictions(fitted / "heads" / name)
     tested = (stored.domain == 0) & (stored.split == "in")
@@ -48,7 +50,7 @@ def test_the_same_images_get_the_recorded_accuracy(fitted, tmp_path, name):
     assert sum(right) / len(right) == recorded > 0.5
     confidence = torch.from_numpy(stored.logits[tested]).softmax(1).amax(1).tolist()
     assert [float(row["probability"]) for row in rows] == pytest.approx(confidence, abs=1e-3)
-    assert ("adapted to these 20 images" in printed.err) == (name == "DARE-JIT")
+    assert ("adapted to these 20 images" in printed.err) == (name in ADAPTING)
 
 
 def test_an_unreadable_image_is_named_and_costs_no_other_row(fitted, tmp_path):

@@ -1,7 +1,11 @@
 """Rows that differ in more than their algorithms must say so."""
 
+from itertools import product
+
 import pytest
 
+from dare_domainbed import EnsembleProbe
+from support import stock
 from support.commands import cli
 from support.fake_sweeps import record, write_job, write_row
 
@@ -71,3 +75,20 @@ def test_a_search_inside_a_draw_is_counted(tmp_path):
     assert "inside each draw" not in report(tmp_path).out
     write_heads(tmp_path, "Searching", inner_fits=12)
     assert "inside each draw, on its training rows alone. Searching: 12." in report(tmp_path).out
+
+
+def test_a_note_says_what_a_head_that_adapts_chose_in_the_selected_runs(tmp_path):
+    for env, draw in product(range(4), range(2)):
+        choice = "never selected" if draw else "centre" if env == 2 else "self-train"
+        line = record("Adaptive-probe", [env], 0, 0.4 if draw else 0.5, draw=draw)
+        write_job(tmp_path, [{**line, "uses_test_inputs": True, "source": {"choice": choice}}])
+    assert report(tmp_path).out.splitlines()[-1] == (
+        "Adaptive-probe chose (self-train) in 3 of 4 selected runs, on A, C, S; and (centre) in 1 "
+        "of 4 selected runs, on P."
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*may understate")
+def test_a_search_inside_a_job_of_the_stock_route_is_counted_too(tmp_path):
+    stock.train(tmp_path / "job", "Ensemble-probe", steps=2, hparams={"batch_size": 16})
+    assert f"alone. Ensemble-probe: {EnsembleProbe.inner_fits}." in report(tmp_path).out

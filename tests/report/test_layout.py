@@ -66,6 +66,12 @@ def test_a_layout_renames_orders_groups_and_hides(sweep):
     assert [row["test_env"] for row in rows[:4]] == ["Avg", "S", "C", "Art"]
 
 
+def test_a_name_that_serves_in_two_groups_is_told_apart_in_the_notes(sweep):
+    write_row(sweep, "CORAL", 0.5, hparams='{"mmd_gamma": 2}')
+    text = "rows.rename = { CORAL = 'A', IRM = 'A' }\nrows.groups = { G = 'CORAL', H = 'IRM' }"
+    assert "Fixed settings. G: A: mmd_gamma=2." in cli(*laid_out(sweep, text)).out
+
+
 def test_a_hidden_baseline_is_still_compared_with(sweep):
     printed = cli(*laid_out(sweep, LAYOUT, "--baseline", "IRM")).out
     assert "-12.50" in printed
@@ -136,7 +142,7 @@ def labels(*folders, flags=()):
 def test_labels_are_short_and_stay_when_a_sweep_is_added_or_filtered_out(tmp_path):
     many = {"timm_backbone": "vit=/" + 30 * "deep/" + "w.pt", "lr": 0.01, "batch_size": 8}
     sweeps = [tmp_path / name for name in "abcd"]
-    write_row(sweeps[0], "ERM", 0.125, hparams='{"lr": 0.1}', dataset="VLCS")
+    write_row(sweeps[0], "ERM", 0.0625, hparams='{"lr": 0.1}', dataset="VLCS")
     write_row(sweeps[1], "ERM", 0.25, hparams=json.dumps(many))
     write_row(sweeps[2], "ERM", 0.5, hparams=json.dumps({**many, "batch_size": 16}))
     write_row(sweeps[3], "ERM", 0.75)
@@ -147,7 +153,7 @@ def test_labels_are_short_and_stay_when_a_sweep_is_added_or_filtered_out(tmp_pat
     assert max(map(len, every.values())) < 55
     for count in (1, 2, 3):
         assert labels(*sweeps[:count]).items() <= every.items()
-    assert labels(*sweeps[::-1], flags=["--datasets", "VLCS"]) == {12.5: "ERM (lr=0.1)"}
+    assert labels(*sweeps[::-1], flags=["--datasets", "VLCS"]) == {6.25: "ERM (lr=0.1)"}
     for baseline in (every[25], table("collect", "--input_dir", *sweeps)[0]["full_name"]):
         assert (
             "too few trials" in cli("collect", "--input_dir", *sweeps, "--baseline", baseline).out

@@ -20,9 +20,9 @@ from support.fake_sweeps import lines, record, write_job, write_row
 pytestmark = pytest.mark.domainbed
 
 
-def averages(*folders):
+def averages(*folders, rule="train_domain"):
     """Give each row by its full name, which spells out all that tells it from the others."""
-    rows = table("collect", "--input_dir", *folders, "--selection", "train_domain")
+    rows = table("collect", "--input_dir", *folders, "--selection", rule)
     found = {
         row.get("full_name", row["algorithm"]): float(row["mean"]) if row["mean"] else None
         for row in rows
