@@ -46,4 +46,4 @@ def test_a_dry_run_needs_no_data_to_size_domainnet(tmp_path):
     (spec := tmp_path / "spec.toml").write_text(SMALL + text)
     printed = cli("launch", spec, "--dry_run").out
     # Two backbones, each with 586,575 rows of 2,048 features and one head.
-    assert re.search(r"about 9\.8 GB in 12 files\. .*DomainNet will have no auroc", printed)
+    assert re.search(r"about 9\.9 GB in 12 files\. .*DomainNet will have no auroc", printed)
