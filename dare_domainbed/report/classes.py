@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from dare_domainbed.report.document import Table
+from dare_domainbed.report.document import Best, Table
 from dare_domainbed.report.leaderboard import Board, Scored
 from dare_domainbed.report.view import View
 
@@ -32,7 +32,13 @@ def _matrix(name: str, confusion: Confusion) -> Table:
     classes, counts = confusion.classes, confusion.counts
     if len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
         every = range(len(classes))
-        rows = [[classes[true], *(str(counts[true, said]) for said in every)] for true in every]
+        rows = [
+            [
+                classes[true],
+                *((Best if said == true else str)(counts[true, said]) for said in every),
+            ]
+            for true in every
+        ]
         return Table(f"{name}: confusion matrix", ["True class, predicted as", *classes], rows)
     errors = [[classes[a], classes[b], str(n)] for (a, b), n in counts.most_common() if a != b]
     headers = ["True class", "Predicted as", "Rows"]

@@ -193,7 +193,7 @@ def test_html_has_each_held_out_domains_confusion_matrix(sweep):
     [_, section, _] = page.split("<details>")[1:]
     found = load_predictions(chosen(sweep)["train_domain", "ERM-probe", "b"][0])
     counts = confusion_matrix(found.y[found.split == "in"], found.predicted[found.split == "in"])
-    cells = "".join(f"<td>{count}</td>" for count in counts[2])
+    cells = "<td>{}</td><td>{}</td><td><b>{}</b></td>".format(*counts[2])
     assert f"<td>&lt;cow&gt;</td>{cells}</tr>" in section
     assert f"<td>ant</td><td>{100 * counts[0, 0] / counts[0].sum():.1f}</td>" in section
 

@@ -1,0 +1,87 @@
+"""The manual's commands, run as they stand, on less data and with fewer draws."""
+
+import csv
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from dare_domainbed import leaderboard
+from support import data
+from support.commands import REPOSITORY, cli
+from support.fake_sweeps import write_row
+
+pytestmark = [pytest.mark.domainbed, pytest.mark.slow]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def blocks(page, language):
+    text = (REPOSITORY / "docs" / page).read_text()
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def commands(block):
+    return list(map(shlex.split, block.replace("\\\n", "").splitlines()))
+
+
+@pytest.mark.latex
+def test_from_images_to_a_paper(tiny_backbone):
+    data.image_folder(Path("photos"), data.PACS_DOMAINS, each=6)
+    shutil.copytree("photos/sketch", "new_photos")
+    Path("layout.toml").write_text(*blocks("walkthrough.md", "toml"))
+    stand_ins = {"resnet18.a1_in1k": tiny_backbone["timm_backbone"]}
+    for program, *words in commands("".join(blocks("walkthrough.md", "sh"))):
+        if program == "export":
+            os.environ.update([words[0].split("=")])
+            continue
+        fewer = ["--n_trials", 1, "--n_hparams", 2] * (words[0] == "fit-heads")
+        printed = cli(*(stand_ins.get(word, word) for word in words), *fewer).out
+        assert "X for" not in printed
+        if folder := re.search(r"sketch .* (runs/photos/\w+)", printed):
+            stand_ins["FOLDER"] = folder[1]
+    assert "confusion matrix" in Path("report.html").read_text()
+    assert "Algorithm & Art & Cartoon & Photo & Sketch & Avg" in Path("table.tex").read_text()
+    [table] = blocks("walkthrough.md", "latex")
+    paper = rf"\documentclass{{article}}\begin{{document}}{table}\end{{document}}"
+    Path("paper.tex").write_text(paper)
+    latex = ["pdflatex", "-halt-on-error", "-no-shell-escape", "-draftmode", "paper.tex"]
+    subprocess.run(latex, check=True, stdin=subprocess.DEVNULL)
+    rows = list(csv.DictReader(Path("labels.csv").read_text().splitlines()))
+    assert [row["label"] for row in rows] == 6 * ["cat"] + 6 * ["dog"]
+
+
+@pytest.mark.pacs
+def test_on_a_rare_class_balanced_accuracy_picks_other_heads():
+    Path("pacs_resnet18.npz").symlink_to(data.REAL / "pacs_resnet18.npz")
+    exec(blocks("metrics.md", "python")[0], {})
+    (_, *fit), (_, *collect) = commands(blocks("metrics.md", "sh")[1])
+    cli(*fit, "--n_trials", 1, "--n_hparams", 8)
+    assert cli(*collect).out.splitlines()[3].startswith("DARE ")
+    by_accuracy, balanced = (
+        leaderboard("runs/rare", selection="train_domain", select_by=metric, show_hparams=True)
+        for metric in ("accuracy", "balanced_accuracy")
+    )
+    assert by_accuracy[0]["algorithm"] == "ERM-probe"
+    plain, other = (
+        {run["folder"] for row in rows for run in row["selected"]}
+        for rows in (by_accuracy, balanced)
+    )
+    assert len(plain) == len(other) == 8
+    assert plain != other
+
+
+def test_the_example_layout_fits_a_sweep():
+    for name in ("ERM", "IRM", "ERM-probe", "DARE"):
+        write_row(Path("runs/pacs"), name, 0.5)
+    Path("layout.toml").write_text(*blocks("tables.md", "toml"))
+    [[_, *collect]] = commands(*blocks("tables.md", "sh"))
+    cli(*collect)
+    assert r"Method & Avg & C & S & Art & P \\" in Path("table.tex").read_text()
