@@ -40,7 +40,7 @@ def test_from_images_to_a_paper(tiny_backbone):
     stand_ins = {"resnet18.a1_in1k": tiny_backbone["timm_backbone"]}
     for program, *words in commands("".join(blocks("walkthrough.md", "sh"))):
         if program == "export":
-            os.environ.update([words[0].split("=")])
+            os.environ.update([words[0].split("=", 1)])
             continue
         fewer = ["--n_trials", 1, "--n_hparams", 2] * (words[0] == "fit-heads")
         printed = cli(*(stand_ins.get(word, word) for word in words), *fewer).out

@@ -46,8 +46,10 @@ def _auroc(of: Outcomes) -> Value:
     if len(present := np.unique(of.labels)) < 2:
         return "auroc needs two classes, and a split has only one"
     probabilities = softmax(of.logits)
-    areas = [_sklearn().roc_auc_score(of.labels == k, probabilities[:, k]) for k in present]
-    return float(np.mean(areas))
+    # This is `roc_auc_score`, less the checks that take two thirds of its time.
+    curve = partial(_sklearn().roc_curve, pos_label=True, drop_intermediate=False)
+    curves = (curve(of.labels == k, probabilities[:, k]) for k in present)
+    return float(np.mean([_sklearn().auc(false, true) for false, true, _ in curves]))
 
 
 def _nll(of: Outcomes) -> float:

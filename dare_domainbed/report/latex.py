@@ -8,6 +8,11 @@ from itertools import groupby
 from dare_domainbed.notices import one_line
 from dare_domainbed.report.document import Document, Table, marked
 
+
+def _name(letter: str) -> str:
+    return unicodedata.name(letter).split()[-1].lower()
+
+
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`"},
@@ -21,16 +26,18 @@ _LATEX = {
     '"': r"{\fontencoding{T1}\selectfont\textquotedbl}",
     **{letter: rf"{{\fontencoding{{T1}}\selectfont {letter}}}" for letter in "«»ÐðÞþĄąĘę"},
     "±": r"$\pm$",
+    **{letter: f"$\\{_name(letter)}$" for letter in "αβγδεζηθικμνξπρστυφχψω"},
+    **{letter: f"$\\{_name(letter).title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
+    **{"λ": r"$\lambda$", "Λ": r"$\Lambda$", "∞": r"$\infty$", "≤": r"$\leq$", "≥": r"$\geq$"},
 }
+_PAST_LATIN_1 = "ĂăĆćČčĎďĚěĞğŁłŃńŇňŐőŒœŘřŚśŞşŠšŤťŮůŰűŹźŻżŽž\u2013—\u2018\u2019“”†‡•…←↑→↓"
 
 
 def _latex(text: str) -> str:
     def spelled(character: str) -> str:
-        # pdfLaTeX stops at letters outside its fonts.
-        known = (
-            ord(character) < 0x100 or character in "ĂăĄąĆćČčĎďĘęĚěĞğŁłŃńŇňŐőŒœŘřŚśŞşŠšŤťŮůŰűŹźŻżŽž"
-        )
-        return _LATEX.get(character, character) if known else f"{{[}}U+{ord(character):04X}{{]}}"
+        if ord(character) < 0x100 or character in _LATEX or character in _PAST_LATIN_1:
+            return _LATEX.get(character, character)
+        return f"{{[}}U+{ord(character):04X}{{]}}"  # pdfLaTeX stops at letters outside its fonts.
 
     escaped = "".join(map(spelled, unicodedata.normalize("NFC", one_line(text))))
     return re.sub("-(?=-)", "-{}", escaped)

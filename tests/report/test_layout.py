@@ -118,7 +118,7 @@ def test_a_domain_that_is_a_number_needs_no_quotes(tmp_path):
 def test_a_tabular_with_hostile_names_compiles_inside_a_paper(tmp_path, booktabs):
     for name in AWKWARD:
         write_row(tmp_path / "sweep", name, 0.5)
-    latin = "".join(map(chr, range(0x20, 0x180)))
+    latin = "".join(map(chr, [*range(0x20, 0x180), *range(0x391, 0x3CA), *range(0x2010, 0x2270)]))
     names = [json.dumps(name) for name in (*AWKWARD, latin, "*\\\\[2em]\n\\end{tabular}^^M")]
     text = f"booktabs = {booktabs}\ncaption = {names[2]}\nrows.rename.IB_ERM = {names[5]}\n"
     text += f"rows.groups.{names[2]} = {names[3]}\ncolumns.groups.{names[5]} = ['A', 'C']\n"
@@ -132,6 +132,11 @@ def test_a_tabular_with_hostile_names_compiles_inside_a_paper(tmp_path, booktabs
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stdout
     assert "Missing character" not in (tmp_path / "paper.log").read_text(errors="replace")
+
+
+def test_the_signs_of_a_papers_table_are_typeset(sweep):
+    printed = cli(*laid_out(sweep, 'rows.rename.DARE = "λ≥β† Δ"', "--format", "tabular")).out
+    assert r"$\lambda$$\geq$$\beta$† $\Delta$ & " in printed
 
 
 def labels(*folders, flags=()):
