@@ -49,6 +49,10 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
 
 
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
 def normal(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
@@ -63,7 +67,7 @@ def subfolders(folder: Path, *, clutter: bool = False) -> list[str]:
 
 
 def _images(
-    folder: str, clutter: bool, above: frozenset[str], keep_dead_links: bool = False
+    folder: str, clutter: bool, above: frozenset[str], every_file: bool = False
 ) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in above:  # A symlink leads back up.
@@ -72,15 +76,18 @@ def _images(
         entries = [entry for entry in found if clutter or not is_clutter(entry.name)]
     for entry in entries:
         if entry.is_dir():
-            yield from _images(entry.path, clutter, above | {real}, keep_dead_links)
-        elif entry.name.lower().endswith(EXTENSIONS):
-            if entry.is_symlink() and not keep_dead_links and not os.path.exists(entry.path):
+            yield from _images(entry.path, clutter, above | {real}, every_file)
+        elif every_file:
+            yield entry.path
+        elif is_image(entry.name):
+            if entry.is_symlink() and not os.path.exists(entry.path):
                 raise UserError(f"{entry.path} is a link to nothing. Restore or remove it.")
             yield entry.path
 
 
-def images_under(folder: Path) -> list[str]:
-    return sorted(_images(str(folder), False, frozenset(), keep_dead_links=True), key=normal)
+def files_under(folder: Path) -> list[str]:
+    """Give all but clutter, dead links too."""
+    return sorted(_images(str(folder), False, frozenset(), every_file=True), key=normal)
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,29 @@ from PIL import Image, ImageFile
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from dare_domainbed.data.image_folders import images_under
+from dare_domainbed.data.image_folders import EXTENSIONS, files_under, is_image
 from dare_domainbed.data.manifests import is_manifest, listed_paths
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import atomic_path
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.extraction import BATCH_SIZES, best_device, default_workers
-from dare_domainbed.notices import one_line, suggest, warn, warnings_kept
+from dare_domainbed.notices import one_line, some, suggest, warn, warnings_kept
 from dare_domainbed.patching import swapped
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.formats import csv_line
 
 Batch = tuple[list[str], Tensor]  # Paths, and their features.
+_ROWS_COMPARED = 4_096
+
+
+def _images_under(folder: Path) -> list[str]:
+    files = files_under(folder)
+    if others := [one_line(path) for path in files if not is_image(path)]:
+        warn(
+            f"{len(others):,} file(s) get no row, since they end in none of "
+            f"{' '.join(EXTENSIONS)}: {some(others)}."
+        )
+    return list(filter(is_image, files))
 
 
 def image_paths(inputs: Sequence[Path]) -> list[str]:
@@ -29,7 +40,7 @@ def image_paths(inputs: Sequence[Path]) -> list[str]:
         if not place.exists():
             raise UserError(f"{place} does not exist.")
         if place.is_dir():
-            found = images_under(place)
+            found = _images_under(place)
         else:
             found = listed_paths(place) if is_manifest(place) else [str(place)]
         if not found:
@@ -73,15 +84,21 @@ def _features(model: ExportedModel, paths: Sequence[str]) -> Iterator[Batch]:
             progress.update(len(batch))
 
 
+def _adapted(head: Any, features: Tensor) -> Any:
+    adapted, these = head.adapt(features), f"these {len(features):,} image(s)"
+    pairs = ((head(rows), adapted(rows)) for rows in features.split(_ROWS_COMPARED))
+    if all(torch.allclose(a.softmax(1), b.softmax(1), atol=1e-4) for a, b in pairs):
+        suggest(f"note: the head can adapt, but chose to stay as it is for {these}.")
+    else:
+        suggest(f"note: the head adapted to {these}, so each label depends on the others.")
+    return adapted
+
+
 def _labelled(model: ExportedModel, paths: Sequence[str]) -> Iterator[tuple[str, str, float]]:
     batches: Iterable[Batch] = _features(model, paths)
     head: Any = model.head
     if hasattr(head, "adapt") and (batches := list(batches)):
-        head = head.adapt(unlabelled := torch.cat([features for _, features in batches]))
-        suggest(
-            f"note: the head adapted to these {len(unlabelled):,} images, so each label depends "
-            "on the others."
-        )
+        head = _adapted(head, torch.cat([features for _, features in batches]))
     for names, features in batches:
         probabilities, labels = head(features).double().softmax(1).max(1)
         if probabilities.isnan().any():

@@ -27,6 +27,10 @@ _BRIEF = {"predicted": np.int32, "confidence": np.float32, "likelihood": np.floa
 _REFIT = "run fit-heads again with a new --output_dir"
 _ALONE = "its records have accuracy alone"
 _STORE = "store them with fit-heads --backbones {}, and add its output to --input_dir"
+_KEEP = (
+    'train with --save_model_every_checkpoint, or backbone_step = "selected" in a spec; or give '
+    "--select_by this metric too, which takes the last step"
+)
 # Rounding on another device or in another library flips a few predictions.
 _FLIPS, _FLIPPED_SHARE = 1, 0.005
 
@@ -173,8 +177,7 @@ class PredictionReader:
                 "that train_domain selects by accuracy; use one of those rules"
             )
         if not checkpoint.is_file() or not result.has_the_checkpoint:
-            keep = '--save_model_every_checkpoint, or backbone_step = "selected" in a spec'
-            remedy = "restore its model.pkl" if is_last else f"train with {keep}"
+            remedy = "restore its model.pkl" if is_last else _KEEP
             raise Unavailable(f"{_ALONE}, and the selected step's weights are gone; {remedy}")
         flags = record.job.algorithm + ("" if is_last else " --backbone_step selected")
         lack = f"{_ALONE}, and the selected step has no features; {_STORE.format(flags)}"

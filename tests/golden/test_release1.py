@@ -12,14 +12,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy.special import softmax
 from sklearn.base import clone
 
-from dare_domainbed import load_model
+from dare_domainbed import leaderboard, load_model
 from dare_domainbed.cluster.task import run_task
+from dare_domainbed.data.splits import split_domains
 from dare_domainbed.diagnosis.arrays import study_features
 from dare_domainbed.host import checkout
 from dare_domainbed.report.leaderboard import RULES
 from support.commands import cli, python, records, snapshot, table
+from support.judged_metrics import judged
 
 GOLDEN = Path(__file__).parent / "release1"
 COMMANDS = json.loads((GOLDEN / "expected" / "commands.json").read_text())
@@ -147,6 +150,18 @@ def test_a_stored_head_exports_with_its_recorded_accuracy(stored):
         cli("export", file.parent, "--output", file.parent / "model.safetensors")
         right = logits_of(file.parent / "model.safetensors").argmax(1) == np.repeat(range(3), 5)
         assert right.sum() == pytest.approx(12 * record["env0_in_acc"] + 3 * record["env0_out_acc"])
+
+
+@pytest.mark.domainbed
+def test_stored_heads_get_other_metrics_from_their_stored_features(stored):
+    rows = leaderboard("frozen", selection="oracle", metric="nll", show_hparams=True)
+    run = rows[0]["selected"][0]
+    cli("export", run["folder"], "--output", "head.safetensors")
+    tested = split_domains(np.repeat(range(3), 15), trial=0)[0].in_rows
+    probabilities = softmax(logits_of("head.safetensors")[tested], 1)
+    expected = judged("nll", np.repeat(range(3), 5)[tested], probabilities)
+    assert run["nll"] == pytest.approx(expected, abs=1e-3)
+    assert "fitted before such heads kept their predictions" in rows[4]["note"]
 
 
 @pytest.mark.domainbed

@@ -50,7 +50,15 @@ def test_the_same_images_get_the_recorded_accuracy(fitted, tmp_path, name):
     assert sum(right) / len(right) == recorded > 0.5
     confidence = torch.from_numpy(stored.logits[tested]).softmax(1).amax(1).tolist()
     assert [float(row["probability"]) for row in rows] == pytest.approx(confidence, abs=1e-3)
-    assert ("adapted to these 20 images" in printed.err) == (name in ADAPTING)
+    assert ("these 20 image(s)" in printed.err) == (name in ADAPTING)
+    if name != "Adaptive-probe":
+        assert ("the head adapted" in printed.err) == (name in ADAPTING)
+
+
+def test_a_head_that_stays_as_it_is_does_not_claim_to_have_adapted(fitted, tmp_path):
+    image = fitted / "PACS" / "photo" / "ant" / "0.png"
+    _, printed = predict(fitted / "Adaptive-probe.safetensors", image, output=tmp_path / "a.csv")
+    assert "chose to stay as it is" in printed.err
 
 
 def test_an_unreadable_image_is_named_and_costs_no_other_row(fitted, tmp_path):
@@ -60,11 +68,12 @@ def test_an_unreadable_image_is_named_and_costs_no_other_row(fitted, tmp_path):
     (folder / "ant" / "0.png").write_bytes((folder / "ant" / "0.png").read_bytes()[:80])
     (folder / "ant" / "1.png").write_text("no picture")
     (folder / "dead.jpg").symlink_to("nowhere")
-    (folder / "notes.txt").touch()
+    (folder / "phone.heic").touch()
     rows, printed = predict(model, folder, folder / "cow" / "3.png", output=tmp_path / "some.csv")
     assert [(r["path"], r["label"]) for r in rows] == [(r["path"], r["label"]) for r in whole[2:]]
     assert all(f"{name} cannot be read" in printed.err for name in ("0.png", "1.png", "dead.jpg"))
     assert "22 of 25" in printed.out
+    assert "phone.heic" in printed.err
 
 
 def test_mistakes_are_refused_and_leave_no_file(fitted, tmp_path):
