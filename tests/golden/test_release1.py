@@ -1,5 +1,6 @@
 """Files that release 1 wrote must open, and give what it gave. Never edit them to pass."""
 
+import csv
 import json
 import os
 import pickle
@@ -11,17 +12,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy.special import softmax
 from sklearn.base import clone
 
-from dare_domainbed import load_model
+from dare_domainbed import leaderboard, load_model
 from dare_domainbed.cluster.task import run_task
+from dare_domainbed.data.splits import split_domains
 from dare_domainbed.diagnosis.arrays import study_features
 from dare_domainbed.host import checkout
-from support.commands import cli, python, records, snapshot
+from dare_domainbed.report.leaderboard import RULES
+from support.commands import cli, python, records, snapshot, table
+from support.judged_metrics import judged
 
 GOLDEN = Path(__file__).parent / "release1"
 COMMANDS = json.loads((GOLDEN / "expected" / "commands.json").read_text())
-REPORTS = sorted(path.name for path in (GOLDEN / "expected").iterdir() if path.stem in COMMANDS)
+UNCHANGED = COMMANDS.keys() - {"collect"}
+REPORTS = sorted(path.name for path in (GOLDEN / "expected").iterdir() if path.stem in UNCHANGED)
 STUDIES = {}
 NUMBER = re.compile(r"(-?\d+\.\d+(?:e-?\d+)?)")
 
@@ -67,6 +73,35 @@ def holds(new, old):
     return new == old
 
 
+def cells_of(report):
+    """Give each line's words, less the padding, the note of full names, and the warnings."""
+    kept = (line for line in report.splitlines() if not re.search("In full: |[Ww]arning", line))
+    return list(filter(None, (re.sub(r"-{2,}", "", line).split() for line in kept)))
+
+
+@pytest.mark.slow
+@pytest.mark.domainbed
+def test_each_leaderboard_is_the_same_but_for_short_labels_and_the_backbones_column(stored):
+    command = [*COMMANDS["collect"].split(), "--selection", *RULES]
+    labels = {row["full_name"]: row["algorithm"] for row in table(*command)}
+    renamed = (f"rows.rename.'{new}' = '{old}'\n" for old, new in labels.items() if old != new)
+    Path("layout.toml").write_text("".join(["columns.hide = 'Backbone'\n", *renamed]))
+    for file in stored.glob("expected/collect.*"):
+        style, theirs = file.suffix[1:], file.read_text()
+        ours = cli(*command, "--layout", "layout.toml", "--format", style).out.partition("<img")[0]
+        if style == "json":
+            for old, new in labels.items():  # Warnings know no layout.
+                theirs = theirs.replace(f"{old}: ", f"{new}: ") if old != new else theirs
+            ours, theirs = json.loads(ours), json.loads(theirs)
+            assert holds(ours["rows"], theirs["rows"])
+            assert ours["warnings"] == theirs["warnings"]
+        elif style == "csv":
+            assert holds(*(list(csv.DictReader(one.splitlines())) for one in (ours, theirs)))
+            assert ours.startswith(theirs.splitlines()[0])
+        else:
+            assert cells_of(ours) == cells_of(theirs)
+
+
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=() if "diagnose" in n else pytest.mark.domainbed) for n in REPORTS],
@@ -76,7 +111,7 @@ def test_each_report_is_the_same(stored, name):
     command, style = name.split(".")
     ours = cli(*COMMANDS[command].split(), "--format", style).out.partition("<img")[0]
     theirs = (stored / "expected" / name).read_text()
-    if command in ("collect", "selected"):
+    if command == "selected":
         assert ours == theirs
         return
     # Fitted numbers round differently from one processor to the next.
@@ -115,6 +150,18 @@ def test_a_stored_head_exports_with_its_recorded_accuracy(stored):
         cli("export", file.parent, "--output", file.parent / "model.safetensors")
         right = logits_of(file.parent / "model.safetensors").argmax(1) == np.repeat(range(3), 5)
         assert right.sum() == pytest.approx(12 * record["env0_in_acc"] + 3 * record["env0_out_acc"])
+
+
+@pytest.mark.domainbed
+def test_stored_heads_get_other_metrics_from_their_stored_features(stored):
+    rows = leaderboard("frozen", selection="oracle", metric="nll", show_hparams=True)
+    run = rows[0]["selected"][0]
+    cli("export", run["folder"], "--output", "head.safetensors")
+    tested = split_domains(np.repeat(range(3), 15), trial=0)[0].in_rows
+    probabilities = softmax(logits_of("head.safetensors")[tested], 1)
+    expected = judged("nll", np.repeat(range(3), 5)[tested], probabilities)
+    assert run["nll"] == pytest.approx(expected, abs=1e-3)
+    assert "fitted before such heads kept their predictions" in rows[4]["note"]
 
 
 @pytest.mark.domainbed
