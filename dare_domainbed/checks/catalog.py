@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from dare_domainbed.checks import datasets, machine, training
+from dare_domainbed.checks import datasets, machine, training, trials
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.host import checkout, declarations
 from dare_domainbed.notices import Finding, enforce
@@ -12,6 +12,7 @@ Check = Callable[[Needs], Iterable[Finding]]
 # The cheap ones come first, since a launch stops at the first that fails.
 CHECKS: dict[Check, str] = {
     machine.libraries: "doctor",
+    machine.gpu: "doctor",
     machine.domainbed: "doctor",
     training.algorithms: "stock",
     training.backbones: "doctor launch",
@@ -23,6 +24,8 @@ CHECKS: dict[Check, str] = {
     datasets.counts: "doctor",
     datasets.images: "doctor",
     training.weights: "doctor launch stock",
+    trials.loop: "doctor launch stock",
+    trials.first_steps: "doctor launch stock",
     machine.registration: "doctor launch",
     datasets.unchanged: "relaunch",
 }

@@ -18,6 +18,7 @@ from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.scheduler import SlurmUnreachable
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
+from dare_domainbed.networks.gpu import gpu_fault
 from dare_domainbed.notices import Finding
 
 _LIBRARIES = ("dare-domainbed", "torch", "torchvision", "timm", "numpy", "scikit-learn", "submitit")
@@ -34,6 +35,16 @@ def versions(*packages: str) -> dict[str, str]:
 
 def libraries(needs: Needs) -> Iterator[Finding]:
     yield Finding("ok", ", ".join(map(" ".join, versions(*_LIBRARIES).items())) + ".")
+
+
+def gpu(needs: Needs) -> Iterator[Finding]:
+    if torch.cuda.device_count() and (fault := gpu_fault()):
+        yield Finding(
+            "warning",
+            f"torch cannot use this machine's GPU ({fault}). Work done here uses the CPU, and a "
+            "task on such a node stops. Install a build of torch that suits the driver.",
+        )
+        return
     gpus = Counter(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
     listed = ", ".join(f"{n} x {name}" for name, n in gpus.items())
     yield Finding("ok", f"GPU: {listed or 'none on this machine, so work done here uses the CPU'}.")

@@ -28,9 +28,17 @@ class Needs:
     awaiting_heads: Sequence[Path] = ()
     """The folders of finished jobs that are still to get heads, on these `weights`."""
     weights: Sequence[str] = ("last",)
+    options: Sequence[str] = ()
+    """Of `resume` and `needed`, those that the training jobs get."""
+    trains: bool = True
+    """False once every training job is finished."""
+    here: bool = False
+    """Whether the jobs run on this machine, and so have its GPUs and no others."""
     autoload: bool = True
     """Whether jobs get the plugin whatever DARE_DOMAINBED_AUTOLOAD says, as launched ones do."""
     read_images: bool = False
     fetch_weights: bool = False
     listings: dict[str, Listing | None] = field(default_factory=dict)
     """What the check of the data saw, kept for later checks. None: sound, but no image folder."""
+    restarting: list[str] = field(default_factory=list)
+    """The algorithms that were found not to resume."""

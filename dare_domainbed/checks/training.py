@@ -10,7 +10,12 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.checkpoints import build_algorithm
 from dare_domainbed.host.tracing import network_and_head
-from dare_domainbed.host.weights import has_pretrained_backbone, needed, pretrained_featurizer
+from dare_domainbed.host.weights import (
+    has_pretrained_backbone,
+    has_weights,
+    needed,
+    pretrained_featurizer,
+)
 from dare_domainbed.networks.custom import is_custom, load_custom
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.networks.weights import timm_source
@@ -78,6 +83,12 @@ def _weights(dataset: str, network: str, needs: Needs) -> Finding | None:
         if is_custom(network):  # It is loaded once here, which also fetches it for offline nodes.
             load_custom(network)
             return Finding("ok", f"The backbone {network} loads.")
+        if name and not has_weights(timm_source(name)):
+            return Finding(
+                "error",
+                f"timm has the architecture {name}, but no pretrained weights for it. Choose "
+                f"another, or give your own as {name}=FILE.",
+            )
         if name and (source := timm_source(name)).file:
             TimmFeaturizer(source, _LARGE, input_size=hparams.get("timm_input_size"))
         elif needs.fetch_weights:

@@ -31,7 +31,7 @@ def _needs(args: argparse.Namespace) -> Needs:
         on_slurm = (
             args.cluster == "slurm" if args.cluster else os.environ.get(stock_launcher.CONFIG)
         )
-        slurm = stock_launcher.configured_options() if on_slurm else None
+        slurm = stock_launcher.configuration()[0] if on_slurm else None
         needs = Needs(data_dir=args.data_dir and args.data_dir.absolute(), slurm=slurm)
     needs.datasets = args.datasets or needs.datasets
     if not needs.datasets and not args.spec and machine.domainbed(needs)[0].level == "ok":

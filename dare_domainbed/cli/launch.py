@@ -9,6 +9,7 @@ from dare_domainbed.cluster import slurm
 from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import suggest
+from dare_domainbed.pipeline import outlook
 from dare_domainbed.pipeline.launch import Launcher
 from dare_domainbed.pipeline.plan import Plan, plan
 from dare_domainbed.pipeline.spec import Spec, read_spec
@@ -25,17 +26,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in planned.backbones.items())
+    backbones = outlook.backbones(spec, planned.runs)
     n_tasks = len(slurm.pack(planned.runs, spec.slurm))
-    print(f"Backbones to train: {planned.backbones.total():,}" + (f" ({kinds})" if kinds else ""))
+    print(f"Backbones to train: {outlook.counted(backbones.to_train)}")
     print(f"Heads to fit: {planned.n_heads:,}")
     print(f"Slurm tasks: {n_tasks:,}")
     ledger = Ledger(spec.output_dir)
     done = sum(all(map(ledger.is_finished, run.stages)) for run in planned.runs)
     print(f"Output: {spec.output_dir} ({done:,} of {len(planned.runs):,} runs are done)")
+    if backbones.to_reuse:
+        print(f"Backbones to reuse: {outlook.counted(backbones.to_reuse)}")
+    if spec.file.resume and backbones.to_train:
+        print(outlook.saves(spec, backbones.to_train.total(), cluster))
     if cluster == "local":
-        print("The tasks will run on this machine. With --cluster slurm:")
-    print("\n" + slurm.batch_script(spec.output_dir, spec.slurm, n_tasks))
+        print("The tasks will run on this machine.")
+    else:
+        print("\n" + slurm.batch_script(spec.output_dir, spec.slurm, n_tasks))
 
 
 def run(args: argparse.Namespace) -> int:

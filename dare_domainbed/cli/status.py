@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     plan = ledger.plan()
     found = survey(ledger, plan)
     print_status(found, {name: planned.label for name, planned in plan.items()}, args.all)
+    if found.moved:
+        raise UserError(found.moved)
     if found.unreachable:
         raise UserError(f"{found.unreachable} The unknown runs may be alive; try again later.")
     return 0

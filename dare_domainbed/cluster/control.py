@@ -67,6 +67,8 @@ def plan_of(runs: Sequence[Run]) -> dict[str, Planned]:
 def _check_alive(
     found: Survey, plan: Mapping[str, Planned], wanted: Collection[str], starting_for: str
 ) -> None:
+    if found.moved:
+        raise UserError(found.moved)
     alive = [name for name, run in found.runs.items() if run.state in ALIVE]
     if starting_for and any(not plan[name].owner for name in alive):
         raise UserError(
@@ -87,6 +89,7 @@ def launch(
     options: SlurmOptions | LocalOptions,
     before_starting: Callable[[Sequence[Run]], None] = lambda runs: None,
     owner: str = "",
+    topping_up: bool = False,
 ) -> Launched:
     """Start the runs that are neither finished nor alive. A local pool is waited for."""
     wanted = plan_of(runs)
@@ -106,6 +109,8 @@ def launch(
             _check_alive(found, plan, wanted, starting_for=owner if missing else "")
             if missing:
                 before_starting(missing)
+            if missing and isinstance(options, SlurmOptions) and not topping_up:
+                slurm.refuse_strays(ledger, options)
             # Runs that an edited spec no longer asks for must not stay failed for ever.
             for name in plan.keys() - wanted.keys() if owner else ():
                 if plan[name].owner == owner and found.runs[name].state not in ("done", *ALIVE):
@@ -114,7 +119,7 @@ def launch(
             if not missing:
                 return Launched(*counts, 0)
             if isinstance(options, SlurmOptions):
-                sent = slurm.submit(ledger, missing, context, options, found.slurm_jobs)
+                sent = slurm.submit(ledger, missing, context, options, found.slurm_jobs, topping_up)
                 started = len(missing) - len(sent.left)
                 return Launched(*counts, started, sent.jobs, sent.left, sent.limit)
             submission = pool.enter_context(local.claim(ledger, missing, context))
@@ -129,7 +134,7 @@ def follow(
     top_up: Callable[[Sequence[Run]], Launched],
 ) -> Survey:
     """Wait until no run is alive. Runs `left` over by a submit limit go in as room appears."""
-    plan, started, alive_before = plan_of(runs), time.monotonic(), len(runs)
+    plan, started, most_alive = plan_of(runs), time.monotonic(), 0
     cancellations, found = ledger.cancellations(), survey(ledger, plan)
     if found.counts()["done"] == len(plan):
         return found
@@ -143,11 +148,12 @@ def follow(
             alive = sum(counts[state] for state in (*ALIVE, "unknown"))
             if ledger.cancellations() != cancellations:
                 left = []
-            if left and not found.unreachable and (alive < alive_before or not alive):
-                left = top_up(left).left
+            if left and not found.unreachable and (alive < most_alive or not alive):
+                launched = top_up(left)
+                left, alive = launched.left, alive + launched.n_started
             elif not alive:
                 return found
-            alive_before = alive
+            most_alive = max(most_alive, alive)
             time.sleep(min(1 + (time.monotonic() - started) / 20, _LONGEST_PAUSE_SECONDS))
             found = survey(ledger, plan)
 

@@ -5,12 +5,13 @@ import re
 import time
 import uuid
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
-from filelock import FileLock
 
+from dare_domainbed.cluster.claims import claimed
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, atomic_path, check_version
 
@@ -31,6 +32,10 @@ class Stage(msgspec.Struct, omit_defaults=True):
     """That file's last `step` must be as large, since a marker may outlive what it stood for."""
     overwrites: list[str] = []
     """Further files to set aside before each attempt."""
+    saves: str | None = None
+    """A folder that is of no use once the stage is finished."""
+    resumes: bool = False
+    """Whether the command goes on from its `saves`, and so looks after `appends_to` itself."""
 
     @property
     def last_steps(self) -> dict[str, int]:
@@ -89,6 +94,15 @@ class Submission(_Versioned):
     tasks: list[list[Run]]
     context: Context
     max_requeues: int = 0
+    slurm_cluster: str = ""
+    """Where Slurm put it. Until that is known, where it may go, with commas between."""
+
+
+class Finish(msgspec.Struct):
+    """Where and when a run finished."""
+
+    node: str
+    time: float
 
 
 class Attempt(_Versioned):
@@ -97,6 +111,19 @@ class Attempt(_Versioned):
     token: str
     state: Literal["running", "failed", "stopped"]
     reason: str = ""
+    finish: Finish | None = None
+
+
+class Slice(_Versioned):
+    """How a task stood when Slurm last started it."""
+
+    restarts: int
+    start: tuple[int, int]
+    """Its progress then."""
+    best: tuple[int, int]
+    """The most progress that an earlier slice ended with."""
+    idle: int
+    """The slices in a row, before this one, that made none."""
 
 
 Stored = TypeVar("Stored", bound=_Versioned)
@@ -126,9 +153,8 @@ class Ledger:
         self.sweep = sweep.absolute()
         self.folder = self.sweep / STATE_FOLDER / "cluster"
 
-    def lock(self) -> FileLock:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.folder / "launch.lock")
+    def lock(self) -> AbstractContextManager[object]:
+        return claimed(self.folder / "launch.lock")
 
     def exist(self, markers: Iterable[str]) -> bool:
         return all(os.path.exists(os.path.join(self.sweep, marker)) for marker in markers)
@@ -147,6 +173,14 @@ class Ledger:
     def is_finished(self, work: Stage | Planned) -> bool:
         ends = work.last_steps.items()
         return self.exist(work.markers) and all(self._reaches(*end) for end in ends)
+
+    def is_finished_now(self, work: Stage | Planned) -> bool:
+        """NFS remembers that a file was absent, until the folder that lacked it is opened."""
+        folders = {folder for marker in work.markers for folder in Path(marker).parents}
+        for folder in sorted(folders):
+            with suppress(OSError):
+                os.close(os.open(self.sweep / folder, os.O_RDONLY))
+        return self.is_finished(work)
 
     def plan(self) -> dict[str, Planned]:
         path = self.folder / "plan.json"
@@ -177,16 +211,33 @@ class Ledger:
         tasks: list[list[Run]],
         context: Context,
         max_requeues: int = 0,
+        slurm_cluster: str = "",
     ) -> Submission:
         token = f"{time.time_ns() // 1_000_000:011x}{uuid.uuid4().hex[:5]}"
-        sweep = str(self.sweep)
-        submission = Submission(token, cluster, sweep, os.getuid(), tasks, context, max_requeues)
-        _write(self.submission_folder(token) / "tasks.json", submission)
+        rest = os.getuid(), tasks, context, max_requeues, slurm_cluster
+        self.save_submission(submission := Submission(token, cluster, str(self.sweep), *rest))
         return submission
+
+    def save_submission(self, submission: Submission) -> None:
+        _write(self.submission_folder(submission.token) / "tasks.json", submission)
+
+    def has_moved(self, submission: Submission) -> bool:
+        """Live jobs may have made the old folder again, but not their submission in it."""
+        there = Ledger(Path(submission.sweep)).submission_folder(submission.token)
+        return not os.path.exists(there / "tasks.json")
 
     def owns(self, submission: Submission) -> bool:
         """A copy of a sweep has the original's submissions, whose jobs are not its own."""
-        return not os.path.exists(submission.sweep) or self.sweep.samefile(submission.sweep)
+        return self.has_moved(submission) or self.sweep.samefile(submission.sweep)
+
+    def slice(self, token: str, index: int) -> Slice | None:
+        try:
+            return _read(self.submission_folder(token) / f"slice{index}.json", Slice)
+        except FileNotFoundError:
+            return None
+
+    def save_slice(self, token: str, index: int, state: Slice) -> None:
+        _write(self.submission_folder(token) / f"slice{index}.json", state)
 
     def mark_cancelled(self) -> None:
         with (self.folder / "cancellations").open("a") as file:

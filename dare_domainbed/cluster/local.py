@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
+from dare_domainbed.cluster.claims import claimed, is_held
 from dare_domainbed.cluster.ledger import Context, Ledger, Run, Submission
-from dare_domainbed.cluster.worker import execute, is_locked, try_lock
+from dare_domainbed.cluster.worker import execute
 from dare_domainbed.cpus import usable_cpus
 from dare_domainbed.progress import progress_bar
 
@@ -43,7 +44,7 @@ def _cancel_path(ledger: Ledger, token: str) -> Path:
 
 
 def is_alive(ledger: Ledger, token: str) -> bool:
-    return is_locked(_lock_path(ledger, token))
+    return is_held(_lock_path(ledger, token))
 
 
 def cancel(ledger: Ledger, token: str) -> None:
@@ -55,9 +56,7 @@ def cancel(ledger: Ledger, token: str) -> None:
 def claim(ledger: Ledger, runs: Sequence[Run], context: Context) -> Iterator[Submission]:
     """Count `runs` as alive until the block, or this process, ends."""
     submission = ledger.new_submission("local", [[run] for run in runs], context)
-    with _lock_path(ledger, submission.token).open("ab") as lock:
-        while not try_lock(lock):  # `status` may be looking.
-            pass
+    with claimed(_lock_path(ledger, submission.token)):
         yield submission
 
 

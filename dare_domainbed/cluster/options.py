@@ -14,15 +14,18 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
 
 # Known so that a typo is caught. Any other option goes in the `sbatch` table.
 _SBATCH_OPTIONS = """
-account begin chdir comment constraint core_spec cores_per_socket cpu_freq cpus_per_gpu
+account begin chdir clusters comment constraint core_spec cores_per_socket cpu_freq cpus_per_gpu
 cpus_per_task deadline dependency distribution exclude exclusive export gpu_bind gpu_freq gpus
 gpus_per_node gpus_per_task gres gres_flags hint licenses mail_type mail_user mem mem_per_cpu
 mem_per_gpu mincpus network nice nodelist nodes ntasks ntasks_per_node oversubscribe partition
 prefer priority qos requeue reservation threads_per_core time time_min tmp wckey
 """.split()  # noqa: SIM905
 _RESERVED = """
-array clusters error job_name open_mode output parsable quiet signal test_only wait wrap
+array error job_name open_mode output parsable quiet signal test_only wait wrap
 """.split()  # noqa: SIM905
+_GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_task", "gpus_per_socket")
+# This variable is 1 for the commands of a task that asked for a GPU.
+NEEDS_GPU = "DARE_DOMAINBED_NEEDS_GPU"
 _SUBMITIT_NAMES = {
     "timeout_min": "time",
     "mem_gb": "mem",
@@ -45,6 +48,12 @@ class SlurmOptions(msgspec.Struct, frozen=True):
     use_srun: bool = True
     srun_args: list[str] = []
     sbatch: dict[str, Any] = {}
+
+    @property
+    def asks_for_gpu(self) -> bool:
+        asked = [f"gpu:{self.sbatch[key]}" for key in _GPU_COUNTS if key in self.sbatch]
+        asked += str(self.sbatch.get("gres", "")).split(",")
+        return any(re.fullmatch(r"(gres[:/])?gpu(:.*)?(?<!:0)", one.strip()) for one in asked)
 
 
 def _sbatch_value(key: str, value: Any, where: str) -> Any:

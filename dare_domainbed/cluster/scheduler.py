@@ -3,8 +3,9 @@
 import os
 import re
 import subprocess
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dare_domainbed.cluster.ledger import Submission
 from dare_domainbed.errors import UserError
@@ -17,19 +18,35 @@ class SlurmUnreachable(UserError):
     """Slurm gave no answer, so nothing is known of its queue."""
 
 
+class Array(NamedTuple):
+    """A job's id means nothing without its cluster, which is empty for this machine's own."""
+
+    cluster: str
+    job: str
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a cluster's configuration says."""
+
+    name: str
+    largest_array: int
+
+
 @dataclass(frozen=True)
 class QueuedTask:
     """One line of squeue."""
 
-    job: str
-    """The id of the whole array."""
+    array: Array
     state: str
     reason: str
 
 
-def call(*command: str) -> str:
+def call(program: str, *arguments: str, cluster: str = "") -> str:
     # Variables such as SQUEUE_PARTITION would hide jobs from us.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    hiding = ("SQUEUE_", "SCANCEL_", "SLURM_CLUSTERS")
+    env = {k: v for k, v in os.environ.items() if not k.startswith(hiding)}
+    command = [program, *([f"--clusters={cluster}"] if cluster else []), *arguments]
     try:
         done = subprocess.run(
             command, capture_output=True, errors="replace", env=env, timeout=_TIMEOUT_SECONDS
@@ -44,30 +61,69 @@ def call(*command: str) -> str:
     return done.stdout
 
 
-def queue(submissions: Sequence[Submission]) -> dict[tuple[str, int], QueuedTask]:
-    """Give the live tasks by (token, index), in one call.
+def site(cluster: str = "") -> Site:
+    config = call("scontrol", "show", "config", cluster=cluster)
+    limits = re.findall(r"\b(?:MaxArraySize|MaxJobCount|max_array_tasks)\s*=\s*(\d+)", config)
+    name = re.search(r"^ClusterName\s*=\s*(\S+)", config, re.MULTILINE)
+    largest = max(min(map(int, limits), default=_DEFAULT_ARRAY_SIZE), 1)
+    return Site(name[1] if name else "", largest)
+
+
+def _lines(cluster: str, users: Collection[int], fields: str) -> list[str]:
+    owners = f"--user={','.join(map(str, users))}"
+    return call("squeue", "--all", "-h", "-r", owners, "-o", fields, cluster=cluster).splitlines()
+
+
+def _clusters(submissions: Sequence[Submission]) -> set[str]:
+    """Naming a cluster needs accounting, so this machine's own goes unnamed."""
+    names = {name for one in submissions for name in one.slurm_cluster.split(",")}
+    own = site().name if any(names) else ""
+    return {"" if name == own else name for name in names}
+
+
+def queue(
+    submissions: Sequence[Submission], unfinished: Sequence[Submission]
+) -> dict[tuple[str, int], QueuedTask]:
+    """Give the live tasks by (token, index), in one call for each cluster of the `unfinished`.
 
     Jobs are known by the token in their name, since ids are reused and are learnt too late.
     """
     tokens = {submission.token for submission in submissions}
-    users = ",".join({str(submission.user) for submission in submissions})
-    if not tokens:
-        return {}
-    listing = call("squeue", "--all", "-h", "-r", f"--user={users}", "-o", "%i|%T|%j|%r")
+    users = {submission.user for submission in submissions}
     tasks = {}
-    for line in listing.splitlines():
-        found = re.fullmatch(r"(\d+)(?:_(\d+))?\|(\w+)\|[^|]*-(\w+)\|(.*)", line.strip())
-        if found and found[4] in tokens:
-            tasks[found[4], int(found[2] or 0)] = QueuedTask(found[1], found[3], found[5])
+    for cluster in _clusters(unfinished):
+        try:
+            lines = _lines(cluster, users, "%i|%T|%j|%r")
+        except SlurmUnreachable as error:
+            hint = (
+                f" The jobs went to the cluster {cluster}. If the sweep has left it for good, "
+                "remove its _dare/cluster/submissions."
+            )
+            raise SlurmUnreachable(f"{error}{hint if cluster else ''}") from error
+        for line in lines:
+            found = re.fullmatch(r"(\d+)(?:_(\d+))?\|(\w+)\|[^|]*-(\w+)\|(.*)", line.strip())
+            if found and found[4] in tokens:
+                task = QueuedTask(Array(cluster, found[1]), found[3], found[5])
+                tasks[found[4], int(found[2] or 0)] = task
     return tasks
 
 
-def largest_array() -> int:
-    config = call("scontrol", "show", "config")
-    limits = re.findall(r"\b(?:MaxArraySize|MaxJobCount|max_array_tasks)\s*=\s*(\d+)", config)
-    return max(min(map(int, limits), default=_DEFAULT_ARRAY_SIZE), 1)
+def scripts(cluster: str) -> Iterator[tuple[str, str]]:
+    """Give the id and the batch script of each of this user's live jobs."""
+    for line in _lines(cluster, [os.getuid()], "%F|%o"):
+        job, _, script = line.strip().partition("|")
+        yield job, script
 
 
-def cancel(jobs: Collection[str]) -> None:
-    if jobs:
-        call("scancel", "--quiet", *sorted(jobs))
+def is_being_preempted(job: str) -> bool:
+    try:
+        facts = call("scontrol", "show", "job", job)
+    except SlurmUnreachable:
+        return False
+    return "JobState=RUNNING" in facts and bool(re.search(r"\bPreemptTime=\d", facts))
+
+
+def cancel(arrays: Collection[Array]) -> None:
+    for cluster in {array.cluster for array in arrays}:
+        jobs = sorted(array.job for array in arrays if array.cluster == cluster)
+        call("scancel", "--quiet", *jobs, cluster=cluster)

@@ -7,24 +7,31 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import submitit
+import submitit.slurm.slurm
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from dare_domainbed.cluster import scheduler
 from dare_domainbed.cluster.ledger import Context, Ledger, Run
-from dare_domainbed.cluster.options import SlurmOptions
+from dare_domainbed.cluster.options import NEEDS_GPU, SlurmOptions
+from dare_domainbed.cluster.scheduler import Array
 from dare_domainbed.cluster.task import run_task
 from dare_domainbed.errors import UserError
+from dare_domainbed.notices import some
+from dare_domainbed.patching import swapped
 
 _SUBMIT_LIMIT = re.compile(r"(Max|Grp)Submit", re.IGNORECASE)
 _QUEUE_FULL = re.compile(r"temporarily un(available|able)|queue full", re.IGNORECASE)
 # The job may have been accepted all the same.
 _NO_ANSWER = re.compile(r"timed out|Zero Bytes|Unexpected missing socket", re.IGNORECASE)
+# sbatch's own words, or the bare id that some sites' wrappers print.
+_ACCEPTED = re.compile(r"batch job (\d+)(?: on cluster (\S+))?|^(\d+)(?:;(\S+))?\s*$", re.MULTILINE)
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
 
 
@@ -39,7 +46,17 @@ class Submitted:
 
 
 class _Executor(submitit.SlurmExecutor):
-    """submitit's executor, which can also show its batch script."""
+    """submitit's executor, which can also show its batch script and tell where a job went."""
+
+    cluster = ""
+
+    @staticmethod
+    def _get_job_id_from_submission_command(string: bytes | str) -> str:
+        said = string if isinstance(string, str) else string.decode()
+        if not (found := _ACCEPTED.search(said)):
+            raise FailedSubmissionError(f"sbatch gave no job id, but said {said!r}")
+        _Executor.cluster = found[2] or found[4] or ""
+        return found[1] or found[3]
 
     @classmethod
     def affinity(cls) -> int:
@@ -50,14 +67,30 @@ class _Executor(submitit.SlurmExecutor):
         return self._make_submission_file_text(self._submitit_command_str, "")
 
 
+def _clusters(options: SlurmOptions) -> str:
+    """Give those that the jobs are to go to, if that is not left to Slurm."""
+    default = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    return str(options.sbatch.get("clusters", default))
+
+
+def _site(options: SlurmOptions) -> scheduler.Site:
+    return scheduler.site(_clusters(options).partition(",")[0])
+
+
 def _executor(
     folder: Path, token: str, options: SlurmOptions, n_tasks: int, after: Collection[str] = ()
 ) -> _Executor:
-    sbatch = dict(options.sbatch)
+    # Some requests would else start the task several times, and some sites would not requeue it.
+    sbatch = {"ntasks": 1, "requeue": True, **options.sbatch}
+    if "no_requeue" in sbatch:
+        del sbatch["requeue"]
+    if clusters := _clusters(options):
+        sbatch["clusters"] = clusters
     if after:
         ours = "afterany:" + ":".join(sorted(after))
         sbatch["dependency"] = ",".join(filter(None, [sbatch.get("dependency"), ours]))
-    srun_args = list(options.srun_args)
+    # srun would inherit --export=NONE, and lose what `setup` has set.
+    srun_args = ["--ntasks=1", "--export=ALL", *options.srun_args]
     if "cpus_per_task" in sbatch:  # Some versions of srun do not inherit it.
         srun_args.insert(0, f"--cpus-per-task={sbatch['cpus_per_task']}")
     python = shlex.quote(sys.executable)
@@ -109,7 +142,7 @@ def _submitting_environment(options: SlurmOptions) -> Iterator[None]:
 def objection(sweep: Path, options: SlurmOptions) -> str | None:
     """Ask Slurm, without submitting, why it could never run this request."""
     script = batch_script(sweep, options, 1)
-    scheduler.largest_array()  # It raises if Slurm does not answer.
+    _site(options)  # It raises if Slurm does not answer.
     with _submitting_environment(options):
         command = ["sbatch", "--test-only"]
         done = subprocess.run(command, input=script, capture_output=True, errors="replace")
@@ -118,25 +151,47 @@ def objection(sweep: Path, options: SlurmOptions) -> str | None:
     return said if done.returncode and not passing else None
 
 
+def refuse_strays(ledger: Ledger, options: SlurmOptions) -> None:
+    """Jobs of a sweep that has moved away from here would run beside the new ones."""
+    submissions = str(ledger.folder.resolve() / "submissions") + os.sep
+    strays = {
+        job
+        for job, script in scheduler.scripts(_clusters(options))
+        if script.startswith(submissions) and not os.path.exists(os.path.dirname(script))
+    }
+    if strays:
+        raise UserError(
+            f"Slurm job(s) {some(sorted(strays))} are alive for a sweep that was in {ledger.sweep} "
+            "and has been moved or removed. Move it back, or cancel them, and then launch again."
+        )
+
+
 def _submit_array(
     ledger: Ledger,
     tasks: list[list[Run]],
     context: Context,
     options: SlurmOptions,
     after: Collection[str],
+    clusters: str,
 ) -> str:
-    token = ledger.new_submission("slurm", tasks, context, options.max_requeues).token
-    folder = ledger.submission_folder(token)
+    submission = ledger.new_submission("slurm", tasks, context, options.max_requeues, clusters)
+    token, folder = submission.token, ledger.submission_folder(submission.token)
     executor = _executor(folder, token, options, len(tasks), after)
     arguments = [str(ledger.sweep)] * len(tasks), [token] * len(tasks), range(len(tasks))
+    # For an array, submitit makes a second executor, of the class that has this name.
+    ours = swapped(submitit.slurm.slurm, "SlurmExecutor", _Executor)
     try:
         # submitit prints sbatch's complaint as well as raising it.
-        with _submitting_environment(options), redirect_stderr(io.StringIO()):
-            return executor.map_array(run_task, *arguments)[0].job_id.partition("_")[0]
+        with _submitting_environment(options), redirect_stderr(io.StringIO()), ours:
+            job = executor.map_array(run_task, *arguments)[0].job_id.partition("_")[0]
     except FailedJobError as error:
         if not _NO_ANSWER.search(str(error)):
             shutil.rmtree(folder)
         raise
+    if _Executor.cluster not in ("", clusters):
+        submission.slurm_cluster = _Executor.cluster
+        ledger.save_submission(submission)
+    return job
 
 
 def submit(
@@ -144,18 +199,29 @@ def submit(
     runs: Sequence[Run],
     context: Context,
     options: SlurmOptions,
-    alive: Collection[str],
+    alive: Mapping[Array, int],
+    topping_up: bool = False,
 ) -> Submitted:
-    """Submit as many runs as Slurm takes. `alive` holds this sweep's arrays in the queue."""
-    tasks, size = pack(runs, options), scheduler.largest_array()
+    """Submit as many runs as Slurm takes. `alive` counts the tasks of this sweep's live arrays.
+
+    `topping_up` sends only what fits under the cap. More would wait in a chain of tiny arrays.
+    """
+    site, cap, n_alive = _site(options), options.max_concurrent, sum(alive.values())
+    gpu = {NEEDS_GPU: "1" if options.asks_for_gpu else ""}
+    context = msgspec.structs.replace(context, environment={**context.environment, **gpu})
+    tasks, size = pack(runs, options), site.largest_array
+    room = max(cap - n_alive, 0) if cap and topping_up else len(tasks)
+    tasks, beyond = tasks[:room], tasks[room:]
     jobs: list[str] = []
-    limit = ""
+    ahead, limit, clusters = [array.job for array in alive], "", _clusters(options) or site.name
     while tasks and size:
-        # Slurm's own cap holds for one array, so each array waits for the one before.
-        after = (jobs[-1:] or alive) if options.max_concurrent else ()
+        # Slurm's own cap holds for one array, so one that could exceed ours waits for the others.
+        waits = bool(cap and n_alive + len(tasks[:size]) > cap)
         try:
-            jobs.append(_submit_array(ledger, tasks[:size], context, options, after))
-            tasks = tasks[size:]
+            after = ahead if waits else ()
+            jobs.append(_submit_array(ledger, tasks[:size], context, options, after, clusters))
+            ahead = jobs[-1:] if waits else [*ahead, jobs[-1]]
+            n_alive, tasks = n_alive + len(tasks[:size]), tasks[size:]
         except (FailedJobError, FailedSubmissionError) as error:
             limit = " ".join(str(error).split())
             if _SUBMIT_LIMIT.search(limit):
@@ -168,4 +234,5 @@ def submit(
                     f"Slurm refused the submission: {limit}.{kept} Once that is mended, run the "
                     "same command again."
                 ) from error
-    return Submitted(jobs, [run for task in tasks for run in task], limit if tasks else "")
+    left = [run for task in (*tasks, *beyond) for run in task]
+    return Submitted(jobs, left, limit if tasks else "")

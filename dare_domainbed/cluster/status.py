@@ -1,18 +1,21 @@
 """The state of every run: from marker files first, then from one look at the queue."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dare_domainbed.cluster import local, scheduler
+from dare_domainbed.cluster.claims import this_node
 from dare_domainbed.cluster.ledger import Ledger, Planned, Run, Submission
-from dare_domainbed.cluster.scheduler import QueuedTask
+from dare_domainbed.cluster.scheduler import Array, QueuedTask
 
 STATES = ("done", "running", "queued", "failed", "stopped", "unknown")
 ALIVE = ("running", "queued")
 _TAIL_BYTES = 8192
+_SECONDS_TO_SHOW = 90  # NFS may take a minute to show a file that another node wrote.
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,12 @@ class Survey:
     """Every run's state, and the arrays and pools that are alive."""
 
     runs: dict[str, RunState] = field(default_factory=dict)
-    slurm_jobs: set[str] = field(default_factory=set)
+    slurm_jobs: Counter[Array] = field(default_factory=Counter)
+    """With the number of live tasks in each."""
     pools: set[str] = field(default_factory=set)
     unreachable: str = ""
+    moved: str = ""
+    """What to say if jobs are alive, and write to where the sweep no longer is."""
 
     def counts(self) -> Counter[str]:
         return Counter(run.state for run in self.runs.values())
@@ -84,6 +90,9 @@ class _Inspector:
             if attempt and attempt.state == "running" and task.state != "PENDING":
                 return RunState("running")
             return RunState("queued", task.reason if task.state == "PENDING" else "")
+        finish = attempt.finish if attempt else None
+        if finish and finish.node != this_node() and time.time() < finish.time + _SECONDS_TO_SHOW:
+            return RunState("running")
         task_log = self.task_log(submission.token, index)
         task_logs = (task_log,) if task_log else ()
         if attempt and attempt.state == "running":
@@ -110,14 +119,22 @@ def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
     live = {}
     if on_slurm:
         try:
-            live = scheduler.queue([s for s in submissions if s.cluster == "slurm"])
+            asked = list({latest[name][0].token: latest[name][0] for name in on_slurm}.values())
+            live = scheduler.queue([s for s in submissions if s.cluster == "slurm"], asked)
         except scheduler.SlurmUnreachable as error:
             result.unreachable = str(error)
-    result.slurm_jobs = {task.job for task in live.values()}
+    result.slurm_jobs = Counter(task.array for task in live.values())
     for pool in submissions:
         if pool.cluster == "local" and local.is_alive(ledger, pool.token):
             result.pools.add(pool.token)
-            live.update({(pool.token, i): QueuedTask("", "", "") for i in range(len(pool.tasks))})
+            in_pool = QueuedTask(Array("", ""), "", "")
+            live.update({(pool.token, index): in_pool for index in range(len(pool.tasks))})
+    tokens = {token for token, _ in live}
+    if moved := next((s for s in submissions if s.token in tokens and ledger.has_moved(s)), None):
+        result.moved = (
+            f"This sweep has moved from {moved.sweep}, where its live jobs look for it. Move it "
+            "back, or stop them with `dare-domainbed cancel` and then launch again."
+        )
     inspector = _Inspector(ledger, live)
     for name, planned in plan.items():
         if name not in unfinished:
@@ -129,7 +146,7 @@ def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
                 inspector.state(planned, *latest[name]) if name in latest else RunState("stopped")
             )
             # It may have finished between the first look and the queue's answer.
-            if state.state not in ALIVE and ledger.is_finished(planned):
+            if name in latest and state.state not in ALIVE and ledger.is_finished_now(planned):
                 state = RunState("done")
         result.runs[name] = replace(state, logs=tuple(filter(os.path.exists, state.logs)))
     return result

@@ -1,17 +1,16 @@
 """Taking one run through its unfinished stages. The same code serves Slurm and the local pool."""
 
-import errno
-import fcntl
 import os
+import shutil
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
-from dare_domainbed.cluster.ledger import Attempt, Ledger, Run, Stage, Submission
+from dare_domainbed.cluster.claims import claimed, this_node
+from dare_domainbed.cluster.ledger import Attempt, Finish, Ledger, Run, Stage, Submission
 from dare_domainbed.files import set_aside
 
 Stopping = Callable[[], bool]
@@ -21,23 +20,6 @@ _POLL_SECONDS = 0.2
 _TETHER = (
     'exec 3<&0 </dev/null; (trap "" HUP INT TERM USR2; read _ <&3; kill -s KILL 0) & exec "$@"'
 )
-
-
-def try_lock(file: IO[bytes], mode: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except OSError as error:
-        # On a file system with no locks, the queue is the only guard.
-        return error.errno in (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
-    return True
-
-
-def is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return not try_lock(file, fcntl.LOCK_SH)
-    except FileNotFoundError:
-        return False
 
 
 def _call(
@@ -66,14 +48,16 @@ def _run_stages(
     ledger: Ledger, run: Run, cwd: str, env: Mapping[str, str], lock: int, stopping: Stopping
 ) -> str:
     """Give the reason why the run did not finish, or nothing."""
-    finished = list(map(ledger.is_finished, run.stages))
+    finished = list(map(ledger.is_finished_now, run.stages))
     if all(finished):
         return ""
     with ledger.run_file(run.name, "log").open("ab", buffering=0) as log:
         for stage in run.stages[finished.index(False) :]:
             if stopping():
                 return "it was stopped"
-            for file in filter(None, [*stage.overwrites, stage.appends_to]):
+            for file in filter(
+                None, [*stage.overwrites, "" if stage.resumes else stage.appends_to]
+            ):
                 set_aside(ledger.sweep / file)
             log.write(f"--- {time.ctime()} on {os.uname().nodename}\n".encode())
             status = _call(stage, cwd, env, log, lock, stopping)
@@ -83,6 +67,8 @@ def _run_stages(
                 return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
             if status or not ledger.is_finished(stage):
                 return f"it exited with status {status}" + ("" if status else " but left no result")
+            if stage.saves:
+                shutil.rmtree(ledger.sweep / stage.saves, ignore_errors=True)
     return ""
 
 
@@ -95,20 +81,25 @@ def execute(
 ) -> bool:
     """Say whether the run is finished afterwards. It is safe to repeat, also at the same time."""
     env = {**os.environ, **submission.context.environment, **(environment or {})}
-    lock_path = ledger.run_file(run.name, "lock")
-    lock_path.parent.mkdir(parents=True, exist_ok=True)
-    with lock_path.open("ab") as lock:
-        while not try_lock(lock):
-            if stopping():
-                return False
-            time.sleep(_POLL_SECONDS)
-        ledger.save_attempt(run.name, Attempt(submission.token, "running"))
+    token, cwd = submission.token, submission.context.cwd
+    if ledger.has_moved(submission):  # Its results would land where nobody looks.
+        return False
+    with claimed(ledger.run_file(run.name, "lock"), stopping) as claim:
+        if not claim:
+            return False
+        lost = claim.lost.is_set
+        ledger.save_attempt(run.name, Attempt(token, "running"))
         try:
-            reason = _run_stages(ledger, run, submission.context.cwd, env, lock.fileno(), stopping)
+            reason = _run_stages(
+                ledger, run, cwd, env, claim.descriptor, lambda: stopping() or lost()
+            )
         except OSError as error:
             reason = f"it could not start: {error}"
+        if lost():  # The run is another's now, or its folder has gone.
+            return False
         if reason and not stopping():
-            ledger.save_attempt(run.name, Attempt(submission.token, "failed", reason))
+            ledger.save_attempt(run.name, Attempt(token, "failed", reason))
         else:
-            ledger.save_attempt(run.name, Attempt(submission.token, "stopped"))
+            ended = None if reason else Finish(this_node(), time.time())
+            ledger.save_attempt(run.name, Attempt(token, "stopped", finish=ended))
         return not reason

@@ -30,6 +30,7 @@ class RefittedHead(nn.Module):
     and whatever next needs it (`predict` or `state_dict`) refits it.
     """
 
+    derived_state = ("_own",)  # A save leaves it out: the next step makes it stale.
     head_name: str
     featurizer: Any
     head_weight: Tensor

@@ -22,6 +22,13 @@ def _in_torch_cache(pattern: str) -> bool:
     return any(Path(torch.hub.get_dir(), "checkpoints").glob(pattern))
 
 
+def has_weights(source: TimmSource) -> bool:
+    if source.file or source.repository:
+        return True
+    config = timm.models.get_pretrained_cfg(source.architecture)
+    return bool(config and config.has_weights)
+
+
 def _timm_is_cached(source: TimmSource) -> bool:
     config: Any = None if source.repository else timm.models.get_pretrained_cfg(source.architecture)
     url = getattr(config, "url", None)

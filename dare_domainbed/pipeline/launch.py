@@ -9,8 +9,11 @@ from dare_domainbed.cluster import control
 from dare_domainbed.cluster.ledger import Context, Ledger, Run
 from dare_domainbed.cluster.status import Survey
 from dare_domainbed.host import checkout
+from dare_domainbed.host.resume.saving import RESTARTING
 from dare_domainbed.networks.custom import HF, is_custom
+from dare_domainbed.pipeline.head_jobs import retire_outdated
 from dare_domainbed.pipeline.spec import Spec
+from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store import provenance
 
 
@@ -36,16 +39,22 @@ class Launcher:
             for marker in stage.markers
             if not (is_finished(stage) if stage.appends_to else self.ledger.exist([marker]))
         )
+        self.needs.trains = any(
+            run.stages[0].appends_to and not is_finished(run.stages[0]) for run in runs
+        )
         provenance.record(sweep, require(self.needs, "launch"), unfinished)
+        self.context.environment[RESTARTING] = ",".join(self.needs.restarting)
 
     def launch(self, runs: Sequence[Run]) -> control.Launched:
         require(self.needs, "relaunch")
+        for path in self.spec.features if self.ledger.sweep.exists() else ():
+            retire_outdated(FileSource(path), self.ledger.sweep)
         return control.launch(
             self.ledger, runs, self.context, self.options, self._check_and_record, self.spec.name
         )
 
     def follow(self, runs: Sequence[Run], left: Sequence[Run]) -> Survey:
         def top_up(more: Sequence[Run]) -> control.Launched:
-            return control.launch(self.ledger, more, self.context, self.options)
+            return control.launch(self.ledger, more, self.context, self.options, topping_up=True)
 
         return control.follow(self.ledger, runs, left, top_up)

@@ -18,7 +18,7 @@ from dare_domainbed.host import declarations
 from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.spec import Spec
-from dare_domainbed.pipeline.stages import training_stage
+from dare_domainbed.pipeline.stages import training_module, training_stage
 from dare_domainbed.sources.checkpoint import variant_of
 from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store.checkpoint_files import is_averaged
@@ -108,17 +108,12 @@ class _Planner:
         self, folder: str, job: Job, last_step: int | None, has_heads: bool
     ) -> Stage:
         places = {"data_dir": self.spec.data_dir, "output_dir": self.spec.output_dir / folder}
-        kept = ",".join(weights for weights in self.spec.weights if weights != "last")
-        module = (
-            ["dare_domainbed.host.keeping", kept]
-            if kept and has_heads
-            else ["domainbed.scripts.train"]
-        )
-        argv = [sys.executable, "-u", "-m", *module]
+        kept = [weights for weights in self.spec.weights if weights != "last" and has_heads]
+        argv = [sys.executable, "-u", "-m", *training_module([*kept, *self.file.options()])]
         for key, value in {**job.as_args(), **places}.items():
             if value is not None and key != "uda_holdout_fraction":
                 argv += [f"--{key}", *map(str, value if isinstance(value, list) else [value])]
-        return training_stage(argv, folder, last_step)
+        return training_stage(argv, folder, last_step, self.file.resume)
 
     def search_on(self, job: Job) -> Search:
         return msgspec.structs.replace(self.search, backbone_seeds=self.spec.n_draws(job.algorithm))

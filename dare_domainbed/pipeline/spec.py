@@ -23,7 +23,7 @@ from dare_domainbed.store.search import HeadRow
 from dare_domainbed.toml_files import convert, resolve_path
 
 _OF_BACKBONES = ("backbones", "backbone_step", "average_weights")
-_OF_TRAINING = ("steps", "checkpoint_freq", "backbone_draws", "cheating")
+_OF_TRAINING = ("steps", "checkpoint_freq", "backbone_draws", "cheating", "resume", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ class Spec:
             self.networks,
             self.backbones,
             weights=self.weights,
+            options=self.file.options(),
+            here=cluster == "local",
         )
 
     def overrides_of(self, algorithm: str) -> Hparams:

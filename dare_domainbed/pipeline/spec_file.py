@@ -20,7 +20,21 @@ Names = Annotated[list[str], msgspec.Meta(min_length=1)]
 _LISTS = ("datasets", "features", "algorithms", "backbone", "backbones", "selection", "test_envs")
 
 
-class SpecFile(msgspec.Struct):
+class Running(msgspec.Struct):
+    """How training jobs run. Neither key is part of a job's name."""
+
+    resume: bool = False
+    evaluate: str = "all"
+
+    def options(self) -> list[str]:
+        """Give them as `host.keeping` takes them."""
+        return [*["resume"] * self.resume, *["needed"] * (self.evaluate == "needed")]
+
+    def check(self) -> None:
+        check_choice("value of evaluate:", self.evaluate, ["all", "needed"])
+
+
+class SpecFile(Running):
     """The file as it is written, with each value of the right type."""
 
     datasets: list[str] = []
@@ -86,6 +100,7 @@ def read_spec_file(path: Path) -> SpecFile:
             setattr(
                 file, key, [one for one in dict.fromkeys(values) if one != "" or key != "backbone"]
             )
+    file.check()
     check_choice("cluster", file.cluster, ["slurm", "local"])
     check_choice("backbone_step", file.backbone_step, ["last", "selected"])
     for rule in file.selection:

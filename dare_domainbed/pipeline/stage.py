@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from dare_domainbed.errors import UserError
+from dare_domainbed.networks.gpu import require_gpu_if_asked_for
 from dare_domainbed.notices import plain_warnings
 from dare_domainbed.pipeline.head_jobs import fit_source
 from dare_domainbed.sources.catalog import OF_A_JOB, of_grid
@@ -32,6 +33,7 @@ def carry_out(stage: HeadsStage) -> None:
 if __name__ == "__main__":
     try:
         with plain_warnings():
+            require_gpu_if_asked_for()
             carry_out(msgspec.json.decode(sys.argv[1], type=HeadsStage))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -17,25 +17,31 @@ from dare_domainbed.cluster.options import SlurmOptions, slurm_options
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout, declarations
+from dare_domainbed.host.resume.saving import RESTARTING
 from dare_domainbed.notices import plain_warnings, suggest, warn
-from dare_domainbed.pipeline.stages import training_stage
+from dare_domainbed.pipeline.spec_file import Running
+from dare_domainbed.pipeline.stages import SCRIPT, training_module, training_stage
 from dare_domainbed.store import provenance
-from dare_domainbed.toml_files import read_toml
+from dare_domainbed.toml_files import convert, read_toml
 
 CONFIG = "DARE_SLURM_CONFIG"
 Flags = Mapping[str, str]
 
 
-def configured_options() -> SlurmOptions:
+def configuration() -> tuple[SlurmOptions, Running]:
     if not os.environ.get(CONFIG):
-        return SlurmOptions()
+        return SlurmOptions(), Running()
     path = Path(os.environ[CONFIG]).expanduser()
-    table = read_toml(path)
+    table = dict(read_toml(path))
+    of_jobs = {key: table.pop(key) for key in Running.__struct_fields__ if key in table}
+    (running := convert(of_jobs, Running, str(path))).check()
     if isinstance(table.get("slurm"), dict):  # A spec serves too.
         if table.keys() != {"slurm"} and "datasets" not in table:
             raise UserError(f"{path} has keys outside its [slurm] table. Move them into it.")
         table = table["slurm"]
-    return slurm_options(table, str(path))
+    for key in table.keys() & set(Running.__struct_fields__):
+        raise UserError(f"In {path}, {key} stands under [slurm]. Move it above the tables.")
+    return slurm_options(table, str(path)), running
 
 
 def _flags(command: str) -> Flags:
@@ -55,21 +61,22 @@ def _folder(flags: Flags) -> Path:
     return Path(flags["output_dir"]).absolute()
 
 
-def _run(command: str, flags: Flags) -> Run:
+def _run(command: str, flags: Flags, running: Running) -> Run:
     name = _folder(flags).name
     shown = ("dataset", "algorithm", "test_envs", "trial_seed", "hparams_seed")
     label = " ".join(f"{key}={flags[key]}" for key in shown if key in flags)
     python = shlex.quote(sys.executable)
     command = re.sub(r"^((?:\w+=\S* )*)python3? ", lambda found: f"{found[1]}{python} ", command)
+    if (options := running.options()) and f" -m {SCRIPT} " not in command:
+        raise UserError(f"resume and evaluate are for {SCRIPT}, but the command is {command!r}.")
+    command = command.replace(f" -m {SCRIPT} ", f" -m {' '.join(training_module(options))} ", 1)
     stated = flags.get("steps", "")
     steps = (
         int(stated) if stated.isdecimal() else declarations.default_steps(flags.get("dataset", ""))
     )
-    return Run(
-        name,
-        label,
-        [training_stage(["/bin/sh", "-c", command], name, steps - 1 if steps else None)],
-    )
+    last_step = steps - 1 if steps else None
+    stage = training_stage(["/bin/sh", "-c", command], name, last_step, running.resume)
+    return Run(name, label, [stage])
 
 
 def _left_unfinished() -> list[str]:
@@ -105,15 +112,17 @@ def _submit(jobs: Mapping[str, Flags]) -> control.Launched:
     sweep, *others = {_folder(flags).parent for flags in jobs.values()}
     if others:
         raise UserError("The submitit launcher needs all of the jobs' folders side by side.")
-    options = configured_options()
+    options, running = configuration()
     if not os.environ.get(CONFIG):
         warn(f"{CONFIG} is not set, so no GPU or time is asked for.")
 
     def before_starting(runs: Sequence[Run]) -> None:
-        facts = require(_needs(list(jobs.values()), sweep, options), "stock")
-        provenance.record(sweep, facts, (run.name for run in runs))
+        needs = _needs(list(jobs.values()), sweep, options)
+        needs.options = running.options()
+        provenance.record(sweep, require(needs, "stock"), (run.name for run in runs))
+        context.environment[RESTARTING] = ",".join(needs.restarting)
 
-    runs = [_run(command, flags) for command, flags in jobs.items()]
+    runs = [_run(command, flags, running) for command, flags in jobs.items()]
     context = Context(os.getcwd(), checkout.worker_environment())
     launched = control.launch(Ledger(sweep), runs, context, options, before_starting)
     suggest(launched.summary())

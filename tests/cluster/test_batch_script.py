@@ -17,7 +17,25 @@ def sent(text):
 
 
 def test_no_resource_is_asked_for_unasked():
-    assert sent(script()).keys() == {"array", "job-name", "nodes", "open-mode", "output", "signal"}
+    ours = {"array", "job-name", "nodes", "ntasks", "open-mode", "output", "requeue", "signal"}
+    assert sent(script()).keys() == ours
+    assert sent(script(requeue=False)).keys() == ours - {"requeue"} | {"no-requeue"}
+
+
+@pytest.mark.parametrize(
+    ("table", "asks"),
+    [
+        ({}, False),
+        ({"gres": "gpu"}, True),
+        ({"gres": "tmp:10,gpu:a100:10"}, True),
+        ({"gres": "gpu:0"}, False),
+        ({"gres": "gpufs:1"}, False),
+        ({"gpus_per_node": "v100:1"}, True),
+        ({"gpus": 0}, False),
+    ],
+)
+def test_which_requests_are_for_a_gpu(table, asks):
+    assert slurm_options(table, "a test").asks_for_gpu == asks
 
 
 def test_every_option_passes_through():

@@ -1,10 +1,8 @@
-import getpass
 import os
 import re
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,13 +12,12 @@ import pytest
 from dare_domainbed.checks.machine import slurm_request
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster import control
-from dare_domainbed.cluster.ledger import Ledger, Run
-from dare_domainbed.cluster.options import slurm_options
+from dare_domainbed.cluster.ledger import Run
+from dare_domainbed.cluster.options import NEEDS_GPU, slurm_options
 from dare_domainbed.errors import UserError
 from support import cheap_runs as cheap
 from support.cheap_runs import UNTIL_GO, assert_whole, starts, states
-from support.commands import cli, wait_for
-from support.slurm_cluster import PrivateSlurm
+from support.commands import REPOSITORY, cli, wait_for
 
 pytestmark = pytest.mark.slurm
 
@@ -38,11 +35,13 @@ def test_daemons_listen_on_loopback_only(slurm):
 
 def test_a_path_with_spaces_and_quotes_and_options_that_pass_through(slurm, tmp_path):
     sweep = tmp_path / 'Zoë\'s "sweep" $HOME; #1'
-    runs = cheap.runs(2, 'echo "$GREETING $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK" > "$0/env"')
+    runs = cheap.runs(
+        2, f'echo "$GREETING $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK ${NEEDS_GPU}" > "$0/env"'
+    )
     submit(sweep, runs, gres="gpu:1", cpus_per_task=2, setup=["export GREETING=hello"])
     slurm.drain()
     assert_whole(sweep, runs)
-    assert re.fullmatch(r"hello [01] 2\n", (sweep / "run0" / "env").read_text())
+    assert re.fullmatch(r"hello [01] 2 1\n", (sweep / "run0" / "env").read_text())
     assert cli("status", sweep).out == "2 runs: 2 done, 0 running, 0 queued, 0 failed\n"
 
 
@@ -225,17 +224,58 @@ def test_submitting_from_inside_an_array_task(slurm, tmp_path):
     assert len(starts(inner, "run0")) == 1
 
 
-def test_a_submit_limit_keeps_what_was_accepted(tmp_path):
-    with PrivateSlurm(accounting=True) as cluster, cluster.in_use():
-        limit = ["sacctmgr", "-i", "modify", "user", getpass.getuser(), "set", "MaxSubmitJobs=3"]
-        wait_for(lambda: subprocess.run(limit, capture_output=True).returncode == 0)
-        wait_for(lambda: "MaxSubmitJobs=3" in cluster.run("scontrol", "show", "assoc_mgr"))
-        runs = cheap.runs(7, UNTIL_GO)
-        launched = submit(tmp_path, runs)
-        assert (launched.n_started, len(launched.left), len(cluster.tasks())) == (3, 4, 3)
-        assert "Run the same command again" in launched.advice()
-        assert submit(tmp_path, runs).n_started == 0
-        (tmp_path / "go").touch()
-        control.follow(Ledger(tmp_path), runs, launched.left, lambda more: submit(tmp_path, more))
-        assert_whole(tmp_path, runs)
-        assert all(len(starts(tmp_path, run.name)) == 1 for run in runs)
+def test_progress_earns_requeues_and_a_slice_with_none_ends_the_task(slurm, tmp_path):
+    scripts = {
+        "advancing": f"save $n; touch saved$n; [ $n = 3 ] || {UNTIL_GO}",
+        "stuck": f"save 7; touch saved$n; {UNTIL_GO}",
+        "slow": f"touch saved$n; {UNTIL_GO}",
+        "unable": f"save 0; rm run/saves/*; touch run/saves/unable.txt saved$n; {UNTIL_GO}",
+    }
+    jobs = {
+        name: submit(tmp_path / name, cheap.saving_run(script), max_requeues=1).jobs[0]
+        for name, script in scripts.items()
+    }
+    for attempt, names in ((1, scripts), (2, ("advancing", "stuck", "unable"))):
+        for name in names:
+            wait_for((tmp_path / name / f"saved{attempt}").exists)
+            slurm.run("scancel", "--signal=USR2", jobs[name])
+    slurm.drain()
+    assert [len(starts(tmp_path / name, "run")) for name in scripts] == [3, 2, 1, 2]
+    assert states(tmp_path / "advancing") == {"done": 1}
+    assert not (tmp_path / "advancing/run/saves").exists()
+    for name, said in [
+        ("stuck", "made no progress: it used a whole time limit with no save after step 7"),
+        ("slow", "before its first save"),
+        ("unable", "more than max_requeues=1"),
+    ]:
+        assert said in cli("status", tmp_path / name).out
+
+
+def test_a_task_that_stops_within_a_preemptions_grace_time_comes_back(slurm, tmp_path):
+    submit(tmp_path, cheap.saving_run(f"[ $n = 2 ] || {UNTIL_GO}"))
+    wait_for(lambda: starts(tmp_path, "run"))
+    slurm.run("sbatch", "--partition=urgent", "-c", "4", "--output=/dev/null", "--wrap=true")
+    slurm.drain(100)
+    assert (states(tmp_path), len(starts(tmp_path, "run"))) == ({"done": 1}, 2)
+
+
+def test_one_task_with_its_environment_whatever_is_requested(slurm, tmp_path):
+    runs = cheap.runs(1, 'echo "$SLURM_STEP_NUM_TASKS $GREETING" > seen')
+    setup = ["export GREETING=hello", f"export PYTHONPATH={shlex.quote(str(REPOSITORY))}"]
+    submit(tmp_path, runs, mincpus=4, cpus_per_task=1, export="NONE", setup=setup)
+    slurm.drain()
+    assert (tmp_path / "seen").read_text() == "1 hello\n"
+
+
+def test_a_live_sweep_that_has_moved_is_refused_at_both_places(slurm, tmp_path):
+    before, after, runs = tmp_path / "before", tmp_path / "after", cheap.runs(2)
+    slurm.hold()
+    [job] = submit(before, runs).jobs
+    before.rename(after)
+    with pytest.raises(UserError, match=f"job.s. {job} are alive for a sweep that was in {before}"):
+        submit(before, runs)
+    with pytest.raises(UserError, match=f"has moved from {before}"):
+        submit(after, runs)
+    assert f"has moved from {before}" in cli("status", after, status=2).err
+    assert "Stopped 2 run(s)" in cli("cancel", after).out
+    assert submit(after, runs).n_started == len(slurm.tasks()) == 2

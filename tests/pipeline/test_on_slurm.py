@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
 
+from dare_domainbed.host import checkout
+from dare_domainbed.patching import swapped
+from dare_domainbed.store.results import read_finished
 from support import data, stock
 from support.commands import cli, leaderboard, python, records, table, wait_for
 
@@ -28,7 +32,7 @@ def test_the_stock_sweep_survives_a_refusal_and_a_cancel(slurm, tmp_path):
     assert "invalid partition" in refused
     assert "Traceback" not in refused
 
-    config.write_text('[slurm]\npartition = "main"')
+    config.write_text('resume = true\nevaluate = "needed"\n[slurm]\npartition = "main"')
     slurm.hold()
     assert "2 run(s) launched" in python(*command, cwd=tmp_path).err
     slurm.run("scancel", slurm.tasks()[0])
@@ -38,33 +42,40 @@ def test_the_stock_sweep_survives_a_refusal_and_a_cancel(slurm, tmp_path):
     assert "2 done" in cli("status", sweep).out
     assert leaderboard(sweep).keys() == {("DARE", env) for env in ("a", "b", "Avg")}
     assert leaderboard(sweep)["DARE", "Avg"] > 60
+    assert {lines[0]["args"]["evaluate"] for lines in records(sweep).values()} == {"needed"}
 
 
-def test_an_interrupted_spec_ends_as_an_undisturbed_one(slurm, tmp_path):
-    spec, sweep = tmp_path / "spec.toml", tmp_path / "slurm"
+def test_a_job_in_three_slices_and_killed_while_saving_ends_as_an_undisturbed_one(slurm, tmp_path):
+    spec, sweep, calm = tmp_path / "spec.toml", tmp_path / "slurm", tmp_path / "calm"
+    stock.sweep(calm, steps=202)
+    fit = ["--input_dir", calm, "--output_dir", calm, "--algorithms", "DARE", "--n_hparams", 2]
+    cli("fit-heads", *fit)
+    for result in map(read_finished, calm.glob("[!_]*")):
+        if result.job.test_envs != (0,):  # Only one job and its heads are left to do.
+            shutil.copytree(result.folder, sweep / result.folder.name)
+
     spec.write_text(
         'datasets = ["DebugDigits"]\nalgorithms = ["DARE"]\nn_trials = 1\nn_hparams = 2\n'
-        "backbone_draws = 1\nsteps = 150\ncheating = true\n[slurm]\nruns_per_task = 3\n"
+        "backbone_draws = 1\nsteps = 202\ncheating = true\nresume = true\n"
+        "[slurm]\nruns_per_task = 3\nmax_requeues = 1\n"
     )
-    assert "5 run(s) launched" in cli("launch", spec, "--output_dir", sweep).out
-    started = wait_for(lambda: [p for p in sweep.glob("*/results.jsonl") if p.stat().st_size])
+    foreseen = cli("launch", spec, "--output_dir", sweep, "--dry_run").out
+    assert "to train: 2 (1 ERM, 1 cheating-full)" in foreseen
+    assert "to reuse: 3 (3 ERM)" in foreseen
+    environment = {**checkout.worker_environment(), "DARE_DOMAINBED_HEADS": "interruptions"}
+    environment["PYTHONPATH"] += os.pathsep + os.path.dirname(data.__file__)
+    with swapped(checkout, "worker_environment", environment.copy):
+        assert "2 run(s) launched" in cli("launch", spec, "--output_dir", sweep).out
+    job = wait_for(lambda: list(sweep.glob("*/training")))[0].parent
     slurm.run("scancel", "--signal=USR2", *slurm.tasks("RUNNING"))
+    wait_for((job / "saving").exists)
+    [foreseen_mb] = re.findall(r"Saves: about (\d+) MB", foreseen)
+    assert 2e-6 * (job / "saves/step100.pt").stat().st_size == pytest.approx(int(foreseen_mb), 0.2)
+    slurm.run("scontrol", "requeue", *slurm.tasks("RUNNING"))
     assert "5 done" in cli("launch", spec, "--output_dir", sweep, "--wait").out
-    assert started[0].with_suffix(".jsonl.1").exists()
-
-    calm = tmp_path / "calm"
-    stock.sweep(calm, steps=150)
-    cli(
-        "fit-heads",
-        "--input_dir",
-        calm,
-        "--output_dir",
-        calm,
-        "--algorithms",
-        "DARE",
-        "--n_hparams",
-        2,
-    )
+    taken = list(map(int, (job / "steps").read_text().split()))
+    assert taken == [*range(21), *range(1, 201), *range(101, 202)]
+    assert not list(sweep.rglob("saves"))
     assert records(sweep) == records(calm)
     assert leaderboard(sweep)["DARE", "Avg"] > 70
 

@@ -23,6 +23,14 @@ def runs(count, script=":", prefix="run"):
     ]
 
 
+def saving_run(script):
+    """Its script can `save N`, and finds the number of its attempt in $n."""
+    tools = 'n=$(wc -l < run/starts); save() { mkdir -p run/saves; touch "run/saves/step$1.pt"; }'
+    one = stage("run", f"{tools}; {script}")
+    one.saves, one.resumes = "run/saves", True
+    return [Run("run", "run", [one])]
+
+
 UNTIL_GO = "until [ -e go ]; do sleep 0.1; done"
 
 

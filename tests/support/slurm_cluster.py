@@ -111,10 +111,31 @@ class PrivateSlurm:
         self._start("slurmctld", "-D")
         wait_for(lambda: "UP" in self.run("scontrol", "ping", check=False))
 
-    def _start(self, name, *arguments):
+    @contextmanager
+    def second_cluster(self):
+        """Give the path of its configuration. It shares the accounting, and starts no job."""
+        text, at = (self.folder / "slurm.conf").read_text(), self.folder
+        for old, new in {
+            "ClusterName=private": "ClusterName=other",
+            f"SlurmctldPort={self.ports['ctld']}": f"SlurmctldPort={_free_ports(1)[0]}",
+            f"{at}/state": f"{at}/other_state",
+            "slurmctld.pid": "other.pid",
+            "State=UP": "State=DOWN",
+        }.items():
+            text = text.replace(old, new)
+        (at / "other.conf").write_text(text)
+        self._start("other", "-D", "-f", at / "other.conf", program="slurmctld")
+        try:
+            wait_for(lambda: "UP" in self.run("scontrol", "-M", "other", "ping", check=False))
+            yield str(at / "other.conf")
+        finally:
+            self.stop("other")
+
+    def _start(self, name, *arguments, program=None):
+        command = [program or name, *map(str, arguments)]
         with (self.folder / f"{name}.out").open("ab") as log:
             self.daemons[name] = subprocess.Popen(
-                [name, *map(str, arguments)], env=self.env, stdout=log, stderr=log, cwd=self.folder
+                command, env=self.env, stdout=log, stderr=log, cwd=self.folder
             )
 
     def _write(self, name, **settings):
@@ -156,9 +177,13 @@ class PrivateSlurm:
             MaxArraySize=self.array_size,
             MaxJobCount=100_000,
             GresTypes="gpu",
+            JobRequeue=0,
+            PreemptType="preempt/partition_prio",
+            PreemptMode="REQUEUE",
             **(accounting if self.accounting else {}),
             NodeName="localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000 Gres=gpu:2",
-            PartitionName="main Nodes=localhost Default=YES MaxTime=INFINITE State=UP",
+            PartitionName="main Nodes=localhost Default=YES GraceTime=300 State=UP\n"
+            "PartitionName=urgent Nodes=localhost PriorityTier=2 State=UP",
         )
 
     def _start_munge(self):

@@ -8,6 +8,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.heads import catalog
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
 from dare_domainbed.host.stock_route import RefittedHead
+from dare_domainbed.networks.gpu import require_gpu_if_asked_for
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.patching import swapped
@@ -48,6 +49,18 @@ def explain_absence(algorithms: Any) -> None:
     algorithms.get_algorithm_class = get_algorithm_class
 
 
+def insist_on_gpu(algorithms: Any) -> None:
+    """Stop a task that asked for a GPU and has none to use, or it would train on the CPU."""
+    lookup = algorithms.get_algorithm_class
+
+    @functools.wraps(lookup)
+    def get_algorithm_class(algorithm_name: str) -> type:
+        require_gpu_if_asked_for()
+        return lookup(algorithm_name)
+
+    algorithms.get_algorithm_class = get_algorithm_class
+
+
 def admit_to_urm(algorithms: Any) -> None:
     """Let URM take our networks. It asserts a class known to have an `activation`, as ours do."""
     original: Any = getattr(algorithms.URM, "_modify_generator_output", None)
@@ -77,4 +90,9 @@ def add_heads(algorithms: Any) -> None:
             setattr(algorithms, alias, getattr(algorithms, name))
 
 
-PATCHES = {explain_absence: "get_algorithm_class", admit_to_urm: "URM", add_heads: ""}
+PATCHES = {
+    explain_absence: "get_algorithm_class",
+    insist_on_gpu: "get_algorithm_class",
+    admit_to_urm: "URM",
+    add_heads: "",
+}

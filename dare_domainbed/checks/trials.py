@@ -1,0 +1,77 @@
+"""Checks that do what a job will do: build its data and its algorithm, take a step, and resume."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+
+import torch
+
+from dare_domainbed.checks.needs import Needs
+from dare_domainbed.errors import UserError
+from dare_domainbed.host import training_loop, trial
+from dare_domainbed.notices import Finding
+
+# This machine may lack what a node has: memory, a GPU, or a way to the hub.
+_NO_MEMORY = re.compile(r"can't allocate|MemoryError", re.IGNORECASE)
+_NO_GPU = re.compile(r"cuda|nvidia", re.IGNORECASE)
+
+
+def _reason(error: Exception) -> str:
+    kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+    return textwrap.shorten(f"{kind}{error}", 400).rstrip(".")
+
+
+def _restarts(needs: Needs, algorithms: list[str], who: str, reason: str) -> Finding:
+    needs.restarting += algorithms
+    return Finding(
+        "warning",
+        f"{who} cannot resume: {reason}. Its jobs will start again at step 0, so the time limit "
+        "must cover a whole one.",
+    )
+
+
+def loop(needs: Needs) -> Iterator[Finding]:
+    if needs.options and needs.algorithms and (fault := training_loop.fault()):
+        if "needed" in needs.options:
+            yield Finding("error", f'This DomainBed cannot have evaluate = "needed": {fault}.')
+        else:
+            yield _restarts(needs, list(needs.algorithms), "This DomainBed", fault)
+
+
+def _failure(case: trial.Case, error: Exception, gpu: bool) -> Finding:
+    reason = _reason(error)
+    offline = isinstance(error, OSError) or isinstance(error.__cause__, OSError)
+    unfetched = offline and not case.has_its_weights
+    if unfetched or _NO_MEMORY.search(reason) or (gpu and _NO_GPU.search(reason)):
+        return Finding("warning", f"{case.label} could not be tried on this machine: {reason}.")
+    return Finding("error", f"{case.label} would fail in every job, at its first step: {reason}.")
+
+
+def _try(case: trial.Case, needs: Needs) -> Finding:
+    gpu = not needs.here or torch.cuda.is_available()
+    resumes = "resume" in needs.options and case.algorithm not in needs.restarting
+    with trial.aside(gpu):
+        try:
+            reason = trial.first_step(case, resumes)
+        except Exception as error:  # Anyone's algorithm may raise anything.
+            return _failure(case, error, gpu)
+        if resumes and (reason := reason or trial.hidden_state(case)):
+            return _restarts(needs, [case.algorithm], case.algorithm, reason)
+    return Finding("ok", f"{case.label} takes a step{', and can resume' if resumes else ''}.")
+
+
+def first_steps(needs: Needs) -> Iterator[Finding]:
+    if not (needs.algorithms and needs.trains):
+        return
+    shapes = {}
+    for dataset in needs.listings:  # These have passed the checks of the data.
+        try:
+            with trial.aside():
+                shapes[dataset] = trial.dataset_shape(dataset, needs.data_dir, needs.overrides)
+        except Exception as error:  # So may the code of a dataset.
+            old_pandas = dataset == "WILDSFMoW" and "time data" in str(error)
+            hint = " WILDS reads its dates only with pandas 1." if old_pandas else ""
+            text = f"{dataset} cannot be built, so every job would fail: {_reason(error)}.{hint}"
+            yield Finding("error", text)
+    for case in trial.cases(needs.algorithms, shapes, needs.networks, needs.overrides):
+        yield _try(case, needs)

@@ -1,0 +1,167 @@
+"""The kinds of object whose whole state can be read, and written back."""
+
+import enum
+import logging
+import random
+import re
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+# They hold nothing that training changes, so the newly built algorithm's own serve.
+STATELESS = (
+    *(type, types.ModuleType, types.BuiltinFunctionType, enum.Enum, logging.Logger, weakref.ref),
+    *(re.Pattern, np.ufunc, torch.layout, torch.memory_format),
+)
+
+
+def _scalar(dtype: str, digits: str) -> Any:
+    return np.frombuffer(bytes.fromhex(digits), dtype)[0]
+
+
+def _torch_dtype(name: str) -> torch.dtype:
+    return {str(v): v for v in vars(torch).values() if isinstance(v, torch.dtype)}[name]
+
+
+# For each name: the class, the plain arguments of one of its values, and what makes it from those.
+VALUES: dict[str, tuple[type, Callable[[Any], tuple], Callable[..., Any]]] = {
+    "scalar": (np.generic, lambda x: (x.dtype.str, x.tobytes().hex()), _scalar),
+    "bytes": (bytes, lambda x: (x.hex(),), bytes.fromhex),
+    "complex": (complex, lambda x: (x.real, x.imag), complex),
+    "range": (range, lambda x: (x.start, x.stop, x.step), range),
+    "path": (Path, lambda x: (str(x),), Path),
+    "device": (torch.device, lambda x: (str(x),), torch.device),
+    "torch dtype": (torch.dtype, lambda x: (str(x),), _torch_dtype),
+    "numpy dtype": (np.dtype, lambda x: (x.str,), np.dtype),
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How to read and write what an object holds besides its attributes."""
+
+    read: Callable[[Any], tuple] = lambda thing: ()
+    write: Callable[..., Any] = lambda thing: None
+    blank: Callable[[Any], Any] | None = None
+    """Makes an empty one of a class, and runs none of that class's own code."""
+    is_container: bool = False
+
+
+def _write_dict(base: Any, thing: Any, *items: tuple[Any, Any]) -> None:
+    base.clear(thing)
+    for key, value in items:
+        base.__setitem__(thing, key, value)
+
+
+def _write_defaultdict(thing: Any, factory: Any, *items: tuple[Any, Any]) -> None:
+    thing.default_factory = factory
+    _write_dict(dict, thing, *items)
+
+
+def _write_cell(cell: Any, *content: Any) -> None:
+    for value in content:
+        cell.cell_contents = value
+
+
+def _read_cell(cell: Any) -> tuple:
+    return () if cell == types.CellType() else (cell.cell_contents,)
+
+
+def _write_tensor(tensor: torch.Tensor, needs_gradient: bool, gradient: Any) -> None:
+    if tensor.is_leaf:
+        tensor.requires_grad_(needs_gradient).grad = gradient
+
+
+def _dict_kind(base: Any) -> Kind:
+    return Kind(lambda d: tuple(base.items(d)), partial(_write_dict, base), base.__new__, True)
+
+
+def _flat_kind(base: Any) -> Kind:
+    return Kind(tuple, lambda thing, *items: base.__init__(thing, items), base.__new__, True)
+
+
+# A gradient counts, since an algorithm may add to it over several steps.
+_TENSOR = Kind(lambda t: (t.requires_grad, t.grad) if t.is_leaf else (False, None), _write_tensor)
+_KINDS: dict[type, Kind] = {
+    object: Kind(blank=object.__new__),
+    types.SimpleNamespace: Kind(blank=types.SimpleNamespace.__new__),
+    list: _flat_kind(list),
+    set: _flat_kind(set),
+    dict: _dict_kind(dict),
+    OrderedDict: _dict_kind(OrderedDict),
+    defaultdict: Kind(
+        lambda d: (d.default_factory, *d.items()), _write_defaultdict, defaultdict.__new__, True
+    ),
+    deque: Kind(lambda d: (tuple(d), d.maxlen), deque.__init__, deque.__new__, True),
+    partial: Kind(
+        lambda p: (p.func, p.args, p.keywords),
+        lambda p, *state: p.__setstate__((*state, vars(p))),
+        lambda kind: partial.__new__(kind, int),
+    ),
+    types.FunctionType: Kind(lambda f: (f.__closure__, f.__defaults__), lambda f, *inner: None),
+    types.CellType: Kind(_read_cell, _write_cell),
+    random.Random: Kind(
+        lambda r: (r.getstate(),), random.Random.setstate, lambda _: random.Random()
+    ),
+    np.random.RandomState: Kind(
+        lambda r: (r.get_state(legacy=False),),
+        np.random.RandomState.set_state,
+        lambda _: np.random.RandomState(),
+    ),
+    np.random.Generator: Kind(
+        lambda r: (r.bit_generator.state,),
+        lambda r, state: setattr(r.bit_generator, "state", state),
+        lambda _: np.random.default_rng(),
+    ),
+    torch.Generator: Kind(
+        lambda r: (r.get_state(),), torch.Generator.set_state, lambda _: torch.Generator()
+    ),
+}
+_EXACTLY = {torch.Tensor: _TENSOR, torch.nn.Parameter: _TENSOR, np.ndarray: Kind()}
+
+
+def _is_written_in_python(kind: type) -> bool:
+    """Any other class may keep state where no attribute shows it, as a file or a generator does."""
+    compiled = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    is_heap_type = kind.__flags__ & 1 << 9
+    return bool(is_heap_type) and not compiled
+
+
+def kind_of(kind: type) -> Kind | None:
+    if kind in _EXACTLY:
+        return _EXACTLY[kind]
+    base = next(one for one in kind.__mro__ if one in _KINDS or not _is_written_in_python(one))
+    return _KINDS.get(base)
+
+
+def _slots(kind: type) -> dict[str, Any]:
+    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return {k: v for one in members for k, v in one if isinstance(v, types.MemberDescriptorType)}
+
+
+def _is_left_out(thing: Any, name: str, value: Any) -> bool:
+    # A scheduler wraps its optimizer's `step`, only to warn of calls in the wrong order.
+    wrapper = isinstance(value, types.FunctionType) and hasattr(value, "_wrapped_by_lr_sched")
+    return wrapper or name in getattr(type(thing), "derived_state", ())
+
+
+def read_attributes(thing: Any) -> dict[str, Any]:
+    slots = {name: getattr(thing, name) for name in _slots(type(thing)) if hasattr(thing, name)}
+    found = {**getattr(thing, "__dict__", {}), **slots}
+    return {name: value for name, value in found.items() if not _is_left_out(thing, name, value)}
+
+
+def write_attributes(thing: Any, attributes: dict[str, Any]) -> None:
+    slots = _slots(type(thing))
+    for name in read_attributes(thing).keys() - attributes.keys():
+        slots[name].__delete__(thing) if name in slots else vars(thing).pop(name)
+    for name, value in attributes.items():
+        slots[name].__set__(thing, value) if name in slots else vars(thing).update({name: value})

@@ -1,0 +1,125 @@
+"""Faults of shared file systems. One machine cannot have them, so they are simulated."""
+
+import errno
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dare_domainbed.cluster import claims, status, worker
+from dare_domainbed.cluster.control import LocalOptions
+from dare_domainbed.cluster.ledger import Context, Ledger
+from support import cheap_runs as cheap
+from support.cheap_runs import UNTIL_GO, assert_whole, starts, states
+from support.commands import wait_for
+
+
+@pytest.fixture(params=["on one node", errno.ENOSYS, errno.ENOLCK])
+def nodes(request, monkeypatch):
+    """Each thread is a node of its own, and flock keeps none of them out."""
+
+    def flock(*_):
+        if isinstance(request.param, int):
+            raise OSError(request.param, "no locks")
+
+    monkeypatch.setattr(claims.fcntl, "flock", flock)
+    monkeypatch.setattr(claims, "this_node", lambda: f"{threading.get_ident()}.")
+    monkeypatch.setattr(claims, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(claims, "LEASE_SECONDS", 1.0)
+
+
+def executor(sweep, runs):
+    ledger = Ledger(sweep)
+    submission = ledger.new_submission("slurm", [runs], Context(str(sweep), {}))
+    return lambda: worker.execute(ledger, submission, runs[0], lambda: False)
+
+
+def test_nodes_take_turns_at_a_run_that_outlasts_the_lease(tmp_path, nodes):
+    execute = executor(tmp_path, cheap.runs(1, "sleep 1.5"))
+    with ThreadPoolExecutor() as pool:
+        assert all(pool.map(lambda _: execute(), range(4)))
+    assert len(starts(tmp_path, "run0")) == 1
+
+
+def test_a_node_that_stands_still_loses_the_run_and_then_stops_its_child(
+    tmp_path, nodes, monkeypatch
+):
+    execute, thawed, beat = (
+        executor(tmp_path, cheap.runs(1, UNTIL_GO)),
+        threading.Event(),
+        claims._beat,
+    )
+    with ThreadPoolExecutor() as pool:
+        try:
+            monkeypatch.setattr(claims, "_beat", lambda *args: thawed.wait() and beat(*args))
+            first = pool.submit(execute)
+            [child] = wait_for(lambda: starts(tmp_path, "run0"))
+            monkeypatch.setattr(claims, "_beat", beat)
+            began, second = time.monotonic(), pool.submit(execute)
+            wait_for(lambda: len(starts(tmp_path, "run0")) == 2)
+            assert time.monotonic() - began > claims.LEASE_SECONDS
+            thawed.set()
+            assert not first.result(10)
+            assert not cheap.is_running(child)
+        finally:
+            thawed.set()
+            (tmp_path / "go").touch()
+        assert second.result()
+
+
+def test_a_pool_on_another_node_counts_as_alive(tmp_path, nodes):
+    runs = cheap.runs(2, UNTIL_GO)
+    with ThreadPoolExecutor() as pool:
+
+        def look():
+            try:
+                wait_for(lambda: starts(tmp_path, "run0"))
+                return cheap.launch(tmp_path, runs, LocalOptions()).n_alive
+            finally:
+                (tmp_path / "go").touch()
+
+        looking = pool.submit(look)
+        cheap.launch(tmp_path, runs, LocalOptions())
+    assert looking.result() == 2
+    assert_whole(tmp_path, runs)
+
+
+def test_a_marker_that_nfs_remembers_as_absent_is_looked_for_afresh(tmp_path, monkeypatch):
+    runs, opened, exists, real_open = cheap.runs(1), set(), os.path.exists, os.open
+    cheap.launch(tmp_path, runs, LocalOptions())
+
+    def remembered(path):
+        stale = str(path).endswith("/done") and os.path.dirname(path) not in opened
+        return exists(path) and not stale
+
+    monkeypatch.setattr(os, "open", lambda p, *a, **k: opened.add(str(p)) or real_open(p, *a, **k))
+    monkeypatch.setattr(os.path, "exists", remembered)
+    assert states(tmp_path) == {"done": 1}
+    opened.clear()
+    assert executor(tmp_path, runs)()
+    assert len(starts(tmp_path, "run0")) == 1
+
+
+def test_a_run_that_finished_on_another_node_gets_time_to_show(tmp_path, monkeypatch):
+    runs = cheap.runs(1)
+    cheap.launch(tmp_path, runs, LocalOptions())
+    (tmp_path / "run0" / "done").unlink()
+    assert states(tmp_path) == {"stopped": 1}
+    monkeypatch.setattr(status, "this_node", lambda: "the login node")
+    assert cheap.launch(tmp_path, runs, LocalOptions()).n_started == 0
+    monkeypatch.setattr(status, "_SECONDS_TO_SHOW", 0)
+    assert states(tmp_path) == {"stopped": 1}
+
+
+def test_a_pool_whose_sweep_moves_stops_and_writes_nothing_where_it_was(tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "BEAT_SECONDS", 0.02)
+    before = tmp_path / "before"
+    with ThreadPoolExecutor() as pool:
+        pool.submit(
+            lambda: wait_for(lambda: starts(before, "run0")) and before.rename(tmp_path / "b")
+        )
+        cheap.launch(before, cheap.runs(2, "sleep 20"), LocalOptions())
+    assert os.listdir(tmp_path) == ["b"]
+    assert not (tmp_path / "b/run0/done").exists()
