@@ -30,6 +30,8 @@ class Needs:
     weights: Sequence[str] = ("last",)
     options: Sequence[str] = ()
     """Of `resume` and `needed`, those that the training jobs get."""
+    unlabelled: bool = False
+    """Whether the jobs' task is domain adaptation."""
     trains: bool = True
     """False once every training job is finished."""
     here: bool = False

@@ -3,17 +3,20 @@
 import re
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import training_loop, trial
+from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.notices import Finding
 
 # This machine may lack what a node has: memory, a GPU, or a way to the hub.
 _NO_MEMORY = re.compile(r"can't allocate|MemoryError", re.IGNORECASE)
 _NO_GPU = re.compile(r"cuda|nvidia", re.IGNORECASE)
+_LARGER_SIZE = 8
 
 
 def _reason(error: Exception) -> str:
@@ -38,30 +41,45 @@ def loop(needs: Needs) -> Iterator[Finding]:
             yield _restarts(needs, list(needs.algorithms), "This DomainBed", fault)
 
 
-def _failure(case: trial.Case, error: Exception, gpu: bool) -> Finding:
+def _failure(who: str, case: trial.Case, error: Exception, gpu: bool) -> Finding:
     reason = _reason(error)
     offline = isinstance(error, OSError) or isinstance(error.__cause__, OSError)
     unfetched = offline and not case.has_its_weights
     if unfetched or _NO_MEMORY.search(reason) or (gpu and _NO_GPU.search(reason)):
-        return Finding("warning", f"{case.label} could not be tried on this machine: {reason}.")
-    return Finding("error", f"{case.label} would fail in every job, at its first step: {reason}.")
+        return Finding("warning", f"{who} could not be tried on this machine: {reason}.")
+    return Finding("error", f"{who} would fail in every job: {reason}.")
+
+
+def _try_network(case: trial.Case) -> Finding:
+    """Building it passes an image through it."""
+    who = f"{case.overrides['timm_backbone']} on {case.dataset}"
+    try:
+        with trial.aside():
+            case.build()
+    except Exception as error:  # Networks and download clients raise many kinds.
+        return _failure(who, case, error, gpu=False)
+    return Finding("ok", f"{who} gives features.")
 
 
 def _try(case: trial.Case, needs: Needs) -> Finding:
     gpu = not needs.here or torch.cuda.is_available()
     resumes = "resume" in needs.options and case.algorithm not in needs.restarting
     with trial.aside(gpu):
-        try:
-            reason = trial.first_step(case, resumes)
-        except Exception as error:  # Anyone's algorithm may raise anything.
-            return _failure(case, error, gpu)
-        if resumes and (reason := reason or trial.hidden_state(case)):
+        # The smallest trial is the quickest, but an algorithm may need more rows or classes.
+        for tried in (case, replace(case, size=_LARGER_SIZE)):
+            try:
+                reason = trial.first_step(tried, resumes)
+                break
+            except Exception as error:  # Anyone's algorithm may raise anything.
+                if tried is not case or isinstance(error, UserError | OSError):
+                    return _failure(case.label, case, error, gpu)
+        if resumes and (reason := reason or trial.hidden_state(tried)):
             return _restarts(needs, [case.algorithm], case.algorithm, reason)
     return Finding("ok", f"{case.label} takes a step{', and can resume' if resumes else ''}.")
 
 
 def first_steps(needs: Needs) -> Iterator[Finding]:
-    if not (needs.algorithms and needs.trains):
+    if not (needs.trains if needs.algorithms else needs.networks):
         return
     shapes = {}
     for dataset in needs.listings:  # These have passed the checks of the data.
@@ -73,5 +91,8 @@ def first_steps(needs: Needs) -> Iterator[Finding]:
             hint = " WILDS reads its dates only with pandas 1." if old_pandas else ""
             text = f"{dataset} cannot be built, so every job would fail: {_reason(error)}.{hint}"
             yield Finding("error", text)
-    for case in trial.cases(needs.algorithms, shapes, needs.networks, needs.overrides):
-        yield _try(case, needs)
+    if needs.algorithms:
+        rest = needs.networks, needs.overrides, needs.unlabelled
+        yield from (_try(case, needs) for case in trial.cases(needs.algorithms, shapes, *rest))
+    elif of_timm := [network for network in needs.networks if not is_custom(network)]:
+        yield from map(_try_network, trial.cases(["ERM"], shapes, of_timm, needs.overrides))

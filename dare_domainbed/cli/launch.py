@@ -21,26 +21,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--cluster", choices=["slurm", "local"], help="default: the spec's, else slurm")
     add("--data_dir", type=output.path, metavar="DIR", help="in place of the spec's")
     add("--output_dir", type=output.path, metavar="DIR", help="in place of the spec's")
-    add("--dry_run", action="store_true", help="show the counts and the batch script, and stop")
+    add("--dry_run", action="store_true", help="show what would be done, and stop")
     add("--wait", action="store_true", help="follow the Slurm jobs until they end")
 
 
 def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
-    backbones = outlook.backbones(spec, planned.runs)
-    n_tasks = len(slurm.pack(planned.runs, spec.slurm))
-    print(f"Backbones to train: {outlook.counted(backbones.to_train)}")
-    print(f"Heads to fit: {planned.n_heads:,}")
-    print(f"Slurm tasks: {n_tasks:,}")
     ledger = Ledger(spec.output_dir)
+    to_train, to_reuse = outlook.backbones(ledger, planned)
+    n_runs, n_tasks = len(planned.runs), len(slurm.pack(planned.runs, spec.slurm))
+    print(f"Backbones to train: {outlook.counted(to_train)}")
+    print(f"Heads to fit: {planned.n_heads:,}")
+    print(f"Slurm tasks: {n_tasks:,}" if cluster == "slurm" else f"Local runs: {n_runs:,}")
     done = sum(all(map(ledger.is_finished, run.stages)) for run in planned.runs)
-    print(f"Output: {spec.output_dir} ({done:,} of {len(planned.runs):,} runs are done)")
-    if backbones.to_reuse:
-        print(f"Backbones to reuse: {outlook.counted(backbones.to_reuse)}")
-    if spec.file.resume and backbones.to_train:
-        print(outlook.saves(spec, backbones.to_train.total(), cluster))
-    if cluster == "local":
-        print("The tasks will run on this machine.")
-    else:
+    print(f"Output: {spec.output_dir} ({done:,} of {n_runs:,} runs are done)")
+    if to_reuse:
+        print(f"Backbones to reuse: {outlook.counted(to_reuse)}")
+    if spec.file.resume and to_train:
+        print(outlook.saves(spec, to_train.total(), cluster))
+    if cluster == "slurm":
         print("\n" + slurm.batch_script(spec.output_dir, spec.slurm, n_tasks))
 
 

@@ -2,25 +2,22 @@
 
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import submitit
 
+from dare_domainbed.cluster import scheduler
 from dare_domainbed.cluster.ledger import Attempt, Ledger, Run, Submission
+from dare_domainbed.cluster.slices import Slices
 from dare_domainbed.cluster.worker import execute
 
 # Some sites announce a preemption with SIGTERM, and send the signal to requeue just after.
 _SECONDS_AFTER_TERM = 5
 
 
-def _give_up(ledger: Ledger, submission: Submission, runs: list[Run]) -> None:
-    reason = (
-        f"its task timed out or was preempted more than max_requeues={submission.max_requeues} "
-        "times; raise the time limit, or lower runs_per_task"
-    )
+def _give_up(ledger: Ledger, submission: Submission, runs: list[Run], reason: str) -> None:
     for run in runs:
         ledger.save_attempt(run.name, Attempt(submission.token, "failed", reason))
     sys.exit(reason)
@@ -34,7 +31,7 @@ def run_task(sweep: str, token: str, index: int) -> None:
         signal.signal(number, lambda caught, frame: received.add(caught))
     ledger = Ledger(Path(sweep))
     submission = ledger.submission(token)
-    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    slices = Slices(ledger, submission, index, int(os.environ.get("SLURM_RESTART_COUNT", 0)))
 
     def open_runs() -> list[Run]:
         runs = []
@@ -45,8 +42,8 @@ def run_task(sweep: str, token: str, index: int) -> None:
                 runs.append(run)
         return runs
 
-    if restarts > submission.max_requeues and open_runs():
-        _give_up(ledger, submission, open_runs())
+    if (reason := slices.reason_not_to_start()) and open_runs():
+        _give_up(ledger, submission, open_runs(), reason)
     outcomes = [
         not received and execute(ledger, submission, run, lambda: bool(received))
         for run in open_runs()
@@ -54,9 +51,12 @@ def run_task(sweep: str, token: str, index: int) -> None:
     deadline = time.monotonic() + _SECONDS_AFTER_TERM
     while received == {signal.SIGTERM} and time.monotonic() < deadline:
         time.sleep(0.1)
-    if signal.SIGUSR2 in received and open_runs():
-        if restarts >= submission.max_requeues:
-            _give_up(ledger, submission, open_runs())
-        subprocess.run(["scontrol", "requeue", submitit.JobEnvironment().job_id], check=True)
+    if received and (left := open_runs()):
+        job = submitit.JobEnvironment().job_id
+        # Before 24.05, Slurm does not requeue a job that ends within a preemption's grace time.
+        if (preempted := scheduler.is_being_preempted(job)) or signal.SIGUSR2 in received:
+            if reason := slices.reason_not_to_requeue(left[0], timed_out=not preempted):
+                _give_up(ledger, submission, left, reason)
+            scheduler.call("scontrol", "requeue", job)
     if not all(outcomes):
         sys.exit(f"Not every run finished. `dare-domainbed status` on {sweep} says why.")

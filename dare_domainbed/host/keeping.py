@@ -110,5 +110,8 @@ def train(options: Collection[str], arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    with plain_warnings():
-        train(sys.argv[1].split(","), sys.argv[2:])
+    try:
+        with plain_warnings():
+            train(sys.argv[1].split(","), sys.argv[2:])
+    except UserError as error:
+        sys.exit(f"error: {error}")

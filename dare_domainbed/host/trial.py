@@ -3,7 +3,13 @@
 import io
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -31,7 +37,7 @@ _SMALL_SHAPES = {
     "DebugDigits": digits.INPUT_SHAPE,
 }
 _LARGE = (3, 224, 224)
-_ROWS, _CLASSES, _MOST_DOMAINS = 2, 2, 3
+_MOST_DOMAINS = 3
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,15 @@ class Case:
     overrides: Hparams
     shape: tuple[int, ...]
     n_domains: int = _MOST_DOMAINS
+    unlabelled: bool = False
+    """Whether the job is one of domain adaptation."""
+    size: int = 2
+    """The classes, and the rows of a batch."""
 
     @property
     def hparams(self) -> Hparams:
         defaults = our_hparams.default_hparams(self.algorithm, self.dataset)
-        return {**defaults, **self.overrides, "batch_size": _ROWS}
+        return {**defaults, **self.overrides, "batch_size": self.size}
 
     @property
     def label(self) -> str:
@@ -62,12 +72,23 @@ class Case:
     def batches(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         size = self.hparams.get("timm_input_size") if self.shape == _LARGE else None
         shape = (3, size, size) if size else self.shape
-        labels = torch.arange(_ROWS) % _CLASSES
-        return [(torch.randn(_ROWS, *shape), labels) for _ in range(self.n_domains)]
+        labels = torch.arange(self.size)
+        return [(torch.randn(self.size, *shape), labels) for _ in range(self.n_domains)]
+
+    def step(self, algorithm: Any) -> torch.Tensor:
+        """Give some inputs that it saw."""
+        batches = self.batches()
+        algorithm.update(batches, [batches[0][0]] if self.unlabelled else None)
+        return batches[0][0]
+
+    def offline(self) -> AbstractContextManager[None]:
+        """Weights that are not here yet are not fetched for a trial."""
+        return nullcontext() if self.has_its_weights else without_downloads()
 
     def build(self) -> Any:
         kind = modules.load("algorithms").get_algorithm_class(self.algorithm)
-        return kind(self.shape, _CLASSES, self.n_domains, dict(self.hparams))
+        with self.offline():
+            return kind(self.shape, self.size, self.n_domains, dict(self.hparams))
 
 
 def cases(
@@ -75,6 +96,7 @@ def cases(
     shapes: Mapping[str, tuple[int, ...]],
     networks: Sequence[str],
     overrides: Hparams,
+    unlabelled: bool = False,
 ) -> list[Case]:
     """`shapes` are those of the datasets' inputs. Of those that are alike, one stands for all."""
     alike: dict[tuple[Any, int], str] = {}
@@ -83,8 +105,10 @@ def cases(
         alike.setdefault((shape, n_domains), dataset)
     chosen = [{"timm_backbone": network} for network in networks] or [{}]
     return [
-        Case(name, dataset, {**overrides, **network}, *sizes)
-        for (sizes, dataset), network, name in product(alike.items(), chosen, algorithms)
+        Case(name, dataset, {**overrides, **network}, shape, n_domains, unlabelled)
+        for ((shape, n_domains), dataset), network, name in product(
+            alike.items(), chosen, algorithms
+        )
     ]
 
 
@@ -105,17 +129,17 @@ def aside(gpu: bool = True) -> Iterator[None]:
 def first_step(case: Case, resumes: bool) -> str | None:
     """Raise what a job's first step would. If it `resumes`, give any reason why it cannot."""
     state, reason = None, None
-    with nullcontext() if case.has_its_weights else without_downloads():
-        algorithm = case.build()
-        try:
-            state = State({"algorithm": algorithm}, ["algorithm"]) if resumes else None
-        except CannotSave as error:
-            reason = str(error)
-        algorithm.update(batches := case.batches(), None)
+    algorithm = case.build()
+    try:
+        state = State({"algorithm": algorithm}, ["algorithm"]) if resumes else None
+    except CannotSave as error:
+        reason = str(error)
+    with case.offline():  # Fish builds a network at each step.
+        inputs = case.step(algorithm)
     if not our_hparams.is_our_head(case.algorithm):  # So few rows would make no head.
         algorithm.eval()
         with torch.no_grad():
-            algorithm.predict(batches[0][0])
+            algorithm.predict(inputs)
     try:
         if state:
             state.capture()
@@ -126,7 +150,7 @@ def first_step(case: Case, resumes: bool) -> str | None:
 
 def _weights_after(algorithm: Any, case: Case, n_steps: int) -> list[torch.Tensor]:
     for _ in range(n_steps):
-        algorithm.update(case.batches(), None)
+        case.step(algorithm)
     return [one.detach().clone().nan_to_num() for one in algorithm.parameters()]
 
 

@@ -1,33 +1,19 @@
 """What a dry run says of the training jobs: those that are finished, and the others' saves."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
 
-from dare_domainbed.cluster.ledger import Ledger, Run
+from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.cluster.local import worker_environments
 from dare_domainbed.host import trial
+from dare_domainbed.pipeline.plan import Plan
 from dare_domainbed.pipeline.spec import Spec
 
 
-def _fields(run: Run) -> dict[str, str]:
-    return dict(word.split("=", 1) for word in run.label.split(" ", 2)[:2])
-
-
-@dataclass
-class Backbones:
-    """Training jobs, counted by algorithm."""
-
-    to_train: Counter[str]
-    to_reuse: Counter[str]
-
-
-def backbones(spec: Spec, runs: Sequence[Run]) -> Backbones:
-    ledger, found = Ledger(spec.output_dir), Backbones(Counter(), Counter())
-    for run in (run for run in runs if run.stages[0].appends_to):
-        counts = found.to_reuse if ledger.is_finished(run.stages[0]) else found.to_train
-        counts[_fields(run)["algorithm"]] += 1
-    return found
+def backbones(ledger: Ledger, planned: Plan) -> tuple[Counter[str], Counter[str]]:
+    """Count by kind those to train, and those to reuse."""
+    every = Counter({kind: len(stages) for kind, stages in planned.backbones.items()})
+    finished = {k: sum(map(ledger.is_finished, stages)) for k, stages in planned.backbones.items()}
+    return every - Counter(finished), +Counter(finished)
 
 
 def counted(kinds: Counter[str]) -> str:

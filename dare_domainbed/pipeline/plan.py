@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, product
@@ -33,10 +32,10 @@ CHEATING_FOLDER = f"{STATE_FOLDER}/cheating"
 
 @dataclass
 class Plan:
-    """A spec's runs, with the backbones of each kind and the heads counted."""
+    """A spec's runs, with its training jobs by kind, and its heads counted."""
 
     runs: list[Run] = field(default_factory=list)
-    backbones: Counter[str] = field(default_factory=Counter)
+    backbones: dict[str, list[Stage]] = field(default_factory=dict)
     n_heads: int = 0
 
 
@@ -184,7 +183,7 @@ class _Planner:
             several = (
                 f" backbone={job.overrides['timm_backbone']}" if self.spec.networks[1:] else ""
             )
-            self.plan.backbones[kind] += 1
+            self.plan.backbones.setdefault(kind, []).append(stages[0])
             self.plan.runs.append(Run(job.name, label + several, stages))
 
     def add_grid(self, grid: Grid, label: str, fine_tuned: bool = False, *variant: str) -> None:

@@ -119,6 +119,7 @@ def _submit(jobs: Mapping[str, Flags]) -> control.Launched:
     def before_starting(runs: Sequence[Run]) -> None:
         needs = _needs(list(jobs.values()), sweep, options)
         needs.options = running.options()
+        needs.unlabelled = any(job.get("task") == "domain_adaptation" for job in jobs.values())
         provenance.record(sweep, require(needs, "stock"), (run.name for run in runs))
         context.environment[RESTARTING] = ",".join(needs.restarting)
 

@@ -20,6 +20,7 @@ _INCIDENTAL = re.compile(
     r"|^(log|out|output|result|results)(_(dir|file|path|name|freq|interval|every|level|folder))?$"
     r"|_log(_(dir|file|path))?$|^log_(out|output|err)$|^(ckpt|checkpoint|run|work|exp|tmp)_?dir$"
     r"|^((exp|experiment|run|job|unique)_?)?(name|id|tag)$|^(local_rank|(master_)?port)$"
+    r"|^evaluate$"  # Like the number of workers, this changes the random stream alone.
 )
 
 

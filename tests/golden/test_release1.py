@@ -142,7 +142,9 @@ def test_stored_heads_count_and_stored_features_are_used(stored, sweep, flags):
 
 
 @pytest.mark.domainbed
-def test_a_finished_sweep_reruns_nothing(stored):
+@pytest.mark.parametrize("keys", ["", 'resume = true\nevaluate = "needed"\n'])
+def test_a_finished_sweep_reruns_nothing(stored, keys):
+    Path("spec.toml").write_text(keys + Path("spec.toml").read_text())
     for job in (stored / "after_the_queue").iterdir():
         job.rename(stored / "launched" / job.name)
     before = results(stored / "launched")

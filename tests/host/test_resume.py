@@ -22,6 +22,7 @@ from dare_domainbed.heads import catalog
 from dare_domainbed.host import keeping, modules, training_loop
 from dare_domainbed.host.patches.algorithms import add_heads
 from dare_domainbed.host.resume import files
+from dare_domainbed.host.resume.graph import Inventory
 from dare_domainbed.host.resume.saving import Saving
 from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.patching import swapped
@@ -83,8 +84,8 @@ def assert_resumes(tmp_path, algorithm, **flags):
     assert_same(tmp_path / "broken", tmp_path / "unbroken")
 
 
-@pytest.mark.filterwarnings("error:This job")
-@pytest.mark.parametrize("name", [*registry(), "DARE"])
+@pytest.mark.filterwarnings("error:This job", "ignore:Domain . has the labels")
+@pytest.mark.parametrize("name", registry())
 def test_each_algorithm_ends_exactly_as_if_unbroken(tmp_path, name, monkeypatch):
     with runnable(name, monkeypatch):
         assert_resumes(tmp_path, name)
@@ -102,7 +103,13 @@ def test_workers_give_the_same_rows_in_the_same_order(tmp_path):
     assert_resumes(tmp_path, "ERM", hparams={**EARLY, "loader_workers": 1})
 
 
-CALLS = 0
+CALLS = STEPS = 0
+
+
+def _counted_by_a_helper():
+    global STEPS
+    STEPS, Tally.made = STEPS + 1, Tally.made + 1
+    return STEPS + Tally.made
 
 
 @pytest.fixture
@@ -117,16 +124,20 @@ def own(monkeypatch):
 
 class Tally:
     __slots__ = ("total",)
+    made = 0
 
 
 def test_a_users_own_algorithm_with_state_in_odd_places(tmp_path, own):
     erm, register = own
 
     class Mine(erm):
+        derived_state = ("log",)
+
         def __init__(self, *args):
-            global CALLS
+            global CALLS, STEPS
             super().__init__(*args)
-            CALLS = Mine.seen = count = 0
+            CALLS = STEPS = Tally.made = Mine.seen = count = 0
+            self.log = io.StringIO()
 
             def counted():
                 nonlocal count
@@ -148,7 +159,7 @@ def test_a_users_own_algorithm_with_state_in_odd_places(tmp_path, own):
                 self.tally.total = 0.0
             drawn = self.noise[0].random() + self.noise[1].random()
             self.recent.append(drawn + torch.rand((), generator=self.noise[2]).item())
-            scale = CALLS + Mine.seen + self.counted() + sum(self.recent)
+            scale = CALLS + Mine.seen + self.counted() + _counted_by_a_helper() + sum(self.recent)
             if CALLS >= 2:
                 self.tally.total += scale
                 self.history = np.append(self.history, self.tally.total)
@@ -249,6 +260,51 @@ def rewrite(path, **changes):
     torch.save({**content, **{k: change(content[k]) for k, change in changes.items()}}, path)
 
 
+def test_a_save_of_an_algorithm_that_has_since_gained_an_attribute_is_not_used(tmp_path, own):
+    erm, register = own
+
+    class Mine(erm):
+        def __init__(self, *args):
+            super().__init__(*args)
+            vars(self).update(attributes)
+
+    register(Mine)
+    attributes = {}
+    ours(tmp_path, "Mine", stop=2)
+    attributes["added"] = 0
+    with pytest.warns(UserWarning, match="algorithm's or torch's code has changed"):
+        assert "Going on" not in ours(tmp_path, "Mine")
+
+
+def test_version_1_of_a_save_spelled_out(tmp_path):
+    counts, weight = [0], torch.zeros(2)
+    inventory = Inventory({"counts": counts, "weight": weight}, packages=())
+    nodes = [
+        {"known": 0, "attributes": {}, "content": [7, ["node", 2]]},
+        {"known": 1, "tensor": 0, "attributes": {}, "content": [True, None]},
+        {"class": "builtins:set", "attributes": {}, "content": [["range", 0, 3, 1]]},
+    ]
+    header = {"step": 5, "job": {"seed": "0"}, "records": "{}\n", "batches": [[[1, 2]]]}
+    graph = {"roots": {"counts": ["node", 0], "weight": ["node", 1]}, "nodes": nodes}
+    content = {"header": json.dumps(header), "graph": json.dumps(graph), "tensors": [weight + 1]}
+    torch.save({"format": 1, **content}, tmp_path / "step5.pt")
+    assert list(files.sound_headers(tmp_path)) == [files.Header(**header)]
+    inventory.restore(files.read_snapshot(tmp_path, 5))
+    assert (counts, weight.tolist(), weight.requires_grad) == ([7, {range(3)}], [1, 1], True)
+
+
+def test_a_pickle_in_a_save_is_not_run(tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "planted"),)
+
+    torch.save({"format": 1, "header": Planted()}, tmp_path / "step5.pt")
+    with pytest.warns(UserWarning, match="damaged"):
+        assert not list(files.sound_headers(tmp_path))
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Domain . has the labels")
 def test_a_save_names_no_foreign_class_and_a_newer_one_is_kept(tmp_path):
     ours(tmp_path, "DARE", stop=2)
     save = tmp_path / "job/saves/step0.pt"
@@ -284,9 +340,12 @@ def test_a_forks_own_variables_are_found_and_another_loop_is_named(monkeypatch):
 def test_needed_splits_alone_are_scored_and_both_collectors_read_them(tmp_path):
     for envs in [*itertools.combinations(range(4), 1), *itertools.combinations(range(4), 2)]:
         words = ["--output_dir", str(tmp_path / str(envs)), "--test_envs", *map(str, envs)]
+        options = [] if envs == (3,) else ["needed"]  # A sweep may turn it on midway.
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            keeping.train(["needed"], [*words, "--dataset", "DebugDigits", "--steps", "1"])
-    for [record] in records(tmp_path).values():
+            keeping.train(options, [*words, "--dataset", "DebugDigits", "--steps", "1"])
+    for [record] in (
+        one for one in records(tmp_path).values() if one[0]["args"]["test_envs"] != [3]
+    ):
         scored = {key for key in record if key.endswith("_acc")}
         inside = {f"env{env}_in_acc" for env in record["args"]["test_envs"]}
         assert scored == inside | {f"env{env}_out_acc" for env in range(4)}

@@ -9,6 +9,7 @@ from dare_domainbed.checks.needs import Needs
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.pipeline.plan import plan
 from dare_domainbed.pipeline.spec import read_spec
+from dare_domainbed.pipeline.spec_file import read_spec_file
 from dare_domainbed.store import provenance
 from dare_domainbed.store.job import Job
 from support import data
@@ -45,6 +46,17 @@ def test_shipped_specs_plan_with_no_data_and_no_cluster(tmp_path, name, expected
     os.environ["PATH"] = ""
     assert counts(spec, "--output_dir", tmp_path / "out") == expected
     assert not (tmp_path / "out").exists()
+
+
+def test_a_dry_run_shows_slurms_script_only_for_slurm(tmp_path):
+    spec = write(tmp_path, BASE)
+    assert "#SBATCH" in cli("launch", spec, "--dry_run").out
+    assert not re.search("SBATCH|Slurm", cli("launch", spec, "--dry_run", "--cluster", "local").out)
+
+
+def test_the_shipped_specs_for_slurm_resume():
+    every = map(read_spec_file, (REPOSITORY / "sweeps").glob("*.toml"))
+    assert {file.resume for file in every if file.cluster == "slurm"} == {True}
 
 
 def test_two_env_runs_come_only_with_leave_one_out(tmp_path):
@@ -147,6 +159,9 @@ def test_ordinary_ways_of_saving_and_paths(tmp_path, save, monkeypatch):
         (BASE + "n_trials = 10000", "the limit is 200,000"),
         (BASE + "backbone_draws = 21", "cannot be above n_hparams"),
         (BASE + "fine_tune = false", "trains no network"),
+        (BASE + 'evaluate = "need"', "Did you mean 'needed'"),
+        (BASE + 'resume = "true"', "resume"),
+        (BASE + "[slurm]\nresume = true", "Move it above the tables"),
         (BASE + "format = 2", "newer"),
         (BASE + "test_envs = [4]", "Unknown test env of PACS: '4'"),
         (BASE + 'backbones = ["Coral"]', "Did you mean 'CORAL'"),

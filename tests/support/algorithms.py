@@ -7,6 +7,7 @@ import torch
 
 from dare_domainbed.data import digits
 from dare_domainbed.errors import UserError
+from dare_domainbed.heads import catalog
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.patching import swapped
 
@@ -22,7 +23,8 @@ EARLY = {
 
 def registry():
     try:
-        return declarations.builtin_algorithms()
+        heads = (name for name, recipe in catalog.recipes().items() if not recipe.adapts)
+        return [*declarations.builtin_algorithms(), *heads]
     except UserError:
         return ["ERM"]  # The test then skips.
 

@@ -131,7 +131,9 @@ class Inventory:
         self._numbers = {id(thing): number for number, thing in self._things.items()}
         self._classes = {_name(kind): kind for kind in (*_BASIC, *first.classes)}
         self._packages = tuple(f"{name}." for name in (*packages, *_OF_TORCH))
-        self.layout = json_digest([[path, _name(type(thing))] for thing, path in first.found])
+        places = [[path, _name(type(thing))] for thing, path in first.found]
+        names = [sorted(node.get("attributes", ())) for node in first.snapshot.graph["nodes"]]
+        self.layout = json_digest([sorted(roots), places, names])
         """A save fits only an inventory of the same layout."""
 
     def number_of(self, thing: Any) -> int | None:

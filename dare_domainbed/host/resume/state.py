@@ -1,8 +1,10 @@
-"""Where a job's state may lie: in its variables, its algorithm's classes, and random generators."""
+"""Where a job's state may lie: in its variables, its algorithm's code, and random generators."""
 
+import enum
 import inspect
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterator, MutableMapping
 from types import CodeType
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 
 from dare_domainbed.host.resume.graph import Inventory, Snapshot
 
-_LIBRARIES = ("builtins", "abc", "typing", "torch")
+_LIBRARIES = {"builtins", "abc", "typing", "torch", "dare_domainbed"}
 _RANDOM = "random state"
 
 
@@ -20,6 +22,41 @@ def _names_used(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         yield from _names_used(inner) if isinstance(inner, CodeType) else ()
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _named_in_code(algorithm: type, packages: Collection[str]) -> dict[Any, set[str] | None]:
+    """Follow the algorithm's code through `packages`, to the classes and modules that it names.
+
+    A module comes with the names that the code may use in it. Of a class, every name counts.
+    """
+    classes: list[type] = []
+    modules: dict[Any, set[str]] = defaultdict(set)
+    reached: list[Any] = [algorithm]
+    for thing in reached:  # The list grows as it is read.
+        inner: list[Any] = list(getattr(thing, "__bases__", ()))
+        own = _package(thing.__module__ or "") in packages
+        if own and inspect.isclass(thing) and not issubclass(thing, enum.Enum):
+            classes.append(thing)
+            inner += vars(thing).values()
+        elif own and inspect.isfunction(thing) and thing.__module__ in sys.modules:
+            names, scopes = set(_names_used(thing.__code__)), [sys.modules[thing.__module__]]
+            for scope in scopes:
+                modules[scope] |= names
+                inner += (values := [vars(scope)[name] for name in names & vars(scope).keys()])
+                named = (one for one in values if inspect.ismodule(one) and one not in scopes)
+                scopes += [one for one in named if _package(one.__name__) in packages]
+        for one in (inspect.unwrap(one) if inspect.isroutine(one) else one for one in inner):
+            if (inspect.isclass(one) or inspect.isfunction(one)) and one not in reached:
+                reached.append(one)
+    return {**dict.fromkeys(classes), **modules}
+
+
+def _label(owner: Any) -> str:
+    return f"{owner.__module__}.{owner.__qualname__}" if inspect.isclass(owner) else owner.__name__
 
 
 def _is_data(name: str, value: Any) -> bool:
@@ -45,26 +82,21 @@ class State:
 
     def __init__(self, variables: MutableMapping[str, Any], names: Collection[str]) -> None:
         self._variables, self._names = variables, sorted(names)
-        lineage = type(variables["algorithm"]).__mro__
-        classes = [one for one in lineage if one.__module__.partition(".")[0] not in _LIBRARIES]
-        self._owners: dict[str, Any] = {}
-        self._globals: dict[str, set[str]] = {}
-        for kind in classes:
-            self._owners[f"{kind.__module__}.{kind.__qualname__}"] = kind
-            for method in filter(inspect.isfunction, map(inspect.unwrap, vars(kind).values())):
-                if module := sys.modules.get(method.__module__):
-                    self._owners[module.__name__] = module
-                    used = self._globals.setdefault(module.__name__, set())
-                    used.update(_names_used(method.__code__))
-        packages = {"dare_domainbed", *(kind.__module__.partition(".")[0] for kind in classes)}
-        self._inventory = Inventory(self._roots(), packages)
+        algorithm = type(variables["algorithm"])
+        packages = {_package(kind.__module__) for kind in algorithm.__mro__} - _LIBRARIES
+        self._used = _named_in_code(algorithm, packages)
+        self._owners = {_label(owner): owner for owner in sorted(self._used, key=_label)}
+        self._left_out = set(getattr(algorithm, "derived_state", ()))
+        self._inventory = Inventory(self._roots(), {"dare_domainbed", *packages})
         self.layout = self._inventory.layout
 
     def _roots(self) -> dict[str, Any]:
         roots = {name: self._variables[name] for name in self._names if name in self._variables}
         for label, owner in self._owners.items():
-            for name in sorted(vars(owner).keys() & self._globals.get(label, vars(owner).keys())):
-                if _is_data(name, value := vars(owner)[name]) and name != "derived_state":
+            used = self._used[owner]
+            for name, value in sorted(vars(owner).items()):
+                wanted = (used is None or name in used) and name not in self._left_out
+                if wanted and _is_data(name, value):
                     roots[f"{label}.{name}"] = value
         return roots
 
