@@ -71,7 +71,8 @@ def _try(case: trial.Case, needs: Needs) -> Finding:
                 reason = trial.first_step(tried, resumes)
                 break
             except Exception as error:  # Anyone's algorithm may raise anything.
-                if tried is not case or isinstance(error, UserError | OSError):
+                final = isinstance(error, UserError | OSError) or _NO_MEMORY.search(repr(error))
+                if final or tried is not case:
                     return _failure(case.label, case, error, gpu)
         if resumes and (reason := reason or trial.hidden_state(tried)):
             return _restarts(needs, [case.algorithm], case.algorithm, reason)

@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from dare_domainbed.cluster.claims import claimed
+from dare_domainbed.claims import claimed
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, atomic_path, check_version
 
@@ -33,7 +33,7 @@ class Stage(msgspec.Struct, omit_defaults=True):
     overwrites: list[str] = []
     """Further files to set aside before each attempt."""
     saves: str | None = None
-    """A folder that is of no use once the stage is finished."""
+    """The folder in which the command may save its progress."""
     resumes: bool = False
     """Whether the command goes on from its `saves`, and so looks after `appends_to` itself."""
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
-from dare_domainbed.cluster.claims import claimed, is_held
+from dare_domainbed.claims import claimed, is_held
 from dare_domainbed.cluster.ledger import Context, Ledger, Run, Submission
 from dare_domainbed.cluster.worker import execute
 from dare_domainbed.cpus import usable_cpus

@@ -33,12 +33,15 @@ class Slices:
         return 0 if now != one.start and now > one.best else one.idle + 1
 
     def _too_many(self, idle: int) -> str:
-        if idle <= self._limit and self._limit:
+        if not self._limit:
+            return "its task timed out or was preempted, and max_requeues=0 allows no requeue"
+        if idle <= self._limit:
             return ""
+        resumes = any(stage.resumes for stage in self._stages)
         return (
             f"its task timed out or was preempted more than max_requeues={self._limit} times with "
-            "no progress; raise the time limit, or set resume = true"
-        )
+            "no progress; raise the time limit, or "
+        ) + ("lower checkpoint_freq" if resumes else "set resume = true")
 
     def reason_not_to_start(self) -> str:
         return self._too_many(self._slice.idle) if self._slice.restarts else ""

@@ -74,7 +74,8 @@ def _clusters(options: SlurmOptions) -> str:
 
 
 def _site(options: SlurmOptions) -> scheduler.Site:
-    return scheduler.site(_clusters(options).partition(",")[0])
+    first = _clusters(options).partition(",")[0]
+    return scheduler.site("" if first == "all" else first)
 
 
 def _executor(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import IO
 
-from dare_domainbed.cluster.claims import claimed, this_node
+from dare_domainbed.claims import claimed, this_node
 from dare_domainbed.cluster.ledger import Attempt, Finish, Ledger, Run, Stage, Submission
 from dare_domainbed.files import set_aside
 
@@ -49,15 +49,18 @@ def _run_stages(
 ) -> str:
     """Give the reason why the run did not finish, or nothing."""
     finished = list(map(ledger.is_finished_now, run.stages))
+    for stage, done in zip(run.stages, finished, strict=True):
+        # Saves must not outlast an attempt that starts afresh, and overwrites what they count on.
+        if stage.saves and (done or not stage.resumes):
+            shutil.rmtree(ledger.sweep / stage.saves, ignore_errors=True)
     if all(finished):
         return ""
     with ledger.run_file(run.name, "log").open("ab", buffering=0) as log:
         for stage in run.stages[finished.index(False) :]:
             if stopping():
                 return "it was stopped"
-            for file in filter(
-                None, [*stage.overwrites, "" if stage.resumes else stage.appends_to]
-            ):
+            records = None if stage.resumes else stage.appends_to
+            for file in filter(None, [*stage.overwrites, records]):
                 set_aside(ledger.sweep / file)
             log.write(f"--- {time.ctime()} on {os.uname().nodename}\n".encode())
             status = _call(stage, cwd, env, log, lock, stopping)
@@ -67,8 +70,6 @@ def _run_stages(
                 return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
             if status or not ledger.is_finished(stage):
                 return f"it exited with status {status}" + ("" if status else " but left no result")
-            if stage.saves:
-                shutil.rmtree(ledger.sweep / stage.saves, ignore_errors=True)
     return ""
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock
 
+from dare_domainbed.claims import claimed
 from dare_domainbed.data.splits import Holdout
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
 from dare_domainbed.evaluation.source import FeatureSource
@@ -94,7 +94,7 @@ def fit_source(
     locks.mkdir(parents=True, exist_ok=True)
     written, lineage = [], None
     problems: list[str] = []
-    with FileLock(locks / f"{source.name}.lock"):
+    with claimed(locks / f"{source.name}.lock"):
         for job in progress_bar(jobs, "Heads", leave=False):
             wanted, missing = [], []
             named = search.folders(sweep, job, bool(source.seen_domains), *source.variant)

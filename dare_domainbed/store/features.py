@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from filelock import FileLock
 
+from dare_domainbed.claims import claimed
 from dare_domainbed.data.features import ARRAYS, Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, check_version, remove_partials
@@ -88,7 +88,7 @@ class FeatureCache:
             return extract()
         path = _path(self.sweep, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+        with claimed(path.with_suffix(".lock")):
             if not (found := load(path, origin)):
                 remove_partials(path)
                 save(path, found := extract(), origin, seen)

@@ -93,3 +93,13 @@ def test_unreadable_state_is_named(tmp_path, text, said):
     cheap.launch(tmp_path, cheap.runs(1), LocalOptions())
     (Ledger(tmp_path).folder / "plan.json").write_text(text)
     assert said in refusal("status", tmp_path)
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_saves_and_records_stay_only_for_a_stage_that_resumes(tmp_path, resumes):
+    runs = cheap.saving_run("[ $n = 2 ] || { save 5; false; }")
+    cheap.launch(tmp_path, runs, LocalOptions())
+    runs[0].stages[0].resumes = resumes
+    cheap.launch(tmp_path, runs, LocalOptions())
+    assert (tmp_path / "run/saves").exists() == resumes
+    assert (tmp_path / "run/results.1").exists() != resumes

@@ -6,11 +6,15 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from dare_domainbed.cluster import claims, status, worker
+from dare_domainbed import claims
+from dare_domainbed.cluster import status, worker
 from dare_domainbed.cluster.control import LocalOptions
 from dare_domainbed.cluster.ledger import Context, Ledger
+from dare_domainbed.data.features import Features
+from dare_domainbed.store.features import FeatureCache
 from support import cheap_runs as cheap
 from support.cheap_runs import UNTIL_GO, assert_whole, starts, states
 from support.commands import wait_for
@@ -41,6 +45,26 @@ def test_nodes_take_turns_at_a_run_that_outlasts_the_lease(tmp_path, nodes):
     with ThreadPoolExecutor() as pool:
         assert all(pool.map(lambda _: execute(), range(4)))
     assert len(starts(tmp_path, "run0")) == 1
+
+
+def test_nodes_extract_features_once(tmp_path, nodes):
+    calls = []
+
+    def extract():
+        calls.append(time.sleep(0.1))
+        return Features(np.eye(2, dtype=np.float32), np.arange(2), np.zeros(2, int))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: FeatureCache(tmp_path).get("name", {}, extract, ()), range(3)))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("age", "taken"), [(100, False), (1000, True)])
+def test_a_node_that_died_long_ago_is_not_waited_for(tmp_path, age, taken):
+    (tmp_path / "a.lock.holder").mkdir()
+    (tmp_path / "a.lock.holder" / "elsewhere").write_text(str(time.time() - age))
+    with claims.claimed(tmp_path / "a.lock", stopping=iter([False, True]).__next__) as claim:
+        assert bool(claim) == taken
 
 
 def test_a_node_that_stands_still_loses_the_run_and_then_stops_its_child(

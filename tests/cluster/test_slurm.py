@@ -242,7 +242,6 @@ def test_progress_earns_requeues_and_a_slice_with_none_ends_the_task(slurm, tmp_
     slurm.drain()
     assert [len(starts(tmp_path / name, "run")) for name in scripts] == [3, 2, 1, 2]
     assert states(tmp_path / "advancing") == {"done": 1}
-    assert not (tmp_path / "advancing/run/saves").exists()
     for name, said in [
         ("stuck", "made no progress: it used a whole time limit with no save after step 7"),
         ("slow", "before its first save"),

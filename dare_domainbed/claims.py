@@ -1,7 +1,7 @@
 """A lock that holds between nodes, also where `flock` holds on one node only, or on none.
 
 Beside the file that is flocked lies a folder, with one file that is named for the holder. A rename
-fills the folder only while it is empty. The holder writes to its file for as long as it lives.
+fills the folder only while it is empty. The holder writes the time in it while it lives.
 """
 
 import errno
@@ -21,6 +21,7 @@ from dare_domainbed.files import json_digest
 from dare_domainbed.notices import suggest
 
 BEAT_SECONDS, LEASE_SECONDS = 5.0, 90.0
+_SKEW_SECONDS = 300  # Slurm stops working well before its nodes' clocks differ by more.
 _POLL_SECONDS = 0.2
 _NO_FLOCK = (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
 
@@ -54,12 +55,23 @@ def _is_known_dead(holder: Path, flocked: bool | None) -> bool:
     return bool(flocked) and holder.name.startswith(this_node())
 
 
+def _now() -> bytes:
+    return f"{time.time():020.3f}".encode()
+
+
+def _age(beat: bytes) -> float:
+    """A file's own times are its server's, whose clock may be far off."""
+    with suppress(ValueError):
+        return time.time() - float(beat)
+    return 0.0
+
+
 def is_held(path: Path) -> bool:
     with suppress(FileNotFoundError), path.open("rb") as file:
         if (flocked := _flock(file, fcntl.LOCK_SH)) is False:
             return True
         others = (one for one in _holders(path) if not _is_known_dead(one, flocked))
-        return any(time.time() - one.stat().st_mtime < LEASE_SECONDS for one in others)
+        return any(_age(one.read_bytes()) < LEASE_SECONDS for one in others)
     return False
 
 
@@ -76,7 +88,7 @@ def _take(path: Path, name: str) -> bool:
     draft = path.with_name(f".{name}")
     draft.mkdir()
     try:
-        (draft / name).touch()
+        (draft / name).write_bytes(_now())
         draft.rename(_folder(path))
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
@@ -92,9 +104,11 @@ def _acquire(path: Path, file: IO[bytes], name: str, stopping: Callable[[], bool
         if (flocked := _flock(file, fcntl.LOCK_EX)) is not False:
             for holder in _holders(path):
                 with suppress(FileNotFoundError):
-                    if not (dead := _is_known_dead(holder, flocked)) and not since:
+                    beat = holder.read_bytes()
+                    long_ago = _age(beat) > LEASE_SECONDS + _SKEW_SECONDS
+                    if not (dead := long_ago or _is_known_dead(holder, flocked)) and not since:
                         suggest(f"Waiting for another process, which holds {path}.")
-                    first = since.setdefault((holder.name, holder.read_bytes()), time.monotonic())
+                    first = since.setdefault((holder.name, beat), time.monotonic())
                     if dead or time.monotonic() - first > LEASE_SECONDS:
                         holder.unlink()
             if not _holders(path) and _take(path, name):
@@ -107,7 +121,7 @@ def _beat(ours: Path, claim: Claim, released: threading.Event) -> None:
     while not released.wait(BEAT_SECONDS):
         try:
             with ours.open("r+b") as file:
-                file.write(uuid.uuid4().hex.encode())
+                file.write(_now())
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ESTALE):
                 return claim.lost.set()
