@@ -1,4 +1,4 @@
-"""DARE and ERM-probe: convex heads on frozen features, and a plugin for DomainBed.
+"""Heads on frozen features for unseen domains, and a plugin for DomainBed.
 
 The names in ``__all__`` are the public Python interface. Every submodule is private.
 """
@@ -7,29 +7,44 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dare_domainbed.heads.adaptive import AdaptiveProbe
     from dare_domainbed.heads.base import fit_many
     from dare_domainbed.heads.catalog import register_head
     from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
+    from dare_domainbed.heads.ensemble import EnsembleProbe
     from dare_domainbed.heads.regressor import DARERegressor
     from dare_domainbed.networks.export import load_model
+    from dare_domainbed.pipeline.leaderboard import leaderboard
+    from dare_domainbed.pipeline.load_predictions import load_predictions
+    from dare_domainbed.store.features import load_features
 
 __version__ = "0.1.0"
 __all__ = [
+    "AdaptiveProbe",
     "DAREClassifier",
     "DARERegressor",
+    "EnsembleProbe",
     "LinearProbe",
     "fit_many",
+    "leaderboard",
+    "load_features",
     "load_model",
+    "load_predictions",
     "register_head",
 ]
 
 # Loaded on first use, so that `status` and `collect` do not wait for torch.
 _HOMES = {
+    "AdaptiveProbe": "heads.adaptive",
     "DAREClassifier": "heads.classifiers",
     "DARERegressor": "heads.regressor",
+    "EnsembleProbe": "heads.ensemble",
     "LinearProbe": "heads.classifiers",
     "fit_many": "heads.base",
+    "leaderboard": "pipeline.leaderboard",
+    "load_features": "store.features",
     "load_model": "networks.export",
+    "load_predictions": "pipeline.load_predictions",
     "register_head": "heads.catalog",
 }
 

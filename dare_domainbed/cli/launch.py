@@ -36,6 +36,7 @@ def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
     print(f"Output: {spec.output_dir} ({done:,} of {n_runs:,} runs are done)")
     if to_reuse:
         print(f"Backbones to reuse: {outlook.counted(to_reuse)}")
+    print(planned.storage().summary())
     if spec.file.resume and to_train:
         print(outlook.saves(spec, to_train.total(), cluster))
     if cluster == "slurm":

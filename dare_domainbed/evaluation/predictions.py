@@ -1,11 +1,36 @@
 """What a head says of some rows. Every metric is a function of it."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dare_domainbed.data.features import Features
-from dare_domainbed.evaluation.predictors import Predictor
+
+if TYPE_CHECKING:  # It imports torch, which the leaderboard does without.
+    from dare_domainbed.evaluation.predictors import Predictor
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # A diverged network gives NaN or infinity.
+        shifted = np.exp(logits.astype(np.float64) - logits.max(1, keepdims=True))
+    return shifted / shifted.sum(1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """What the metrics read of each row. Only AUROC needs the logits, which may be too many."""
+
+    labels: np.ndarray
+    predicted: np.ndarray
+    confidence: np.ndarray
+    """The probability of the predicted class."""
+    likelihood: np.ndarray
+    """The probability of the true class."""
+    logits: np.ndarray | None = None
+
+    def accuracy(self) -> float:
+        return int((self.predicted == self.labels).sum()) / len(self.labels)
 
 
 @dataclass(frozen=True)
@@ -16,8 +41,17 @@ class Predictions:
     labels: np.ndarray
 
     @classmethod
-    def of(cls, predictor: Predictor, scored: Features) -> "Predictions":
+    def of(cls, predictor: "Predictor", scored: Features) -> "Predictions":
         return cls(predictor.logits(scored.X), scored.y)
 
+    def predicted(self) -> np.ndarray:
+        return self.logits.argmax(1)
+
+    def outcomes(self) -> Outcomes:
+        probabilities, rows = softmax(self.logits), np.arange(len(self.labels))
+        predicted = self.predicted()
+        confidence, likelihood = probabilities[rows, predicted], probabilities[rows, self.labels]
+        return Outcomes(self.labels, predicted, confidence, likelihood, self.logits)
+
     def accuracy(self) -> float:
-        return int((self.logits.argmax(1) == self.labels).sum()) / len(self.labels)
+        return int((self.predicted() == self.labels).sum()) / len(self.labels)

@@ -22,6 +22,9 @@ class FeatureSource(ABC):
     seen_domains: Collection[int]
     """The domains whose rows, labelled or not, shaped the features."""
 
+    can_be_reread: bool = False
+    """Whether the leaderboard can find the features again. If not, heads store their logits."""
+
     # What its heads' records inherit from the job that trained it, if one did.
     hparams: Hparams = MappingProxyType({})
     data_dir: Path | None = None
@@ -70,7 +73,7 @@ class FeatureSource(ABC):
     @cached_property
     def digest(self) -> str:
         """It changes whenever the features would, and heads are then fitted again."""
-        return json_digest([self.features.checksum(), list(self.features.domain_names)])
+        return self.features.digest()
 
     def lineage(self) -> Lineage:
         return Lineage(

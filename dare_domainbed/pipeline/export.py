@@ -43,10 +43,6 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
         raise UserError(f"{output} exists, and will not be overwritten. Choose another name.")
     if not (result := read_finished(folder.absolute())):
         raise UserError(f"{folder} is no finished job. `collect --show_hparams` names the folders.")
-    if result.last.uses_test_inputs:
-        raise UserError(
-            f"{result.job.algorithm} is whitened anew for each target, so it has no fixed head."
-        )
     finished.declare_recorded_folders([result])
     data_dir = finished.data_dir_of(result, data_dir)
     if not finished.is_of_a_file(result):
@@ -54,7 +50,7 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
         enforce(finding for finding in found if finding.level == "error")
     if result.last.source:
         source = network_behind(result, data_dir, checkpoint)
-        head = Layer(*head_folders.read_layer(result.folder))
+        head = Layer.stored(*head_folders.read_layer(result.folder))
     else:
         source = _own_network(result, data_dir, checkpoint)
         head = source.own_head

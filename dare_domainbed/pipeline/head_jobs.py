@@ -6,19 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from dare_domainbed.claims import claimed
 from dare_domainbed.data.splits import Holdout
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
+from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.heads import catalog
+from dare_domainbed.heads.forms import Form
 from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.networks.extraction import best_device
 from dare_domainbed.pipeline import finished
+from dare_domainbed.pipeline.stored_predictions import as_arrays
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.sources.file import FileSource
-from dare_domainbed.store import failures, head_folders
+from dare_domainbed.store import failures, features, head_folders
 from dare_domainbed.store.failures import Failure
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Lineage, Record, accuracy_key
@@ -27,17 +31,26 @@ from dare_domainbed.store.search import HeadRow, Search
 Wanted = Sequence[tuple[HeadRow, Mapping[int, Path]]]
 
 
-def _accuracies(evaluation: Evaluation, holdout: Holdout) -> list[dict[str, float]]:
-    by_draw: list[dict[str, float]] = [{} for _ in evaluation.draws.hparams]
+def _score(
+    evaluation: Evaluation, holdout: Holdout, n_classes: int, keep: Sequence[bool]
+) -> tuple[list[dict[str, float]], list[dict[str, np.ndarray]]]:
+    """Give each draw's accuracies; and, if it is to `keep` them, its predictions as arrays."""
+    accuracies: list[dict[str, float]] = [{} for _ in keep]
+    kept: list[dict[str, np.ndarray]] = [{} for _ in keep]
+    scored = holdout.scored()
+    whole = head_folders.keeps_logits(sum(map(len, scored.values())), n_classes)
     for env, split in enumerate(holdout.splits):
-        predicted = evaluation.predict(env, split.in_rows, split.out_rows)
-        for accuracies, (inside, outside) in zip(by_draw, predicted, strict=True):
-            accuracies[accuracy_key(env, "in")] = inside.accuracy()
-            accuracies[accuracy_key(env, "out")] = outside.accuracy()
-    return by_draw
+        for draw, pair in enumerate(evaluation.predict(env, split.in_rows, split.out_rows)):
+            for name, predictions in zip(("in", "out"), pair, strict=True):
+                accuracies[draw][accuracy_key(env, name)] = predictions.accuracy()
+                if keep[draw] and (env, name) in scored:
+                    kept[draw].update(as_arrays((env, name), predictions, whole))
+    return accuracies, kept
 
 
-def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted) -> Iterator[str]:
+def _fit_rows(
+    source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted, keeps_features: bool
+) -> Iterator[str]:
     """Yield what went wrong: a row that cannot be fitted must not cost the others."""
     # All of a row's draws are solved together, also if some exist, so that a resumed sweep rounds
     # exactly as an undisturbed one does.
@@ -52,15 +65,21 @@ def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted)
         evaluation, adapts = evaluations.pop(0), catalog.recipe(row.head).adapts
         first, label = next(iter(folders.values())), source.row_prefix + row.label
         try:
-            accuracies = _accuracies(evaluation, holdout)
+            # A layer and its features give the logits again. Any other head must keep its own.
+            again = keeps_features and not adapts
+            keep = [not (again and isinstance(one, Layer)) for one in evaluation.predictors]
+            accuracies, predictions = _score(evaluation, holdout, source.features.n_classes, keep)
         except Exception as error:  # Out of memory, a failed factorisation, a user's own code.
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
             reason = textwrap.shorten(f"{kind}{error}", 400)
             failures.record(first, Failure(job.dataset, label, list(job.test_envs), reason))
             yield f"{label} cannot be fitted: {reason}"
             continue
+        if any(keep) and not (path := features.rows_path(first.parent, source.digest)).exists():
+            features.save(path, source.features.without_X(), {})
         of_row = replace(job, algorithm=label, overrides={**inherited, **row.fixed})
         for at, (draw, folder) in enumerate(folders.items()):
+            inner_fits, choice = evaluation.inner_search(at)
             record = Record(
                 replace(of_row, hparams_seed=draw),
                 source.step,
@@ -69,13 +88,20 @@ def _fit_rows(source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted)
                 evaluation.draws.hparams[at],
                 source.epoch,
                 str(source.data_dir) if source.data_dir else None,
-                msgspec.structs.replace(lineage, head=row.head, revision=row.revision),
+                msgspec.structs.replace(
+                    lineage,
+                    head=row.head,
+                    revision=row.revision,
+                    inner_fits=inner_fits,
+                    choice=choice,
+                ),
                 evaluation.converged(at),
                 uses_test_inputs=adapts,
             )
-            layer = None if adapts else evaluation.predictors[at].layer
             if not folder.exists():
-                head_folders.write(folder, record, (layer.weight, layer.bias) if layer else None)
+                layer = evaluation.predictors[at].layer
+                stored = (layer.form, layer.arrays) if layer else (Form(), {})
+                head_folders.write(folder, record, *stored, predictions[at])
         failures.record(first, None)
 
 
@@ -114,7 +140,8 @@ def fit_source(
                     augmented_passes=search.augmented_passes,
                 )
                 head_folders.retire([path for path in missing if path.exists()])
-                problems += _fit_rows(source, lineage, job, wanted)
+                keeps_features = search.keep_features and source.can_be_reread
+                problems += _fit_rows(source, lineage, job, wanted, keeps_features)
                 written += [path.name for path in missing if path.exists()]
         if not search.keep_features:
             source.discard_features(search.augmented_passes)

@@ -4,19 +4,32 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
+import msgspec
 import safetensors.numpy
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import STATE_FOLDER, set_aside, write_text
+from dare_domainbed.files import STATE_FOLDER, check_version, set_aside, write_text
+from dare_domainbed.heads.forms import Arrays, Form
 from dare_domainbed.notices import warn
 from dare_domainbed.store.records import DONE, RESULTS, Record
 from dare_domainbed.store.results import read_finished
 from dare_domainbed.store.tensor_files import save_arrays
 
-FORMAT = 1
+FORMAT = 2  # A plain layer and predictions are still written as 1.
 HEAD_FILE = "head.safetensors"
-WeightAndBias = tuple[np.ndarray, np.ndarray]
+PREDICTIONS_FILE = "predictions.safetensors"
+# DomainNet's logits would take 270 MB a head. Those of Office-Home take under 3.
+_MAX_LOGIT_BYTES = 16 << 20
+_BYTES_WITHOUT_LOGITS = 12
+
+
+def keeps_logits(n_rows: int, n_classes: int) -> bool:
+    """Past the limit, stored predictions have three numbers a row, and not one for each class."""
+    return 4 * n_rows * n_classes <= max(_MAX_LOGIT_BYTES, _BYTES_WITHOUT_LOGITS * n_rows)
+
+
+def prediction_bytes(n_rows: int, n_classes: int) -> int:
+    return n_rows * (4 * n_classes if keeps_logits(n_rows, n_classes) else _BYTES_WITHOUT_LOGITS)
 
 
 def is_current(folder: Path, origin: str) -> bool:
@@ -24,27 +37,42 @@ def is_current(folder: Path, origin: str) -> bool:
     return bool(result and result.last.source and result.last.source.origin == origin)
 
 
-def write(folder: Path, record: Record, layer: WeightAndBias | None) -> None:
+def write(folder: Path, record: Record, form: Form, layer: Arrays, predictions: Arrays) -> None:
     """Build the folder out of sight, and move it in whole."""
     draft = folder.parent / STATE_FOLDER / "drafts" / folder.name
     shutil.rmtree(draft, ignore_errors=True)
     write_text(draft / RESULTS, record.as_line(folder))
     if layer:
-        save_arrays(
-            draft / HEAD_FILE, {"weight": layer[0], "bias": layer[1]}, {"format": str(FORMAT)}
-        )
+        formed = {"format": str(FORMAT), "form": msgspec.json.encode(form).decode()}
+        save_arrays(draft / HEAD_FILE, layer, {"format": "1"} if form == Form() else formed)
+    if predictions:
+        save_arrays(draft / PREDICTIONS_FILE, predictions, {"format": "1"})
     (draft / DONE).write_text("done")
     draft.rename(folder)
 
 
-def read_layer(folder: Path) -> WeightAndBias:
-    if not (folder / HEAD_FILE).exists():
-        raise UserError(f"{folder} has no {HEAD_FILE}. Only a head that is a linear layer has one.")
+def _read(path: Path, *needed: str) -> tuple[Form, Arrays]:
     try:
-        arrays = safetensors.numpy.load_file(folder / HEAD_FILE)
-        return arrays["weight"], arrays["bias"]
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise UserError(f"{folder / HEAD_FILE} is damaged: {error}") from error
+        with safetensors.safe_open(path, "np") as file:
+            check_version(path, int(file.metadata()["format"]), FORMAT)
+            form = msgspec.json.decode(file.metadata().get("form", "{}"), type=Form)
+            return form, {name: file.get_tensor(name) for name in {*file.keys(), *needed}}
+    except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+
+
+def read_predictions(folder: Path) -> Arrays:
+    return _read(folder / PREDICTIONS_FILE)[1]
+
+
+def read_layer(folder: Path) -> tuple[Form, Arrays]:
+    """Give the form, and `weight`, `bias` and whatever the form's adapter needs."""
+    if not (folder / HEAD_FILE).exists():
+        raise UserError(
+            f"{folder} has no {HEAD_FILE}. Only a linear head has one; and of those that adapt, "
+            "none that release 1 fitted."
+        )
+    return _read(folder / HEAD_FILE, "weight", "bias")
 
 
 def retire(folders: Sequence[Path]) -> None:
