@@ -61,19 +61,28 @@ def _try_network(case: trial.Case) -> Finding:
     return Finding("ok", f"{who} gives features.")
 
 
+def _smallest_step(case: trial.Case, resumes: bool) -> tuple[trial.Case, str | None]:
+    """The smallest trial is the quickest, but an algorithm may need more rows or classes."""
+    try:
+        return case, trial.first_step(case, resumes)
+    except Exception as error:
+        if isinstance(error, UserError | OSError) or _NO_MEMORY.search(repr(error)):
+            raise
+        if case.size < _LARGER_SIZE:
+            return _smallest_step(replace(case, size=_LARGER_SIZE), resumes)
+        if whole := trial.with_a_whole_batch(case):
+            return whole, trial.first_step(whole, resumes)
+        raise
+
+
 def _try(case: trial.Case, needs: Needs) -> Finding:
     gpu = not needs.here or torch.cuda.is_available()
     resumes = "resume" in needs.options and case.algorithm not in needs.restarting
     with trial.aside(gpu):
-        # The smallest trial is the quickest, but an algorithm may need more rows or classes.
-        for tried in (case, replace(case, size=_LARGER_SIZE)):
-            try:
-                reason = trial.first_step(tried, resumes)
-                break
-            except Exception as error:  # Anyone's algorithm may raise anything.
-                final = isinstance(error, UserError | OSError) or _NO_MEMORY.search(repr(error))
-                if final or tried is not case:
-                    return _failure(case.label, case, error, gpu)
+        try:
+            tried, reason = _smallest_step(case, resumes)
+        except Exception as error:  # Anyone's algorithm may raise anything.
+            return _failure(case.label, case, error, gpu)
         if resumes and (reason := reason or trial.hidden_state(tried)):
             return _restarts(needs, [case.algorithm], case.algorithm, reason)
     return Finding("ok", f"{case.label} takes a step{', and can resume' if resumes else ''}.")

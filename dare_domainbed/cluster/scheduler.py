@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dare_domainbed.cluster.ledger import Submission
 from dare_domainbed.errors import UserError
@@ -115,12 +115,12 @@ def scripts(cluster: str) -> Iterator[tuple[str, str]]:
         yield job, script
 
 
-def is_being_preempted(job: str) -> bool:
-    try:
-        facts = call("scontrol", "show", "job", job)
-    except SlurmUnreachable:
-        return False
-    return "JobState=RUNNING" in facts and bool(re.search(r"\bPreemptTime=\d", facts))
+def standing(job: str) -> Literal["running", "in grace time", "ending"]:
+    """Slurm itself decides what becomes of a job that is ending."""
+    facts = call("scontrol", "show", "job", job)
+    if "JobState=RUNNING" not in facts:
+        return "ending"
+    return "in grace time" if re.search(r"\bPreemptTime=\d", facts) else "running"
 
 
 def cancel(arrays: Collection[Array]) -> None:

@@ -53,9 +53,12 @@ def run_task(sweep: str, token: str, index: int) -> None:
         time.sleep(0.1)
     if received and (left := open_runs()):
         job = submitit.JobEnvironment().job_id
+        standing = scheduler.standing(job)
+        # Some sites send the time limit's signal at a preemption too, as they end the job.
+        timed_out = standing == "running" and received == {signal.SIGUSR2}
         # Before 24.05, Slurm does not requeue a job that ends within a preemption's grace time.
-        if (preempted := scheduler.is_being_preempted(job)) or signal.SIGUSR2 in received:
-            if reason := slices.reason_not_to_requeue(left[0], timed_out=not preempted):
+        if standing == "in grace time" or signal.SIGUSR2 in received:
+            if reason := slices.reason_not_to_requeue(left[0], timed_out):
                 _give_up(ledger, submission, left, reason)
             scheduler.call("scontrol", "requeue", job)
     if not all(outcomes):

@@ -38,6 +38,7 @@ _SMALL_SHAPES = {
 }
 _LARGE = (3, 224, 224)
 _MOST_DOMAINS = 3
+_USUAL_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,11 @@ class Case:
     def has_its_weights(self) -> bool:
         pretrained = has_pretrained_backbone(self.dataset, self.hparams)
         return not pretrained or all(needed(self.hparams).values())
+
+    def on_digits(self) -> "Case":
+        """Give the same with the digits' small network, on which steps cost next to nothing."""
+        own = {k: v for k, v in self.overrides.items() if k not in our_hparams.FOR_EVERY_ALGORITHM}
+        return replace(self, dataset="DebugDigits", overrides=own, shape=digits.INPUT_SHAPE)
 
     def batches(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         size = self.hparams.get("timm_input_size") if self.shape == _LARGE else None
@@ -148,6 +154,19 @@ def first_step(case: Case, resumes: bool) -> str | None:
     return reason
 
 
+def with_a_whole_batch(case: Case) -> Case | None:
+    """If `case` fails only for having fewer rows than a job, give a trial that does not."""
+
+    def steps(one: Case) -> bool:
+        with suppress(Exception):
+            first_step(one, resumes=False)
+            return True
+        return False
+
+    whole = replace(case.on_digits(), size=case.overrides.get("batch_size", _USUAL_BATCH))
+    return whole if not steps(case.on_digits()) and steps(whole) else None
+
+
 def _weights_after(algorithm: Any, case: Case, n_steps: int) -> list[torch.Tensor]:
     for _ in range(n_steps):
         case.step(algorithm)
@@ -156,8 +175,7 @@ def _weights_after(algorithm: Any, case: Case, n_steps: int) -> list[torch.Tenso
 
 def hidden_state(case: Case) -> str | None:
     """Rehearse a resume on the digits' small network, which shows state that no walk reaches."""
-    own = {k: v for k, v in case.overrides.items() if k not in our_hparams.FOR_EVERY_ALGORITHM}
-    small = replace(case, dataset="DebugDigits", overrides=own, shape=digits.INPUT_SHAPE)
+    small = case.on_digits()
     try:
         state = State({"algorithm": (algorithm := small.build())}, ["algorithm"])
         _weights_after(algorithm, small, 2)

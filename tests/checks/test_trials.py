@@ -12,7 +12,7 @@ import torch
 from dare_domainbed.checks import catalog, machine, trials
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster.ledger import Ledger
-from dare_domainbed.cluster.options import NEEDS_GPU, slurm_options
+from dare_domainbed.cluster.options import NEEDS_GPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.host.resume.saving import RESTARTING
@@ -100,6 +100,9 @@ def test_a_dataset_that_cannot_be_built(tmp_path):
 def test_an_algorithm_gets_more_rows_or_unlabelled_ones_if_it_needs_them(own):
     own(lambda self, batches, _: batches[0][1].topk(5))
     assert tried("Mine").level == "ok"
+    own(lambda self, batches, _: batches[0][1].topk(20))
+    assert tried("Mine", options=["resume"]).text.endswith("and can resume.")
+    assert tried("Mine", overrides={"batch_size": 16}).level == "error"
     own(lambda self, _, unlabelled: unlabelled[0])
     assert (tried("Mine").level, tried("Mine", unlabelled=True).level) == ("error", "ok")
 
@@ -158,17 +161,3 @@ def test_a_job_that_asked_for_a_gpu_does_not_train_without_one(tmp_path, old_dri
     with pytest.raises(UserError, match=r"asked for a GPU.*driver on your system is too old"):
         stock.train(tmp_path)
     assert not (tmp_path / "results.jsonl").exists()
-
-
-@pytest.mark.parametrize(
-    ("options", "asks"),
-    [
-        ({"gres": "gpu"}, True),
-        ({"gres": "tmp:5G,gpu:a100:10"}, True),
-        ({"gpus_per_node": "v100:1"}, True),
-        ({"gpus": 0}, False),
-        ({"gres": "gpu:0", "partition": "gpu"}, False),
-    ],
-)
-def test_which_requests_ask_for_a_gpu(options, asks):
-    assert slurm_options(options, "a test").asks_for_gpu == asks

@@ -1,5 +1,6 @@
 """Jobs that are stopped and resumed, judged by DomainBed's own script when it runs unbroken."""
 
+import enum
 import io
 import itertools
 import json
@@ -106,10 +107,14 @@ def test_workers_give_the_same_rows_in_the_same_order(tmp_path):
 CALLS = STEPS = 0
 
 
-def _counted_by_a_helper():
+Phase = enum.Enum("Phase", "EARLY LATE")
+
+
+def _counted_by_a_helper(calls=[]):  # noqa: B006
     global STEPS
     STEPS, Tally.made = STEPS + 1, Tally.made + 1
-    return STEPS + Tally.made
+    calls.append(1)
+    return STEPS + Tally.made + len(calls)
 
 
 @pytest.fixture
@@ -137,7 +142,8 @@ def test_a_users_own_algorithm_with_state_in_odd_places(tmp_path, own):
             global CALLS, STEPS
             super().__init__(*args)
             CALLS = STEPS = Tally.made = Mine.seen = count = 0
-            self.log = io.StringIO()
+            _counted_by_a_helper.__defaults__[0].clear()
+            self.log, self.phase = io.StringIO(), Phase.EARLY
 
             def counted():
                 nonlocal count
@@ -155,12 +161,12 @@ def test_a_users_own_algorithm_with_state_in_odd_places(tmp_path, own):
             if CALLS == 2:
                 self.optimizer = torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
                 self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.5)
-                self.tally, self.history = Tally(), np.zeros(1)
+                self.tally, self.history, self.phase = Tally(), np.zeros(1), Phase.LATE
                 self.tally.total = 0.0
             drawn = self.noise[0].random() + self.noise[1].random()
             self.recent.append(drawn + torch.rand((), generator=self.noise[2]).item())
             scale = CALLS + Mine.seen + self.counted() + _counted_by_a_helper() + sum(self.recent)
-            if CALLS >= 2:
+            if self.phase is Phase.LATE:
                 self.tally.total += scale
                 self.history = np.append(self.history, self.tally.total)
                 self.view += 1e-4 * self.history.sum()

@@ -5,6 +5,7 @@ One that training made is made blank and filled. So a save holds no code, and ca
 the classes that `Inventory` admits, whose constructors never run.
 """
 
+import enum
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -66,6 +67,8 @@ class _Reader:
     def _value(self, value: Any, path: str) -> Any:
         if type(value) in _PLAIN:
             return value
+        if isinstance(value, enum.Enum):  # A copy would not equal the member.
+            return ["member", self._class(type(value), path), value.name]
         for name, (kind, arguments, _) in kinds.VALUES.items():
             if isinstance(value, kind):
                 return [name, *arguments(value)]
@@ -190,6 +193,8 @@ class Inventory:
                 return things[number]
             case ["class", name]:
                 return self._admitted(name)
+            case ["member", name, member]:
+                return self._admitted(name, enum.Enum)[member]
             case ["tuple", name, *items]:
                 kind = self._admitted(name, tuple, frozenset)
                 return getattr(kind, "_make", kind)([self._decoded(i, things) for i in items])

@@ -1,6 +1,5 @@
 """The kinds of object whose whole state can be read, and written back."""
 
-import enum
 import logging
 import random
 import re
@@ -18,7 +17,7 @@ import torch
 
 # They hold nothing that training changes, so the newly built algorithm's own serve.
 STATELESS = (
-    *(type, types.ModuleType, types.BuiltinFunctionType, enum.Enum, logging.Logger, weakref.ref),
+    *(type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, weakref.ref),
     *(re.Pattern, np.ufunc, torch.layout, torch.memory_format),
 )
 
@@ -106,7 +105,9 @@ _KINDS: dict[type, Kind] = {
         lambda p, *state: p.__setstate__((*state, vars(p))),
         lambda kind: partial.__new__(kind, int),
     ),
-    types.FunctionType: Kind(lambda f: (f.__closure__, f.__defaults__), lambda f, *inner: None),
+    types.FunctionType: Kind(
+        lambda f: (f.__closure__, f.__defaults__, f.__kwdefaults__), lambda f, *inner: None
+    ),
     types.CellType: Kind(_read_cell, _write_cell),
     random.Random: Kind(
         lambda r: (r.getstate(),), random.Random.setstate, lambda _: random.Random()

@@ -6,7 +6,7 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, MutableMapping
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from dare_domainbed.host.resume.graph import Inventory, Snapshot
 
 _LIBRARIES = {"builtins", "abc", "typing", "torch", "dare_domainbed"}
-_RANDOM = "random state"
+_RANDOM, _FUNCTIONS = "random state", "functions"
 
 
 def _names_used(code: CodeType) -> Iterator[str]:
@@ -28,31 +28,43 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _named_in_code(algorithm: type, packages: Collection[str]) -> dict[Any, set[str] | None]:
-    """Follow the algorithm's code through `packages`, to the classes and modules that it names.
+def _code_in(value: Any) -> Any:
+    if isinstance(value, property):
+        return value.fget
+    return inspect.unwrap(value) if inspect.isroutine(value) else value
 
-    A module comes with the names that the code may use in it. Of a class, every name counts.
-    """
-    classes: list[type] = []
-    modules: dict[Any, set[str]] = defaultdict(set)
-    reached: list[Any] = [algorithm]
-    for thing in reached:  # The list grows as it is read.
-        inner: list[Any] = list(getattr(thing, "__bases__", ()))
-        own = _package(thing.__module__ or "") in packages
-        if own and inspect.isclass(thing) and not issubclass(thing, enum.Enum):
-            classes.append(thing)
-            inner += vars(thing).values()
-        elif own and inspect.isfunction(thing) and thing.__module__ in sys.modules:
-            names, scopes = set(_names_used(thing.__code__)), [sys.modules[thing.__module__]]
-            for scope in scopes:
-                modules[scope] |= names
-                inner += (values := [vars(scope)[name] for name in names & vars(scope).keys()])
-                named = (one for one in values if inspect.ismodule(one) and one not in scopes)
-                scopes += [one for one in named if _package(one.__name__) in packages]
-        for one in (inspect.unwrap(one) if inspect.isroutine(one) else one for one in inner):
-            if (inspect.isclass(one) or inspect.isfunction(one)) and one not in reached:
-                reached.append(one)
-    return {**dict.fromkeys(classes), **modules}
+
+class _Code:
+    """The classes, functions and modules in `packages` that an algorithm's code leads to."""
+
+    def __init__(self, algorithm: type, packages: Collection[str]) -> None:
+        self._packages = packages
+        self.classes: list[type] = []
+        self.functions: list[FunctionType] = []
+        self.modules: dict[Any, set[str]] = defaultdict(set)
+        """With the names that the code may use in each."""
+        reached: list[Any] = [algorithm]
+        for thing in reached:  # The list grows as it is read.
+            for one in map(_code_in, [*getattr(thing, "__bases__", ()), *self._enter(thing)]):
+                if (inspect.isclass(one) or inspect.isfunction(one)) and one not in reached:
+                    reached.append(one)
+
+    def _enter(self, thing: Any) -> list[Any]:
+        """Note a class or a function, and give what it names, in the same order in any process."""
+        if _package(thing.__module__ or "") not in self._packages:
+            return []
+        if inspect.isclass(thing):
+            self.classes += [] if issubclass(thing, enum.Enum) else [thing]
+            return list(vars(thing).values())
+        self.functions.append(thing)
+        names, values = set(_names_used(thing.__code__)), []
+        scopes = [sys.modules[thing.__module__]] if thing.__module__ in sys.modules else []
+        for scope in scopes:
+            self.modules[scope] |= names
+            values += (here := [vars(scope)[name] for name in sorted(names & vars(scope).keys())])
+            named = (one for one in here if inspect.ismodule(one) and one not in scopes)
+            scopes += [one for one in named if _package(one.__name__) in self._packages]
+        return values
 
 
 def _label(owner: Any) -> str:
@@ -84,8 +96,8 @@ class State:
         self._variables, self._names = variables, sorted(names)
         algorithm = type(variables["algorithm"])
         packages = {_package(kind.__module__) for kind in algorithm.__mro__} - _LIBRARIES
-        self._used = _named_in_code(algorithm, packages)
-        self._owners = {_label(owner): owner for owner in sorted(self._used, key=_label)}
+        self._code = _Code(algorithm, packages)
+        self._owners = {_label(one): one for one in (*self._code.classes, *self._code.modules)}
         self._left_out = set(getattr(algorithm, "derived_state", ()))
         self._inventory = Inventory(self._roots(), {"dare_domainbed", *packages})
         self.layout = self._inventory.layout
@@ -93,12 +105,13 @@ class State:
     def _roots(self) -> dict[str, Any]:
         roots = {name: self._variables[name] for name in self._names if name in self._variables}
         for label, owner in self._owners.items():
-            used = self._used[owner]
+            used = self._code.modules.get(owner)  # Of a class, every name counts.
             for name, value in sorted(vars(owner).items()):
                 wanted = (used is None or name in used) and name not in self._left_out
                 if wanted and _is_data(name, value):
                     roots[f"{label}.{name}"] = value
-        return roots
+        # A function may keep state in its attributes, its defaults or its closure.
+        return {**roots, _FUNCTIONS: tuple(self._code.functions)}
 
     def capture(self) -> Snapshot:
         return self._inventory.capture({**self._roots(), _RANDOM: _random_state()})
@@ -106,6 +119,7 @@ class State:
     def restore(self, snapshot: Snapshot) -> None:
         roots = self._inventory.restore(snapshot)
         _set_random_state(*roots.pop(_RANDOM))
+        del roots[_FUNCTIONS]
         for place, value in roots.items():
             label, _, name = place.rpartition(".")
             if label:
