@@ -198,14 +198,15 @@ def hidden_state(case: Case) -> str | None:
 
 
 def save_bytes(case: Case, averaged: bool) -> int | None:
-    """Count the weights, and a gradient and Adam's two moments for each that is trained."""
+    """Count the weights, a gradient and Adam's two moments, and any running mean in float64."""
     with suppress(Exception), aside(), without_downloads():  # A launch names the fault.
         algorithm = case.build()
         parts = vars(algorithm).values()
         groups = (g for one in parts for g in getattr(one, "param_groups", ()))
         trained = {one for group in groups for one in group["params"] if one.requires_grad}
         weights = sum(one.nbytes for one in (*algorithm.parameters(), *algorithm.buffers()))
-        return weights * (3 if averaged else 1) + 3 * sum(one.nbytes for one in trained)
+        mean = sum(one.nbytes for one in algorithm.state_dict().values()) if averaged else 0
+        return weights + 3 * sum(one.nbytes for one in trained) + 2 * mean
     return None
 
 

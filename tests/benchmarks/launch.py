@@ -1,11 +1,17 @@
-"""Planning, submitting and reporting on many runs, on a private Slurm that holds them pending."""
+"""On a private Slurm: commands on `many` pending runs, and `--wait` under a submit `limit`."""
 
 import os
 import shutil
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import fresh_process, show
+from benchmarks.measure import fresh_process, show, timed
+from dare_domainbed.cluster import control
+from dare_domainbed.cluster.ledger import Ledger
+from dare_domainbed.cluster.options import SlurmOptions
+from support import cheap_runs as cheap
 from support.slurm_cluster import PrivateSlurm
 
 
@@ -19,7 +25,7 @@ def count_calls(folder):
     return folder / "calls"
 
 
-def main():
+def many():
     rows = []
     with tempfile.TemporaryDirectory() as name, PrivateSlurm(False, array_size=1001) as cluster:
         folder = Path(name)
@@ -46,5 +52,27 @@ def main():
     show(["runs", "step", "s", "Slurm calls"], rows)
 
 
+def _to_the_end(sweep, runs, options):
+    left = cheap.launch(sweep, runs, options).left
+    control.follow(
+        Ledger(sweep), runs, left, lambda more: cheap.launch(sweep, more, options, topping_up=True)
+    )
+    cheap.assert_whole(sweep, runs)
+
+
+def limit():
+    """16 runs of 8 s on 4 cores, of which Slurm accepts 6 at a time."""
+    rows, runs = [], cheap.runs(16, "sleep 8")
+    with tempfile.TemporaryDirectory() as name, PrivateSlurm(True, array_size=1001) as cluster:
+        cluster.limit_submissions(6)
+        for cap in (None, 4):
+            with cluster.in_use():
+                options = SlurmOptions(max_concurrent=cap)
+                seconds, _ = timed(partial(_to_the_end, Path(name, str(cap)), runs, options))
+            rows.append([cap or "none", seconds])
+    show(["max_concurrent", "s"], rows)
+
+
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[1:] or ["many", "limit"]:
+        {"many": many, "limit": limit}[part]()

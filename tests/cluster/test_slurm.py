@@ -253,7 +253,7 @@ def test_progress_earns_requeues_and_a_slice_with_none_ends_the_task(slurm, tmp_
 def test_a_task_that_stops_within_a_preemptions_grace_time_comes_back(slurm, tmp_path):
     submit(tmp_path, cheap.saving_run(f"[ $n = 2 ] || {UNTIL_GO}"))
     wait_for(lambda: starts(tmp_path, "run"))
-    slurm.run("sbatch", "--partition=urgent", "-c", "4", "--output=/dev/null", "--wrap=true")
+    slurm.preempt()
     slurm.drain(100)
     assert (states(tmp_path), len(starts(tmp_path, "run"))) == ({"done": 1}, 2)
 

@@ -1,9 +1,7 @@
-"""What only a Slurm with accounting can show: submit limits, and several clusters."""
+"""A Slurm that is set up otherwise: with submit limits, two clusters, and no grace time."""
 
-import getpass
 import os
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -25,12 +23,8 @@ def submit(sweep, runs, topping_up=False, **options):
 
 @pytest.fixture(scope="module")
 def clusters():
-    with PrivateSlurm(accounting=True) as cluster:
-        limit = ["sacctmgr", "-i", "modify", "user", getpass.getuser(), "set", "MaxSubmitJobs=3"]
-        wait_for(
-            lambda: subprocess.run(limit, env=cluster.env, capture_output=True).returncode == 0
-        )
-        wait_for(lambda: "MaxSubmitJobs=3" in cluster.run("scontrol", "show", "assoc_mgr"))
+    with PrivateSlurm(accounting=True, grace=False) as cluster:
+        cluster.limit_submissions(3)
         with cluster.second_cluster() as other:
             yield cluster, other
 
@@ -70,6 +64,14 @@ def test_under_a_submit_limit_each_task_that_ends_makes_room_for_one(site, tmp_p
         following.result()
     assert_whole(tmp_path, runs)
     assert all(len(starts(tmp_path, run.name)) == 1 for run in runs)
+
+
+def test_a_preemption_with_the_time_limits_signal_is_no_slice_without_progress(site, tmp_path):
+    submit(tmp_path, cheap.saving_run(f"[ $n = 2 ] || {cheap.UNTIL_GO}"))
+    wait_for(lambda: starts(tmp_path, "run"))
+    site.preempt()
+    site.drain(100)
+    assert (states(tmp_path), len(starts(tmp_path, "run"))) == ({"done": 1}, 2)
 
 
 @pytest.mark.parametrize("how", ["option", "variable", "wrapper", "bare id", "login node"])

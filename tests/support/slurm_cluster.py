@@ -45,8 +45,9 @@ def _listens(port):
 
 
 class PrivateSlurm:
-    def __init__(self, accounting, array_size=4):
-        self.accounting, self.array_size = accounting, array_size
+    def __init__(self, accounting, array_size=4, grace=True):
+        """With no `grace`, a preempted job ends at once, and gets its time limit's signal too."""
+        self.accounting, self.array_size, self.grace = accounting, array_size, grace
         self.daemons = {}
 
     def __enter__(self):
@@ -97,6 +98,15 @@ class PrivateSlurm:
     def hold(self, held=True):
         """Keep new jobs pending."""
         self.run("scontrol", "update", "PartitionName=main", f"State={'DOWN' if held else 'UP'}")
+
+    def limit_submissions(self, most):
+        limit = f"MaxSubmitJobs={most}"
+        command = ["sacctmgr", "-i", "modify", "user", getpass.getuser(), "set", limit]
+        wait_for(lambda: not subprocess.run(command, env=self.env, capture_output=True).returncode)
+        wait_for(lambda: limit in self.run("scontrol", "show", "assoc_mgr"))
+
+    def preempt(self):
+        self.run("sbatch", "--partition=urgent", "-c", "4", "--output=/dev/null", "--wrap=true")
 
     def stop(self, name):
         daemon = self.daemons.pop(name)
@@ -173,16 +183,18 @@ class PrivateSlurm:
             SelectType="select/cons_tres",
             SelectTypeParameters="CR_CPU",
             SlurmdParameters="config_overrides",
-            SchedulerParameters="batch_sched_delay=0,sched_interval=1",
+            SchedulerParameters="batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1",
             MaxArraySize=self.array_size,
             MaxJobCount=100_000,
             GresTypes="gpu",
             JobRequeue=0,
             PreemptType="preempt/partition_prio",
             PreemptMode="REQUEUE",
+            **({} if self.grace else {"SlurmctldParameters": "preempt_send_user_signal"}),
             **(accounting if self.accounting else {}),
             NodeName="localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000 Gres=gpu:2",
-            PartitionName="main Nodes=localhost Default=YES GraceTime=300 State=UP\n"
+            PartitionName=f"main Nodes=localhost Default=YES GraceTime={300 * self.grace} "
+            "State=UP\n"
             "PartitionName=urgent Nodes=localhost PriorityTier=2 State=UP",
         )
 
