@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from filelock import FileLock
 
+from dare_domainbed.claims import claimed
 from dare_domainbed.data.splits import Holdout
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
 from dare_domainbed.evaluation.predictors import Layer
@@ -120,7 +120,7 @@ def fit_source(
     locks.mkdir(parents=True, exist_ok=True)
     written, lineage = [], None
     problems: list[str] = []
-    with FileLock(locks / f"{source.name}.lock"):
+    with claimed(locks / f"{source.name}.lock"):
         for job in progress_bar(jobs, "Heads", leave=False):
             wanted, missing = [], []
             named = search.folders(sweep, job, bool(source.seen_domains), *source.variant)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, product
@@ -18,7 +17,7 @@ from dare_domainbed.host import declarations
 from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.spec import Spec
-from dare_domainbed.pipeline.stages import training_stage
+from dare_domainbed.pipeline.stages import training_module, training_stage
 from dare_domainbed.pipeline.storage import Shape, Storage
 from dare_domainbed.sources.checkpoint import variant_of
 from dare_domainbed.sources.file import FileSource
@@ -34,10 +33,10 @@ CHEATING_FOLDER = f"{STATE_FOLDER}/cheating"
 
 @dataclass
 class Plan:
-    """A spec's runs, with the backbones of each kind and the heads counted."""
+    """A spec's runs, with its training jobs by kind, and its heads counted."""
 
     runs: list[Run] = field(default_factory=list)
-    backbones: Counter[str] = field(default_factory=Counter)
+    backbones: dict[str, list[Stage]] = field(default_factory=dict)
     n_heads: int = 0
     sources: list[tuple[Sequence[Job], Search, Shape | None]] = field(default_factory=list)
     """Each source of features, with the jobs that it serves; and for a file, its shape."""
@@ -117,17 +116,12 @@ class _Planner:
         self, folder: str, job: Job, last_step: int | None, has_heads: bool
     ) -> Stage:
         places = {"data_dir": self.spec.data_dir, "output_dir": self.spec.output_dir / folder}
-        kept = ",".join(weights for weights in self.spec.weights if weights != "last")
-        module = (
-            ["dare_domainbed.host.keeping", kept]
-            if kept and has_heads
-            else ["domainbed.scripts.train"]
-        )
-        argv = [sys.executable, "-u", "-m", *module]
+        kept = [weights for weights in self.spec.weights if weights != "last" and has_heads]
+        argv = [sys.executable, "-u", "-m", *training_module([*kept, *self.file.options()])]
         for key, value in {**job.as_args(), **places}.items():
             if value is not None and key != "uda_holdout_fraction":
                 argv += [f"--{key}", *map(str, value if isinstance(value, list) else [value])]
-        return training_stage(argv, folder, last_step)
+        return training_stage(argv, folder, last_step, self.file.resume)
 
     def search_on(self, job: Job) -> Search:
         return msgspec.structs.replace(self.search, backbone_seeds=self.spec.n_draws(job.algorithm))
@@ -199,7 +193,7 @@ class _Planner:
             several = (
                 f" backbone={job.overrides['timm_backbone']}" if self.spec.networks[1:] else ""
             )
-            self.plan.backbones[kind] += 1
+            self.plan.backbones.setdefault(kind, []).append(stages[0])
             self.plan.runs.append(Run(job.name, label + several, stages))
 
     def add_grid(self, grid: Grid, label: str, file: FileSource | None = None) -> None:

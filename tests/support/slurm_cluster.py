@@ -45,8 +45,9 @@ def _listens(port):
 
 
 class PrivateSlurm:
-    def __init__(self, accounting, array_size=4):
-        self.accounting, self.array_size = accounting, array_size
+    def __init__(self, accounting, array_size=4, grace=True):
+        """With no `grace`, a preempted job ends at once, and gets its time limit's signal too."""
+        self.accounting, self.array_size, self.grace = accounting, array_size, grace
         self.daemons = {}
 
     def __enter__(self):
@@ -98,6 +99,15 @@ class PrivateSlurm:
         """Keep new jobs pending."""
         self.run("scontrol", "update", "PartitionName=main", f"State={'DOWN' if held else 'UP'}")
 
+    def limit_submissions(self, most):
+        limit = f"MaxSubmitJobs={most}"
+        command = ["sacctmgr", "-i", "modify", "user", getpass.getuser(), "set", limit]
+        wait_for(lambda: not subprocess.run(command, env=self.env, capture_output=True).returncode)
+        wait_for(lambda: limit in self.run("scontrol", "show", "assoc_mgr"))
+
+    def preempt(self):
+        self.run("sbatch", "--partition=urgent", "-c", "4", "--output=/dev/null", "--wrap=true")
+
     def stop(self, name):
         daemon = self.daemons.pop(name)
         daemon.terminate()
@@ -111,10 +121,31 @@ class PrivateSlurm:
         self._start("slurmctld", "-D")
         wait_for(lambda: "UP" in self.run("scontrol", "ping", check=False))
 
-    def _start(self, name, *arguments):
+    @contextmanager
+    def second_cluster(self):
+        """Give the path of its configuration. It shares the accounting, and starts no job."""
+        text, at = (self.folder / "slurm.conf").read_text(), self.folder
+        for old, new in {
+            "ClusterName=private": "ClusterName=other",
+            f"SlurmctldPort={self.ports['ctld']}": f"SlurmctldPort={_free_ports(1)[0]}",
+            f"{at}/state": f"{at}/other_state",
+            "slurmctld.pid": "other.pid",
+            "State=UP": "State=DOWN",
+        }.items():
+            text = text.replace(old, new)
+        (at / "other.conf").write_text(text)
+        self._start("other", "-D", "-f", at / "other.conf", program="slurmctld")
+        try:
+            wait_for(lambda: "UP" in self.run("scontrol", "-M", "other", "ping", check=False))
+            yield str(at / "other.conf")
+        finally:
+            self.stop("other")
+
+    def _start(self, name, *arguments, program=None):
+        command = [program or name, *map(str, arguments)]
         with (self.folder / f"{name}.out").open("ab") as log:
             self.daemons[name] = subprocess.Popen(
-                [name, *map(str, arguments)], env=self.env, stdout=log, stderr=log, cwd=self.folder
+                command, env=self.env, stdout=log, stderr=log, cwd=self.folder
             )
 
     def _write(self, name, **settings):
@@ -152,13 +183,19 @@ class PrivateSlurm:
             SelectType="select/cons_tres",
             SelectTypeParameters="CR_CPU",
             SlurmdParameters="config_overrides",
-            SchedulerParameters="batch_sched_delay=0,sched_interval=1",
+            SchedulerParameters="batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1",
             MaxArraySize=self.array_size,
             MaxJobCount=100_000,
             GresTypes="gpu",
+            JobRequeue=0,
+            PreemptType="preempt/partition_prio",
+            PreemptMode="REQUEUE",
+            **({} if self.grace else {"SlurmctldParameters": "preempt_send_user_signal"}),
             **(accounting if self.accounting else {}),
             NodeName="localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000 Gres=gpu:2",
-            PartitionName="main Nodes=localhost Default=YES MaxTime=INFINITE State=UP",
+            PartitionName=f"main Nodes=localhost Default=YES GraceTime={300 * self.grace} "
+            "State=UP\n"
+            "PartitionName=urgent Nodes=localhost PriorityTier=2 State=UP",
         )
 
     def _start_munge(self):
