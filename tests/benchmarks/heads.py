@@ -1,6 +1,7 @@
 """A search of heads, and feature extraction, against the plain ways of doing them."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,12 +19,22 @@ from support import data
 ONEDNN_FLOPS = {torch.ops.mkldnn._linear_pointwise: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[0]}
 
 
-def pacs_features():
-    """Give the training rows of the first trial, with art_painting held out."""
-    arrays = np.load(data.REAL / "pacs_resnet50.npz")
+def real_features(name="pacs_resnet50"):
+    """Give the training rows of the first trial, with the first domain held out."""
+    arrays = np.load(data.REAL / f"{name}.npz")
     rows = Holdout(split_domains(arrays["domain"], trial=0), [0]).training_rows()
     y, domain = (arrays[name][rows].astype(np.int64) for name in ("y", "domain"))
     return arrays["X"][rows].astype(np.float32), y, domain
+
+
+def many_classes(n_classes=345, n_rows=10_000):
+    """Made-up classes with a real spectrum: a row mixes rows of Office-31, two for its class."""
+    real = np.load(data.REAL / "office31_resnet18.npz")["X"].astype(np.float32)
+    random = np.random.default_rng(0)
+    y, domain = random.integers(n_classes, size=n_rows), random.integers(3, size=n_rows)
+    centres = real[random.integers(len(real), size=(2, n_classes))].mean(0)
+    others = real[random.integers(len(real), size=(2, n_rows))].mean(0)
+    return 0.3 * centres[y] + others, y, domain
 
 
 def draws(name, count=20):
@@ -42,40 +53,46 @@ def ours(heads, problem):
 
 
 def _plain_loop(heads, problem, leasts):
-    plain = [baselines.plain_dare(*problem, *pair) for pair in zip(heads, leasts, strict=True)]
-    short = sum(gap > baselines.WITHIN for _, gap in plain)
-    return {f"plain loop ({short} fell short)": sum(seconds for seconds, _ in plain)}
+    seconds = {}
+    for label, our_kernel in (("plain loop", False), ("plain loop, our kernel", True)):
+        pairs = zip(heads, leasts, strict=True)
+        plain = [baselines.plain_dare(*problem, *pair, our_kernel) for pair in pairs]
+        short = sum(gap > baselines.WITHIN for _, gap in plain)
+        seconds[f"{label} ({short} fell short)"] = sum(took for took, _ in plain)
+    return seconds
 
 
 def _scikit_learn(heads, problem, leasts):
-    l2s = [head.l2 for head in heads]
-    return {
-        "scikit-learn" + warm * ", warm starts": baselines.scikit_learn_probes(
-            *problem, l2s, leasts, warm
-        )
-        for warm in {False, len(heads) > 1}
-    }
+    seconds = baselines.scikit_learn_probes(*problem, [head.l2 for head in heads], leasts)
+    return {"scikit-learn": seconds}
+
+
+def _probes(name):
+    return "ERM-probe", 20, partial(real_features, name), _scikit_learn
 
 
 SEARCHES = {
-    "dare": ("20 DARE draws", "DARE", 20, _plain_loop, 15),
-    "probes": ("20 probe draws", "ERM-probe", 20, _scikit_learn, 10),
-    "probe": ("one probe", "ERM-probe", 1, _scikit_learn, 1.5),
+    "dare": ("DARE", 20, real_features, _plain_loop, 15),
+    "probes": (*_probes("pacs_resnet50"), 20),
+    "narrow": (*_probes("pacs_resnet18"), 20),
+    "office": (*_probes("office31_resnet18"), 12),
+    "classes": ("ERM-probe", 20, many_classes, _scikit_learn, None),
+    "probe": ("ERM-probe", 1, real_features, _scikit_learn, 1.5),
 }
 
 
 def main(parts):
-    problem = pacs_features()
     square = torch.randn(2048, 2048)
     peak = 2 * 2048**3 / timed(lambda: product(square, square), repeats=5)[0]
-    print(f"{problem[0].shape}, {torch.get_num_threads()} threads, {peak / 1e9:.0f} GFLOP/s\n")
+    print(f"{torch.get_num_threads()} threads, {peak / 1e9:.0f} GFLOP/s\n")
     rows, shares = [], []
     for part in parts:
         if part == "extraction":
             rows += extraction.rows()
             continue
-        work, name, count, baseline, target = SEARCHES[part]
-        heads = draws(name, count)
+        name, count, load, baseline, target = SEARCHES[part]
+        heads, problem = draws(name, count), load()
+        work = f"{count} {name}, {problem[0].shape}, {problem[1].max() + 1} classes"
         seconds, leasts = ours(heads, problem)
         for against, took in baseline(heads, problem, leasts).items():
             rows.append([work, seconds, against, took, took / seconds, target])
