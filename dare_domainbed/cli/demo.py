@@ -10,7 +10,7 @@ from dare_domainbed.host.checkout import URL
 
 _NEXT = f"""
 Next, run a DomainBed sweep. Clone {URL} to ~/DomainBed, then:
-  python -m domainbed.scripts.sweep launch --algorithms ERM ERM-probe DARE \\
+  python -m domainbed.scripts.sweep launch --algorithms ERM DARE Ensemble-probe \\
     --datasets DebugDigits --data_dir . --output_dir runs/first --command_launcher local \\
     --n_trials 1 --n_hparams 1 --single_test_envs --skip_confirmation
   dare-domainbed collect --input_dir runs/first"""
