@@ -26,6 +26,8 @@ _ACCURACY_STEP = 0.015
 _NEGLIGIBLE_WEIGHT = 0.01
 # The plain rows must lead by this much, since normalized ones travel better to far domains.
 _LEAD_OF_PLAIN_ROWS = 0.01
+# Where fewer rows than this lie outside the largest class, accuracies differ by as much less.
+_USUAL_MINORITY = 0.4
 # Rehearsals only rank the members, so they need fewer digits.
 _REHEARSAL_SLACK = 10
 
@@ -138,11 +140,12 @@ class Blend:
             for data in (given.with_domains(scaled), given.normalized())
         )
         lead = plain.accuracies.max() - normalized.accuracies.max()
-        view = plain if lead > _LEAD_OF_PLAIN_ROWS or not self.folds else normalized
+        room = min((1 - given.class_shares().max()) / _USUAL_MINORITY, 1) or 1
+        view = plain if lead > room * _LEAD_OF_PLAIN_ROWS or not self.folds else normalized
         self.data = view.data
         self.unit = deviation if view is plain else 1.0
         """What the caller's rows were divided by, if they were not normalized."""
-        weights = softmax(view.accuracies / _ACCURACY_STEP)
+        weights = softmax(view.accuracies / (room * _ACCURACY_STEP))
         chosen = np.flatnonzero(weights > _NEGLIGIBLE_WEIGHT)
         self.weights = weights[chosen] / weights[chosen].sum()
         rehearsed = [[layers[at] for at in chosen] for layers in view.rehearsed]

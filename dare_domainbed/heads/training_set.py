@@ -87,6 +87,9 @@ class TrainingSet:
         spectra = Spectra(domains)
         return replace(self, domains=domains, spectra=spectra, normalizer=normalizer, shared={})
 
+    def class_shares(self) -> np.ndarray:
+        return np.bincount(self.codes, self.row_weights(), len(self.classes))
+
     def normalized(self) -> "TrainingSet":
         return self.with_domains(*self.domains.normalized())
 
