@@ -39,6 +39,7 @@ def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
     print(planned.storage().summary())
     if spec.file.resume and to_train:
         print(outlook.saves(spec, to_train.total(), cluster))
+        print("Resuming: not tried here; doctor and launch name any algorithm that cannot")
     if cluster == "slurm":
         print("\n" + slurm.batch_script(spec.output_dir, spec.slurm, n_tasks))
 

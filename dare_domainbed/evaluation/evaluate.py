@@ -1,6 +1,6 @@
 """Build, fit, adapt and predict: for the shared route, the stock route and the diagnosis alike."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout
-from dare_domainbed.errors import UserError
+from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.predictors import Layer, Predictor, predictor_of
 from dare_domainbed.evaluation.source import FeatureSource
@@ -53,6 +53,18 @@ def _balancing_weights(y: np.ndarray, domain: np.ndarray) -> np.ndarray:
     return counts.sum(1)[domain] / np.count_nonzero(counts, axis=1)[domain] / counts[domain, y]
 
 
+def _with_coded_classes(hparams: Hparams, features: Features) -> Hparams:
+    """The user names the classes of `head_class_weight`, and heads know them by their places."""
+    if not isinstance(weights := hparams.get("head_class_weight"), Mapping):
+        return hparams
+    names = features.class_names or [str(code) for code in range(features.n_classes)]
+    by_name = {str(name): weight for name, weight in weights.items()}
+    for name in sorted(by_name.keys() - set(names)):
+        raise unknown_name("class in head_class_weight:", name, names)
+    coded = {code: by_name.get(name, 1.0) for code, name in enumerate(names)}
+    return {**hparams, "head_class_weight": coded}
+
+
 @dataclass
 class Evaluation:
     """The draws of one head. They are fitted on first use, so that one's failure is its own."""
@@ -66,7 +78,8 @@ class Evaluation:
     def _heads(self) -> list[Any]:
         """One for each draw. Draws of a head that tunes itself are alike, and share one fit."""
         recipe, training = catalog.recipe(self.draws.head), self._training
-        heads = [recipe.build(one, training.device) for one in self.draws.hparams]
+        coded = (_with_coded_classes(one, self._features) for one in self.draws.hparams)
+        heads = [recipe.build(one, training.device) for one in coded]
         if training.constant:
             return []
         if isinstance(heads[0], LinearClassifier) and heads[0].inner_fits:

@@ -62,6 +62,11 @@ def _ece(of: Outcomes) -> float:
     return float(np.abs(gaps).sum() / len(bins))
 
 
+def _of_probabilities(score: Callable[[Outcomes], Value]) -> Callable[..., list[Value]]:
+    lack = "this metric needs probabilities, and the head has no predict_proba"
+    return lambda splits: [score(one) if one.has_probabilities else lack for one in splits]
+
+
 @dataclass(frozen=True)
 class Metric:
     """How a metric is computed, and how it is shown."""
@@ -89,9 +94,13 @@ METRICS = {
         "Worst class's accuracy (%)", partial(_over_classes, "recall_score", np.min)
     ),
     "macro_f1": Metric("Macro F1 (%)", partial(_over_classes, "f1_score", np.mean)),
-    "auroc": Metric("AUROC (%)", partial(map, _auroc)),
+    "auroc": Metric("AUROC (%)", _of_probabilities(_auroc)),
     "nll": Metric(
-        "Negative log-likelihood", partial(map, _nll), lower_is_better=True, scale=1, decimals=3
+        "Negative log-likelihood",
+        _of_probabilities(_nll),
+        lower_is_better=True,
+        scale=1,
+        decimals=3,
     ),
-    "ece": Metric("Calibration error (%)", partial(map, _ece), lower_is_better=True),
+    "ece": Metric("Calibration error (%)", _of_probabilities(_ece), lower_is_better=True),
 }

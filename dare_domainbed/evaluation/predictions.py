@@ -28,6 +28,8 @@ class Outcomes:
     likelihood: np.ndarray
     """The probability of the true class."""
     logits: np.ndarray | None = None
+    has_probabilities: bool = True
+    """Otherwise only `predicted` means anything."""
 
     def accuracy(self) -> float:
         return int((self.predicted == self.labels).sum()) / len(self.labels)

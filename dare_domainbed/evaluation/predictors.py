@@ -93,8 +93,12 @@ class OwnPredictions:
     n_classes: int
     trained_on: np.ndarray
 
+    @property
+    def has_probabilities(self) -> bool:
+        return hasattr(self.head, "predict_proba")
+
     def _scores(self, X: np.ndarray) -> np.ndarray | None:
-        if hasattr(self.head, "predict_proba"):
+        if self.has_probabilities:
             return np.log(np.clip(self.head.predict_proba(X.copy()), 1e-30, None))
         if hasattr(self.head, "decision_function"):
             scores = np.asarray(self.head.decision_function(X.copy()))

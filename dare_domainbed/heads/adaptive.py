@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from sklearn.utils.validation import check_is_fitted
 
 from dare_domainbed.heads.blending import N_CANDIDATES, Blend
-from dare_domainbed.heads.ensemble import EnsembleProbe
+from dare_domainbed.heads.ensemble import LOPSIDED, EnsembleProbe
 from dare_domainbed.heads.forms import Arrays, Form
 from dare_domainbed.heads.inputs import check_features
 from dare_domainbed.heads.normalizing import normalized
-from dare_domainbed.heads.self_training import WAYS, adapted_layer
+from dare_domainbed.heads.self_training import NONE, WAYS, adapted_layer
 from dare_domainbed.heads.training_set import TrainingSet
 from dare_domainbed.heads.ways import Rehearsal, source_of
 
@@ -43,7 +43,8 @@ class AdaptiveProbe(EnsembleProbe):
         super()._fit_on(data)
         blend = Blend.of(data, self.tol, self.max_iter)
         rehearsal, source = Rehearsal.of(blend, data), source_of(blend.layer, blend.data)
-        self.way_, self.rehearsal_ = rehearsal.way(), rehearsal.gains
+        self.way_ = NONE if data.class_shares().max() > LOPSIDED else rehearsal.way()
+        self.rehearsal_ = rehearsal.gains
         self.unadapted_ = self._layer()
         self.class_means_ = source.class_means.numpy() * blend.unit
         self.class_shares_ = source.class_shares.numpy()

@@ -7,6 +7,9 @@ from dare_domainbed.heads.base import LinearClassifier
 from dare_domainbed.heads.blending import N_CANDIDATES, Blend
 from dare_domainbed.heads.training_set import TrainingSet
 
+# Past this share of one class, accuracy in a rehearsal hides what the other classes lose.
+LOPSIDED = 0.8
+
 
 class EnsembleProbe(LinearClassifier):
     """A weighted sum of probes and DARE heads, which tunes itself on its training rows.
@@ -43,6 +46,15 @@ class EnsembleProbe(LinearClassifier):
 
     def _check_settings(self) -> None:
         self._check_shared_settings()
+
+    def _doubt(self, data: TrainingSet) -> str | None:
+        if (share := data.class_shares().max()) <= LOPSIDED:
+            return None
+        return (
+            f"One class has {share:.0%} of the rows. {type(self).__name__} tunes itself by "
+            "accuracy, so it may neglect the others. Set class_weight (the hparam "
+            "head_class_weight) to 'balanced' if they matter."
+        )
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["EnsembleProbe"], data: TrainingSet) -> None:

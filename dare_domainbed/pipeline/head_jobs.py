@@ -11,7 +11,7 @@ import numpy as np
 from dare_domainbed.claims import claimed
 from dare_domainbed.data.splits import Holdout
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
-from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.evaluation.predictors import Layer, OwnPredictions
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.heads import catalog
@@ -19,7 +19,7 @@ from dare_domainbed.heads.forms import Form
 from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.networks.extraction import best_device
 from dare_domainbed.pipeline import finished
-from dare_domainbed.pipeline.stored_predictions import as_arrays
+from dare_domainbed.pipeline.stored_predictions import NO_PROBABILITIES, as_arrays
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store import failures, features, head_folders
@@ -45,6 +45,9 @@ def _score(
                 accuracies[draw][accuracy_key(env, name)] = predictions.accuracy()
                 if keep[draw] and (env, name) in scored:
                     kept[draw].update(as_arrays((env, name), predictions, whole))
+    for arrays, predictor in zip(kept, evaluation.predictors, strict=True):
+        if isinstance(predictor, OwnPredictions) and not predictor.has_probabilities:
+            arrays.update(NO_PROBABILITIES)
     return accuracies, kept
 
 

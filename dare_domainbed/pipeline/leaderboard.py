@@ -83,7 +83,7 @@ def build(query: Query, by_class: bool = False) -> Document:
             published_latex=stock_rules.published_latex() if query.published else "",
             every_rule=bool(query.selection),
         )
-    view = View(query.baseline, query.show_hparams, layout, metric, select_by).on(boards)
+        view = View(query.baseline, query.show_hparams, layout, metric, select_by).on(boards)
     left_out = (key for key in keys if all(board.rule.key != key for board in boards))
     notes = [f"{key} is left out, since {_NOT_SET_UP[key]}." for key in left_out]
     document = leaderboard_document(boards, list(dict.fromkeys(warnings)), view, notes)

@@ -1,5 +1,6 @@
 """Labelling images with an exported model. It needs no DomainBed."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,10 @@ def image_paths(inputs: Sequence[Path]) -> list[str]:
         if not found:
             raise UserError(f"{place} has no images.")
         paths += found
-    return list(dict.fromkeys(paths))
+    firsts: dict[str, str] = {}
+    for path in paths:  # Links stay apart, since each name may be wanted.
+        firsts.setdefault(os.path.abspath(path), path)
+    return list(firsts.values())
 
 
 class _Inputs(Dataset):

@@ -1,7 +1,7 @@
 """A finished job's predictions: as it stored them, or again from its layer and its features."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from dare_domainbed.store.records import Lineage, Part, Record, accuracy_key
 from dare_domainbed.store.results import JobResult
 
 _BRIEF = {"predicted": np.int32, "confidence": np.float32, "likelihood": np.float32}
+NO_PROBABILITIES = {"no_probabilities": np.ones(1, bool)}
 _REFIT = "run fit-heads again with a new --output_dir"
 _ALONE = "its records have accuracy alone"
 _STORE = "store them with fit-heads --backbones {}, and add its output to --input_dir"
@@ -97,7 +98,7 @@ class JobPredictions:
             recorded = self.record.accuracies.get(accuracy_key(*part), accuracy)
             if abs(accuracy - recorded) * count > _FLIPS + _FLIPPED_SHARE * count:
                 raise Unavailable(f"its stored files do not give its recorded accuracy; {_REFIT}")
-        return found
+        return replace(found, has_probabilities=NO_PROBABILITIES.keys().isdisjoint(self.arrays))
 
 
 def _own_layer(checkpoint: Path) -> Arrays:

@@ -1,5 +1,6 @@
 """Short names for rows, which stay as they are when a further sweep is added."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -38,7 +39,8 @@ def short_labels(
 ) -> list[str]:
     """One row of each algorithm has its bare name, and the others say how they differ from it.
 
-    That row is in the first folder that has the algorithm. Of several, it fixes the least.
+    That row is in the first folder that has the algorithm. Of several, it fixes the least. A kind
+    of run that shares no dataset with that row, or with another such kind, is part of it.
     """
     names = [variants.algorithm_name(result.job.algorithm) for result in results]
     places = {root: at for at, root in reversed(list(enumerate(roots)))}
@@ -49,14 +51,23 @@ def short_labels(
         n_fixed = len(job.overrides) + sum(getattr(job, k) != getattr(Job, k) for k in SETTINGS)
         return place, n_fixed, len(own), [own.get(key, "") for key in sorted(telling[names[at]])]
 
-    plain: dict[str, Settings] = {}
-    for at in sorted((at for at, name in enumerate(names) if telling[name]), key=precedence):
-        plain.setdefault(names[at], settings[at])
-    details = (
-        _detail(own, plain.get(name, own), telling[name])
+    kinds = [
+        (name, *(value_of(own, key) for key in sorted(telling[name])))
         for name, own in zip(names, settings, strict=True)
-    )
-    return [
-        f"{name} ({detail})" if detail else name
-        for name, detail in zip(names, details, strict=True)
     ]
+    datasets = defaultdict(set)
+    for kind, result in zip(kinds, results, strict=True):
+        datasets[kind].add((kind[0], result.job.dataset))
+    labels: dict[tuple[str, ...], str] = {}
+    plain: dict[str, Settings] = {}
+    taken: set[tuple[str, str]] = set()
+    for at in sorted((at for at, name in enumerate(names) if telling[name]), key=precedence):
+        if (kind := kinds[at]) in labels:
+            continue
+        name, first = kind[0], plain.setdefault(kind[0], settings[at])
+        if taken.isdisjoint(datasets[kind]):
+            taken |= datasets[kind]
+            labels[kind] = name
+        else:
+            labels[kind] = f"{name} ({_detail(settings[at], first, telling[name])})"
+    return [labels.get(kind, kind[0]) for kind in kinds]

@@ -63,8 +63,12 @@ def _tabular(table: Table, booktabs: bool) -> list[str]:
 
 
 def as_tabular(document: Document) -> str:
-    tables = (table for table in document.tables if not table.listing)
-    return "\n\n".join("\n".join(_tabular(table, document.booktabs)) for table in tables) + "\n"
+    tables = [table for table in document.tables if not table.listing]
+    return "\n".join(
+        f"% {_latex(table.title)}\n" * (len(tables) > 1)
+        + "".join(f"{line}\n" for line in _tabular(table, document.booktabs))
+        for table in tables
+    )
 
 
 def _latex_table(table: Table) -> list[str]:

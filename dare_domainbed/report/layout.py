@@ -1,7 +1,7 @@
 """The file of `--layout`: how a leaderboard's rows and columns are named, ordered and grouped."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -50,6 +50,9 @@ class Axis(msgspec.Struct):
     def within(self, dataset: str) -> "Axis":
         """Give the axis for one dataset's table, in which `PACS/A` is `A`."""
         return self._mapped(lambda name: name.removeprefix(f"{dataset}/"))
+
+    def translated(self, names: Mapping[str, str]) -> "Axis":
+        return self._mapped(lambda name: names.get(name, name))
 
     def placing(self) -> list[str]:
         return [*self.order, *self.hide, *chain(*self.groups.values())]

@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from dare_domainbed.errors import unknown_name
+from dare_domainbed.notices import warn
 from dare_domainbed.report.layout import Axis, Layout, Placed
 from dare_domainbed.report.leaderboard import ACCURACY, AVERAGE, Board, Measure, Row
 from dare_domainbed.report.published import PUBLISHED
@@ -38,16 +41,23 @@ class View:
     select_by: Measure = ACCURACY
 
     def on(self, boards: Sequence[Board]) -> "View":
-        """Refuse names that the boards lack, and know the baseline by its short label."""
+        """Refuse names that the boards lack, and know each row by its short label."""
         rows = [row for board in boards for row in board.rows]
-        view = self
+        labels = {row.label: row.label for row in rows if row.unranked != PUBLISHED}
+        known = {entry.long_label: row.label for row in rows for entry in row.entries} | labels
+        for full, short in known.items():
+            if short in self.layout.rows.rename and full.startswith(f"{short} ("):
+                warn(
+                    f"The layout renames {short}, which here is {full}. A further run in its "
+                    "folder could take that short name, so use the long one."
+                )
+        layout = msgspec.structs.replace(self.layout, rows=self.layout.rows.translated(known))
+        view = replace(self, layout=layout)
         if self.baseline:
-            labels = {row.label: row.label for row in rows if row.unranked != PUBLISHED}
-            known = {entry.long_label: row.label for row in rows for entry in row.entries} | labels
             if algorithm_name(self.baseline) not in known:
                 raise unknown_name("baseline", self.baseline, labels)
-            view = replace(self, baseline=known[algorithm_name(self.baseline)])
-        self.layout.check(
+            view = replace(view, baseline=known[algorithm_name(self.baseline)])
+        layout.check(
             [row.label for row in rows],
             [(one.dataset, one.columns, view.headers(one)) for one in boards],
         )

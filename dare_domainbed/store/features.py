@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +134,7 @@ class FeatureCache:
 
     sweep: Path | None = None
     also_in: Sequence[Path] = ()
+    _made: set[str] = field(default_factory=set, compare=False)
 
     def get(
         self, name: str, origin: Origin, extract: Callable[[], Features], seen: Collection[int]
@@ -149,8 +150,13 @@ class FeatureCache:
             if not (found := load(path, origin)):
                 remove_partials(path)
                 save(path, found := extract(), origin, seen)
+                self._made.add(name)
         return found
 
     def discard(self, name: str) -> None:
-        if self.sweep:
-            _path(self.sweep, name).unlink(missing_ok=True)
+        """A file that was there before stays, since earlier heads get their metrics from it."""
+        if self.sweep and (path := _path(self.sweep, name)).exists():
+            if name in self._made:
+                path.unlink()
+            else:
+                warn(f"Earlier files in {path.parent} are kept, for the metrics of earlier heads.")

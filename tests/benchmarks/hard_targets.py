@@ -54,7 +54,7 @@ def gains_of_one_domain(X, y, domain, training, tested, random):
     rows, probe = selected_probe(X, y, domain, [largest])
     for head in fit_many([AdaptiveProbe(), T3AProbe(l2=probe.l2)], X[rows], y[rows]):
         found[type(head).__name__, "one training domain"].append(gain(head, probe, tested))
-    return {key: 100 * np.mean(gains) for key, gains in found.items()}
+    return {key: 100 * np.array(gains) for key, gains in found.items()}
 
 
 def gains_on(name):
@@ -72,8 +72,11 @@ def main(names):
     for name in names:
         found = gains_on(name)
         by_key = {key: [gains[key] for gains in found] for key in sorted(found[0])}
-        rows = [[*key, np.mean(gains), min(gains)] for key, gains in by_key.items()]
-        show([name, "target", "mean", "worst domain"], rows)
+        rows = [
+            [*key, np.mean(gains), np.mean(gains, 1).min(), np.min(gains)]
+            for key, gains in by_key.items()
+        ]
+        show([name, "target", "mean", "worst domain", "worst target"], rows)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,17 @@ def test_the_ensemble_does_not_follow_dare_where_dare_fails():
     assert ensemble >= probe - 0.01 > dare + 0.1
 
 
+def test_lopsided_labels_are_warned_of_and_forbid_adapting():
+    random = np.random.RandomState(0)
+    y, domain = (random.rand(600) < 0.1) * 1, np.arange(600) % 3
+    rows = random.randn(600, 8) + 6 * np.eye(8)[y]
+    with pytest.warns(UserWarning, match="One class has 9.% of the rows"):
+        head = AdaptiveProbe().fit(rows, y, domain)
+    assert min(head.rehearsal_["centre"].values()) > -0.5
+    assert head.way_ == "none"
+    assert AdaptiveProbe(class_weight="balanced").fit(rows, y, domain).way_ != "none"
+
+
 def test_adapting_gives_a_copy_that_scores_row_by_row_and_starts_afresh():
     head = AdaptiveProbe().fit(X, Y, DOMAIN)
     np.testing.assert_array_equal(head.coef_, EnsembleProbe().fit(X, Y, DOMAIN).coef_)

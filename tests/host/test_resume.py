@@ -1,6 +1,7 @@
 """Jobs that are stopped and resumed, judged by DomainBed's own script when it runs unbroken."""
 
 import enum
+import importlib
 import io
 import itertools
 import json
@@ -105,8 +106,7 @@ def test_workers_give_the_same_rows_in_the_same_order(tmp_path):
 
 
 CALLS = STEPS = 0
-
-
+my_schedule = None
 Phase = enum.Enum("Phase", "EARLY LATE")
 
 
@@ -177,6 +177,25 @@ def test_a_users_own_algorithm_with_state_in_odd_places(tmp_path, own):
                 self.optimizer.zero_grad()
                 self.schedule.step()
             return {"scale": scale}
+
+    register(Mine)
+    assert_resumes(tmp_path, "Mine")
+
+
+def test_state_in_a_module_beside_the_algorithm(tmp_path, own, monkeypatch):
+    erm, register = own
+    helper = "STEP = 0\ndef warmth():\n    global STEP\n    STEP += 1\n    return STEP\n"
+    (tmp_path / "my_schedule.py").write_text(helper)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(globals(), "my_schedule", importlib.import_module("my_schedule"))
+
+    class Mine(erm):
+        def __init__(self, *args):
+            super().__init__(*args)
+            my_schedule.STEP = 0
+
+        def update(self, *args):
+            return {**super().update(*args), "warmth": my_schedule.warmth()}
 
     register(Mine)
     assert_resumes(tmp_path, "Mine")

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 import torch
 from scipy.special import softmax
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.metrics import confusion_matrix
 from sklearn.multiclass import OneVsRestClassifier
 
@@ -236,6 +236,24 @@ def test_a_users_head_is_scored_by_its_own_probabilities(tmp_path, monkeypatch):
     assert found == pytest.approx(judged("nll", Y[test], probabilities), abs=1e-4)
 
 
+def test_a_head_without_probabilities_gets_none_made_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog, "_RECIPES", dict(catalog.recipes()))
+    register_head("Ridge", RidgeClassifier, {})
+    sweep = fit(tmp_path, "--algorithms", "Ridge", "--single_test_envs")
+    for metric in OTHERS:
+        printed = cli("collect", "--input_dir", sweep, "--metric", metric).out
+        assert ("has no predict_proba" in printed) == (metric in ("auroc", "nll", "ece"))
+
+
+def test_class_weights_go_by_the_classes_names(tmp_path):
+    flags = ["--algorithms", "ERM-probe", "--single_test_envs", "--hparams"]
+    sweep = fit(tmp_path, *flags, '{"head_class_weight": {"bee": 1e6}}')
+    found = load_predictions(heads(sweep, "ERM-probe", {0})[0].folder)
+    assert {found.class_names[code] for code in found.predicted} == {"bee"}
+    command = ["fit-heads", "--features", tmp_path / "toy.npz", "--output_dir", tmp_path / "more"]
+    assert "ant" in refusal(*command, *flags, '{"head_class_weight": {"1": 2}}')
+
+
 def test_a_cell_whose_files_are_gone_or_changed_says_so(tmp_path):
     sweep = fit(tmp_path, "--algorithms", "ERM-probe", "--single_test_envs")
     command = ["collect", "--input_dir", sweep, "--selection", "oracle", "--metric", "nll"]
@@ -294,3 +312,6 @@ def test_erm_is_scored_as_its_own_network_predicts(tmp_path):
     )
     lean, kept = (leaderboard(tmp_path / n, flags=["--metric", "nll"]) for n in ("lean", "heads"))
     assert lean["ERM-probe", "0"] == pytest.approx(kept["ERM-probe", "0"], abs=1e-4)
+    again = cli(*fitting, "--output_dir", tmp_path / "heads", "--discard_features")
+    assert file.exists()
+    assert "are kept, for the metrics of earlier heads" in again.err

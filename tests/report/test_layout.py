@@ -165,6 +165,32 @@ def test_labels_are_short_and_stay_when_a_sweep_is_added_or_filtered_out(tmp_pat
         )
 
 
+def test_a_row_whose_datasets_differ_in_a_setting_outlasts_a_sweep_that_varies_it(tmp_path):
+    write_row(tmp_path / "a", "ERM", 0.25, hparams='{"lr": 0.1}', dataset="VLCS")
+    write_row(tmp_path / "a", "ERM", 0.5, hparams='{"lr": 0.2}')
+    write_row(tmp_path / "b", "ERM", 0.75, hparams='{"lr": 0.3}')
+    found = labels(tmp_path / "a", tmp_path / "b")
+    assert found == {25: "ERM", 50: "ERM", 37.5: "ERM", 75: "ERM (lr=0.3)"}
+
+
+def test_a_layout_takes_a_long_name_and_warns_of_a_short_one_that_can_move(tmp_path):
+    for lr in (0.25, 0.5):
+        write_row(tmp_path / "sweep", "ERM", lr, hparams=json.dumps({"lr": lr}))
+    short, long = (
+        cli(*laid_out(tmp_path / "sweep", f'rows.rename."{name}" = "Slow"'))
+        for name in ("ERM", "ERM (lr=0.25)")
+    )
+    assert "renames ERM, which here is ERM (lr=0.25)" in short.out + short.err
+    assert "renames" not in long.out + long.err
+    assert re.search(r"Slow +25\.0", long.out)
+
+
+def test_several_tabulars_say_which_is_which(sweep):
+    write_row(sweep, "ERM", 0.5, dataset="VLCS")
+    printed = cli(*laid_out(sweep, "", "--format", "tabular")).out
+    assert re.findall(r"^% (\w+)", printed, re.MULTILINE) == ["PACS", "VLCS", "Averages"]
+
+
 def test_the_backbone_is_a_column_where_rows_differ_in_it(sweep):
     assert "Backbone" not in cli("collect", "--input_dir", sweep).out
     write_row(sweep, "CORAL", 0.25, hparams='{"timm_backbone": "vit_tiny"}')

@@ -6,6 +6,7 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, MutableMapping
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -28,6 +29,15 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
+def _is_the_users(module: str) -> bool:
+    """Say whether it lies outside Python and what is installed, as a helper beside a fork does."""
+    if _package(module) in {*_LIBRARIES, *sys.stdlib_module_names} or module not in sys.modules:
+        return False
+    known = vars(sys.modules[module])
+    places = [known["__file__"]] if known.get("__file__") else list(known.get("__path__", ()))
+    return any(not {"site-packages", "dist-packages"} & {*Path(one).parts} for one in places)
+
+
 def _code_in(value: Any) -> Any:
     if isinstance(value, property):
         return value.fget
@@ -35,10 +45,10 @@ def _code_in(value: Any) -> Any:
 
 
 class _Code:
-    """The classes, functions and modules in `packages` that an algorithm's code leads to."""
+    """The classes, functions and modules that an algorithm's code leads to, less libraries."""
 
-    def __init__(self, algorithm: type, packages: Collection[str]) -> None:
-        self._packages = packages
+    def __init__(self, algorithm: type) -> None:
+        self.packages = {_package(kind.__module__) for kind in algorithm.__mro__} - _LIBRARIES
         self.classes: list[type] = []
         self.functions: list[FunctionType] = []
         self.modules: dict[Any, set[str]] = defaultdict(set)
@@ -49,9 +59,14 @@ class _Code:
                 if (inspect.isclass(one) or inspect.isfunction(one)) and one not in reached:
                     reached.append(one)
 
+    def _follows(self, module: str) -> bool:
+        if _package(module) not in self.packages and _is_the_users(module):
+            self.packages.add(_package(module))
+        return _package(module) in self.packages
+
     def _enter(self, thing: Any) -> list[Any]:
         """Note a class or a function, and give what it names, in the same order in any process."""
-        if _package(thing.__module__ or "") not in self._packages:
+        if not self._follows(thing.__module__ or ""):
             return []
         if inspect.isclass(thing):
             self.classes += [] if issubclass(thing, enum.Enum) else [thing]
@@ -63,7 +78,7 @@ class _Code:
             self.modules[scope] |= names
             values += (here := [vars(scope)[name] for name in sorted(names & vars(scope).keys())])
             named = (one for one in here if inspect.ismodule(one) and one not in scopes)
-            scopes += [one for one in named if _package(one.__name__) in self._packages]
+            scopes += [one for one in named if self._follows(one.__name__)]
         return values
 
 
@@ -95,11 +110,10 @@ class State:
     def __init__(self, variables: MutableMapping[str, Any], names: Collection[str]) -> None:
         self._variables, self._names = variables, sorted(names)
         algorithm = type(variables["algorithm"])
-        packages = {_package(kind.__module__) for kind in algorithm.__mro__} - _LIBRARIES
-        self._code = _Code(algorithm, packages)
+        self._code = _Code(algorithm)
         self._owners = {_label(one): one for one in (*self._code.classes, *self._code.modules)}
         self._left_out = set(getattr(algorithm, "derived_state", ()))
-        self._inventory = Inventory(self._roots(), {"dare_domainbed", *packages})
+        self._inventory = Inventory(self._roots(), {"dare_domainbed", *self._code.packages})
         self.layout = self._inventory.layout
 
     def _roots(self) -> dict[str, Any]:
