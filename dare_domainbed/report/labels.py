@@ -39,8 +39,8 @@ def short_labels(
 ) -> list[str]:
     """One row of each algorithm has its bare name, and the others say how they differ from it.
 
-    That row is in the first folder that has the algorithm. Of several, it fixes the least. A kind
-    of run that shares no dataset with that row, or with another such kind, is part of it.
+    That row is in the first folder that has the algorithm. Of several, it fixes the least. On a
+    dataset that it lacks, it takes the first folder's runs if those are all of one kind.
     """
     names = [variants.algorithm_name(result.job.algorithm) for result in results]
     places = {root: at for at, root in reversed(list(enumerate(roots)))}
@@ -55,17 +55,21 @@ def short_labels(
         (name, *(value_of(own, key) for key in sorted(telling[name])))
         for name, own in zip(names, settings, strict=True)
     ]
-    datasets = defaultdict(set)
-    for kind, result in zip(kinds, results, strict=True):
-        datasets[kind].add((kind[0], result.job.dataset))
+    order = sorted((precedence(at), at) for at, name in enumerate(names) if telling[name])
+    datasets, side_by_side = defaultdict(set), defaultdict(set)
+    for (place, *_), at in order:
+        datasets[kinds[at]].add(where := (names[at], results[at].job.dataset))
+        side_by_side[place, where].add(kinds[at])
     labels: dict[tuple[str, ...], str] = {}
     plain: dict[str, Settings] = {}
     taken: set[tuple[str, str]] = set()
-    for at in sorted((at for at, name in enumerate(names) if telling[name]), key=precedence):
+    for (place, *_), at in order:
         if (kind := kinds[at]) in labels:
             continue
-        name, first = kind[0], plain.setdefault(kind[0], settings[at])
-        if taken.isdisjoint(datasets[kind]):
+        name, is_first = kind[0], kind[0] not in plain
+        first = plain.setdefault(name, settings[at])
+        is_alone = all(side_by_side[place, where] <= {kind} for where in datasets[kind])
+        if is_first or (is_alone and taken.isdisjoint(datasets[kind])):
             taken |= datasets[kind]
             labels[kind] = name
         else:

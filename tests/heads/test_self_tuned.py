@@ -61,7 +61,7 @@ def test_lopsided_labels_are_warned_of_and_forbid_adapting():
     random = np.random.RandomState(0)
     y, domain = (random.rand(600) < 0.1) * 1, np.arange(600) % 3
     rows = random.randn(600, 8) + 6 * np.eye(8)[y]
-    with pytest.warns(UserWarning, match="One class has 9.% of the rows"):
+    with pytest.warns(UserWarning, match="One class has 89% of the rows"):
         head = AdaptiveProbe().fit(rows, y, domain)
     assert min(head.rehearsal_["centre"].values()) > -0.5
     assert head.way_ == "none"
