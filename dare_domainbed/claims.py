@@ -128,8 +128,13 @@ def _beat(ours: Path, claim: Claim, released: threading.Event) -> None:
 
 
 @contextmanager
-def claimed(path: Path, stopping: Callable[[], bool] = lambda: False) -> Iterator[Claim | None]:
-    """Wait for the lock. Give None if `stopping` ends the wait."""
+def claimed(
+    path: Path, stopping: Callable[[], bool] = lambda: False, children_write: bool = False
+) -> Iterator[Claim | None]:
+    """Wait for the lock. Give None if `stopping` ends the wait.
+
+    Unless `children_write`, a child that is left over, such as a loader's worker, does not keep it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     ours = _folder(path) / f"{this_node()}-{uuid.uuid4().hex}"
     with path.open("ab") as file:
@@ -147,3 +152,5 @@ def claimed(path: Path, stopping: Callable[[], bool] = lambda: False) -> Iterato
             with suppress(OSError):
                 ours.unlink()
                 ours.parent.rmdir()
+            if not children_write:
+                _flock(file, fcntl.LOCK_UN)

@@ -85,7 +85,7 @@ def execute(
     token, cwd = submission.token, submission.context.cwd
     if ledger.has_moved(submission):  # Its results would land where nobody looks.
         return False
-    with claimed(ledger.run_file(run.name, "lock"), stopping) as claim:
+    with claimed(ledger.run_file(run.name, "lock"), stopping, children_write=True) as claim:
         if not claim:
             return False
         lost = claim.lost.is_set

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,14 @@ def test_nodes_take_turns_at_a_run_that_outlasts_the_lease(tmp_path, nodes):
     with ThreadPoolExecutor() as pool:
         assert all(pool.map(lambda _: execute(), range(4)))
     assert len(starts(tmp_path, "run0")) == 1
+
+
+@pytest.mark.parametrize("children_write", [False, True])
+def test_a_child_that_is_left_over_keeps_the_lock_only_if_it_writes(tmp_path, children_write):
+    with claims.claimed(tmp_path / "lock", children_write=children_write) as claim:
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[claim.descriptor])
+    with child:
+        assert claims.is_held(tmp_path / "lock") == children_write
 
 
 def test_nodes_extract_features_once(tmp_path, nodes):

@@ -89,7 +89,7 @@ def cells_of(report):
 def test_each_leaderboard_is_the_same_but_for_short_labels_and_the_backbones_column(stored):
     command = [*COMMANDS["collect"].split(), "--selection", *RULES]
     labels = {row["full_name"]: row["algorithm"] for row in table(*command)}
-    renamed = (f"rows.rename.'{new}' = '{old}'\n" for old, new in labels.items() if old != new)
+    renamed = (f"rows.rename.'{old}' = '{old}'\n" for old, new in labels.items() if old != new)
     Path("layout.toml").write_text("".join(["columns.hide = 'Backbone'\n", *renamed]))
     for file in stored.glob("expected/collect.*"):
         style, theirs = file.suffix[1:], file.read_text()

@@ -201,7 +201,7 @@ def test_an_edited_head_is_fitted_anew_and_gets_its_own_row(one_job, tmp_path, m
         )
         assert "Fitted 3 new" in cli(*fit(one_job.parent, tmp_path, "--algorithms", "Mine")).out
         monkeypatch.undo()
-    rows = {row for row, _ in leaderboard(tmp_path)}
+    rows = {row["full_name"] for row in table("collect", "--input_dir", tmp_path)}
     assert len(rows) == 2
     assert all(row.startswith("Mine (revision=") for row in rows)
 

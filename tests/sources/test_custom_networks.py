@@ -14,7 +14,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.pipeline.finished import jobs_in
 from dare_domainbed.store.head_folders import read_layer
 from support import data
-from support.commands import cli, leaderboard, table
+from support.commands import cli, table
 from support.planned import carry_out_in_this_process
 
 pytestmark = pytest.mark.domainbed
@@ -97,7 +97,7 @@ def test_each_backbone_of_a_spec_gets_its_row(tmp_path, images, tiny_backbone):
         'data_dir = "."\noutput_dir = "out"\nn_trials = 1\nn_hparams = 1'
     )
     carry_out_in_this_process(tmp_path / "spec.toml")
-    assert {row for row, _ in leaderboard(tmp_path / "out")} == {
+    assert {row["full_name"] for row in table("collect", "--input_dir", tmp_path / "out")} == {
         f"DARE (backbone={name})" for name in names
     }
     rows = table("diagnose", "--input_dir", tmp_path / "out", "--n_hparams", 1)
