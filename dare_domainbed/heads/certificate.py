@@ -18,7 +18,7 @@ from torch import Tensor
 from dare_domainbed.heads.exact_design import ExactDesign
 from dare_domainbed.heads.losses import CrossEntropy
 from dare_domainbed.heads.roots import triangular_root
-from dare_domainbed.heads.solver import contrasts_of
+from dare_domainbed.heads.solver import backward, contrasts_of, forward
 
 # A direction this much shorter than its columns is their rounding, as between repeated columns.
 _RESOLUTION = 1e-12
@@ -33,13 +33,13 @@ class Audit:
         self._design, self._loss, self._heads, self._l2 = design, loss, heads, l2
         self._contrasts = contrasts_of(weights)
         self.weights = design.constrain(weights, heads)
-        self._logits = [self._contrasts.T @ z for z in design.forward(self.weights, heads)]
+        self._logits = forward(design, self._contrasts, self.weights, heads)
         self._masses = loss.masses(self._logits, heads)
         value, self._in_logits = loss(self._logits, heads)
         self.objective = value + l2 / 2 * (self.weights * design.penalised).square().sum((1, 2))
 
     def _gradient(self, in_logits: Sequence[Tensor]) -> Tensor:
-        fit = self._design.backward([self._contrasts @ part for part in in_logits], self._heads)
+        fit = backward(self._design, self._contrasts, in_logits, self._heads)
         ridge = self._l2[:, None, None] * self.weights * self._design.penalised
         return self._design.constrain(fit + ridge, self._heads)
 
@@ -55,7 +55,7 @@ class Audit:
     def _with_intercept_settled(self) -> tuple[list[Tensor], Tensor]:
         """Take for q the linear effect of a Newton step in the intercept. Give also its cost."""
         probabilities = [z.softmax(1) for z in self._logits]
-        weighted = list(map(torch.mul, probabilities, self._masses))
+        weighted = map(torch.mul, probabilities, self._masses)
         hessian = torch.stack(
             [w.sum(2).diag_embed() - w @ p.mT for w, p in zip(weighted, probabilities, strict=True)]
         ).sum(0)
@@ -63,8 +63,8 @@ class Audit:
         step = -torch.linalg.solve_ex(self._contrasts @ hessian @ self._contrasts.T, slope).result
         shift = self._contrasts.T @ step
         settled = [
-            gradient + w * (shift - shift.mT @ p)
-            for gradient, w, p in zip(self._in_logits, weighted, probabilities, strict=True)
+            p.mul_(shift - shift.mT @ p).mul_(mass).add_(gradient)
+            for gradient, mass, p in zip(self._in_logits, self._masses, probabilities, strict=True)
         ]
         stays_positive = shift.amax((1, 2)) - shift.amin((1, 2)) <= 1
         return settled, torch.where(stays_positive, (slope * step).sum((1, 2)).abs(), torch.inf)
@@ -77,7 +77,7 @@ class Audit:
         """
         gradient = self._gradient(self._in_logits)
         step = self._inverse_hessian(lambda p: p.amin(0))(gradient)
-        moves = [self._contrasts.T @ z for z in self._design.forward(step, self._heads)]
+        moves = forward(self._design, self._contrasts, step, self._heads)
         if not torch.cat(moves, 2).abs().max() <= 1:
             return torch.inf
         return float((gradient * step).sum().abs())

@@ -48,6 +48,20 @@ def contrasts_of(weights: Tensor) -> Tensor:
     return torch.from_numpy(helmert(weights.shape[1] + 1)).to(weights)
 
 
+def forward(design: Design, contrasts: Tensor, weights: Tensor, heads: Tensor) -> list[Tensor]:
+    """Give every class's logits from the weights of contrasts."""
+    if len(contrasts) >= _MANY_CLASSES:
+        return design.forward(contrasts.T @ weights, heads)
+    return [contrasts.T @ part for part in design.forward(weights, heads)]
+
+
+def backward(design: Design, contrasts: Tensor, parts: Sequence[Tensor], heads: Tensor) -> Tensor:
+    """Apply the transpose of `forward`."""
+    if len(contrasts) >= _MANY_CLASSES:
+        return contrasts @ design.backward(parts, heads)
+    return design.backward([contrasts @ part for part in parts], heads)
+
+
 class _Search:
     """The state of the heads that are still being fitted."""
 
@@ -71,15 +85,10 @@ class _Search:
         """Whether each head's next step needs a line search."""
 
     def _forward(self, weights: Tensor) -> list[Tensor]:
-        if len(self.contrasts) >= _MANY_CLASSES:
-            return self.design.forward(self.contrasts.T @ weights, self.heads)
-        return [self.contrasts.T @ part for part in self.design.forward(weights, self.heads)]
+        return forward(self.design, self.contrasts, weights, self.heads)
 
     def _gradient(self, weights: Tensor, in_logits: Sequence[Tensor]) -> Tensor:
-        if len(self.contrasts) >= _MANY_CLASSES:
-            fit = self.contrasts @ self.design.backward(in_logits, self.heads)
-        else:
-            fit = self.design.backward([self.contrasts @ part for part in in_logits], self.heads)
+        fit = backward(self.design, self.contrasts, in_logits, self.heads)
         fit.addcmul_(weights, by_head(self.l2, weights) * self.design.penalised)
         return self.design.constrain(fit, self.heads)
 
