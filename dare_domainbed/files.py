@@ -16,6 +16,12 @@ from dare_domainbed.errors import UserError
 STATE_FOLDER = "_dare"
 
 
+def cache_folder() -> Path:
+    """Give the place of what can be computed again, and so may be removed at any time."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dare-domainbed")
+    return Path(os.environ.get("DARE_DOMAINBED_CACHE") or usual).expanduser()
+
+
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary name beside `path`, and move it into place if the block succeeds."""

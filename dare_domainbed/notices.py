@@ -54,6 +54,20 @@ def warnings_kept() -> Iterator[list[str]]:
         raise
 
 
+@contextmanager
+def warnings_noted() -> Iterator[list[str]]:
+    """Give the warnings as usual, and gather them too, for a record to hold."""
+    noted: list[str] = []
+    give = _listeners[-1]
+
+    def note(text: str) -> None:
+        noted.append(text)
+        give(text)
+
+    with _listening(note):
+        yield noted
+
+
 @dataclass(frozen=True)
 class Finding:
     """What a check found. An error would crash a run or give wrong numbers."""

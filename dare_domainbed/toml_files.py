@@ -53,9 +53,9 @@ def convert(table: Mapping[str, Any], kind: type[Struct], where: str) -> Struct:
         raise UserError(f"In {where}: {str(error).replace('$.', '')}.") from error
 
 
-def resolve_path(text: str, beside: Path) -> Path:
-    """Expand `~` and `$NAME`, and read a relative path from the folder of the file `beside`."""
+def resolve_path(text: str, start: Path) -> Path:
+    """Expand `~` and `$NAME`, and read a relative path from the folder `start`."""
     expanded = os.path.expanduser(os.path.expandvars(text))
     if not text.strip() or "\0" in text or expanded.startswith(("$", "~")):
-        raise UserError(f"The path {text!r} in {beside} is empty, or starts with an unknown name.")
-    return Path(os.path.normpath(beside.absolute().parent.resolve() / expanded))
+        raise UserError(f"The path {text!r} is empty, or starts with an unknown name.")
+    return Path(os.path.normpath(start.resolve() / expanded))

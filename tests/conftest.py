@@ -66,6 +66,11 @@ def pytest_runtest_setup(item):
             (pytest.fail if os.environ.get("DARE_TEST_NO_SKIPS") else pytest.skip)(reason)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["DARE_DOMAINBED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _own_environment():
     before = dict(os.environ)

@@ -13,6 +13,7 @@ Check = Callable[[Needs], Iterable[Finding]]
 CHECKS: dict[Check, str] = {
     machine.libraries: "doctor",
     machine.gpu: "doctor",
+    machine.local_gpu: "launch",
     machine.domainbed: "doctor",
     training.algorithms: "stock",
     training.backbones: "doctor launch",
@@ -27,7 +28,6 @@ CHECKS: dict[Check, str] = {
     trials.loop: "doctor launch stock",
     trials.first_steps: "doctor launch stock",
     machine.registration: "doctor launch",
-    datasets.unchanged: "relaunch",
 }
 
 

@@ -23,8 +23,6 @@ from dare_domainbed.host.job_data import label_counts
 from dare_domainbed.notices import Finding, one_line
 from dare_domainbed.patching import swapped
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.store import provenance
-from dare_domainbed.store.records import DONE
 
 _WILDS_FOLDERS = {"WILDSCamelyon": "camelyon17_v*", "WILDSFMoW": "fmow_v*"}
 _READERS = 8
@@ -118,30 +116,6 @@ def folders(needs: Needs) -> Iterator[Finding]:
         yield from (found := _faults(dataset, needs))
         if not any(finding.level == "error" for finding in found):
             needs.listings.setdefault(dataset, None)
-
-
-def unchanged(needs: Needs) -> Iterator[Finding]:
-    """Finished jobs count by their settings, so say if the data is no longer what they saw."""
-    launches = provenance.of_sweep(needs.sweep)
-    finished = {id(one): one for job, one in launches.items() if (job / DONE).is_file()}
-    for dataset in needs.datasets:
-        if before := [one.images[dataset] for one in finished.values() if dataset in one.images]:
-            _faults(dataset, needs)
-            listing = needs.listings.get(dataset)
-            if listing and (other := next((c for c in before if c != listing.counts()), None)):
-                yield Finding(
-                    "warning",
-                    f"{dataset} now has the images {listing.counts()}, but finished jobs here saw "
-                    f"{other}. They are not run again: for new results, choose a new output_dir.",
-                )
-                continue
-            saw = {one.contents[dataset] for one in finished.values() if dataset in one.contents}
-            if listing and saw and saw != {listing.fingerprint()}:
-                yield Finding(
-                    "warning",
-                    f"{listing.root} is not the {dataset} that finished jobs here saw. They are "
-                    "not run again: for new results, choose a new output_dir.",
-                )
 
 
 def shades(needs: Needs) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.scheduler import SlurmUnreachable
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
-from dare_domainbed.networks.gpu import gpu_fault
+from dare_domainbed.networks.device import gpu_fault
 from dare_domainbed.notices import Finding
 
 _LIBRARIES = ("dare-domainbed", "torch", "torchvision", "timm", "numpy", "scikit-learn", "submitit")
@@ -48,6 +48,15 @@ def gpu(needs: Needs) -> Iterator[Finding]:
     gpus = Counter(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
     listed = ", ".join(f"{n} x {name}" for name, n in gpus.items())
     yield Finding("ok", f"GPU: {listed or 'none on this machine, so work done here uses the CPU'}.")
+
+
+def local_gpu(needs: Needs) -> Iterator[Finding]:
+    if needs.gpu and (fault := gpu_fault()):
+        yield Finding(
+            "error",
+            f"torch cannot use a GPU on this machine ({fault}). Install a build of torch that "
+            "suits the card and its driver, or pass --device cpu.",
+        )
 
 
 def domainbed(needs: Needs) -> list[Finding]:

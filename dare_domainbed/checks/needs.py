@@ -36,6 +36,8 @@ class Needs:
     """False once every training job is finished."""
     here: bool = False
     """Whether the jobs run on this machine, and so have its GPUs and no others."""
+    gpu: bool = False
+    """Whether they are to use one of those."""
     autoload: bool = True
     """Whether jobs get the plugin whatever DARE_DOMAINBED_AUTOLOAD says, as launched ones do."""
     read_images: bool = False

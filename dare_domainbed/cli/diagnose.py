@@ -7,6 +7,7 @@ from dare_domainbed.diagnosis.arrays import study_features
 from dare_domainbed.diagnosis.presentation import diagnosis_document
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.errors import UserError
+from dare_domainbed.networks.device import choose_device
 from dare_domainbed.notices import warnings_kept
 from dare_domainbed.pipeline.diagnose import Request, diagnose
 from dare_domainbed.sources.file import FileSource
@@ -20,6 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, output.whole_number(1, MAX_DRAWS)
     add("--n_hparams", type=count, default=20, metavar="N", help="draws of each head (20)")
     add("--n_trials", type=count, metavar="N", help="default: the sweep's, or 3")
+    output.add_device_flag(parser)
     output.add_output_flags(parser)
     add = parser.add_argument_group("with --features").add_argument
     unseen = "the domains that the network was never trained on (default: all)"
@@ -47,6 +49,7 @@ def _studies(args: argparse.Namespace) -> list[Study]:
 
 
 def run(args: argparse.Namespace) -> int:
+    choose_device(args.device)
     output.check_output_flags(args)
     with warnings_kept() as warnings:
         studies = _studies(args)

@@ -9,6 +9,8 @@ from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cli import output
 from dare_domainbed.errors import UserError
 from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM, check_hparams
+from dare_domainbed.networks.device import choose_device
+from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import some, suggest
 from dare_domainbed.pipeline import fit_heads
 from dare_domainbed.pipeline.grids import Protocol, check_input_size
@@ -58,6 +60,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     passes = output.whole_number(0, MAX_AUGMENTED_PASSES)
     add("--augmented_passes", type=passes, default=0, metavar="N", help="add N augmented copies")
     add("--discard_features", action="store_true", help="keep no feature files")
+    output.add_device_flag(parser)
     add = parser.add_argument_group("with --input_dir").add_argument
     add("--backbones", nargs="+", metavar="ALGORITHM", help="whose jobs get heads (ERM)")
     add("--backbone_step", choices=["last", "selected"], help="which checkpoint (last)")
@@ -96,11 +99,17 @@ def _fit(args: argparse.Namespace) -> fit_heads.Outcome:
     check_hparams(overrides)
     check_input_size(args.pretrained, overrides)
     data_dir = args.data_dir and args.data_dir.absolute()
-    needs = Needs(args.datasets, data_dir, overrides=overrides, networks=args.pretrained)
+    needs = Needs(
+        args.datasets,
+        data_dir,
+        overrides=overrides,
+        networks=list(map(absolute_name, args.pretrained)),
+    )
     return fit_heads.fit_on_pretrained(needs, sweep, search, protocol)
 
 
 def run(args: argparse.Namespace) -> int:
+    choose_device(args.device)
     outcome = _fit(args)
     print(f"Fitted {outcome.n_heads:,} new head(s) on {outcome.n_backbones:,} backbone(s).")
     if outcome.problems:

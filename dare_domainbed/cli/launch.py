@@ -21,6 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--cluster", choices=["slurm", "local"], help="default: the spec's, else slurm")
     add("--data_dir", type=output.path, metavar="DIR", help="in place of the spec's")
     add("--output_dir", type=output.path, metavar="DIR", help="in place of the spec's")
+    add("--device", choices=["auto", "cpu", "cuda"], help="default: the spec's, else auto")
     add("--dry_run", action="store_true", help="show what would be done, and stop")
     add("--wait", action="store_true", help="follow the Slurm jobs until they end")
 
@@ -46,12 +47,13 @@ def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     spec = read_spec(args.spec, args.data_dir, args.output_dir)
+    spec.file.device = args.device or spec.file.device
     cluster, planned = args.cluster or spec.file.cluster, plan(spec)
     if args.dry_run:
         _show_plan(spec, planned, cluster)
         return 0
     launcher = Launcher(spec, cluster)
-    launched = launcher.launch(planned.runs)
+    launched = launcher.launch(planned)
     print(launched.summary(), flush=True)
     folder = shlex.quote(str(spec.output_dir))
     if (

@@ -29,6 +29,11 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    text = "cpu, cuda or cuda:N (default: a GPU if torch can use one)"
+    parser.add_argument("--device", default="auto", metavar="NAME", help=text)
+
+
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
     style = parser.add_mutually_exclusive_group()
     style.add_argument("--format", choices=FORMATS, help="default: by --output's suffix, or text")

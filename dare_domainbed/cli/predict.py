@@ -5,6 +5,7 @@ import argparse
 from dare_domainbed.cli import output
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.custom import find_function
+from dare_domainbed.networks.device import choose_device
 from dare_domainbed.networks.export import load_model
 from dare_domainbed.pipeline.predict import predict
 
@@ -14,10 +15,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("model", type=output.path, metavar="MODEL", help="what `export` wrote")
     add("inputs", type=output.path, nargs="+", metavar="INPUT", help="images, folders or manifests")
     add("--output", type=output.path, required=True, metavar="FILE.csv", help="a new file")
+    output.add_device_flag(parser)
     add("--backbone", metavar="MODULE:FUNCTION", help="if the model is on a network of your own")
 
 
 def run(args: argparse.Namespace) -> int:
+    choose_device(args.device)
     if args.output.exists():
         raise UserError(f"{args.output} exists, and will not be overwritten. Choose another name.")
     if not args.model.is_file():

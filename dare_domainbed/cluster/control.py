@@ -23,6 +23,7 @@ class LocalOptions:
     """How a pool on this machine runs."""
 
     workers: int | None = None
+    on_cpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ def launch(
                 started = len(missing) - len(sent.left)
                 return Launched(*counts, started, sent.jobs, sent.left, sent.limit)
             submission = pool.enter_context(local.claim(ledger, missing, context))
-        local.run_pool(ledger, submission, options.workers)
+        local.run_pool(ledger, submission, options.workers, options.on_cpu)
     return Launched(*counts, len(missing))
 
 

@@ -17,7 +17,7 @@ from dare_domainbed.cpus import usable_cpus
 from dare_domainbed.progress import progress_bar
 
 
-def _gpus() -> list[str]:
+def gpus() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
     command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
@@ -27,11 +27,11 @@ def _gpus() -> list[str]:
         return []
 
 
-def worker_environments(workers: int | None) -> list[dict[str, str]]:
-    gpus = _gpus()
-    count = min(workers or len(gpus), len(gpus)) if gpus else workers or 1
+def worker_environments(workers: int | None, on_cpu: bool = False) -> list[dict[str, str]]:
+    cards = [] if on_cpu else gpus()
+    count = min(workers or len(cards), len(cards)) if cards else workers or 1
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(usable_cpus() // count, 1))
-    devices = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [{}] * count
+    devices = [{"CUDA_VISIBLE_DEVICES": card} for card in cards] or [{}] * count
     return [{"OMP_NUM_THREADS": threads, **device} for device in devices[:count]]
 
 
@@ -60,8 +60,8 @@ def claim(ledger: Ledger, runs: Sequence[Run], context: Context) -> Iterator[Sub
         yield submission
 
 
-def run_pool(ledger: Ledger, submission: Submission, workers: int | None) -> None:
-    environments = worker_environments(workers)
+def run_pool(ledger: Ledger, submission: Submission, workers: int | None, on_cpu: bool) -> None:
+    environments = worker_environments(workers, on_cpu)
     free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
     for environment in environments:
         free.put(environment)

@@ -208,7 +208,8 @@ def submit(
     `topping_up` sends only what fits under the cap. More would wait in a chain of tiny arrays.
     """
     site, cap, n_alive = _site(options), options.max_concurrent, sum(alive.values())
-    gpu = {NEEDS_GPU: "1" if options.asks_for_gpu else ""}
+    asked = options.asks_for_gpu and context.environment.get("CUDA_VISIBLE_DEVICES") != ""
+    gpu = {NEEDS_GPU: "1" if asked else context.environment.get(NEEDS_GPU, "")}
     context = msgspec.structs.replace(context, environment={**context.environment, **gpu})
     tasks, size = pack(runs, options), site.largest_array
     room = max(cap - n_alive, 0) if cap and topping_up else len(tasks)

@@ -7,7 +7,7 @@ from dare_domainbed.diagnosis.arms import Case
 from dare_domainbed.diagnosis.study import Study, measure
 from dare_domainbed.errors import unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.networks.extraction import best_device
+from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.leaderboard import apart_from_the_average
 
@@ -36,7 +36,7 @@ def study_features(
     with progress_bar(total=n_trials * len(held_out), desc="Diagnosing", leave=False) as progress:
         for trial in range(n_trials):
             splits = split_domains(source.features.domain, trial)
-            cases = [Case(source, splits, env, trial, best_device()) for env in held_out]
+            cases = [Case(source, splits, env, trial, chosen_device()) for env in held_out]
             for column, measures in enumerate(measure(cases, n_hparams)):
                 study.measures[column, trial] = measures
                 progress.update()

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout
@@ -15,8 +16,8 @@ from dare_domainbed.evaluation.predictors import Layer, Predictor, predictor_of
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import catalog
 from dare_domainbed.heads.base import Fitter, LinearClassifier
-from dare_domainbed.heads.ensemble import EnsembleProbe
-from dare_domainbed.notices import some, warn
+from dare_domainbed.notices import some, suggest, warn, warnings_noted
+from dare_domainbed.store.inputs import Fit
 from dare_domainbed.store.job import Hparams
 
 
@@ -73,13 +74,23 @@ class Evaluation:
     _features: Features
     _holdout: Holdout
     _training: _Training
+    _warnings: Sequence[str] = ()
 
     @cached_property
     def _heads(self) -> list[Any]:
         """One for each draw. Draws of a head that tunes itself are alike, and share one fit."""
+        with warnings_noted() as self._warnings:
+            try:
+                return self._fit_on(self._training.device)
+            except torch.OutOfMemoryError:
+                suggest(f"The GPU has too little memory for {self.draws.head}, so the CPU fits it.")
+            self._training.fitter.release()
+            return self._fit_on("cpu")
+
+    def _fit_on(self, device: Any) -> list[Any]:
         recipe, training = catalog.recipe(self.draws.head), self._training
         coded = (_with_coded_classes(one, self._features) for one in self.draws.hparams)
-        heads = [recipe.build(one, training.device) for one in coded]
+        heads = [recipe.build(one, device) for one in coded]
         if training.constant:
             return []
         if isinstance(heads[0], LinearClassifier) and heads[0].inner_fits:
@@ -99,13 +110,16 @@ class Evaluation:
         """One for each draw, before any adaptation."""
         return self._predictors_of(self._heads, catalog.recipe(self.draws.head).adapts)
 
-    def converged(self, draw: int) -> bool:
-        return not self._heads or bool(getattr(self._heads[draw], "converged_", True))
-
-    def inner_search(self, draw: int) -> tuple[int, str]:
-        """Give the number of candidates that the head chose among by itself, and its choice."""
+    def fit(self, draw: int) -> Fit:
+        """Say how the fit of one draw went."""
         head = self._heads[draw] if self._heads else None
-        return (head.inner_fits, head.choice_) if isinstance(head, EnsembleProbe) else (0, "")
+        return Fit(
+            len(self._training.X),
+            bool(getattr(head, "converged_", True)),
+            getattr(head, "inner_fits", 0),
+            getattr(head, "choice_", ""),
+            tuple(dict.fromkeys(self._warnings)),
+        )
 
     def predictors_for(self, env: int) -> list[Predictor]:
         """One for each draw. A head that adapts has seen the inputs of that domain's in split."""

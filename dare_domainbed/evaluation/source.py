@@ -7,12 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 
+import numpy as np
+
 from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictors import Predictor
 from dare_domainbed.files import json_digest
+from dare_domainbed.store.inputs import Inputs
 from dare_domainbed.store.job import Hparams
-from dare_domainbed.store.records import Lineage
+from dare_domainbed.store.records import Lineage, Record
 
 
 class FeatureSource(ABC):
@@ -82,8 +85,15 @@ class FeatureSource(ABC):
             origin=self.digest,
             fine_tuned=bool(self.seen_domains),
             weights="none",
-            domains=tuple(self.features.domain_names),
         )
+
+    def outdates(self, head: Record) -> bool:
+        """Say whether a stored head was fitted on this source as it was before some change."""
+        return False
+
+    def recorded_inputs(self) -> Inputs:
+        sizes = np.bincount(self.features.domain).tolist()
+        return Inputs(tuple(self.features.domain_names), tuple(sizes), data=self.digest)
 
 
 @dataclass

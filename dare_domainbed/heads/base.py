@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -25,6 +24,7 @@ from dare_domainbed.heads.inputs import (
 from dare_domainbed.heads.labels import are_usual, as_labels
 from dare_domainbed.heads.normalizing import Normalizer, normalized
 from dare_domainbed.heads.training_set import TrainingSet
+from dare_domainbed.notices import warn
 
 Head = TypeVar("Head", bound="LinearClassifier")
 
@@ -172,6 +172,10 @@ class Fitter:
             self._fit_together(together, device)
         return heads
 
+    def release(self) -> None:
+        """Let go of the decompositions, and so of the memory that they hold on any device."""
+        self._by_device.clear()
+
     def _fit_foreign(self, head: Any) -> None:
         # On a copy: a head that standardises X in place would spoil every head after it.
         X, y, sample_domain, sample_weight = copy.deepcopy(self._inputs)
@@ -197,7 +201,7 @@ class Fitter:
         for batch in batches.values():
             prepared = _prepared(data, batch[0])
             for doubt in filter(None, {draft._doubt(prepared) for draft in batch}):
-                warnings.warn(doubt, stacklevel=4)
+                warn(doubt)
             for draft in batch:
                 draft.normalizer_ = prepared.normalizer
             batch[0]._fit_batch(batch, prepared)

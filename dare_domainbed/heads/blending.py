@@ -62,7 +62,9 @@ def _fit_members(
     members: Sequence[tuple[float, float | None]], data: TrainingSet, **solver: Any
 ) -> list[LinearClassifier]:
     heads = [
-        DAREClassifier(shrinkage, l2=l2, **solver) if shrinkage else LinearProbe(l2, **solver)
+        DAREClassifier(shrinkage, l2=l2, prior="uniform", **solver)
+        if shrinkage
+        else LinearProbe(l2, **solver)
         for l2, shrinkage in members
     ]
     for kind in (LinearProbe, DAREClassifier):

@@ -102,14 +102,15 @@ _WEIGHTED = {**_PROBE, "head_domain_weighting": ("equal", None)}
 _SUPPORTS = (1, 5, 20, 50, 100, "inf")
 _SELF_TUNED = {**_SOLVER, "head_tol": (2e-4, None)}
 _ours = partial(Recipe, options=("head_normalize", "head_class_weight"))
+_dare = partial(Recipe, options=("head_normalize", "head_class_weight", "dare_prior"))
 _RECIPES = {
-    "DARE": _ours(DAREClassifier, {**_WHITENED, "dare_penalty": (10.0, _log_uniform(1, 100))}),
+    "DARE": _dare(DAREClassifier, {**_WHITENED, "dare_penalty": (10.0, _log_uniform(1, 100))}),
     "ERM-probe": _ours(LinearProbe, _WEIGHTED),
     "IRM-probe": _ours(IRMProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 1000))}),
     "GroupDRO-probe": _ours(
         GroupDROProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 100))}
     ),
-    "DARE-JIT": _ours(partial(DAREClassifier, penalty=0.0), _WHITENED, adapts=True),
+    "DARE-JIT": _dare(partial(DAREClassifier, penalty=0.0), _WHITENED, adapts=True),
     "Ensemble-probe": Recipe(EnsembleProbe, _SELF_TUNED, options=["head_class_weight"]),
     "Adaptive-probe": Recipe(AdaptiveProbe, _SELF_TUNED, True, options=["head_class_weight"]),
     "T3A-probe": _ours(

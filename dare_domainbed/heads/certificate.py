@@ -88,7 +88,7 @@ class Audit:
 
     def _inverse_hessian(self, curvature: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         design, whiteners = self._design, self._design.whiteners
-        pairs = zip(self._logits, self._masses, strict=True)
+        pairs = zip(self._loss.with_offsets(self._logits, self._heads), self._masses, strict=True)
         blocks = design.scaled_rows(
             [m[0, 0] * curvature(z[0].softmax(0)) for z, m in pairs], self._heads
         )

@@ -37,6 +37,8 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
     shrinkage_target : "identity", or "mean_variance" for the identity times the mean variance.
     test_whitener : for unseen domains, the "mean_whitener" or the root of the "mean_covariance".
     whitening : "per_domain", or "pooled" for one whitener of all rows.
+    prior : "uniform" is the paper's form, which suits classes of like size. "training" adds the
+        log of the training classes' shares to the logits. "auto" takes that for unequal classes.
     normalize : give rows one length, after a square root if no training feature is negative, and
         scale them to a mean variance of 1.
     class_weight : "balanced", or a weight for each class. It multiplies `sample_weight`.
@@ -46,11 +48,14 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
 
     Attributes
     ----------
-    coef_, intercept_ : the layer that scores unseen domains. The intercept is zero.
+    coef_, intercept_ : the layer that scores unseen domains. The intercept is the prior's.
+    prior_ : "uniform" or "training".
     whitened_coef_ : B', which applies to whitened features.
     normalizer_ : what rows go through before that layer, or None.
     classes_, objective_, n_iter_, converged_
     """
+
+    prior = prior_ = "uniform"  # For pickles that lack them.
 
     def __init__(
         self,
@@ -61,6 +66,7 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
         shrinkage_target: str = "identity",
         test_whitener: str = "mean_whitener",
         whitening: str = "per_domain",
+        prior: str = "auto",
         normalize: bool = False,
         class_weight: Any = None,
         tol: float = 1e-4,
@@ -73,6 +79,7 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
         self.shrinkage_target = shrinkage_target
         self.test_whitener = test_whitener
         self.whitening = whitening
+        self.prior = prior
         self.normalize = normalize
         self.class_weight = class_weight
         self.tol = tol
@@ -82,6 +89,7 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
     def _check_settings(self) -> None:
         super()._check_settings()
         self._check_adjustment()
+        check_choice("prior", self.prior, ["auto", "uniform", "training"])
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -97,17 +105,20 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
         form = Form(self.normalizer_, "whitening", settings)
         return form, {"whitened": for_each_class(self.whitened_coef_)}
 
-    def _doubt(self, data: TrainingSet) -> str | None:
+    @property
+    def choice_(self) -> str:
+        left = self.prior_ == "training"
+        return "the training classes' shares as its prior, which is not the paper's form" * left
+
+    def _choose_prior(self, data: TrainingSet) -> np.ndarray:
+        """Give what is added to each class's logit."""
         weights, n_classes = data.domains.weights, len(data.classes)
         totals = [np.bincount(data.codes[r], weights[r], n_classes) for r in data.domains.rows]
         distance = np.mean([np.abs(one / one.sum() - 1 / n_classes).sum() / 2 for one in totals])
-        if self.penalty == 0 or distance < _FAR_FROM_BALANCED:
-            return None
-        return (
-            "DARE pulls each domain's mean to even predictions, which assumes balanced classes, "
-            f"but {distance:.0%} of these rows would have to change class for that. Set "
-            "class_weight (the hparam head_class_weight) to 'balanced', or use another head."
-        )
+        automatic = "uniform" if distance < _FAR_FROM_BALANCED else "training"
+        self.prior_ = automatic if self.prior == "auto" else self.prior
+        logs = np.log(data.class_shares())
+        return logs - logs.mean() if self.prior_ == "training" else np.zeros(n_classes)
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["DAREClassifier"], data: TrainingSet) -> None:
@@ -121,10 +132,14 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
                 ExactDesign(data.domains, whiteners),
                 partial(cls._careful_design, block, data),
             )
-            solved = data.solve(block, designs, losses.DARELoss(data.targets, whiteners.penalties))
-            for head, solution in zip(block, solved, strict=True):
+            offsets = np.stack([head._choose_prior(data) for head in block])
+            on_device = whiteners.penalties.new_tensor(offsets) if offsets.any() else None
+            loss = losses.DARELoss(data.targets, whiteners.penalties, on_device)
+            solved = data.solve(block, designs, loss)
+            for head, solution, offset in zip(block, solved, offsets, strict=True):
                 head._set_coef(solution.as_stored(), data.spectra.at_least(solution.dtype))
-                head.intercept_ = np.zeros(len(head.coef_), head.coef_.dtype)
+                intercept = np.diff(offset) if len(offset) == 2 else offset
+                head.intercept_ = intercept.astype(head.coef_.dtype)
 
     @staticmethod
     def _whiteners(

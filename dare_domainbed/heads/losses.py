@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,8 +51,13 @@ class CrossEntropy:
         """From the (domains, heads) cross-entropies, give the loss and its slope in each."""
         return (self._weights * values).sum(0), self._weights
 
+    def with_offsets(self, logits: Sequence[Tensor], heads: Tensor) -> Sequence[Tensor]:
+        """Give the logits whose softmax the cross-entropy takes."""
+        return logits
+
     def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> Evaluation:
-        values, gradients = zip(*map(_cross_entropy, logits, self.targets), strict=True)
+        shifted = self.with_offsets(logits, heads)
+        values, gradients = zip(*map(_cross_entropy, shifted, self.targets), strict=True)
         value, weights = self._combine(torch.stack(values), heads)
         for gradient, weight, targets in zip(gradients, weights, self.targets, strict=True):
             gradient.mul_(_by_row(weight, targets, gradient))
@@ -75,12 +81,19 @@ class CrossEntropy:
 class DARELoss(CrossEntropy):
     """mean over e of [ CE_e + penalty * KL(uniform || softmax(logits of the mean row)) ].
 
-    The head is linear, so the logits of a domain's mean row are the mean of its logits.
+    The head is linear, so the logits of a domain's mean row are the mean of its logits. The
+    fixed `offsets` (heads, classes) count in the cross-entropy, and not in the penalty.
     """
 
-    def __init__(self, targets: Sequence[Targets], penalties: Tensor) -> None:
+    def __init__(self, targets: Sequence[Targets], penalties: Tensor, offsets: Tensor | None = None) -> None:
         super().__init__(targets)
         self._penalties = penalties
+        self._offsets = offsets
+
+    def with_offsets(self, logits: Sequence[Tensor], heads: Tensor) -> Sequence[Tensor]:
+        if self._offsets is None:
+            return logits
+        return [part + self._offsets[heads, :, None].to(part) for part in logits]
 
     def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> Evaluation:
         value, gradients = super().__call__(logits, heads)

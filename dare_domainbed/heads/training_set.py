@@ -19,6 +19,7 @@ from dare_domainbed.heads.precision import dependable
 from dare_domainbed.heads.solver import contrasts_of
 from dare_domainbed.heads.stages import Designs, Fit
 from dare_domainbed.heads.whitening import Spectra
+from dare_domainbed.notices import warn
 
 MAX_LOGITS = 2_000_000_000
 # The solver holds about 25 copies of the weights, and its audit 10 of the logits, as float32.
@@ -67,7 +68,7 @@ class TrainingSet:
             )
         present = (data.classes[np.unique(data.codes[rows])].tolist() for rows in domains.rows)
         if mismatch := label_mismatch(dict(zip(domains.names, present, strict=True))):
-            warnings.warn(mismatch, stacklevel=5)
+            warn(mismatch)
         return data
 
     @classmethod

@@ -100,7 +100,12 @@ def default_checkpoint_freq(dataset: str) -> int | None:
 def builtin_algorithms() -> list[str]:
     body = _parse("algorithms.py")
     classes = [node.name for node in body if isinstance(node, ast.ClassDef)]
-    return list(_constants(body).get("ALGORITHMS", classes))
+    listed = _constants(body).get("ALGORITHMS", classes)
+    # A fork may add to the list afterwards: with append, extend, insert or +=.
+    changes = (node for node in body if not isinstance(node, ast.ClassDef | ast.FunctionDef))
+    parts = (ast.walk(node) for node in changes if "ALGORITHMS" in ast.unparse(node))
+    named = (one.value for part in parts for one in part if isinstance(one, ast.Constant))
+    return list(dict.fromkeys([*listed, *(str(name) for name in named if name in classes)]))
 
 
 def own_datasets() -> dict[str, Path]:
@@ -130,9 +135,23 @@ def n_environments(dataset: str) -> int:
     return len(environments(dataset) or ()) or modules.load("datasets").num_environments(dataset)
 
 
-@cache
-def hparams_read() -> set[str]:
-    """Give the hparams that the checkout's code reads. Some are not in its registry."""
-    files = (checkout.root() / "domainbed" / name for name in ("algorithms.py", "networks.py"))
-    source = b"".join(file.read_bytes() for file in files).decode(errors="replace")
+def _keys_in(source: str) -> set[str]:
     return set(re.findall(r"""hparams(?:\[|\.get\()['"](\w+)""", source))
+
+
+@cache
+def _definitions() -> dict[str, str]:
+    found = (n for n in _parse("algorithms.py") if isinstance(n, ast.ClassDef | ast.FunctionDef))
+    return {node.name: ast.unparse(node) for node in found}
+
+
+@cache
+def hparams_read(algorithm: str) -> set[str]:
+    """Give the hparams that a job of this algorithm reads. Some are not in the registry."""
+    sources, reached = _definitions(), [algorithm]
+    for name in reached:  # The list grows as it is read.
+        reached += set(re.findall(r"\w+", sources.get(name, ""))) & sources.keys() - {*reached}
+    package = checkout.root() / "domainbed"
+    shared = (package / name for name in ("networks.py", "datasets.py", "scripts/train.py"))
+    texts = [file.read_text(errors="replace") for file in shared]
+    return _keys_in(" ".join([*texts, *(sources.get(name, "") for name in reached)]))

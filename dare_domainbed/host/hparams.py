@@ -10,15 +10,13 @@ from dare_domainbed.heads import catalog
 from dare_domainbed.host import modules
 from dare_domainbed.store.job import Hparams
 
-STORE_SIZE = "head_store_size"
-# 2.5 GB of 224 x 224 colour images in float16, the largest that DomainBed has.
-DEFAULT_STORE_SIZE = 8192
+MOST_ROWS = "head_store_size"
 DIGITS_NETWORK = "digits_network"
 
 _WHOLE_NUMBERS = {
     "timm_input_size": (8, 4096),
     "loader_workers": (0, 1024),
-    STORE_SIZE: (2, 100_000_000),
+    MOST_ROWS: (2, 100_000_000),
 }
 _TRAINING_VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "batch_size": ("a whole number above 0", lambda n: isinstance(n, Integral) and int(n) > 0),

@@ -4,23 +4,28 @@ import hashlib
 import random
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torchvision.datasets import ImageFolder
 
-from dare_domainbed.files import file_digest
-from dare_domainbed.host import modules
+from dare_domainbed.data import image_folders
+from dare_domainbed.data.digests import files_digest
+from dare_domainbed.data.folder_faults import faults_of
+from dare_domainbed.data.kinds import DEALT_AT_RANDOM
+from dare_domainbed.data.label_sets import same_domains
+from dare_domainbed.data.manifests import list_own
+from dare_domainbed.host import declarations, modules
 from dare_domainbed.host.hparams import default_hparams
 from dare_domainbed.host.patches.datasets import add_own_datasets
+from dare_domainbed.networks.names import absolute_name, local_weights_digest
+from dare_domainbed.store.inputs import MAX_NAMED_CLASSES, Inputs
 from dare_domainbed.store.job import Hparams
 
 _SAMPLED_ROWS = 64
-_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -40,20 +45,9 @@ class DatasetRecipe:
         # The MNIST and Debug datasets are dealt out from the random state that the job began with.
         random.seed(self.seed)
         np.random.seed(self.seed)
-        torch.manual_seed(self.seed)
+        torch.default_generator.manual_seed(self.seed)
         root = str(self.data_dir) if self.data_dir else None
         return kind(root, list(self.test_envs), {**self.hparams, "data_augmentation": augment})
-
-
-@lru_cache(maxsize=16)
-def _files_digest(samples: tuple[tuple[str, int], ...]) -> bytes:
-    def of_share(start: int) -> bytes:
-        share = samples[start::_READERS]
-        lines = (f"{file_digest(Path(path))} {label}" for path, label in share)
-        return hashlib.sha256("\n".join(lines).encode()).digest()
-
-    with ThreadPoolExecutor(_READERS) as pool:
-        return b"".join(pool.map(of_share, range(_READERS)))
 
 
 def data_digest(dataset: Any) -> str:
@@ -62,7 +56,7 @@ def data_digest(dataset: Any) -> str:
     for env in dataset:
         digest.update(f"{len(env)} rows".encode())
         if hasattr(env, "samples"):
-            digest.update(_files_digest(tuple(env.samples)))
+            digest.update(files_digest(env.samples))
             continue
         rows = range(0, len(env), max(len(env) // _SAMPLED_ROWS, 1))
         parts = getattr(env, "tensors", None) or (part for row in rows for part in env[row])
@@ -93,8 +87,38 @@ def row_names(env: Any, domain: str) -> list[str]:
 
 
 def domain_names(dataset: Any) -> list[str]:
-    names = dataset.ENVIRONMENTS or ()
-    return list(map(str, names if len(names) == len(dataset) else range(len(dataset))))
+    """DomainBed names its image folders' domains by place, which is right if they sort as meant."""
+    names = list(map(str, dataset.ENVIRONMENTS or ()))
+    folders = [Path(env.root).name for env in dataset if isinstance(env, ImageFolder)]
+    if len(folders) == len(dataset) and not same_domains(names, folders):
+        return folders
+    return names if len(names) == len(dataset) else list(map(str, range(len(dataset))))
+
+
+def is_of_files(dataset: Any) -> bool:
+    return all(hasattr(env, "samples") for env in dataset)
+
+
+def _folder_warnings(name: str, data_dir: Path | None) -> tuple[str, ...]:
+    if not (folder := declarations.image_folder(name, data_dir)) or not folder.exists():
+        return ()
+    findings = faults_of(name, list_own(folder), own=name in image_folders.declared())
+    return tuple(finding.text for finding in findings if finding.level == "warning")
+
+
+def inputs_of(name: str, dataset: Any, hparams: Hparams, data_dir: Path | None) -> Inputs:
+    classes, network = class_names(dataset), hparams.get("timm_backbone") or ""
+    weights = local_weights_digest(network)
+    return Inputs(
+        tuple(domain_names(dataset)),
+        tuple(map(len, dataset)),
+        tuple(classes) if len(classes) <= MAX_NAMED_CLASSES else (),
+        "" if name in DEALT_AT_RANDOM else data_digest(dataset),
+        str(image_folders.declared().get(name, "")),
+        absolute_name(network) if weights else "",
+        weights,
+        _folder_warnings(name, data_dir),
+    )
 
 
 def _labels(env: Any) -> list[int]:

@@ -6,6 +6,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import msgspec
+
 
 def variables() -> Mapping[str, Any]:
     """Give the script's globals, which are all that it has; or none, if it is not our caller."""
@@ -15,7 +17,7 @@ def variables() -> Mapping[str, Any]:
     return frame.f_globals if frame else {}
 
 
-def note_in_records(name: str, value: str) -> None:
+def note_in_records(name: str, value: object) -> None:
     """Set an argument of the job, which the script writes into every record."""
     if args := variables().get("args"):
-        setattr(args, name, value)
+        setattr(args, name, msgspec.to_builtins(value))

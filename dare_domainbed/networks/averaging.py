@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from dare_domainbed.networks.extraction import best_device
+from dare_domainbed.networks.device import chosen_device
 
 
 class RunningMean:
@@ -37,7 +37,7 @@ class RunningMean:
 @torch.no_grad()
 def estimate_batch_norm(network: nn.Module, batches: Iterable[Tensor]) -> None:
     """The mean of the statistics is not the statistics of the mean. Frozen layers keep theirs."""
-    network.to(best_device()).train()
+    network.to(chosen_device()).train()
     kind = nn.modules.batchnorm._BatchNorm
     norms = [module for module in network.modules() if isinstance(module, kind) and module.training]
     network.eval()  # Dropout stays off, as it is when features are extracted.
@@ -45,5 +45,5 @@ def estimate_batch_norm(network: nn.Module, batches: Iterable[Tensor]) -> None:
         norm.reset_running_stats()
         norm.momentum, norm.training = None, True
     for batch in batches if norms else ():
-        network(batch.to(best_device()))
+        network(batch.to(chosen_device()))
     network.eval()

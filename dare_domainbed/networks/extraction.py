@@ -13,20 +13,21 @@ from dare_domainbed.cpus import usable_cpus
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import seed_hash
 from dare_domainbed.errors import UserError
+from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.progress import progress_bar
 
 # On a CPU, small batches keep the activations in cache.
-BATCH_SIZES = {"cpu": 8, "cuda": 64}
+_CPU_BATCH, _GPU_BATCH = 8, 64
 _MOST_WORKERS = 8
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def batch_size() -> int:
+    return _CPU_BATCH if chosen_device().type == "cpu" else _GPU_BATCH
 
 
 def default_workers() -> int:
     """Without a GPU, the network wants every core."""
-    return min(usable_cpus(), _MOST_WORKERS) if best_device().type == "cuda" else 0
+    return min(usable_cpus(), _MOST_WORKERS) if chosen_device().type == "cuda" else 0
 
 
 class _Rows(Dataset):
@@ -75,16 +76,20 @@ def _features(output: Any) -> np.ndarray:
 
 @torch.no_grad()
 def extract(
-    network: torch.nn.Module, envs: Mapping[int, Any], seed: int = 0, workers: int | None = None
+    network: torch.nn.Module,
+    envs: Mapping[int, Any],
+    seed: int = 0,
+    workers: int | None = None,
+    device: torch.device | None = None,
 ) -> Features:
     """Give the features in the order of `envs` and of their rows."""
-    device = best_device()
+    device = device or chosen_device()
     workers = default_workers() if workers is None else workers
     network.to(device).eval()
     rows = _Rows(envs, seed)
     loader = DataLoader(
         rows,
-        BATCH_SIZES[device.type],
+        batch_size(),
         num_workers=workers,
         pin_memory=device.type == "cuda",
         worker_init_fn=partial(_pad_truncated_images, ImageFile.LOAD_TRUNCATED_IMAGES),

@@ -65,9 +65,11 @@ def data_folders(results: Sequence[JobResult]) -> dict[int, str]:
     for result in results:
         if place := _place(result, launches.get(result.folder)):
             by_dataset[result.job.dataset][id(result)] = place
+    # Where every job has recorded a digest of its data, the folders need not be looked at.
+    unrecorded = {result.job.dataset for result in results if not result.last.inputs.data}
     told = {}
     for dataset, of_jobs in by_dataset.items():
         places = set(of_jobs.values())
-        if len(places) > 1 and (labels := _labels(dataset, places)):
+        if dataset in unrecorded and len(places) > 1 and (labels := _labels(dataset, places)):
             told.update({job: labels[place] for job, place in of_jobs.items()})
     return told

@@ -17,14 +17,14 @@ from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.host import declarations
 from dare_domainbed.host.checkpoints import BEFORE_2024
 from dare_domainbed.host.weights import has_pretrained_backbone
-from dare_domainbed.networks.extraction import best_device
+from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.data_folders import data_folders
 from dare_domainbed.pipeline.plan import CHEATING_FOLDER
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report import fairness, variants
-from dare_domainbed.report.collect import environment_names
+from dare_domainbed.report.domains import DomainNames
 from dare_domainbed.report.unlike import settings_of
 from dare_domainbed.sources import catalog as sources
 from dare_domainbed.sources.checkpoint import CheckpointSource
@@ -134,7 +134,7 @@ class _Diagnoser:
 
     def _case(self, job: Job, source: FeatureSource) -> Case:
         splits = job.holdout(source.features.domain).splits
-        return Case(source, splits, job.test_envs[0], job.trial_seed, best_device())
+        return Case(source, splits, job.test_envs[0], job.trial_seed, chosen_device())
 
     def _cheating_full(self, case: Case, honest: CheckpointSource) -> dict[str, float]:
         if not (result := self.cheating.get(case.trial)):
@@ -177,7 +177,6 @@ class _Diagnoser:
             self._measure(self._case(job, self._pretrained(result.last, data_dir)))
             return
         source = sources.OF_A_JOB[backbone.weights].of_result(result, data_dir, self.cache)
-        source.matches_its_job()
         measures = self._measure(case := self._case(job, source))
         measures.arms[ERM] = case.score(source.own_head)
         if backbone.kind:
@@ -230,7 +229,7 @@ def diagnose(request: Request) -> list[Study]:
     for title, group in _experiments(backbones).items():
         members = [backbone.result for backbone in group]
         dataset, settings = members[0].job.dataset, _backbone_settings(members[0])
-        study = Study(title, environment_names(dataset, members, declarations.environments, known))
+        study = Study(title, DomainNames(declarations.environments, known).columns(members))
         alike = [
             r for r in cheating if r.job.dataset == dataset and _backbone_settings(r) == settings
         ]

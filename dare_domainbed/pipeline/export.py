@@ -6,11 +6,13 @@ from dare_domainbed.checks import datasets
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.host import job_data
 from dare_domainbed.networks.export import save_model
 from dare_domainbed.notices import enforce, warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.sources.catalog import network_behind
 from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store import checkpoint_files, head_folders
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.records import CHECKPOINT
@@ -38,6 +40,21 @@ def _own_network(
     )
 
 
+def _classes_now(source: NetworkSource, result: JobResult) -> list[str]:
+    """For a job that recorded no names. The folder's hold only if its labels are the same."""
+    if job_data.is_of_files(source.dataset):
+        if not (recorded := result.last.inputs.data):
+            last = result.folder / CHECKPOINT
+            path = last if last.is_file() else Path(source.description)
+            CheckpointSource(result.last, path, source.data_dir, FeatureCache()).load()
+        elif recorded != source.data_digest:
+            raise UserError(
+                f"{result.job.dataset} is no longer what this head was fitted on, so the names of "
+                "its classes are not known. Give that data, or fit the head again."
+            )
+    return job_data.class_names(source.dataset)
+
+
 def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path | None) -> None:
     if output.exists():
         raise UserError(f"{output} exists, and will not be overwritten. Choose another name.")
@@ -54,6 +71,6 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
     else:
         source = _own_network(result, data_dir, checkpoint)
         head = source.own_head
-    if (n_classes := source.dataset.num_classes) != len(head.bias):
-        raise UserError(f"The head has {len(head.bias)} classes, but the data now has {n_classes}.")
-    save_model(source.portable(head), output)
+    classes = result.last.inputs.classes or _classes_now(source, result)
+    model = source.portable(head, list(classes))
+    save_model(model, output)

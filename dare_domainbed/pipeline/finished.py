@@ -17,6 +17,9 @@ def declare_recorded_folders(results: Sequence[JobResult]) -> None:
     declared = image_folders.declared()
     launches = {id(launch): launch for launch in provenance.of_results(results).values()}
     recorded = {name: Path(path) for one in launches.values() for name, path in one.folders.items()}
+    recorded.update(
+        {r.job.dataset: Path(r.last.inputs.folder) for r in results if r.last.inputs.folder}
+    )
     image_folders.declare({name: path for name, path in recorded.items() if name not in declared})
 
 

@@ -134,7 +134,9 @@ def fit_on_sweeps(asked: Backbones, output: Path, search: Search) -> Outcome:
 def fit_on_pretrained(needs: Needs, output: Path, search: Search, protocol: Protocol) -> Outcome:
     facts, outcome = require(needs, "heads"), Outcome()
     cells = product(dict.fromkeys(needs.datasets), dict.fromkeys(needs.networks))
-    for grid in [protocol.on_network(dataset, name, needs.overrides) for dataset, name in cells]:
+    for grid in [
+        protocol.on_network(dataset, name, needs.overrides, output) for dataset, name in cells
+    ]:
         try:
             source = of_grid(grid, needs.data_dir, FeatureCache(output))
             outcome.fit(source, grid.jobs(), search, output, facts)
@@ -149,6 +151,6 @@ def fit_on_files(
     check_stems(files)
     facts, outcome = Provenance(None, versions("dare-domainbed", "torch"), {}), Outcome()
     for source in map(FileSource, dict.fromkeys(files)):
-        retire_outdated(source, output)
+        retire_outdated([source], output)
         outcome.fit(source, protocol.on_file(source).jobs(), search, output, facts)
     return outcome

@@ -10,10 +10,21 @@ from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations
 from dare_domainbed.networks.custom import is_custom
+from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import some
+from dare_domainbed.pipeline import finished
 from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store.job import Hparams, env_numbers
 from dare_domainbed.store.search import Grid
+
+
+def _stored_spelling(backbone: str, sweep: Path) -> str:
+    """Give the name by which the sweep's heads know this backbone, if that is a relative path."""
+    if "/" not in backbone:
+        return backbone
+    names = {one.job.overrides.get("timm_backbone") for one in finished.jobs_in(sweep)}
+    relative = sorted(filter(None, names - {backbone}))
+    return next((name for name in relative if absolute_name(name) == backbone), backbone)
 
 
 @dataclass(frozen=True)
@@ -31,14 +42,21 @@ class Protocol:
         names = declarations.environments(dataset) or list(map(str, range(count)))
         return count, env_numbers(self.test_envs, names, dataset)
 
-    def on_network(self, dataset: str, backbone: str, overrides: Hparams) -> Grid:
+    def on_network(self, dataset: str, backbone: str, overrides: Hparams, sweep: Path) -> Grid:
         count, envs = self.envs_of(dataset)
         kept = {
             k: v for k, v in overrides.items() if k != "timm_input_size" or not is_custom(backbone)
         }
-        overrides = {**kept, "timm_backbone": backbone}
+        overrides = {**kept, "timm_backbone": _stored_spelling(backbone, sweep)}
         return Grid(
-            dataset, count, overrides, self.n_trials, self.pairs, self.holdout_fraction, envs
+            dataset,
+            count,
+            overrides,
+            self.n_trials,
+            self.pairs,
+            self.holdout_fraction,
+            envs,
+            network=backbone,
         )
 
     def on_file(self, source: FileSource) -> Grid:

@@ -17,13 +17,13 @@ from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.heads import catalog
 from dare_domainbed.heads.forms import Form
 from dare_domainbed.host.hparams import check_linear_head
-from dare_domainbed.networks.extraction import best_device
+from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.stored_predictions import NO_PROBABILITIES, as_arrays
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.sources.file import FileSource
 from dare_domainbed.store import failures, features, head_folders
 from dare_domainbed.store.failures import Failure
+from dare_domainbed.store.inputs import Inputs
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Lineage, Record, accuracy_key
 from dare_domainbed.store.search import HeadRow, Search
@@ -52,7 +52,12 @@ def _score(
 
 
 def _fit_rows(
-    source: FeatureSource, lineage: Lineage, job: Job, wanted: Wanted, keeps_features: bool
+    source: FeatureSource,
+    lineage: Lineage,
+    inputs: Inputs,
+    job: Job,
+    wanted: Wanted,
+    keeps_features: bool,
 ) -> Iterator[str]:
     """Yield what went wrong: a row that cannot be fitted must not cost the others."""
     # All of a row's draws are solved together, also if some exist, so that a resumed sweep rounds
@@ -62,7 +67,7 @@ def _fit_rows(
         drawn = (catalog.recipe(row.head).of_draw(draw, job.trial_seed) for draw in folders)
         searches.append(Draws(row.head, [{**source.hparams, **one, **row.fixed} for one in drawn]))
     holdout = job.holdout(source.features.domain)
-    evaluations = evaluate(source, holdout, searches, best_device(), lineage.augmented_passes)
+    evaluations = evaluate(source, holdout, searches, chosen_device(), lineage.augmented_passes)
     inherited = {k: v for k, v in job.overrides.items() if not k.startswith(catalog.PREFIXES)}
     for row, folders in wanted:
         evaluation, adapts = evaluations.pop(0), catalog.recipe(row.head).adapts
@@ -82,7 +87,6 @@ def _fit_rows(
             features.save(path, source.features.without_X(), {})
         of_row = replace(job, algorithm=label, overrides={**inherited, **row.fixed})
         for at, (draw, folder) in enumerate(folders.items()):
-            inner_fits, choice = evaluation.inner_search(at)
             record = Record(
                 replace(of_row, hparams_seed=draw),
                 source.step,
@@ -91,15 +95,10 @@ def _fit_rows(
                 evaluation.draws.hparams[at],
                 source.epoch,
                 str(source.data_dir) if source.data_dir else None,
-                msgspec.structs.replace(
-                    lineage,
-                    head=row.head,
-                    revision=row.revision,
-                    inner_fits=inner_fits,
-                    choice=choice,
-                ),
-                evaluation.converged(at),
+                msgspec.structs.replace(lineage, head=row.head, revision=row.revision),
                 uses_test_inputs=adapts,
+                inputs=inputs,
+                fit=evaluation.fit(at),
             )
             if not folder.exists():
                 layer = evaluation.predictors[at].layer
@@ -108,10 +107,10 @@ def _fit_rows(
         failures.record(first, None)
 
 
-def retire_outdated(source: FileSource, sweep: Path) -> None:
-    """An edited file's heads get new folders, so the old ones would stand beside them."""
-    fitted = (one for one in finished.jobs_in(sweep) if one.last.source)
-    head_folders.retire([r.folder for r in fitted if source.outdates(r.last.source or Lineage())])
+def retire_outdated(sources: Sequence[FeatureSource], sweep: Path) -> None:
+    """Set aside the heads of what these sources were before, so that they are fitted again."""
+    heads = (one for one in finished.jobs_in(sweep) if one.last.source) if sources else ()
+    head_folders.retire([h.folder for h in heads if any(s.outdates(h.last) for s in sources)])
 
 
 def fit_source(
@@ -121,7 +120,7 @@ def fit_source(
     check_linear_head(search.rows[0].label, source.hparams)
     locks = sweep / STATE_FOLDER / "locks"
     locks.mkdir(parents=True, exist_ok=True)
-    written, lineage = [], None
+    written, lineage, inputs = [], None, None
     problems: list[str] = []
     with claimed(locks / f"{source.name}.lock"):
         for job in progress_bar(jobs, "Heads", leave=False):
@@ -142,9 +141,10 @@ def fit_source(
                     class_balanced=source.class_balanced,
                     augmented_passes=search.augmented_passes,
                 )
+                inputs = inputs or source.recorded_inputs()
                 head_folders.retire([path for path in missing if path.exists()])
                 keeps_features = search.keep_features and source.can_be_reread
-                problems += _fit_rows(source, lineage, job, wanted, keeps_features)
+                problems += _fit_rows(source, lineage, inputs, job, wanted, keeps_features)
                 written += [path.name for path in missing if path.exists()]
         if not search.keep_features:
             source.discard_features(search.augmented_passes)

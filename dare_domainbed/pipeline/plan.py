@@ -37,6 +37,7 @@ class Plan:
 
     runs: list[Run] = field(default_factory=list)
     backbones: dict[str, list[Stage]] = field(default_factory=dict)
+    grids: list[Grid] = field(default_factory=list)
     n_heads: int = 0
     sources: list[tuple[Sequence[Job], Search, Shape | None]] = field(default_factory=list)
     """Each source of features, with the jobs that it serves; and for a file, its shape."""
@@ -203,6 +204,7 @@ class _Planner:
             (n_rows, width), n_classes = file.features.X.shape, file.features.n_classes
             fine_tuned, variant = bool(file.seen_domains), file.variant
             shape = Shape(n_rows, n_classes, width, grid.n_envs)
+        self.plan.grids.append(grid)
         self.plan.sources.append((grid.jobs(), self.search, shape))
         folders = [
             f
@@ -227,6 +229,7 @@ def plan(spec: Spec) -> Plan:
         planner.add_fine_tuned()
     for dataset, network in () if spec.file.fine_tune else product(planner.envs, spec.networks):
         planner.add_grid(
-            spec.protocol.on_network(dataset, network, spec.overrides), f"backbone={network}"
+            spec.protocol.on_network(dataset, network, spec.overrides, spec.output_dir),
+            f"backbone={network}",
         )
     return planner.plan

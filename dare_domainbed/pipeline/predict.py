@@ -14,8 +14,9 @@ from dare_domainbed.data.image_folders import EXTENSIONS, files_under, is_image
 from dare_domainbed.data.manifests import is_manifest, listed_paths
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import atomic_path
+from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.networks.export import ExportedModel
-from dare_domainbed.networks.extraction import BATCH_SIZES, best_device, default_workers
+from dare_domainbed.networks.extraction import batch_size, default_workers
 from dare_domainbed.notices import one_line, some, suggest, warn, warnings_kept
 from dare_domainbed.patching import swapped
 from dare_domainbed.progress import progress_bar
@@ -73,8 +74,8 @@ class _Inputs(Dataset):
 
 
 def _features(model: ExportedModel, paths: Sequence[str]) -> Iterator[Batch]:
-    device = best_device()
-    inputs, size = _Inputs(paths, model), BATCH_SIZES[device.type]
+    device = chosen_device()
+    inputs, size = _Inputs(paths, model), batch_size()
     # The workers start first, so that they inherit or are sent no tensor on the GPU.
     batches = iter(DataLoader(inputs, size, num_workers=default_workers(), collate_fn=list))
     model.featurizer.to(device)

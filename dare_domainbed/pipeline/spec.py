@@ -13,7 +13,8 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.heads import catalog
 from dare_domainbed.host import declarations
 from dare_domainbed.host import hparams as our_hparams
-from dare_domainbed.networks.custom import HF, is_custom
+from dare_domainbed.networks.custom import is_custom
+from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.networks.weights import timm_source
 from dare_domainbed.pipeline.fit_heads import head_row
 from dare_domainbed.pipeline.grids import Protocol, check_input_size, check_stems
@@ -120,13 +121,19 @@ def _defaults(algorithms: list[str], datasets: list[str]) -> Hparams:
     return {key: value for defaults in every for key, value in defaults.items()}
 
 
-def _check_effect(file: SpecFile, overrides: Hparams, defaults: Hparams) -> None:
+def _readers(key: str, datasets: list[str]) -> list[str]:
+    """Code may read a key in a way that we cannot see. Then the registry says whose it is."""
+    every = declarations.builtin_algorithms()
+    readers = [name for name in every if key in declarations.hparams_read(name)]
+    return readers or [name for name in every if key in _defaults([name], datasets)]
+
+
+def _check_effect(file: SpecFile, overrides: Hparams, trained: list[str]) -> None:
     """Refuse an hparam that would change no result, only the names of finished jobs."""
     for key in sorted(overrides.keys() - set(our_hparams.FOR_EVERY_ALGORITHM)):
         if reason := _trains_nothing(file):
             raise UserError(f"{reason} trains no network, so remove {key} from [hparams].")
-        others = [] if key in defaults else declarations.builtin_algorithms()
-        if owners := [name for name in others if key in _defaults([name], file.datasets)]:
+        if not set(owners := _readers(key, file.datasets)) & set(trained):
             raise UserError(
                 f"In [hparams], {key} belongs to {', '.join(owners)}, which the spec does not "
                 "train. Remove it."
@@ -142,7 +149,7 @@ def _overrides(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Hpara
     overrides = {key: value for key, value in file.hparams.items() if key not in of_heads}
     valid = {*defaults, *of_heads, *our_hparams.FOR_EVERY_ALGORITHM}
     for key, value in overrides.items():
-        if key not in declarations.hparams_read():
+        if not _readers(key, file.datasets):
             check_choice("key in [hparams]:", key, valid)
         if not _same_kind(value, defaults.get(key, value)):
             like = f" Its default is {defaults[key]!r}." if key in defaults else ""
@@ -152,7 +159,7 @@ def _overrides(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Hpara
         if file.backbone not in ([], [named]):
             raise UserError("backbone and timm_backbone name different networks. Keep one.")
         file.backbone = [named]
-    _check_effect(file, overrides, defaults)
+    _check_effect(file, overrides, trained)
     check_input_size(file.backbone, overrides)
     our_hparams.check_training({**defaults, **overrides, "timm_backbone": file.backbone})
     if rows:
@@ -160,17 +167,11 @@ def _overrides(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Hpara
     return overrides
 
 
-def _network(value: str, path: Path, fine_tune: bool) -> str:
-    if is_custom(value) and not fine_tune:
-        local = value.startswith(HF) and resolve_path(value.removeprefix(HF), path)
-        return f"{HF}{local}" if local and local.is_dir() else value
-    architecture, equals, file = value.partition("=")
-    if equals and "/" not in architecture:
-        value = f"{architecture}={resolve_path(file, path)}"
-    elif (local := resolve_path(value, path)).exists():
-        value = str(local)
-    timm_source(value)
-    return value
+def _network(value: str, folder: Path, fine_tune: bool) -> str:
+    name = absolute_name(value, folder)
+    if fine_tune or not is_custom(name):
+        timm_source(name)
+    return name
 
 
 def _trains_nothing(file: SpecFile) -> str:
@@ -215,10 +216,12 @@ def read_spec(
     needs_output: bool = True,
 ) -> Spec:
     file = read_spec_file(path)
-    image_folders.declare({name: resolve_path(text, path) for name, text in file.folders.items()})
+    image_folders.declare(
+        {name: resolve_path(text, path.parent) for name, text in file.folders.items()}
+    )
     for dataset in file.datasets:
         check_name(dataset)
-    check_stems(features := [resolve_path(text, path) for text in file.features])
+    check_stems(features := [resolve_path(text, path.parent) for text in file.features])
 
     builtin = declarations.builtin_algorithms()
     rows = _rows(file, builtin)
@@ -231,8 +234,10 @@ def read_spec(
     trained = [*(name for name in brought if name not in trained), *trained]
     for name in file.draws:
         check_choice("algorithm in [draws]:", name, [*trained, *(row.label for row in rows)])
-    data_dir = data_dir or (resolve_path(file.data_dir, path) if file.data_dir else None)
-    output_dir = output_dir or (resolve_path(file.output_dir, path) if file.output_dir else None)
+    data_dir = data_dir or (resolve_path(file.data_dir, path.parent) if file.data_dir else None)
+    output_dir = output_dir or (
+        resolve_path(file.output_dir, path.parent) if file.output_dir else None
+    )
     if output_dir is None and needs_output:
         raise UserError(f"{path} has no output_dir. Add one, or pass --output_dir.")
     return Spec(
@@ -244,7 +249,7 @@ def read_spec(
         rows,
         backbones,
         _overrides(file, trained, rows),
-        [_network(name, path, file.fine_tune) for name in file.backbone],
+        [_network(name, path.parent, file.fine_tune) for name in file.backbone],
         features,
         slurm_options(file.slurm, f"[slurm] of {path}"),
         convert(file.local, LocalKeys, f"[local] of {path}").workers,

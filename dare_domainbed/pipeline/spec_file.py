@@ -60,6 +60,7 @@ class SpecFile(Running):
     augmented_passes: Annotated[int, msgspec.Meta(ge=0, le=MAX_AUGMENTED_PASSES)] = 0
     keep_features: bool = True
     cluster: str = "slurm"
+    device: str = "auto"
     hparams: Hparams = {}
     draws: dict[str, Count] = {}
     heads: dict[str, Hparams] = {}
@@ -102,6 +103,7 @@ def read_spec_file(path: Path) -> SpecFile:
             )
     file.check()
     check_choice("cluster", file.cluster, ["slurm", "local"])
+    check_choice("device", file.device, ["auto", "cpu", "cuda"])
     check_choice("backbone_step", file.backbone_step, ["last", "selected"])
     for rule in file.selection:
         check_choice("selection rule", rule, RULES)

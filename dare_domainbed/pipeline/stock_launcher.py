@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from dare_domainbed.checks.catalog import require
 from dare_domainbed.checks.needs import Needs
@@ -21,6 +22,7 @@ from dare_domainbed.host.resume.saving import RESTARTING
 from dare_domainbed.notices import plain_warnings, suggest, warn
 from dare_domainbed.pipeline.spec_file import Running
 from dare_domainbed.pipeline.stages import SCRIPT, training_module, training_stage
+from dare_domainbed.pipeline.stale import refuse_stale_training
 from dare_domainbed.store import provenance
 from dare_domainbed.toml_files import convert, read_toml
 
@@ -79,14 +81,18 @@ def _run(command: str, flags: Flags, running: Running) -> Run:
     return Run(name, label, [stage])
 
 
+def _swept() -> list[Any]:
+    """Give every job of the sweep script, of which it hands a launcher only the new ones."""
+    return list(getattr(sys.modules.get("__main__"), "jobs", None) or ())
+
+
 def _left_unfinished() -> list[str]:
     """Give the commands of this sweep that we submitted before, and that have not finished.
 
     The sweep script holds them back as "Incomplete", since it cannot tell dead from queued, or
     as "Done" over records that stop short.
     """
-    jobs = getattr(sys.modules.get("__main__"), "jobs", None)
-    held_back = [job for job in jobs or () if getattr(job, "state", "") in ("Incomplete", "Done")]
+    held_back = [job for job in _swept() if getattr(job, "state", "") in ("Incomplete", "Done")]
     if not held_back:
         return []
     ledger = Ledger(Path(held_back[0].output_dir).parent)
@@ -118,6 +124,7 @@ def _submit(jobs: Mapping[str, Flags]) -> control.Launched:
 
     def before_starting(runs: Sequence[Run]) -> None:
         needs = _needs(list(jobs.values()), sweep, options)
+        refuse_stale_training(needs, {Path(job.output_dir).name for job in _swept()})
         needs.options = running.options()
         needs.unlabelled = any(job.get("task") == "domain_adaptation" for job in jobs.values())
         provenance.record(sweep, require(needs, "stock"), (run.name for run in runs))

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
-from pathlib import Path
 
-from dare_domainbed.data.label_sets import same_domains
 from dare_domainbed.notices import warn
 from dare_domainbed.report import fairness
 from dare_domainbed.report.cells import dataset_boards, is_set_up_for, remeasure, validate
+from dare_domainbed.report.domains import DomainNames, Names
 from dare_domainbed.report.doubts import warn_of_doubtful_cells
 from dare_domainbed.report.filters import filtered_entries
 from dare_domainbed.report.leaderboard import (
@@ -15,44 +14,17 @@ from dare_domainbed.report.leaderboard import (
     Board,
     Measure,
     Rule,
-    apart_from_the_average,
     average_board,
 )
 from dare_domainbed.report.published import published_algorithms, published_rows, unlike_published
 from dare_domainbed.store import provenance
-from dare_domainbed.store.provenance import Provenance
-from dare_domainbed.store.results import JobResult
 from dare_domainbed.store.sweeps import Sweeps
-
-EnvNames = Callable[[str], Sequence[str] | None]
-
-
-def environment_names(
-    dataset: str, results: Sequence[JobResult], declared: EnvNames, known: Mapping[Path, Provenance]
-) -> Sequence[str]:
-    n_envs = max(result.last.n_envs for result in results)
-    stated = {one.last.source.domains if one.last.source else () for one in results}
-    namings = [*filter(None, [declared(dataset) if () in stated else (), *sorted(stated)])]
-    if clash := next((one for one in namings if not same_domains(namings[0], one)), None):
-        warn(
-            f"{dataset}: some runs have the domains {', '.join(namings[0])} and others "
-            f"{', '.join(clash)}. Its columns are numbered, and may not match between rows."
-        )
-        return [str(env) for env in range(n_envs)]
-    if not (names := next(iter(namings), None)):
-        recorded = (known[r.folder].images.get(dataset) for r in results if r.folder in known)
-        names = sorted(next(filter(None, recorded), {}))
-    if len(names) == n_envs:
-        return [apart_from_the_average(name, "domain") for name in names]
-    problem = f"should have {len(names)} domains, but runs have {n_envs}" if names else "is unknown"
-    warn(f"The dataset {dataset} {problem}, so its environments are numbered.")
-    return [str(env) for env in range(n_envs)]
 
 
 def collect(
     sweeps: Sweeps,
     rules: Sequence[Rule],
-    env_names: EnvNames,
+    declared: Callable[[str], Names | None],
     data_folders: Mapping[int, str],
     *,
     metric: Measure = ACCURACY,
@@ -65,14 +37,18 @@ def collect(
 ) -> list[Board]:
     """Give ranked boards, rule by rule. Without `every_rule`, only for those that have jobs."""
     finished, published = sweeps.results, published_algorithms(published_latex)
-    entries = filtered_entries(sweeps, data_folders, datasets, algorithms, baseline, published)
+    every = [*sweeps.results, *sweeps.unfinished]
+    names = DomainNames(declared, known := provenance.of_results(every))
+    entries = filtered_entries(
+        sweeps, data_folders, names.tables(every), datasets, algorithms, baseline, published
+    )
     advice = " (--include_unfinished takes them in)"
     sweeps.require(finished, "There is no finished run to report.", advice)
-    fairness.of_launches(sweeps.results, known := provenance.of_results(sweeps.results))
+    fairness.of_launches(sweeps.results, known)
     envs = {}
     for dataset, rows in entries.items():
         results = [result for entry in rows for result in entry.all_results()]
-        envs[dataset] = environment_names(dataset, results, env_names, known)
+        envs[dataset] = names.columns(results)
         fairness.within_dataset(dataset, rows)
     fairness.across_datasets(entries)
 

@@ -14,8 +14,10 @@ from dare_domainbed.store.records import RESULTS
 
 def _doubts(choice: Choice, digest: Callable[[Path], str]) -> Iterator[str]:
     result, source = choice.result, choice.result.last.source
-    if not result.last.head_converged:
+    if not choice.record.fit.converged:
         yield "did not converge"
+    if result.last.saw_recent_inputs:
+        yield "saw only the last batches and not every row, which understates them (run them anew)"
     if source and not source.matches_its_job:
         yield "come from data or weights that changed after training"
     if source and (result.last.hparams or {}).get("class_balanced") and not source.class_balanced:
@@ -35,6 +37,7 @@ def _doubts(choice: Choice, digest: Callable[[Path], str]) -> Iterator[str]:
 
 def warn_of_doubtful_cells(boards: Sequence[Board]) -> None:
     doubtful: dict[str, set[Path]] = defaultdict(set)
+    of_data: dict[str, None] = {}
     diverged, digest = {}, cache(file_digest)
     for board in boards:
         for row in board.rows:
@@ -42,8 +45,13 @@ def warn_of_doubtful_cells(boards: Sequence[Board]) -> None:
                 for choice in cell.choices.values():
                     for doubt in _doubts(choice, digest):
                         doubtful[doubt].add(choice.result.folder)
+                    of_data.update(dict.fromkeys(choice.record.inputs.warnings))
+                    of_fits = choice.record.fit.warnings
+                    of_data.update(dict.fromkeys(f"{board.dataset}: {text}" for text in of_fits))
                     if choice.result.has_diverged():
                         diverged[f"{row.label} on {board.dataset} {column}"] = choice.result.folder
+    for text in of_data:
+        warn(text)
     for doubt, folders in doubtful.items():
         warn(f"{len(folders)} selected head(s) {doubt}, such as {min(folders)}.")
     if diverged:

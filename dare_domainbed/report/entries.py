@@ -46,13 +46,15 @@ class Entry:
     def inner_fits(self) -> set[int]:
         """The numbers of candidates that its heads chose among inside one draw."""
         lasts = (result.last for result in self.results.values())
-        return {(last.source or last).inner_fits for last in lasts} - {0}
+        return {last.fit.candidates for last in lasts} - {0}
 
     def all_results(self) -> list[JobResult]:
         return [*self.results.values(), *self.unfinished]
 
 
-def entries_by_dataset(sweeps: Sweeps, data_folders: Mapping[int, str]) -> dict[str, list[Entry]]:
+def entries_by_dataset(
+    sweeps: Sweeps, data_folders: Mapping[int, str], tables: Mapping[int, str]
+) -> dict[str, list[Entry]]:
     every = sorted([*sweeps.results, *sweeps.unfinished], key=lambda result: not result.finished)
     settings = settings_of(every, data_folders)
     telling = variants.telling_keys([result.job for result in every], settings)
@@ -63,7 +65,7 @@ def entries_by_dataset(sweeps: Sweeps, data_folders: Mapping[int, str]) -> dict[
     labels = short_labels(every, settings, telling, sweeps.roots)
     for result, one, label in zip(every, settings, labels, strict=True):
         name = variants.algorithm_name(result.job.algorithm)
-        if not (entry := entries[dataset := result.job.dataset].get(label)):
+        if not (entry := entries[dataset := tables[id(result)]].get(label)):
             entry = entries[dataset][label] = Entry(dataset, name, one, telling[name], label)
         if result.last.uses_test_inputs or result.job.task == "domain_adaptation":
             adapting.add(entry.label)
@@ -71,10 +73,10 @@ def entries_by_dataset(sweeps: Sweeps, data_folders: Mapping[int, str]) -> dict[
             entry.unfinished.append(result)
         elif entry.results.setdefault(result.job.slot, result) is not result:
             repeats.append(result.folder)
-    for dataset, rows in entries.items():
+    for rows in entries.values():
         for label, entry in rows.items():
             entry.uses_test_inputs = label in adapting
-            row = dataset, entry.algorithm
+            row = entry.all_results()[0].job.dataset, entry.algorithm
             entry.failed = [one for one in sweeps.failed if (one.dataset, one.algorithm) == row]
     if repeats:
         remark = "run(s) skipped that repeat another's trial, draw, test envs and settings"

@@ -28,14 +28,15 @@ def _unlike_rows(dataset: str, entries: Sequence[Entry], keys: set[str]) -> None
 
 
 def _unlike_sources(dataset: str, entries: Sequence[Entry]) -> None:
-    """Heads record hashes of what they were fitted on, which no setting shows."""
+    """Runs record digests of what they were made from, which no setting shows."""
     seen: dict[tuple[str | None, ...], dict[str, Path]] = defaultdict(dict)
     for entry in entries:
         size = entry.settings.get("timm_input_size", "full")
         weights = f"weights of {entry.settings['backbone']} (size {size})"
         for result in entry.results.values():
-            if (source := result.last.source) and source.data:
-                seen["images or labels",].setdefault(source.data, result.folder)
+            source, data = result.last.source, result.last.inputs.data
+            if data:
+                seen["images or labels",].setdefault(data, result.folder)
             if source and source.sha256 and not source.fine_tuned:
                 seen[weights,].setdefault(source.sha256, result.folder)
                 alike = source.sha256, source.data, size, str(source.class_balanced)
@@ -43,7 +44,7 @@ def _unlike_sources(dataset: str, entries: Sequence[Entry]) -> None:
     for (what, *_), folders in seen.items():
         if len(folders) > 1:
             warn(
-                f"{dataset}: heads were fitted on different {what}, so they are not comparable. "
+                f"{dataset}: runs were made from different {what}, so they are not comparable. "
                 f"See {' and '.join(map(str, [*folders.values()][:2]))}."
             )
 

@@ -45,6 +45,7 @@ def _keep_algorithms(
 def filtered_entries(
     sweeps: Sweeps,
     data_folders: Mapping[int, str],
+    tables: Mapping[int, str],
     datasets: Collection[str] | None,
     algorithms: Collection[str] | None,
     baseline: str | None,
@@ -52,15 +53,15 @@ def filtered_entries(
 ) -> dict[str, list[Entry]]:
     """Give each dataset's rows, and take the other jobs out of `sweeps`. The baseline stays."""
     if not sweeps.results or not (datasets or algorithms):
-        return entries_by_dataset(sweeps, data_folders)
+        return entries_by_dataset(sweeps, data_folders, tables)
     with warnings_kept():  # They are given below, for the jobs that remain.
         whole = Sweeps(sweeps.results, sweeps.unfinished, sweeps.roots, sweeps.failed)
-        named = entries_by_dataset(whole, data_folders)
+        named = entries_by_dataset(whole, data_folders, tables)
     if datasets:
         _keep(sweeps, "dataset", datasets)
     if algorithms:
         _keep_algorithms(sweeps, algorithms, baseline, published, chain(*named.values()))
     return {
         dataset: [one for one in named[dataset] if one.algorithm in {e.algorithm for e in rows}]
-        for dataset, rows in entries_by_dataset(sweeps, data_folders).items()
+        for dataset, rows in entries_by_dataset(sweeps, data_folders, tables).items()
     }

@@ -12,7 +12,7 @@ from dare_domainbed.store.results import JobResult
 
 _LONGEST_DETAIL = 40
 _LONGEST_VALUE = 26
-_MOST_TELLING = ("route", "backbone", "fine_tuned", "backbone_step", "revision")
+_MOST_TELLING = ("route", "backbone", "fine_tuned", "backbone_step", "revision", "head_rows")
 
 
 def short_value(value: str, longest: int = _LONGEST_DETAIL) -> str:

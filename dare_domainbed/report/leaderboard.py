@@ -64,7 +64,7 @@ class Choice:
     @property
     def of_the_head(self) -> str:
         """What the head chose for itself, if it tunes itself."""
-        return self.record.source.choice if self.record.source else ""
+        return self.record.fit.choice
 
     def tested_on(self, env: int) -> Scored:
         return Scored(self.result, self.record, (env, "in"))
@@ -77,6 +77,11 @@ class Cell:
     estimate: Estimate
     choices: Mapping[int, Choice] = field(default_factory=dict)
     why_empty: str = ""
+
+    def test_rows(self, env: int) -> set[int]:
+        """Give the size of the split that each trial was scored on, where that is known."""
+        known = (one.record for one in self.choices.values() if one.record.inputs.sizes)
+        return {record.job.n_test_rows(record.inputs.sizes[env]) for record in known}
 
 
 @dataclass

@@ -55,6 +55,8 @@ def long_rows(boards: Sequence[Board], view: View) -> Iterator[LongRow]:
     has_variants = any(e.shown for board in boards for row in board.rows for e in row.entries)
     has_backbones = any(map(backbones, boards))
     has_groups = bool(view.layout.rows.groups or view.layout.columns.groups)
+    cells = (pair for board in boards for row in board.rows for pair in enumerate(row.cells))
+    has_sizes = any(cell.test_rows(env) for env, cell in cells)
     for board in boards:
         networks = backbones(board)
         for row, placed in view.rows_of(board):
@@ -82,4 +84,8 @@ def long_rows(boards: Sequence[Board], view: View) -> Iterator[LongRow]:
                     line["full_name"] = row.entries[0].long_label if row.entries else row.label
                 if has_groups:
                     line.update(row_group=placed.group, column_group=column.group)
+                if has_sizes:
+                    is_cell = column.at < len(row.cells)
+                    sizes = row.cells[column.at].test_rows(column.at) if is_cell else set()
+                    line["n_test_rows"] = min(sizes, default=None)
                 yield line

@@ -7,8 +7,8 @@ from dataclasses import replace
 from dare_domainbed.report.fairness import inner_searches
 from dare_domainbed.report.leaderboard import AVERAGE, Board, Row
 from dare_domainbed.report.published import PUBLISHED
-from dare_domainbed.report.statistics import CONFIDENCE
-from dare_domainbed.report.view import View
+from dare_domainbed.report.statistics import CONFIDENCE, span
+from dare_domainbed.report.view import View, shared_columns
 
 FULL_TRIALS, FULL_DRAWS = 3, 20
 
@@ -42,8 +42,8 @@ def _protocol(ours: Sequence[Row]) -> Iterator[str]:
 
 
 def _own_choices(ours: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
-    """How far a head adapted is part of its result. Other choices are in `--show_hparams`."""
-    for row in (row for row in ours if row.unranked):
+    """A prior, or how far a head adapted, is part of its result. `--show_hparams` has the rest."""
+    for row in (r for r in ours if r.unranked or not any(e.inner_fits for e in r.entries)):
         made: dict[str, Counter[str]] = defaultdict(Counter)
         for column, cell in zip(columns, row.cells, strict=True):
             for choice in cell.choices.values():
@@ -58,7 +58,9 @@ def _own_choices(ours: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
             yield f"{row.label} chose {'; and '.join(parts)}."
 
 
-def _comparison(ours: Sequence[Row], baseline: str, base: Row | None) -> Iterator[str]:
+def _comparison(
+    ours: Sequence[Row], baseline: str, base: Row | None, columns: Sequence[str]
+) -> Iterator[str]:
     if not base:
         yield f"The baseline {baseline} has no runs here."
         return
@@ -66,6 +68,12 @@ def _comparison(ours: Sequence[Row], baseline: str, base: Row | None) -> Iterato
         f"vs {baseline}: the difference in Avg, paired by trial, with its {CONFIDENCE:.0%} "
         "interval and a paired t-test, not corrected for multiple comparisons."
     )
+    partly = defaultdict(list)
+    for row in (row for row in ours if row.entries is not base.entries):
+        if 0 < len(shared := shared_columns(row, base)) < len(columns):
+            partly[", ".join(columns[at] for at in shared)].append(row.label)
+    for where, labels in partly.items():
+        yield f"For {', '.join(labels)}, it is over {where} alone, which both rows have."
     trials = base.average.by_trial.keys()
     uneven = [r.label for r in ours if r.average.by_trial and r.average.by_trial.keys() != trials]
     if trials and uneven:
@@ -83,6 +91,13 @@ def notes_on(board: Board, view: View) -> list[str]:
     columns = [axis.name_of(column) for column in board.columns]
     ours = [row for row in rows if row.draws and row.unranked != PUBLISHED]
     notes = [*_empty_cells(replace(board, rows=rows, columns=columns)), *_protocol(ours)]
+    sizes = [
+        span(n for row in ours for n in row.cells[at].test_rows(at)) for at in range(len(columns))
+    ]
+    if known := [
+        f"{name} {size}" for name, size in zip(columns, sizes, strict=True) if size != "0"
+    ]:
+        notes.append(f"Test rows: {', '.join(known)}.")
     named = {row.label: row.entries[0] for row in rows if row.entries}
     if full := [f"{n} is {e.long_label}" for n, e in named.items() if e.label != e.long_label]:
         notes.append(f"In full: {'; '.join(full)}.")
@@ -90,7 +105,9 @@ def notes_on(board: Board, view: View) -> list[str]:
         notes.append("Rows that use unlabelled test inputs are not domain generalization.")
     notes += _own_choices(ours, columns)
     if view.baseline:
-        notes += _comparison(ours, view.layout.rows.name_of(view.baseline), view.base_of(board))
+        notes += _comparison(
+            ours, view.layout.rows.name_of(view.baseline), view.base_of(board), columns
+        )
     if view.metric.lower_is_better:
         gain = ", so a negative difference is a gain" if view.baseline else ""
         notes.append(f"Lower is better{gain}.")

@@ -13,15 +13,20 @@ from dare_domainbed.store.search import one_draw_each
 
 Member = tuple[JobResult, Settings]
 _HASHES = ("images", "weights", "features")
-# These say where a job ran, or what it logged and saved. None changes a result.
+# These say where a job ran, or what it is called. None changes a result, whatever its value.
 _INCIDENTAL = re.compile(
-    r"(^|_)(device|devices|gpu|gpus|cuda|workers|verbose|quiet|wandb|tensorboard|tb|comet|mlflow"
-    r"|slurm|hostname|timestamp|comment|logdir|logfile|logger|logging|save|listing)(_|$)"
-    r"|^(log|out|output|result|results)(_(dir|file|path|name|freq|interval|every|level|folder))?$"
-    r"|_log(_(dir|file|path))?$|^log_(out|output|err)$|^(ckpt|checkpoint|run|work|exp|tmp)_?dir$"
-    r"|^((exp|experiment|run|job|unique)_?)?(name|id|tag)$|^(local_rank|(master_)?port)$"
-    r"|^evaluate$"  # Like the number of workers, this changes the random stream alone.
+    r"((cuda|gpu)_)?(devices?|gpus?|cuda)(_(id|ids|idx|index|num))?|(\w+_)?workers|verbose|quiet"
+    r"|hostname|timestamp|comment|slurm_\w+|local_rank|(master_)?port"
+    r"|((exp|experiment|run|job|unique|wandb|wandb_run)_?)?(name|id|tag)"
+    r"|listing_order|evaluate"  # The latter changes the random stream alone, as workers do.
 )
+# These say what a job logged and saved. A number under such a name may be any kind of setting.
+_OF_OUTPUT = re.compile(
+    r"(^|_)(wandb|tensorboard|tb|comet|mlflow|logdir|logfile|logger|logging|save)(_|$)"
+    r"|^(log|out|output|result|results)(_(dir|file|path|name|level|folder))?$"
+    r"|_log(_(dir|file|path))?$|^log_(out|output|err)$|^(ckpt|checkpoint|run|work|exp|tmp)_?dir$"
+)
+_NUMBERS = re.compile(r"[\[\]\s,e+.\d-]*\d[\[\]\s,e+.\d-]*")
 
 
 def _groups(members: Iterable[Member], key: Callable[[Member], Hashable]) -> Iterable[list[Member]]:
@@ -46,8 +51,16 @@ def _differing(every: Sequence[Hparams | None]) -> list[str]:
     if all(one == every[0] for one in every):
         return []
     keys = {key for one in every for key in one or ()}
-    telling = (key for key in keys if len({_value(one, key) for one in every}) > 1)
-    return sorted(key for key in telling if not _INCIDENTAL.search(key.lower()))
+    values = {key: {_value(one, key) for one in every} for key in sorted(keys)}
+    return [key for key, seen in values.items() if len(seen) > 1 and _matters(key, seen)]
+
+
+def _matters(key: str, values: set[str]) -> bool:
+    if _INCIDENTAL.fullmatch(key.lower()):
+        return False
+    if key.lower().endswith("_log") and "true" in values:  # It may turn on a logarithm.
+        return True
+    return not _OF_OUTPUT.search(key.lower()) or any(map(_NUMBERS.fullmatch, values))
 
 
 def _follows_the_job(group: Sequence[Member], values: Sequence[str], key: str) -> bool:
@@ -123,10 +136,18 @@ def _last_steps(group: Sequence[Member]) -> None:
 
 
 def _hash(result: JobResult, key: str) -> str | None:
-    if not (source := result.last.source) or (source.fine_tuned and key != "images"):
-        return None
-    whole = {"images": source.data, "weights": source.sha256, "features": source.origin}[key]
-    return whole[:6] if whole else None
+    inputs, source = result.last.inputs, result.last.source
+    digests = {"images": inputs.data, "weights": inputs.weights, "features": ""}
+    if source and not source.fine_tuned:
+        digests.update(weights=source.sha256 or "", features=source.origin or "")
+    return digests[key][:6] or None
+
+
+def _priors(group: Sequence[Member]) -> None:
+    """A stored head that knew no prior is in the paper's form, also where today's would not be."""
+    if any("prior" in result.last.fit.choice for result, _ in group):
+        for result, settings in group:
+            settings.update({} if result.last.fit.rows else {"dare_prior": "uniform"})
 
 
 def _recorded(row: Sequence[JobResult], key: str) -> set[str | None]:
@@ -166,7 +187,7 @@ def settings_of(results: Sequence[JobResult], data_folders: Mapping[int, str]) -
         settings.update({"folder": data_folders[id(result)]} if id(result) in data_folders else {})
     _join_deals([member for member in members if "backbone_draws" in member[1]])
     stated, found = [set(settings) for _, settings in members], defaultdict(set)
-    for tell_apart in (_flags, _recorded_hparams, _last_steps):
+    for tell_apart in (_flags, _recorded_hparams, _last_steps, _priors):
         for group in _groups(members, _row):
             tell_apart(group)
     for key in _HASHES:

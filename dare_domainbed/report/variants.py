@@ -22,7 +22,7 @@ NETWORK = ("backbone", "freeze_bn", "timm_input_size", "fine_tuned")
 PROTOCOL = (*NETWORK, "folder", "domains", *SETTINGS, *_TRAINING)
 _NO_CHOICE_OF_A_ROW = (*PROTOCOL, "route", "head", "revision", "backbone_draws")
 
-_UNSTATED = {"backbone_step": "last"}
+_UNSTATED = {"backbone_step": "last", "head_rows": "all", "dare_prior": "auto"}
 
 PUBLISHED_BACKBONE = "torchvision ResNet-50"
 
@@ -65,6 +65,7 @@ def settings(result: JobResult) -> Settings:
         backbone_step="selected" if source.weights == "selected" else None,
         revision=source.revision or None,
         backbone_draws=source.backbone_draws,
+        head_rows="recent batches" if last.saw_recent_inputs else None,
         augmented_passes=source.augmented_passes or None,
     )
     return {key: as_text(value) for key, value in values.items() if value is not None}

@@ -11,7 +11,7 @@ from dare_domainbed.notices import warn
 from dare_domainbed.report.layout import Axis, Layout, Placed
 from dare_domainbed.report.leaderboard import ACCURACY, AVERAGE, Board, Measure, Row
 from dare_domainbed.report.published import PUBLISHED
-from dare_domainbed.report.statistics import Difference
+from dare_domainbed.report.statistics import Difference, Estimate
 from dare_domainbed.report.variants import algorithm_name
 from dare_domainbed.store.records import FEATURES_FILE
 
@@ -28,6 +28,12 @@ def backbones(board: Board) -> dict[str, str]:
     if len(pairs) == len(dict(pairs)):
         return {}
     return {label: ", ".join(dict.fromkeys(names.values())) for label, names in found.items()}
+
+
+def shared_columns(row: Row, base: Row) -> list[int]:
+    """Give the places of the held-out domains on which two rows have a trial in common."""
+    pairs = enumerate(zip(row.cells, base.cells, strict=True))
+    return [at for at, (a, b) in pairs if a.estimate.by_trial.keys() & b.estimate.by_trial.keys()]
 
 
 @dataclass(frozen=True)
@@ -101,4 +107,10 @@ class View:
         base = self.base_of(board)
         if base is None or base is row or row.unranked == PUBLISHED:
             return None
-        return list(map(Difference.paired, row.estimates(), base.estimates()))
+        pairs = zip(row.cells, base.cells, strict=True)
+        cells = [Difference.paired(ours.estimate, theirs.estimate) for ours, theirs in pairs]
+        shared = shared_columns(row, base)
+        averages = (
+            Estimate.average([one.cells[at].estimate for at in shared]) for one in (row, base)
+        )
+        return [*cells, Difference.paired(*averages)]

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import file_digest
+from dare_domainbed.host import job_data
 from dare_domainbed.host.checkpoints import read_checkpoint
 from dare_domainbed.networks.averaging import RunningMean, estimate_batch_norm
 from dare_domainbed.sources.checkpoint import CheckpointSource
@@ -74,5 +76,11 @@ class AveragedSource(CheckpointSource):
         estimate_batch_norm(self.trained.featurizer, self._training_batches())
         return self.trained.featurizer
 
-    def matches_its_job(self) -> bool:
-        return True  # The job never scored this network.
+    def load(self) -> Features:
+        # The job never scored this network, so its last one must show that the data is the same.
+        if not self.record.inputs.data and job_data.is_of_files(self.dataset):
+            CheckpointSource(self.record, self.path, self.data_dir, self.cache).load()
+        return super().load()
+
+    def _surplus(self, features: Features) -> Iterator[tuple[int, list[int], int]]:
+        return iter(())

@@ -1,10 +1,13 @@
 """Every kind of source, and the one that a job, a backbone's name or a head's record stands for."""
 
+import os
+import re
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.networks.custom import is_custom
+from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.sources.averaged import AveragedSource
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.sources.custom import CustomSource
@@ -22,18 +25,29 @@ OF_A_JOB = {kind.weights: kind for kind in (CheckpointSource, SelectedSource, Av
 
 
 def pretrained(
-    dataset: str, overrides: Hparams, data_dir: Path | None, cache: FeatureCache
+    dataset: str, overrides: Hparams, data_dir: Path | None, cache: FeatureCache, place: str = ""
 ) -> PretrainedSource:
     kind = CustomSource if is_custom(overrides.get("timm_backbone") or "") else PretrainedSource
-    return kind(dataset, overrides, data_dir, cache)
+    return kind(dataset, overrides, data_dir, cache, place)
 
 
 def of_grid(grid: Grid, data_dir: Path | None, cache: FeatureCache) -> FeatureSource:
     return (
         FileSource(Path(grid.file))
         if grid.file
-        else pretrained(grid.dataset, grid.overrides, data_dir, cache)
+        else pretrained(grid.dataset, grid.overrides, data_dir, cache, grid.network)
     )
+
+
+def _place_of_network(head: JobResult, moved_to: Path | None) -> str:
+    """A stored path may be relative. Then look here, and in each folder above the head."""
+    assert head.last.source
+    if not (name := head.last.source.checkpoint if "timm_backbone" in head.job.overrides else ""):
+        return ""
+    if moved_to:
+        return absolute_name(re.sub(r"^(hf:|[^/=]+=)?.*", r"\1", name, count=1) + str(moved_to))
+    places = (absolute_name(name, start) for start in (Path(), *head.folder.parents))
+    return next((one for one in places if os.path.exists(re.sub(r"^(hf:|[^/=]+=)", "", one))), name)
 
 
 def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None) -> NetworkSource:
@@ -47,11 +61,8 @@ def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None
         )
     source: NetworkSource
     if not lineage.fine_tuned:
-        if moved_to:
-            raise UserError(
-                f"This head's backbone is {lineage.checkpoint}, so it takes no --checkpoint."
-            )
-        source = pretrained(job.dataset, job.overrides, data_dir, FeatureCache())
+        place = _place_of_network(head, moved_to)
+        source = pretrained(job.dataset, job.overrides, data_dir, FeatureCache(), place)
     elif not (file := moved_to or lineage.find_checkpoint(head.folder)) or not file.is_file():
         raise UserError(
             f"{moved_to or lineage.checkpoint} is not there. Name its place with --checkpoint."
@@ -67,5 +78,8 @@ def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None
     # These two depend on more than one file: on the other checkpoints and the data, or on code.
     rebuilt = isinstance(source, AveragedSource | CustomSource)
     if source.weights_digest != lineage.sha256 or (rebuilt and source.digest != lineage.origin):
-        raise UserError(f"{source.description} is no longer what the head was fitted on.")
+        raise UserError(
+            f"{source.description}, or its data, is no longer what the head was fitted on. Restore "
+            "it, or fit the head again."
+        )
     return source

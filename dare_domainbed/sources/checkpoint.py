@@ -13,17 +13,19 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.files import file_digest, json_digest
+from dare_domainbed.host import job_data
 from dare_domainbed.host.checkpoints import Trained, read_checkpoint, trained_of
 from dare_domainbed.host.job_data import DatasetRecipe
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
-from dare_domainbed.notices import warn
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.inputs import Inputs
 from dare_domainbed.store.records import CHECKPOINT, Lineage, Record, accuracy_key
 from dare_domainbed.store.results import JobResult
 
 # Rounding on another device flips a few predictions; other data or weights flip many.
 _ACCURACY_TOLERANCE = 0.02
+_FLIPS_BY_ROUNDING = 2
 
 
 def variant_of(weights: str) -> tuple[str, ...]:
@@ -75,13 +77,10 @@ class CheckpointSource(NetworkSource):
 
     @cached_property
     def trained(self) -> Trained:
-        trained = trained_of(self.read(), self.path)
-        if len(trained.head.bias) != self.dataset.num_classes:
-            raise UserError(
-                f"{self.path} has {len(trained.head.bias)} classes, but the data now has "
-                f"{self.dataset.num_classes}. Give the data that the job was trained on."
-            )
-        return trained
+        saved = self.read()
+        if network := self.record.inputs.network:  # As the job was given it, it may be relative.
+            saved["model_hparams"] = {**saved["model_hparams"], "timm_backbone": network}
+        return trained_of(saved, self.path)
 
     @property
     def featurizer(self) -> Any:
@@ -107,6 +106,8 @@ class CheckpointSource(NetworkSource):
         A job records no sizes, but each of its accuracies times its split's size is whole.
         """
         sizes = list(map(len, self.dataset))
+        if (n_classes := self.dataset.num_classes) != len(self.own_head.bias):
+            raise self._unlike_data(f"{self.data.name} now has {n_classes} classes")
         if len(sizes) != self.record.n_envs:
             raise self._unlike_data(f"{self.data.name} now has {len(sizes)} domains")
         splits = self.record.job.holdout(np.repeat(range(len(sizes)), sizes)).splits
@@ -117,6 +118,13 @@ class CheckpointSource(NetworkSource):
                     raise self._unlike_data(
                         f"Env {env} of {self.data.name} now has {sizes[env]:,} images"
                     )
+
+    def _check_record(self) -> None:
+        """Names may change as long as every image keeps its place and its label."""
+        known = self.record.inputs
+        if known.data and known.data != self.data_digest:
+            now = job_data.inputs_of(self.data.name, self.dataset, {}, self.data_dir)
+            raise self._unlike_data(f"{self.data.name} now has {now.unlike(known)}")
 
     def _surplus(self, features: Features) -> Iterator[tuple[int, list[int], int]]:
         """For each test env, give how many more rows of each split are right than were recorded."""
@@ -130,6 +138,7 @@ class CheckpointSource(NetworkSource):
             yield env, surplus, len(splits[env].in_rows)
 
     def load(self) -> Features:
+        self._check_record()
         self._check_sizes()
         order, recorded = listing_order(self.dataset), self.record.job.flags.get(LISTING_ORDER)
         reordered = self._unlike_data(
@@ -138,27 +147,24 @@ class CheckpointSource(NetworkSource):
         if recorded and recorded != order:
             raise reordered
         features = super().load()
-        order = "" if self.weights == "averaged" else order  # No record has that network's answers.
-        # With no order on record, a change shows as right answers that moved between the splits.
-        for _, moved, _ in self._surplus(features) if order and not recorded else ():
-            if 2 * abs(sum(moved)) < min(map(abs, moved)):
+        for env, moved, n_rows in self._surplus(features):
+            # With no order on record, a change shows as right answers that went between the splits.
+            least = min(map(abs, moved))
+            if order and not recorded and least > max(2 * abs(sum(moved)), _FLIPS_BY_ROUNDING):
                 raise reordered
+            if abs(moved[0]) > _ACCURACY_TOLERANCE * n_rows + 1:
+                accuracy = self.record.accuracy(env, "in")
+                raise UserError(
+                    f"{self.path} scores {accuracy + moved[0] / n_rows:.1%} on env {env}, but its "
+                    f"job recorded {accuracy:.1%}. The data or the checkpoint has changed since. "
+                    "Give the data that it was trained on, under the same names."
+                )
         return features
 
-    def matches_its_job(self) -> bool:
-        """Warn if its own head, on these features, does not score as the job recorded."""
-        for env, (surplus, _), n_rows in self._surplus(self.features):
-            if abs(surplus) > _ACCURACY_TOLERANCE * n_rows + 1:
-                recorded = self.record.accuracy(env, "in")
-                warn(
-                    f"{self.path} scores {recorded + surplus / n_rows:.1%} on env {env}, but its "
-                    f"job recorded {recorded:.1%}. The data or the checkpoint has changed since."
-                )
-                return False
-        return True
+    def recorded_inputs(self) -> Inputs:
+        if self.record.inputs.data:
+            return self.record.inputs
+        return job_data.inputs_of(self.data.name, self.dataset, {}, self.data_dir)
 
     def lineage(self) -> Lineage:
-        matches = self.matches_its_job()
-        return msgspec.structs.replace(
-            super().lineage(), weights=self.weights, matches_its_job=matches
-        )
+        return msgspec.structs.replace(super().lineage(), weights=self.weights)

@@ -14,7 +14,6 @@ from torchvision.transforms import functional
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictors import Layer
-from dare_domainbed.host import job_data
 from dare_domainbed.networks.custom import CustomNetwork, load_custom
 from dare_domainbed.networks.export import Description, ExportedModel
 from dare_domainbed.networks.transformers_models import TransformersFeaturizer
@@ -87,8 +86,8 @@ class CustomSource(PretrainedSource):
         return {env: _with_transform(rows, transform) for env, rows in enumerate(self.dataset)}
 
     @torch.no_grad()
-    def portable(self, head: Layer) -> ExportedModel:
-        shape, classes = self.dataset.input_shape, job_data.class_names(self.dataset)
+    def portable(self, head: Layer, classes: list[str]) -> ExportedModel:
+        shape = self.dataset.input_shape
         arguments = {"n_outputs": head.weight.shape[1]}
         if is_hf := isinstance(self.featurizer, TransformersFeaturizer):
             arguments.update(self.featurizer.described())

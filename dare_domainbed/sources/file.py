@@ -7,7 +7,9 @@ import msgspec
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import Features
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.store.records import FEATURES_FILE, Lineage
+from dare_domainbed.notices import warnings_noted
+from dare_domainbed.store.inputs import Inputs
+from dare_domainbed.store.records import FEATURES_FILE, Lineage, Record
 
 
 class FileSource(FeatureSource):
@@ -16,7 +18,8 @@ class FileSource(FeatureSource):
     can_be_reread = True
 
     def __init__(self, path: Path) -> None:
-        self.description, self._file = str(path.absolute()), read_features(path)
+        with warnings_noted() as self._warnings:
+            self.description, self._file = str(path.absolute()), read_features(path)
         self.dataset = path.resolve().name if path.is_dir() else path.stem
         self.seen_domains = self._file.seen_domains
 
@@ -31,11 +34,15 @@ class FileSource(FeatureSource):
     def variant(self) -> tuple[str, ...]:
         return (self.digest,)
 
-    def outdates(self, earlier: Lineage) -> bool:
-        return earlier.checkpoint == self.description and earlier.origin != self.digest
+    def outdates(self, head: Record) -> bool:
+        assert head.source
+        return head.source.checkpoint == self.description and head.source.origin != self.digest
 
     def unseen_envs(self) -> list[int]:
         return [e for e in range(len(self.features.domain_names)) if e not in self.seen_domains]
 
     def lineage(self) -> Lineage:
         return msgspec.structs.replace(super().lineage(), backbone=FEATURES_FILE, data=self.digest)
+
+    def recorded_inputs(self) -> Inputs:
+        return msgspec.structs.replace(super().recorded_inputs(), warnings=tuple(self._warnings))

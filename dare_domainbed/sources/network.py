@@ -97,12 +97,10 @@ class NetworkSource(FeatureSource):
             features, class_names=classes, domain_names=domains, row_names=np.array(rows, object)
         )
 
-    def portable(self, head: Layer) -> ExportedModel:
+    def portable(self, head: Layer, classes: list[str]) -> ExportedModel:
         """Copy the network and `head` into a module that needs no DomainBed."""
         trained = Trained(self.featurizer, head, tuple(self.dataset.input_shape))
-        return portable(
-            trained, self.hparams.get("timm_input_size"), job_data.class_names(self.dataset)
-        )
+        return portable(trained, self.hparams.get("timm_input_size"), classes)
 
     def augmented(self, number: int) -> Features:
         if number not in self._passes:

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from dare_domainbed.files import json_digest
+from dare_domainbed.host import job_data
 from dare_domainbed.host.hparams import default_hparams
 from dare_domainbed.host.job_data import DatasetRecipe
 from dare_domainbed.host.weights import pretrained_featurizer
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.inputs import Inputs
 from dare_domainbed.store.job import Hparams
+from dare_domainbed.store.records import Record
 
 
 class PretrainedSource(NetworkSource):
@@ -22,20 +25,41 @@ class PretrainedSource(NetworkSource):
     seen_domains = ()
 
     def __init__(
-        self, dataset: str, overrides: Hparams, data_dir: Path | None, cache: FeatureCache
+        self,
+        dataset: str,
+        overrides: Hparams,
+        data_dir: Path | None,
+        cache: FeatureCache,
+        place: str = "",
     ) -> None:
+        """`place` is the backbone's name with an absolute path, if `overrides` has another."""
         hparams = {**default_hparams("ERM", dataset), **overrides}
         super().__init__(DatasetRecipe(dataset, hparams, data_dir), cache)
-        self.description = hparams.get("timm_backbone") or "DomainBed's pretrained network"
+        self._network = place or hparams.get("timm_backbone")
+        self.description = self._network or "DomainBed's pretrained network"
 
     @property
     def name(self) -> str:
         shown = {key: self.hparams.get(key) for key in ("timm_backbone", "timm_input_size")}
         return json_digest([self.data.name, shown])
 
+    @property
+    def _located(self) -> Hparams:
+        return {**self.hparams, "timm_backbone": self._network}
+
+    def recorded_inputs(self) -> Inputs:
+        return job_data.inputs_of(self.data.name, self.dataset, self._located, self.data_dir)
+
+    def outdates(self, head: Record) -> bool:
+        assert head.source
+        same = head.job.dataset == self.data.name and not head.source.fine_tuned
+        keys = ("timm_backbone", "timm_input_size", "class_balanced")
+        same = same and all((head.hparams or {}).get(key) == self.hparams.get(key) for key in keys)
+        return same and head.source.origin != self.digest
+
     @cached_property
     def featurizer(self) -> Any:
-        return pretrained_featurizer(self.dataset.input_shape, self.hparams)
+        return pretrained_featurizer(self.dataset.input_shape, self._located)
 
     @cached_property
     def weights_digest(self) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT, Holdout, seed_hash, split_domains
 from dare_domainbed.errors import unknown_name
 from dare_domainbed.files import json_digest
+from dare_domainbed.store.inputs import FIT, INPUTS
 
 # DomainBed's hparams are an open set, with values of any type that JSON has.
 Hparams = Mapping[str, Any]
@@ -73,7 +74,7 @@ class Job:
             } if all(isinstance(env, int) for env in envs) and len(set(envs)) == len(envs):
                 known: Any = {key: args[key] for key in _ARGS if key in args}
                 known["test_envs"] = tuple(envs)
-                flags = {k: v for k, v in args.items() if k not in (*_ARGS, *PLACES, "hparams")}
+                flags = {k: v for k, v in args.items() if k not in _NO_FLAGS}
                 return cls(**known, overrides=_parse_overrides(args.get("hparams")), flags=flags)
         return None
 
@@ -100,6 +101,11 @@ class Job:
             split_domains(domain, self.trial_seed, self.holdout_fraction, envs, uda), envs
         )
 
+    def n_test_rows(self, size: int) -> int:
+        """Count the in split of a held-out domain of this size."""
+        rest = size - int(size * self.holdout_fraction)
+        return rest - int(rest * self.uda_holdout_fraction)
+
     def unlike(self, other: "Job") -> str | None:
         """Name an argument that makes `other` another job."""
         if self.name == other.name:
@@ -112,6 +118,7 @@ class Job:
 
 
 _ARGS = tuple(one.name for one in fields(Job) if one.name not in ("overrides", "flags"))
+_NO_FLAGS = {*_ARGS, *PLACES, "hparams", INPUTS, FIT}
 
 
 def held_out_sets(

@@ -6,15 +6,17 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+from dare_domainbed.store.inputs import FIT, INPUTS, Fit, Inputs
 from dare_domainbed.store.job import Hparams, Job, plain
 
 FORMAT = 1
 FEATURES_FILE = "features file"  # The `backbone` of heads that have no network.
 RESULTS, DONE, CHECKPOINT = "results.jsonl", "done", "model.pkl"
+Stored = TypeVar("Stored", bound=msgspec.Struct)
 Part = tuple[int, str]  # An env, and its "in" or "out" split.
 
 
@@ -33,6 +35,7 @@ class Lineage(msgspec.Struct, frozen=True):
     data: str | None = None
     fine_tuned: bool = True
     matches_its_job: bool = True
+    """Only stored heads can have False here: such a fit is now refused."""
     backbone_draws: int | None = None
     augmented_passes: int = 0
     diverged: bool = False
@@ -42,16 +45,9 @@ class Lineage(msgspec.Struct, frozen=True):
     """Which of a job's weights: "last", "selected" or "averaged". With no network, "none"."""
     step: int | None = None
     """The selected step. The record itself stands at the last, where leave-one-out can pair it."""
-    domains: tuple[str, ...] = ()
-    """Their names, if DomainBed does not know the dataset."""
-    inner_fits: int = 0
-    """The candidates that the head fits and chooses among in one draw, on its training rows."""
-    choice: str = ""
-    """What it chose, in words."""
-
-    def as_dict(self) -> dict[str, Any]:
-        content = msgspec.to_builtins(self)
-        return {k: v for k, v in content.items() if v or k not in ("inner_fits", "choice")}
+    ignore_columns: tuple[str, ...] = ()
+    feature_columns: tuple[str, ...] = ()
+    """How a features file was read."""
 
     def find_checkpoint(self, head_folder: Path) -> Path | None:
         """Look where it was, and then beside the head, since a sweep may have moved."""
@@ -72,25 +68,30 @@ class Record(msgspec.Struct, gc=False):
     epoch: float | None = None
     data_dir: str | None = None
     source: Lineage | None = None
-    head_converged: bool = True
     uses_test_inputs: bool = False
     loss_diverged: bool = False
-    inner_fits: int = 0
-    """As a `Lineage` has it, for a head of the stock route."""
+    inputs: Inputs = Inputs()
+    fit: Fit = Fit()
 
     @property
     def is_stock_head(self) -> bool:
-        """Whether the job fitted one of our heads itself, from its store of inputs."""
+        """Whether the job fitted one of our heads itself."""
         return "head_store_size" in (self.hparams or {})
+
+    @property
+    def saw_recent_inputs(self) -> bool:
+        """Whether its head was fitted on a store of the last batches, and not on every row."""
+        return self.is_stock_head and not self.fit.rows
 
     def accuracy(self, env: int, split: str) -> float:
         return self.accuracies[accuracy_key(env, split)]
 
     def as_line(self, folder: Path) -> str:
         args = {**self.job.as_args(), "data_dir": self.data_dir, "output_dir": str(folder)}
-        rest = ("step", "hparams", "epoch", "head_converged", "uses_test_inputs")
+        rest = ("step", "hparams", "epoch", "uses_test_inputs")
         content = {"args": args, **self.accuracies, **{key: getattr(self, key) for key in rest}}
-        content["source"] = self.source and self.source.as_dict()
+        content["source"] = {**msgspec.to_builtins(self.source), "choice": self.fit.choice}
+        content.update({INPUTS: self.inputs, FIT: self.fit, "head_converged": self.fit.converged})
         return json.dumps(content, sort_keys=True, default=msgspec.to_builtins) + "\n"
 
 
@@ -136,11 +137,30 @@ def _decode(line: bytes) -> Any:
         return None
 
 
-def _lineage(raw: Mapping[str, Any]) -> Lineage | None:
+def _struct(value: Any, kind: type[Stored]) -> Stored | None:
     try:
-        return msgspec.convert(raw.get("source"), Lineage | None)
+        return None if value is None else msgspec.convert(value, kind)
     except msgspec.ValidationError:  # A fork's own key of that name.
         return None
+
+
+def _read_ours(raw: Mapping[str, Any], record: Record, twin: Record | None) -> None:
+    """Read what this package adds to a record. Format 1 kept parts of that in other places."""
+    record.source = _struct(raw.get("source"), Lineage)
+    record.uses_test_inputs = bool(raw.get("uses_test_inputs"))
+    source = raw["source"] if record.source else {}
+    if twin:
+        record.inputs = twin.inputs
+    elif inputs := _struct(raw.get(INPUTS) or raw["args"].get(INPUTS), Inputs):
+        record.inputs = inputs
+    elif record.source:
+        record.inputs = Inputs(tuple(source.get("domains", ())), data=record.source.data or "")
+    if fit := _struct(raw.get(FIT) or raw["args"].get(FIT), Fit):
+        record.fit = fit
+    elif source or "head_converged" in raw or "inner_fits" in raw:
+        candidates = int(source.get("inner_fits") or raw.get("inner_fits") or 0)
+        converged = raw.get("head_converged") is not False
+        record.fit = Fit(0, converged, candidates, source.get("choice", ""))
 
 
 class Parser:
@@ -169,12 +189,7 @@ class Parser:
             record.hparams = twin.hparams if twin and twin.hparams == hparams else hparams
         if isinstance(data_dir := raw["args"].get("data_dir"), str):
             record.data_dir = twin.data_dir if twin else data_dir
-        if "source" in raw:
-            record.source = _lineage(raw)
-        record.head_converged = raw.get("head_converged") is not False
-        record.uses_test_inputs = bool(raw.get("uses_test_inputs"))
-        if isinstance(inner_fits := plain(raw.get("inner_fits")), int):
-            record.inner_fits = inner_fits
+        _read_ours(raw, record, twin)
         for key in losses:
             if isinstance(loss := raw[key], float) and not abs(loss) < _HUGE_LOSS:
                 record.loss_diverged = True

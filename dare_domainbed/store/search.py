@@ -95,6 +95,8 @@ class Grid(msgspec.Struct):
     """By default, all."""
     file: str = ""
     """The features, if they come from no network."""
+    network: str = ""
+    """The backbone with an absolute path. Stored heads may be named after a relative one."""
 
     def jobs(self) -> list[Job]:
         # Nothing trains these. The names of stored heads hash them as ERM's.

@@ -7,7 +7,8 @@ import timm
 import torch
 
 from benchmarks.measure import in_turns, timed
-from dare_domainbed.networks.extraction import best_device, extract
+from dare_domainbed.networks.device import chosen_device
+from dare_domainbed.networks.extraction import extract
 from dare_domainbed.sources.pretrained import PretrainedSource
 from dare_domainbed.store.features import FeatureCache
 from support import data
@@ -23,8 +24,10 @@ def rows():
     for name in ("resnet18.a1_in1k", "resnet50.a1_in1k"):
         backbone = PretrainedSource("PACS", {"timm_backbone": name}, data.REAL, FeatureCache())
         envs = {0: backbone.dataset[0]}
-        images = torch.stack([image for env in envs.values() for image, _ in env]).to(best_device())
-        network = timm.create_model(name, pretrained=True, num_classes=0).eval().to(best_device())
+        images = torch.stack([image for env in envs.values() for image, _ in env]).to(
+            chosen_device()
+        )
+        network = timm.create_model(name, pretrained=True, num_classes=0).eval().to(chosen_device())
         # The bare loop gets its best batch size and memory layout.
         layouts = torch.contiguous_format, torch.channels_last
         inputs = [images.contiguous(memory_format=layout) for layout in layouts]

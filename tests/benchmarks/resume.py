@@ -76,7 +76,7 @@ def sizes(data_dir):
     """Saves of full size. That does not depend on the batch, and nothing is scored."""
     hparams, step = {"timm_backbone": "resnet50.a1_in1k", "batch_size": 2}, gpu_step_seconds()
     rows = []
-    for algorithm, options in [("ERM", []), ("ERM", ["averaged"]), ("DANN", []), ("DARE", [])]:
+    for algorithm, options in [("ERM", []), ("ERM", ["averaged"]), ("DANN", [])]:
         *_, saves = job(data_dir, ["resume", *options], algorithm, hparams, 6, 1, scores=False)
         seconds, n_bytes = statistics.median(s for s, _ in saves), saves[-1][1]
         label = " ".join([algorithm, *options])

@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 from sklearn.base import clone
@@ -48,11 +50,25 @@ def test_a_class_weight_is_a_weight_on_each_row_of_the_class(class_weight):
 
 
 @pytest.mark.filterwarnings("error")
-def test_dare_warns_of_unbalanced_classes_unless_that_does_no_harm():
-    with pytest.warns(UserWarning, match="assumes balanced classes.*head_class_weight"):
-        DAREClassifier().fit(*SKEWED)
-    DAREClassifier().fit(X, Y, DOMAIN)
-    fit_many([DAREClassifier(class_weight="balanced"), DAREClassifier(penalty=0)], *SKEWED)
+def test_dare_takes_the_training_prior_for_unequal_classes_alone():
+    random = np.random.RandomState(0)
+    y, domain = (random.rand(1500) < 0.1).astype(int), np.arange(1500) % 3
+    X = random.randn(1500, 8) + 2.5 * np.eye(8)[0] * y[:, None]
+    heads = [
+        DAREClassifier(**one) for one in ({}, {"prior": "uniform"}, {"class_weight": "balanced"})
+    ]
+    auto, uniform, _ = (head.score(X, y) for head in fit_many(heads, X, y, domain))
+    assert [head.prior_ for head in heads] == ["training", "uniform", "uniform"]
+    assert uniform < 0.7 < 0.91 < auto
+
+
+@pytest.mark.pacs
+def test_dare_keeps_the_papers_form_on_any_two_or_three_domains_of_pacs():
+    file = np.load(data.REAL / "pacs_resnet18.npz")
+    for envs in [*combinations(range(4), 2), *combinations(range(4), 3)]:
+        rows = np.isin(file["domain"], envs)
+        head = DAREClassifier().fit(file["X"][rows, :4], file["y"][rows], file["domain"][rows])
+        assert head.prior_ == "uniform"
 
 
 @pytest.mark.parametrize("rooted", [False, True])

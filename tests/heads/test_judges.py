@@ -53,6 +53,29 @@ def test_dare_matches_a_convex_solver(penalty, sizes, width):
     np.testing.assert_allclose(head.whitened_coef_, B.value.T, atol=1e-3)
 
 
+@pytest.mark.parametrize("penalty", [0, 3.0, np.inf])
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_dare_with_the_training_prior_matches_a_convex_solver(penalty, n_classes):
+    X, y, domain = data.domains((60, 90, 75), n_classes=n_classes)
+    X, y, domain = (part[(y == 0) | (np.arange(len(y)) % 5 == 0)] for part in (X, y, domain))
+    shares = np.mean([np.bincount(y[domain == e]) / np.sum(domain == e) for e in range(3)], 0)
+    B, terms, constraints = cp.Variable((6, n_classes)), [], []
+    for e, rows in enumerate(whitened(X, domain, 0.2)):
+        at_mean = rows.mean(0) @ B
+        offsets = np.tile(np.log(shares), (len(rows), 1))
+        terms.append(cross_entropy(rows @ B + offsets, y[domain == e]))
+        if np.isinf(penalty):
+            constraints.append(at_mean[1:] == at_mean[:-1])
+        else:
+            uniform = cp.sum(at_mean) / n_classes + np.log(n_classes)
+            terms.append(penalty * (cp.log_sum_exp(at_mean) - uniform))
+    objective = sum(terms) / 3 + 0.05 / 2 * cp.sum_squares(B)
+    least = cp.Problem(cp.Minimize(objective), constraints).solve("CLARABEL")
+    head = DAREClassifier(0.2, penalty, 0.05, **TIGHT).fit(X, y, sample_domain=domain)
+    assert (head.prior_, head.objective_) == ("training", pytest.approx(least, abs=1e-6))
+    np.testing.assert_allclose(head.predict_proba(np.zeros((1, 6)))[0], shares)
+
+
 @pytest.mark.parametrize("penalty", [0, 2.0, np.inf])
 def test_the_regressor_matches_a_convex_solver(penalty):
     X, y, domain = data.domains()

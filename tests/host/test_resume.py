@@ -336,7 +336,7 @@ def test_a_save_names_no_foreign_class_and_a_newer_one_is_kept(tmp_path):
     rewrite(save, format=lambda _: files.FORMAT + 1)
     with pytest.raises(UserError, match="newer dare-domainbed"):
         ours(tmp_path, "DARE")
-    foreign = partial(re.sub, r"[\w.]+:InputStore", "zipfile:ZipFile")
+    foreign = partial(re.sub, r"builtins:dict", "zipfile:ZipFile")
     rewrite(save, format=lambda _: files.FORMAT, graph=foreign)
     assert zipfile.is_zipfile(save)
     with pytest.warns(UserWarning, match="ZipFile is not one that a save may name"):

@@ -14,8 +14,8 @@ from dare_domainbed.data import digits
 from dare_domainbed.data.splits import seed_hash, split_domains
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import catalog
-from dare_domainbed.host import checkout, hparams, modules
-from dare_domainbed.host.input_store import InputStore
+from dare_domainbed.host import checkout, modules
+from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.weights import load_checkpoint
 from support import data, stock
 from support.commands import cli, python, records
@@ -93,27 +93,68 @@ def build(algorithm="DARE", **overrides):
     return kind(digits.INPUT_SHAPE, 10, 3, {**drawn, **overrides})
 
 
-def test_every_checkpoint_answers_with_dare_on_the_current_features():
-    algorithm, seen = build(head_tol=1e-7), []
-    domains = [tuple(map(torch.from_numpy, pair)) for pair in digits.rotated_digits()]
-    unseen = domains.pop()[0][:20]
-    for step in range(3):
-        seen.append([(x[40 * step :][:40].half().float(), y[40 * step :][:40]) for x, y in domains])
-        algorithm.train()
-        algorithm.update(seen[-1])
-        algorithm.eval()
-        with torch.no_grad():
-            answer = algorithm.predict(unseen)
-            x, y = (torch.cat([pair[i] for batch in seen for pair in batch]) for i in (0, 1))
-            domain = np.tile(np.repeat(range(3), 40), step + 1)
-            head = DAREClassifier(tol=1e-7).fit(algorithm.featurizer(x), y, domain)
-            expected = head.decision_function(algorithm.featurizer(unseen))
-            np.testing.assert_allclose(answer, expected, atol=2e-2)
-            np.testing.assert_allclose(algorithm.predict(unseen[:1]), answer[:1], atol=1e-4)
-            assert not np.allclose(algorithm.network(unseen), expected, atol=0.1)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"test_envs": 0},
+        {"test_envs": [1, 3]},
+        {"test_envs": 2, "task": "domain_adaptation", "uda_holdout_fraction": 0.3},
+    ],
+    ids=str,
+)
+def test_the_head_is_dare_on_every_row_of_the_training_in_splits(tmp_path, flags):
+    job = stock.train(tmp_path, "DARE", hparams={"head_tol": 1e-7, "batch_size": 4}, **flags)
+    algorithm, held_out = job["algorithm"].eval(), job["args"].test_envs
+    splits = [rows for env, (rows, _) in enumerate(job["in_splits"]) if env not in held_out]
+    x, y = (torch.stack([rows[n][i] for rows in splits for n in range(len(rows))]) for i in (0, 1))
+    domain = np.repeat(range(len(splits)), list(map(len, splits)))
+    unseen, labels = job["dataset"][held_out[0]][job["out_splits"][held_out[0]][0].keys]
+    with torch.no_grad():
+        head = DAREClassifier(tol=1e-7).fit(algorithm.featurizer(x), y, domain)
+        expected = head.decision_function(algorithm.featurizer(unseen))
+        np.testing.assert_allclose(algorithm.predict(unseen), expected, atol=2e-2)
+    recorded = job["results"][f"env{held_out[0]}_out_acc"]
+    assert recorded == pytest.approx(np.mean(expected.argmax(1) == labels.numpy()))
+    assert job["results"]["args"]["dare_fit"]["rows"] == len(y)
 
 
-def test_a_checkpoint_with_random_hparams_round_trips_without_its_store(tmp_path):
+def images_through_the_network(monkeypatch, *arguments, **flags):
+    counts, forward = [], DigitsNetwork.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(DigitsNetwork, "forward", lambda s, x: counts.append(len(x)) or forward(s, x))
+        stock.train(*arguments, **flags)
+    return sum(counts)
+
+
+def test_a_head_costs_no_further_pass_over_the_images(tmp_path, monkeypatch):
+    erm, dare = (
+        images_through_the_network(monkeypatch, tmp_path / name, name, test_envs=1)
+        for name in ("ERM", "DARE")
+    )
+    assert dare == erm > 2 * 1797
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"loader_workers": 1}, {"head_store_size": 6}], ids=str)
+def test_augmentation_leaves_the_backbone_erms_too(tmp_path, tiny_backbone, more):
+    data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS, each=3)
+    for name in ("ERM", "DARE"):
+        flags = {"data_dir": tmp_path, "test_envs": 1, "steps": 4, "checkpoint_freq": 1}
+        job = stock.train(tmp_path / name, name, "PACS", {**tiny_backbone, **more}, **flags)
+        rows = job["results"]["args"].get("dare_fit", {}).get("rows")
+        job["save_checkpoint"].__globals__.clear()  # This stops its loaders' workers at once.
+    assert equal(weights(tmp_path / "ERM"), weights(tmp_path / "DARE"))
+    assert rows == more.get("head_store_size", 15)
+
+
+def test_batches_from_no_loader_of_domainbeds_are_refused():
+    algorithm = build()
+    algorithm.update([(torch.randn(5, 1, 28, 28), torch.arange(5))] * 3)
+    with pytest.raises(UserError, match="cannot find its training rows"):
+        algorithm.predict(torch.randn(5, 1, 28, 28))
+
+
+def test_a_checkpoint_with_random_hparams_round_trips(tmp_path):
     job = stock.train(tmp_path / "dare", "DARE", hparams_seed=1, steps=20)
     stock.train(tmp_path / "erm", "ERM", hparams_seed=1)
     saved = load_checkpoint(tmp_path / "dare" / "model.pkl")
@@ -141,18 +182,6 @@ def test_a_head_that_normalizes_is_saved_and_exported_whole(tmp_path, algorithm,
     torch.testing.assert_close(load_model(tmp_path / "model.safetensors")(x), expected)
 
 
-def test_the_store_keeps_the_most_recent_inputs_and_its_default_is_under_4_gb():
-    store = InputStore(5)
-    for start in (0, 4, 8):
-        store.add(
-            torch.arange(start, start + 4.0).reshape(4, 1, 1, 1), torch.arange(start, start + 4)
-        )
-    [inputs] = store.batches(9, torch.device("cpu"))
-    assert sorted(store.labels().tolist()) == [7, 8, 9, 10, 11]
-    assert inputs.flatten().tolist() == store.labels().tolist()
-    assert hparams.DEFAULT_STORE_SIZE * 3 * 224 * 224 * store._inputs.element_size() < 4e9
-
-
 @pytest.mark.slow
 def test_other_algorithms_are_bit_for_bit_the_same_without_the_plugin(tmp_path):
     words = ["--dataset", "Debug28", "--algorithm", "CORAL", "--steps", 2, "--hparams_seed", 1]
@@ -178,10 +207,10 @@ def test_a_domain_smaller_than_a_batch_trains_rather_than_hangs(tmp_path):
     assert [len(y) for _, y in job["minibatches_device"]] == [400] * 3
 
 
-def test_shifted_labels_in_a_stock_job_get_a_warning(tmp_path, tiny_backbone):
+def test_shifted_labels_in_a_stock_job_are_refused(tmp_path, tiny_backbone):
     data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS[1:])
     data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS[:1], ["dog"])
-    with pytest.warns(UserWarning, match="labels do not match"):
+    with pytest.raises(UserError, match="labels do not match"):
         stock.train(tmp_path / "job", "ERM", "PACS", tiny_backbone, data_dir=tmp_path, steps=1)
 
 
@@ -208,16 +237,6 @@ def test_a_mistake_is_refused_before_training(tmp_path, algorithm, overrides, sa
 def test_another_heads_hparam_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="IRM-probe ignores head_domain_weighting"):
         stock.train(tmp_path, "IRM-probe", hparams={"head_domain_weighting": "pooled"}, steps=1)
-
-
-def test_a_store_with_few_inputs_for_each_class_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="126 inputs a class"):
-        stock.train(tmp_path, "DARE", hparams={"head_store_size": 1260}, steps=1)
-
-
-def test_a_store_that_will_outgrow_four_gigabytes_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="will grow to 4.7 GB"):
-        stock.train(tmp_path, "DARE", hparams={"head_store_size": 3_000_000}, steps=1)
 
 
 @pytest.mark.parametrize("backbone", ["digits", "timm"])
@@ -261,7 +280,6 @@ def test_no_digit_is_in_two_domains(monkeypatch):
 
 
 @pytest.mark.pacs
-@pytest.mark.filterwarnings("ignore:.*will understate")
 @pytest.mark.slow
 def test_dare_is_well_above_chance_on_real_images(tmp_path):
     small = {"timm_backbone": "resnet18.a1_in1k", "timm_input_size": 128, "loader_workers": 0}

@@ -166,13 +166,15 @@ def test_a_replaced_checkpoint_is_refitted_and_the_old_heads_are_kept_aside(one_
     cli(*fit(one_job.parent, tmp_path / "heads"))
     old = records(tmp_path / "heads")
     saved = load_checkpoint(one_job / "model.pkl")
+    saved["model_dict"]["featurizer.network.0.weight"] *= 1.001
+    torch.save(saved, one_job / "model.pkl")
+    cli(*fit(one_job.parent, tmp_path / "heads"))
+    cli(*fit(one_job.parent, tmp_path / "fresh"))
+    assert records(tmp_path / "heads") == records(tmp_path / "fresh")
+    assert records(tmp_path / "heads" / "_dare" / "replaced") == old
     saved["model_dict"]["featurizer.network.0.weight"] *= -1
     torch.save(saved, one_job / "model.pkl")
-    assert "has changed since" in cli(*fit(one_job.parent, tmp_path / "heads")).err
-    cli(*fit(one_job.parent, tmp_path / "fresh"))
-    assert records(tmp_path / "heads") == records(tmp_path / "fresh") != old
-    assert records(tmp_path / "heads" / "_dare" / "replaced") == old
-    assert "changed after training" in cli("collect", "--input_dir", tmp_path / "heads").err
+    assert "has changed since" in refusal(*fit(one_job.parent, tmp_path / "heads"))
 
 
 @pytest.mark.slow
@@ -181,7 +183,9 @@ def test_data_that_has_changed_since_training_is_refused(tmp_path, tiny_backbone
     hparams = {**tiny_backbone, "loader_workers": 1, "class_balanced": True}
     stock.train(tmp_path / "erm" / "job", "ERM", "PACS", hparams, data_dir=tmp_path, steps=1)
     (root / "sketch/a/0.png").write_bytes(b"<html>")
-    unreadable = refusal(*fit(tmp_path / "erm", tmp_path / "heads"))
+    assert "other images or labels" in refusal(*fit(tmp_path / "erm", tmp_path / "heads"))
+    frozen = ["--pretrained", tiny_backbone["timm_backbone"], "--datasets", "PACS"]
+    unreadable = refusal("fit-heads", *frozen, "--data_dir", tmp_path, "--output_dir", tmp_path / "f")
     assert "0.png" in unreadable
     assert "Traceback" not in unreadable
     (root / "sketch/a/0.png").unlink()
@@ -189,7 +193,7 @@ def test_data_that_has_changed_since_training_is_refused(tmp_path, tiny_backbone
         fit(tmp_path / "erm", tmp_path / "heads"),
         ["diagnose", "--input_dir", tmp_path / "erm"],
     ):
-        assert "Env 3 of PACS now has 41 images" in refusal(*command)
+        assert "42, 42, 42, 41 images in place of" in refusal(*command)
 
 
 @pytest.mark.slow

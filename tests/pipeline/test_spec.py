@@ -1,16 +1,14 @@
+import ast
 import os
 import re
 import shutil
 
 import pytest
 
-from dare_domainbed.checks.catalog import require
-from dare_domainbed.checks.needs import Needs
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.pipeline.plan import plan
 from dare_domainbed.pipeline.spec import read_spec
 from dare_domainbed.pipeline.spec_file import read_spec_file
-from dare_domainbed.store import provenance
 from dare_domainbed.store.job import Job
 from support import data
 from support.commands import REPOSITORY, cli, refusal
@@ -92,7 +90,7 @@ def test_one_algorithms_own_hparam_renames_no_job_of_another(tmp_path):
     assert {before[name].split()[1] for name in before.keys() & after.keys()} == {"algorithm=ERM"}
 
 
-def test_launch_notices_changed_data_and_missing_checkpoints(tmp_path):
+def test_launch_notices_missing_checkpoints(tmp_path):
     data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS)
     spec = write(tmp_path, BASE + 'data_dir = "."\nn_trials = 1\nn_hparams = 1\ncluster = "local"')
     sweep, runs = tmp_path / "out put", plan(read_spec(spec)).runs
@@ -101,12 +99,7 @@ def test_launch_notices_changed_data_and_missing_checkpoints(tmp_path):
         marker.parent.mkdir(parents=True)
         marker.touch()
         marker.with_name("results.jsonl").write_text('{"step": 5000}')
-    with pytest.warns(UserWarning, match="published"):
-        facts = require(Needs(["PACS"], tmp_path), "heads")
-    provenance.record(sweep, facts, [run.name for run in runs])
     assert "warning" not in cli("launch", spec).err
-    (tmp_path / "PACS/photo/cat/0.png").unlink()
-    assert "finished jobs here saw" in cli("launch", spec).err
     markers[1].unlink()
     assert "1 finished ERM job(s) with no model.pkl" in refusal("launch", spec)
 
@@ -204,3 +197,21 @@ def test_ordinary_ways_of_saving_and_paths(tmp_path, save, monkeypatch):
 def test_a_mistake_is_named_before_anything_is_written(tmp_path, text, said):
     assert said in refusal("launch", write(tmp_path, text))
     assert os.listdir(tmp_path) == ["spec.toml"]
+
+
+@pytest.mark.parametrize(
+    ("key", "reader"), [("linear_steps", "ERMPlusPlus"), ("mmd_gamma", "CORAL"), ("lr_g", "DANN")]
+)
+def test_an_hparam_needs_an_algorithm_that_reads_it(tmp_path, key, reader):
+    text = 'datasets = "DebugDigits"\nalgorithms = {}\noutput_dir = "out"\n[hparams]\n{} = 2\n'
+    assert reader in refusal("launch", write(tmp_path, text.format(["ERM"], key)), "--dry_run")
+    cli("launch", write(tmp_path, text.format(["ERM", reader], key)), "--dry_run")
+
+
+@pytest.mark.parametrize(
+    "line", ['ALGORITHMS.append("Mine")', 'ALGORITHMS += ["Mine"]', 'ALGORITHMS.extend(["Mine"])']
+)
+def test_an_algorithm_that_a_fork_appends_is_known(monkeypatch, line):
+    source = f'ALGORITHMS = ["ERM"]\nclass ERM: pass\nclass Base: pass\nclass Mine: pass\n{line}'
+    monkeypatch.setattr(declarations, "_parse", lambda name: ast.parse(source).body)
+    assert declarations.builtin_algorithms.__wrapped__() == ["ERM", "Mine"]

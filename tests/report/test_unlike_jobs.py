@@ -256,3 +256,43 @@ def test_a_dataset_named_like_the_average_keeps_its_cells(tmp_path):
         [("Avg (dataset)", "75.0"), ("PACS", "25.0"), ("Avg", "50.0")],
         11,
     )
+
+
+@pytest.mark.parametrize(
+    ("flag", "values"),
+    [
+        ("swad_save_ratio", (0.1, 0.9)),
+        ("save_top_k", (1, 5)),
+        ("lambda_log", ("0.1", "1e-3")),
+        ("log_interval", (10, 100)),
+        ("tb_weight", (0, 1)),
+        ("per_device_batch", (8, 64)),
+        ("use_log", (False, True)),
+    ],
+)
+def test_a_setting_splits_a_row_whatever_its_name(tmp_path, flag, values):
+    write_row(tmp_path, "ERM", 0.75, **{flag: values[0]})
+    write_row(tmp_path, "ERM", 0.25, trial=1, **{flag: values[1]})
+    assert sorted(averages(tmp_path).values()) == [25, 75]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            {"hparams": {"head_store_size": 8192}},
+            {"hparams": {"head_store_size": 8192}, "dare_fit": {"rows": 8192}},
+        ),
+        (
+            {"source": {"head": "DARE"}},
+            {"source": {"head": "DARE"}, "dare_fit": {"rows": 9, "choice": "a prior"}},
+        ),
+    ],
+    ids=["the store of inputs", "no prior"],
+)
+def test_stored_heads_that_were_fitted_otherwise_get_their_own_row(tmp_path, old, new):
+    for trial, (keys, accuracy) in enumerate([(old, 0.25), (new, 0.75)]):
+        for env in range(4):
+            write_job(tmp_path, [{**record("DARE", [env], 0, accuracy, trial=trial), **keys}])
+    assert sorted(averages(tmp_path).values()) == [25, 75]
+    assert leaderboard(tmp_path)["DARE", "Avg"] == 75

@@ -55,8 +55,8 @@ def test_an_edited_file_replaces_its_row_and_a_namesake_gets_its_own(file, folde
     cli(*command, "--features", file)
     np.savez(second, X=X, y=Y, domain=DOMAIN, domain_names=NAMES[::-1])
     assert "Fitted 6 new" in cli(*command, "--features", second).out
-    rows, columns = map(set, zip(*leaderboard(file.parent / "out"), strict=True))
-    assert (len(rows), "dusk" in columns) == (n_rows, n_rows == 1)  # Clashing names are numbered.
+    rows = table("collect", "--input_dir", file.parent / "out")
+    assert len({row["dataset"] for row in rows if row["test_env"] == "dusk"}) == n_rows
 
 
 def test_a_spec_gives_the_same_records_with_its_own_test_envs_and_draws(file, tmp_path):

@@ -120,7 +120,6 @@ def test_heads_stand_on_the_step_that_domainbed_selects(launched):
     steps = {row["algorithm"]: row["selected"][0]["step"] for row in rows if row["selected"]}
     assert (steps["DARE"], steps["CORAL+DARE"]) == (steps["ERM"], steps["CORAL"])
     assert max(steps["ERM"], steps["CORAL"]) < 24
-    assert all(one.last.source.matches_its_job for one in jobs_in(launched) if one.last.source)
 
 
 def test_launch_keeps_only_the_best_and_the_mean_and_gives_the_same_heads(

@@ -2,16 +2,19 @@
 
 import functools
 import inspect
+from pathlib import Path
 from typing import Any
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import catalog
+from dare_domainbed.host import job_data, training_script
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
 from dare_domainbed.host.stock_route import RefittedHead
-from dare_domainbed.networks.gpu import require_gpu_if_asked_for
+from dare_domainbed.networks.device import require_gpu_if_asked_for
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.patching import swapped
+from dare_domainbed.store.inputs import INPUTS
 
 
 def _incompatibility(algorithms: Any) -> str | None:
@@ -49,13 +52,26 @@ def explain_absence(algorithms: Any) -> None:
     algorithms.get_algorithm_class = get_algorithm_class
 
 
-def insist_on_gpu(algorithms: Any) -> None:
-    """Stop a task that asked for a GPU and has none to use, or it would train on the CPU."""
+def _note_inputs() -> None:
+    script = training_script.variables()
+    if (dataset := script.get("dataset")) and job_data.is_of_files(dataset):
+        args = script["args"]
+        data_dir = Path(args.data_dir) if args.data_dir else None
+        inputs = job_data.inputs_of(args.dataset, dataset, script["hparams"], data_dir)
+        training_script.note_in_records(INPUTS, inputs)
+
+
+def prepare_job(algorithms: Any) -> None:
+    """Stop a task that lacks the GPU that it asked for, and record what a job is trained on.
+
+    The script looks its algorithm up just after it has built its dataset.
+    """
     lookup = algorithms.get_algorithm_class
 
     @functools.wraps(lookup)
     def get_algorithm_class(algorithm_name: str) -> type:
         require_gpu_if_asked_for()
+        _note_inputs()
         return lookup(algorithm_name)
 
     algorithms.get_algorithm_class = get_algorithm_class
@@ -92,7 +108,7 @@ def add_heads(algorithms: Any) -> None:
 
 PATCHES = {
     explain_absence: "get_algorithm_class",
-    insist_on_gpu: "get_algorithm_class",
+    prepare_job: "get_algorithm_class",
     admit_to_urm: "URM",
     add_heads: "",
 }

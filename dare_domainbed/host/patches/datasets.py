@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,12 +13,11 @@ from torchvision import transforms
 
 from dare_domainbed.data import digits
 from dare_domainbed.errors import UserError
-from dare_domainbed.host import declarations
+from dare_domainbed.host import declarations, loaders
 from dare_domainbed.host.hparams import check_hparams
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.host.patches import own_datasets
 from dare_domainbed.host.training_script import note_in_records
-from dare_domainbed.notices import warn
 from dare_domainbed.store.job import Hparams
 
 
@@ -68,16 +68,16 @@ def obey_loader_workers(datasets: Any) -> None:
 
 
 def watch_image_folders(datasets: Any) -> None:
-    """Warn of labels that shift between domains, and load images at `timm_input_size`."""
+    """Refuse labels that shift between domains, and load images at `timm_input_size`."""
     original = datasets.MultipleEnvironmentImageFolder.__init__
 
     @functools.wraps(original)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if len({tuple(environment.classes) for environment in self.datasets}) > 1:
-            warn(
+            raise UserError(
                 "The domains have different class folders, so their labels do not match and every "
-                "accuracy will be wrong. `dare-domainbed doctor` names the folders."
+                "accuracy would be wrong. `dare-domainbed doctor` names the folders."
             )
         # Augmenting at 224 pixels, only to shrink the result, would take most of a small job.
         hparams = kwargs.get("hparams", args[-1] if args else None)
@@ -108,6 +108,25 @@ def draw_from_small_domains(datasets: Any) -> None:
         loader.__init__ = init
 
 
+def watch_loaders(datasets: Any) -> None:
+    """Let a head learn the training rows, and use the pass that scores them for its own fit."""
+    fast = importlib.import_module("domainbed.lib.fast_data_loader")
+    misc: Any = importlib.import_module("domainbed.lib.misc")
+    if hasattr(misc.accuracy, "__wrapped__"):  # `datasets` has been reloaded.
+        return
+    loaders.remember_rows(fast.InfiniteDataLoader)
+    loaders.remember_rows(fast.FastDataLoader)
+    loaders.watch_batches(fast.InfiniteDataLoader)
+    original = misc.accuracy
+
+    @functools.wraps(original)
+    def accuracy(network: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        with getattr(network, "dare_scoring", nullcontext)(loader) as batches:
+            return original(network, batches, *args, **kwargs)
+
+    misc.accuracy = accuracy
+
+
 def note_listing_order(datasets: Any) -> None:
     """Record the order of Spawrious's files. It is the directory's, so a copy has other splits."""
     original = datasets.SpawriousBenchmark.__init__
@@ -135,6 +154,7 @@ PATCHES = {
     watch_image_folders: "MultipleEnvironmentImageFolder",
     add_digits: "MultipleDomainDataset DATASETS",
     draw_from_small_domains: "MultipleDomainDataset",
+    watch_loaders: "MultipleDomainDataset",
     note_listing_order: "SpawriousBenchmark",
     add_own_datasets: "MultipleEnvironmentImageFolder DATASETS",
 }

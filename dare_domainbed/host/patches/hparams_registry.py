@@ -25,7 +25,7 @@ def _extended(original: Callable[..., Any], drawn: bool) -> Callable[..., Any]:
         if is_head:
             recipe = catalog.recipe(algorithm)
             of_head = recipe.random(*args[:1], **kwargs) if drawn else recipe.defaults()
-            hparams.update(of_head, **{ours.STORE_SIZE: ours.DEFAULT_STORE_SIZE})
+            hparams.update(of_head, **{ours.MOST_ROWS: None})
         return hparams
 
     return hparams_for

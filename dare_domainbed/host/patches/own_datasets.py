@@ -65,7 +65,7 @@ def dataset_class(datasets: Any, name: str, folder: Path) -> type:
             ListedImages(images, classes, transforms[augment and env not in test_envs])
             for env, images in enumerate(listing.images.values())
         ]
-        self.num_classes = len(classes)
+        self.num_classes, self.ENVIRONMENTS = len(classes), list(listing.images)
 
     members = {"__init__": init, "CHECKPOINT_FREQ": 300, "ENVIRONMENTS": _DomainNames(folder)}
     return type(name, (base,), members)

@@ -13,11 +13,14 @@ from dare_domainbed.host.resume.batches import Batch, Batches
 from dare_domainbed.host.resume.graph import CannotSave
 from dare_domainbed.host.resume.state import State
 from dare_domainbed.notices import warn
+from dare_domainbed.store.inputs import FIT, INPUTS
 from dare_domainbed.store.job import PLACES
 from dare_domainbed.store.records import RESULTS
 
 # The algorithms that the launch found not to resume exactly, with commas between.
 RESTARTING = "DARE_DOMAINBED_RESTARTING"
+_INPUTS = "data or the file of weights"  # Older saves do not state these.
+
 Script = MutableMapping[str, Any]
 
 
@@ -26,12 +29,15 @@ class Unusable(Exception):
 
 
 def _identity(script: Script, options: Iterable[str], layout: str) -> dict[str, Any]:
-    arguments = {k: v for k, v in vars(script["args"]).items() if k not in (*PLACES, "hparams")}
+    left_out = (*PLACES, "hparams", INPUTS, FIT)
+    arguments = {k: v for k, v in vars(script["args"]).items() if k not in left_out}
+    inputs = getattr(script["args"], INPUTS, {})
     hparams = {k: v for k, v in script["hparams"].items() if k != "loader_workers"}
     return {
         **{key: str(value) for key, value in {**hparams, **arguments}.items()},
         "choice of weights and splits": sorted(options),
         "number of rows": [len(rows) for rows, _ in script["in_splits"]],
+        _INPUTS: [inputs.get("data"), inputs.get("weights")],
         "device": str(script["device"]),
         "algorithm's or torch's code": layout,
     }
@@ -70,7 +76,7 @@ class Saving:
         if not self._state:
             raise Unusable("the job's state cannot be reached")
         for key in {**self._job, **last.job}:
-            if self._job.get(key) != last.job.get(key):
+            if self._job.get(key) != last.job.get(key) and (key != _INPUTS or key in last.job):
                 raise Unusable(f"the {key} has changed")
         try:
             self._state.restore(files.read_snapshot(self.folder, last.step))

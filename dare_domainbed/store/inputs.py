@@ -1,0 +1,53 @@
+"""What a result was made from, as it was then. Later commands read this, and not the folder."""
+
+import msgspec
+
+from dare_domainbed.notices import some
+
+# Each record repeats the names, and must stay far below the limit of a line.
+MAX_NAMED_CLASSES = 10_000
+
+
+class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What is empty is not known."""
+
+    domains: tuple[str, ...] = ()
+    sizes: tuple[int, ...] = ()
+    """The rows of each domain."""
+    classes: tuple[str, ...] = ()
+    data: str = ""
+    """A digest of every row and label, in order."""
+    folder: str = ""
+    """Where the user's own dataset lay."""
+    network: str = ""
+    """The `timm_backbone` with its path made absolute, if it names local weights."""
+    weights: str = ""
+    """A digest of those weights."""
+    warnings: tuple[str, ...] = ()
+    """What was doubted about the data."""
+
+    def unlike(self, before: "Inputs") -> str:
+        """Say how this data differs from other data."""
+        if self.domains != before.domains:
+            return f"the domains {some(self.domains)} in place of {some(before.domains)}"
+        if new := sorted(set(self.classes) - set(before.classes)) if before.classes else ():
+            return f"the new class(es) {some(new)}"
+        if before.sizes and self.sizes != before.sizes:
+            return f"{some(self.sizes)} images in place of {some(before.sizes)}"
+        return "other images or labels"
+
+
+class Fit(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How the fit of a head went."""
+
+    rows: int = 0
+    converged: bool = True
+    candidates: int = 0
+    """How many the head fitted and chose among, on its training rows."""
+    choice: str = ""
+    """What it chose, in words."""
+    warnings: tuple[str, ...] = ()
+
+
+# Their keys in a record. DomainBed's script writes its own records, so there they are in `args`.
+INPUTS, FIT = "dare_inputs", "dare_fit"

@@ -1,0 +1,187 @@
+"""A result is of the inputs that made it, whatever becomes of the folders afterwards."""
+
+import csv
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+from PIL import Image
+
+from dare_domainbed.data import digests
+from dare_domainbed.host import modules
+from dare_domainbed.host.patches.datasets import add_own_datasets
+from support import data, stock
+from support.commands import cli, leaderboard, refusal, table
+from support.planned import carry_out_in_this_process
+
+pytestmark = pytest.mark.domainbed
+ONCE = ("--n_hparams", 1, "--algorithms", "ERM-probe")
+DOMAINS, CLASSES = ("day", "dusk", "night"), ("ant", "bee", "cat")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, tiny_backbone):
+    """A working folder with images and weights. Gives the dataset's name, which is its own."""
+    monkeypatch.chdir(tmp_path)
+    data.image_folder(tmp_path / "images", DOMAINS, CLASSES, each=10)
+    shutil.copy(tiny_backbone["timm_backbone"].partition("=")[2], "w.safetensors")
+    name = f"D{tmp_path.name.replace('_', '')}"
+    os.environ["DARE_DOMAINBED_DATASETS"] = f"{name}={tmp_path / 'images'}"
+    add_own_datasets(modules.load("datasets"))
+    return name
+
+
+def train(dataset, tiny_backbone, algorithm="ERM", steps=40):
+    hparams = {**tiny_backbone, "timm_backbone": "test_resnet=w.safetensors", "lr": 0.01}
+    stock.train("runs/job", algorithm, dataset, hparams, test_envs=0, steps=steps)
+    return Path("runs/job").absolute()
+
+
+def fit_frozen(dataset, *more):
+    flags = ("--single_test_envs", "--n_trials", 1, "--test_envs", "day", *more)
+    words = ("--pretrained", "test_resnet=./w.safetensors", "--datasets", dataset, *flags)
+    cli("fit-heads", *words, *ONCE, "--output_dir", "runs", "--hparams", '{"timm_input_size": 32}')
+    return min(Path("runs").absolute().glob("*/done")).parent
+
+
+def forget_inputs(job):
+    """Make it a job that DomainBed wrote without the plugin."""
+    lines = list(map(json.loads, (job / "results.jsonl").read_text().splitlines()))
+    for line in lines:
+        del line["args"]["dare_inputs"]
+    (job / "results.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def rename_ants():
+    for domain in DOMAINS:
+        os.rename(f"images/{domain}/ant", f"images/{domain}/wasp")
+
+
+def commonest_label(model, folder):
+    cli("predict", model, folder, "--output", "labels.csv")
+    with open("labels.csv") as file:
+        labels = [row["label"] for row in csv.DictReader(file)]
+    return max(labels, key=labels.count)
+
+
+@pytest.mark.parametrize("route", ["frozen", "stock", "shared"])
+def test_names_come_from_the_record_and_paths_hold_anywhere(here, tiny_backbone, route, tmp_path):
+    if route == "frozen":
+        job = fit_frozen(here)
+    else:
+        job = train(here, tiny_backbone, "ERM-probe" if route == "stock" else "ERM")
+    if route == "shared":
+        cli("fit-heads", "--input_dir", "runs", "--output_dir", "heads", *ONCE)
+        job = min(Path("heads").absolute().glob("*/done")).parent
+    rename_ants()
+    os.rename("images/day", "images/noon")
+    os.chdir("images")
+    filled = {env for (_, env), mean in leaderboard(job.parent).items() if mean is not None}
+    assert filled == {"day"}
+    del os.environ["DARE_DOMAINBED_DATASETS"]
+    cli("export", job, "--output", tmp_path / "model")
+    assert commonest_label(tmp_path / "model", "dusk/wasp") == "ant"
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_no_head_is_fitted_on_data_that_its_backbone_did_not_have(here, tiny_backbone, recorded):
+    job = train(here, tiny_backbone, steps=80)
+    if not recorded:
+        forget_inputs(job)
+    rename_ants()
+    said = refusal("fit-heads", "--input_dir", "runs", "--output_dir", "heads", *ONCE)
+    assert ("new class(es) wasp" if recorded else "has changed since") in said
+    if not recorded:
+        assert "has changed since" in refusal("export", job, "--output", "model")
+
+
+def test_a_renamed_domain_is_not_held_out_in_anothers_place(here, tiny_backbone):
+    train(here, tiny_backbone, steps=2)
+    os.rename("images/day", "images/noon")
+    said = refusal("fit-heads", "--input_dir", "runs", "--output_dir", "heads", *ONCE)
+    assert "dusk, night, noon in place of day, dusk, night" in said
+
+
+def test_runs_whose_columns_differ_get_a_table_each(here, tiny_backbone):
+    train(here, tiny_backbone, steps=2)
+    os.rename("images/dusk", "images/ave")
+    fit_frozen(here)
+    rows = table("collect", "--input_dir", "runs", "--selection", "train_domain")
+    filled = {(row["dataset"], row["test_env"], row["n_test_rows"]) for row in rows if row["mean"]}
+    names = ("day, dusk, night", "ave, day, night")
+    assert filled == {(f"{here} ({one})", "day", "24") for one in names}
+
+
+def overwrite_an_image():
+    Image.new("RGB", (20, 20), "red").save("images/dusk/bee/3.png")
+
+
+def overwrite_the_weights():
+    state = safetensors.torch.load_file("w.safetensors")
+    safetensors.torch.save_file({name: 2 * one for name, one in state.items()}, "w.safetensors")
+
+
+def spec(dataset, more):
+    Path("spec.toml").write_text(
+        f'datasets = ["{dataset}"]\nalgorithms = ["ERM-probe"]\noutput_dir = "runs"\n{more}\n'
+        'backbone = "test_resnet=w.safetensors"\nn_trials = 1\nn_hparams = 1\ntest_envs = "day"\n'
+        'cluster = "local"\n[hparams]\ntimm_input_size = 32\nloader_workers = 0\n'
+    )
+    carry_out_in_this_process(Path("spec.toml"))
+    assert "0 run(s) launched" in cli("launch", "spec.toml").out
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [(overwrite_an_image, "other images or labels"), (overwrite_the_weights, "The weights in")],
+)
+def test_launch_refuses_training_jobs_that_are_out_of_date(here, change, said):
+    spec(here, "steps = 2")
+    change()
+    assert said in refusal("launch", "spec.toml")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [overwrite_an_image, overwrite_the_weights])
+def test_launch_fits_heads_anew_that_are_out_of_date(here, change):
+    spec(here, "fine_tune = false")
+    change()
+    assert "1 run(s) launched" in cli("launch", "spec.toml").out
+    assert len(list(Path("runs/_dare/replaced").iterdir())) == 1
+
+
+def test_unchanged_files_are_read_once(tmp_path, monkeypatch):
+    files = [(str(path), 0) for path in data.image_folder(tmp_path).glob("*/*/*")]
+    first, reads = digests.files_digest(files), []
+    monkeypatch.setattr(digests, "file_digest", lambda path: reads.append(path) or "")
+    assert (digests.files_digest(files), reads) == (first, [])
+    before = os.stat(files[0][0])
+    Path(files[0][0]).write_bytes(bytes(before.st_size))
+    os.utime(files[0][0], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert digests.files_digest(files) != first
+
+
+@pytest.mark.parametrize("route", ["frozen", "stock"])
+def test_a_warning_about_the_images_reaches_the_leaderboard(here, tiny_backbone, route):
+    shutil.rmtree("images/dusk/cat")
+    fit_frozen(here) if route == "frozen" else train(here, tiny_backbone, steps=1)
+    assert "dusk has no images of cat" in cli("collect", "--input_dir", "runs").err
+
+
+def test_the_leaderboard_tells_of_a_files_warnings_its_prior_and_its_rows(tmp_path):
+    X, y, domain = data.domains((300, 300, 300))
+    kept = ((y == 0) | (np.arange(900) % 8 == 0)) & ((y != 2) | (domain != 1))
+    np.savez(tmp_path / "f.npz", X=X[kept], y=y[kept], domain=domain[kept])
+    words = ("--features", tmp_path / "f.npz", "--single_test_envs", "--test_envs", 2)
+    cli("fit-heads", *words, "--n_hparams", 1, "--output_dir", tmp_path / "out")
+    report = cli("collect", "--input_dir", tmp_path / "out", "--baseline", "ERM-probe")
+    size = int(np.sum(domain[kept] == 2))
+    assert "has no rows of 2" in report.err
+    assert "not the paper's form" in report.out
+    assert f"Test rows: 2 {size - size // 5}." in report.out
+    assert "p=" in report.out
+    assert "over 2 alone" in report.out
