@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -85,7 +84,9 @@ class DARELoss(CrossEntropy):
     fixed `offsets` (heads, classes) count in the cross-entropy, and not in the penalty.
     """
 
-    def __init__(self, targets: Sequence[Targets], penalties: Tensor, offsets: Tensor | None = None) -> None:
+    def __init__(
+        self, targets: Sequence[Targets], penalties: Tensor, offsets: Tensor | None = None
+    ) -> None:
         super().__init__(targets)
         self._penalties = penalties
         self._offsets = offsets

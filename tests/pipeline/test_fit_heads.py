@@ -185,7 +185,9 @@ def test_data_that_has_changed_since_training_is_refused(tmp_path, tiny_backbone
     (root / "sketch/a/0.png").write_bytes(b"<html>")
     assert "other images or labels" in refusal(*fit(tmp_path / "erm", tmp_path / "heads"))
     frozen = ["--pretrained", tiny_backbone["timm_backbone"], "--datasets", "PACS"]
-    unreadable = refusal("fit-heads", *frozen, "--data_dir", tmp_path, "--output_dir", tmp_path / "f")
+    unreadable = refusal(
+        "fit-heads", *frozen, "--data_dir", tmp_path, "--output_dir", tmp_path / "f"
+    )
     assert "0.png" in unreadable
     assert "Traceback" not in unreadable
     (root / "sketch/a/0.png").unlink()

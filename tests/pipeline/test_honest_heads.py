@@ -1,6 +1,7 @@
 """Heads on finished jobs: each number is what its record claims, or a warning says why not."""
 
 import os
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 
@@ -15,6 +16,7 @@ from sklearn.svm import SVC
 from dare_domainbed import load_model, register_head
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout, split_domains
+from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads import catalog
@@ -22,6 +24,8 @@ from dare_domainbed.host import modules
 from dare_domainbed.host.stock_route import RefittedHead
 from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.pipeline.finished import jobs_in
+from dare_domainbed.sources import checkpoint
+from dare_domainbed.store.features import FeatureCache
 from support import data, stock
 from support.commands import cli, leaderboard, refusal, table
 
@@ -213,3 +217,18 @@ def test_spawrious_files_in_another_order_are_refused(
     assert "listed in another order" in refusal(
         "fit-heads", "--input_dir", job.parent, "--output_dir", heads
     )
+
+
+@pytest.mark.parametrize(
+    ("moved", "refused"), [([1, -1], False), ([2, -2], False), ([6, -6], True)]
+)
+def test_rows_that_rounding_flips_are_not_taken_for_reordered_files(
+    digits_sweep, monkeypatch, moved, refused
+):
+    monkeypatch.setattr(checkpoint, "listing_order", lambda dataset: "some order")
+    monkeypatch.setattr(checkpoint.CheckpointSource, "_surplus", lambda *_: [(0, moved, 3000)])
+    source = checkpoint.CheckpointSource.of_result(
+        next(jobs_in(digits_sweep)), None, FeatureCache()
+    )
+    with pytest.raises(UserError, match="another order") if refused else nullcontext():
+        assert len(source.load().y) == 1797
