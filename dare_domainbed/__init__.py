@@ -7,23 +7,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dare_domainbed.heads.adapter import fit_many
     from dare_domainbed.heads.adaptive import AdaptiveProbe
-    from dare_domainbed.heads.base import fit_many
-    from dare_domainbed.heads.catalog import register_head
     from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
+    from dare_domainbed.heads.contract import FitInfo
     from dare_domainbed.heads.ensemble import EnsembleProbe
+    from dare_domainbed.heads.layer import Layer
+    from dare_domainbed.heads.registry import register_head
     from dare_domainbed.heads.regressor import DARERegressor
     from dare_domainbed.networks.export import load_model
     from dare_domainbed.pipeline.leaderboard import leaderboard
     from dare_domainbed.pipeline.load_predictions import load_predictions
     from dare_domainbed.store.features import load_features
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "AdaptiveProbe",
     "DAREClassifier",
     "DARERegressor",
     "EnsembleProbe",
+    "FitInfo",
+    "Layer",
     "LinearProbe",
     "fit_many",
     "leaderboard",
@@ -40,12 +44,14 @@ _HOMES = {
     "DARERegressor": "heads.regressor",
     "EnsembleProbe": "heads.ensemble",
     "LinearProbe": "heads.classifiers",
-    "fit_many": "heads.base",
+    "FitInfo": "heads.contract",
+    "Layer": "heads.layer",
+    "fit_many": "heads.adapter",
     "leaderboard": "pipeline.leaderboard",
     "load_features": "store.features",
     "load_model": "networks.export",
     "load_predictions": "pipeline.load_predictions",
-    "register_head": "heads.catalog",
+    "register_head": "heads.registry",
 }
 
 

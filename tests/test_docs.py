@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dare_domainbed.cluster.options import SlurmOptions
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.pipeline.spec_file import SpecFile
 from support import data
 from support.commands import REPOSITORY, leaderboard, python
@@ -48,7 +48,7 @@ def test_the_example_head_works_on_both_routes(tmp_path, digits_sweep):
 
 
 def test_every_key_and_hparam_is_documented():
-    hparams = [key for recipe in catalog.recipes().values() for key in recipe.space]
+    hparams = [key for head_spec in registry.head_specs().values() for key in head_spec.space]
     for name, keys in [
         ("docs/sweeps.md", SpecFile.__struct_fields__),
         ("docs/slurm.md", SlurmOptions.__struct_fields__),

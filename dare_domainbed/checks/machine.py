@@ -16,9 +16,9 @@ from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster import slurm
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.scheduler import SlurmUnreachable
+from dare_domainbed.devices import gpu_fault
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
-from dare_domainbed.networks.device import gpu_fault
 from dare_domainbed.notices import Finding
 
 _LIBRARIES = ("dare-domainbed", "torch", "torchvision", "timm", "numpy", "scikit-learn", "submitit")

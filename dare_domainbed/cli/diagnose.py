@@ -3,11 +3,11 @@
 import argparse
 
 from dare_domainbed.cli import output
+from dare_domainbed.devices import choose_device
 from dare_domainbed.diagnosis.arrays import study_features
 from dare_domainbed.diagnosis.presentation import diagnosis_document
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.errors import UserError
-from dare_domainbed.networks.device import choose_device
 from dare_domainbed.notices import warnings_kept
 from dare_domainbed.pipeline.diagnose import Request, diagnose
 from dare_domainbed.sources.file import FileSource

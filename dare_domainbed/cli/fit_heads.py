@@ -7,9 +7,9 @@ from functools import partial
 
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cli import output
+from dare_domainbed.devices import choose_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM, check_hparams
-from dare_domainbed.networks.device import choose_device
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import some, suggest
 from dare_domainbed.pipeline import fit_heads

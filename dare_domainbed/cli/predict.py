@@ -3,9 +3,9 @@
 import argparse
 
 from dare_domainbed.cli import output
+from dare_domainbed.devices import choose_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.custom import find_function
-from dare_domainbed.networks.device import choose_device
 from dare_domainbed.networks.export import load_model
 from dare_domainbed.pipeline.predict import predict
 

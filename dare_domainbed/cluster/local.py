@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
+from dare_domainbed.allocation import usable_cpus
 from dare_domainbed.claims import claimed, is_held
 from dare_domainbed.cluster.ledger import Context, Ledger, Run, Submission
 from dare_domainbed.cluster.worker import execute
-from dare_domainbed.cpus import usable_cpus
 from dare_domainbed.progress import progress_bar
 
 

@@ -24,8 +24,6 @@ _RESERVED = """
 array error job_name open_mode output parsable quiet signal test_only wait wrap
 """.split()  # noqa: SIM905
 _GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_task", "gpus_per_socket")
-# This variable is 1 for the commands of a task that asked for a GPU.
-NEEDS_GPU = "DARE_DOMAINBED_NEEDS_GPU"
 _SUBMITIT_NAMES = {
     "timeout_min": "time",
     "mem_gb": "mem",

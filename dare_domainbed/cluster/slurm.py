@@ -17,9 +17,10 @@ import submitit
 import submitit.slurm.slurm
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from dare_domainbed.allocation import NEEDS_GPU
 from dare_domainbed.cluster import scheduler
 from dare_domainbed.cluster.ledger import Context, Ledger, Run
-from dare_domainbed.cluster.options import NEEDS_GPU, SlurmOptions
+from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.scheduler import Array
 from dare_domainbed.cluster.task import run_task
 from dare_domainbed.errors import UserError

@@ -16,10 +16,9 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout, Split, seed_hash
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
-from dare_domainbed.evaluation.predictions import Predictions
-from dare_domainbed.evaluation.predictors import Predictor
+from dare_domainbed.evaluation.predictions import Predictions, Scorer
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.store.job import Hparams
 
 ERM, PROBE, DARE = "ERM", "ERM-probe", "DARE"
@@ -51,7 +50,7 @@ class Case:
         random = np.random.RandomState(seed_hash("labelled", self.trial, self.test_env))
         return random.permutation(self.splits[self.test_env].in_rows)
 
-    def score(self, predictor: Predictor, features: Features | None = None) -> float:
+    def score(self, predictor: Scorer, features: Features | None = None) -> float:
         scored = (features or self.features).take(self.splits[self.test_env].out_rows)
         return 100 * Predictions.of(predictor, scored).accuracy()
 
@@ -99,9 +98,11 @@ class Measures:
 
 
 def _search(head: str, n_hparams: int, trial: int) -> Draws:
-    recipe = catalog.recipe(head)
-    drawn = any(draw for _, draw in recipe.space.values())
-    return Draws(head, [recipe.of_draw(draw, trial) for draw in range(n_hparams if drawn else 1)])
+    head_spec = registry.head_spec(head)
+    drawn = any(draw for _, draw in head_spec.space.values())
+    return Draws(
+        head, [head_spec.of_draw(draw, trial) for draw in range(n_hparams if drawn else 1)]
+    )
 
 
 def _last_of_the_best(values: np.ndarray) -> int:

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from dare_domainbed.data.splits import split_domains
+from dare_domainbed.devices import chosen_device
 from dare_domainbed.diagnosis.arms import Case
 from dare_domainbed.diagnosis.study import Study, measure
 from dare_domainbed.errors import unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.leaderboard import apart_from_the_average
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from dare_domainbed.cpus import usable_cpus
+from dare_domainbed.allocation import usable_cpus
 from dare_domainbed.data import digits
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Split, seed_hash, split_domains
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, run_arms
 from dare_domainbed.diagnosis.study import Study
-from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.heads.layer import Layer
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.progress import progress_bar
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from dare_domainbed.diagnosis.arms import Case
-from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.heads.adapter import layer_of
 from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
-from dare_domainbed.heads.inputs import Domains
-from dare_domainbed.heads.whitening import Spectra
+from dare_domainbed.heads.validation import Domains
+from dare_domainbed.heads.whitening.covariance import Spectra
 
 ALIGNED_RAW, ALIGNED_WHITENED = "cosine before whitening", "cosine after whitening"
 ALIGNED_POOLED = "cosine after one pooled whitener"
@@ -22,7 +22,7 @@ _L2 = 1e-2
 def _own_classifier(X: torch.Tensor, y: np.ndarray, n_classes: int) -> np.ndarray:
     # At one scale, the same l2 pulls equally hard before and after whitening.
     scaled = X / X.var(0).mean().sqrt().clamp(min=1e-30)
-    return Layer.of(LinearProbe(_L2).fit(scaled, y), n_classes).weight
+    return layer_of(LinearProbe(_L2).fit(scaled, y), n_classes).weight
 
 
 def _mean_cosine(weights: list[np.ndarray], classes: list[np.ndarray]) -> float | None:

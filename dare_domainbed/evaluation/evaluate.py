@@ -1,8 +1,9 @@
 """Build, fit, adapt and predict: for the shared route, the stock route and the diagnosis alike."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.predictions import Predictions
-from dare_domainbed.evaluation.predictors import Layer, Predictor, predictor_of
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.heads import catalog
-from dare_domainbed.heads.base import Fitter, LinearClassifier
+from dare_domainbed.heads import adapter, registry
+from dare_domainbed.heads.adapter import Predictor
+from dare_domainbed.heads.contract import TrainingData
 from dare_domainbed.notices import some, suggest, warn, warnings_noted
 from dare_domainbed.store.inputs import Fit
 from dare_domainbed.store.job import Hparams
@@ -23,28 +24,29 @@ from dare_domainbed.store.job import Hparams
 
 @dataclass(frozen=True)
 class Draws:
-    """A head of the catalog, and the hparams of each of its draws."""
+    """A head of the registry, and the hparams of each of its draws."""
 
     head: str
     hparams: Sequence[Hparams]
+    seed: int = 0
+    """For a head that is random."""
 
 
-class _Training:
-    """The rows that heads learn from. A bad backbone must score badly rather than stop a job."""
+class _OneClass:
+    """Stands in for heads where there is nothing to learn, so that a bad backbone stops no job."""
 
-    def __init__(self, rows: Features, n_classes: int, device: Any, balanced: bool) -> None:
-        X, y, domain = rows.X, rows.y, rows.domain
-        self.X, self.n_classes, self.device = X, n_classes, device
-        self.constant: Layer | None = None
-        if diverged := rows.have_diverged():
-            warn("The backbone has diverged, so heads predict one class.")
-        if diverged or len(np.unique(y)) < 2:
-            bias = np.eye(1, n_classes, int(np.bincount(y).argmax()), np.float32)[0]
-            self.constant = Layer(np.zeros((n_classes, X.shape[1]), np.float32), bias)
-        if np.bincount(domain)[domain].min() < 2:
-            # Doubling every row changes no mean, covariance or loss.
-            X, y, domain = (np.repeat(array, 2, axis=0) for array in (X, y, domain))
-        self.fitter = Fitter(X, y, domain, _balancing_weights(y, domain) if balanced else None)
+    def __init__(self, rows: Features, n_classes: int) -> None:
+        self.classes_ = np.arange(n_classes)
+        self.coef_ = np.zeros((n_classes, rows.X.shape[1]))
+        self.intercept_ = 1.0 * (self.classes_ == np.bincount(rows.y).argmax())
+
+
+def _training_data(rows: Features, balanced: bool) -> TrainingData:
+    X, y, domain = rows.X, rows.y, rows.domain
+    if np.bincount(domain)[domain].min() < 2:
+        # Doubling every row changes no mean, covariance or loss.
+        X, y, domain = (np.repeat(array, 2, axis=0) for array in (X, y, domain))
+    return TrainingData(X, y, domain, _balancing_weights(y, domain) if balanced else None)
 
 
 def _balancing_weights(y: np.ndarray, domain: np.ndarray) -> np.ndarray:
@@ -73,62 +75,58 @@ class Evaluation:
     draws: Draws
     _features: Features
     _holdout: Holdout
-    _training: _Training
+    _data: TrainingData
+    _device: Any
+    _fallback: _OneClass | None
     _warnings: Sequence[str] = ()
 
-    @cached_property
-    def _heads(self) -> list[Any]:
-        """One for each draw. Draws of a head that tunes itself are alike, and share one fit."""
-        with warnings_noted() as self._warnings:
-            try:
-                return self._fit_on(self._training.device)
-            except torch.OutOfMemoryError:
-                suggest(f"The GPU has too little memory for {self.draws.head}, so the CPU fits it.")
-            self._training.fitter.release()
-            return self._fit_on("cpu")
+    @property
+    def _spec(self) -> registry.HeadSpec:
+        return registry.head_spec(self.draws.head)
 
     def _fit_on(self, device: Any) -> list[Any]:
-        recipe, training = catalog.recipe(self.draws.head), self._training
-        coded = (_with_coded_classes(one, self._features) for one in self.draws.hparams)
-        heads = [recipe.build(one, device) for one in coded]
-        if training.constant:
-            return []
-        if isinstance(heads[0], LinearClassifier) and heads[0].inner_fits:
-            firsts: dict[str, Any] = {}
-            heads = [firsts.setdefault(repr(head.get_params()), head) for head in heads]
-        return _once_each(training.fitter.fit, heads)
+        """Give a head for each draw. Draws that are alike share one."""
+        own = [
+            self._spec.own(_with_coded_classes(one, self._features)) for one in self.draws.hparams
+        ]
+        heads = {repr(one): self._spec.build(one, device, self.draws.seed) for one in own}
+        if not self._fallback:
+            adapter.fit_all(list(heads.values()), self._data, self.draws.seed)
+        return [self._fallback or heads[repr(one)] for one in own]
 
-    def _predictors_of(self, heads: Sequence[Any], adapts: bool) -> list[Predictor]:
-        training = self._training
-        if training.constant:
-            return [training.constant] * len(self.draws.hparams)
-        of_head = partial(predictor_of, n_classes=training.n_classes, trained_on=training.X)
-        return _once_each(lambda some: [of_head(one, adapts=adapts) for one in some], heads)
+    def _predictors_of(self, heads: Sequence[Any]) -> list[Predictor]:
+        n_classes, adapts = self._features.n_classes, self._spec.adapts and not self._fallback
+        return [Predictor(one, n_classes, self._data.X, adapts, self.draws.seed) for one in heads]
 
     @cached_property
     def predictors(self) -> list[Predictor]:
         """One for each draw, before any adaptation."""
-        return self._predictors_of(self._heads, catalog.recipe(self.draws.head).adapts)
+        with warnings_noted() as self._warnings:
+            with suppress(torch.OutOfMemoryError):
+                return _once_each(self._predictors_of, self._fit_on(self._device))
+            suggest(f"The GPU has too little memory for {self.draws.head}, so the CPU fits it.")
+            self._data.shared.clear()
+            return _once_each(self._predictors_of, self._fit_on("cpu"))
 
     def fit(self, draw: int) -> Fit:
         """Say how the fit of one draw went."""
-        head = self._heads[draw] if self._heads else None
-        return Fit(
-            len(self._training.X),
-            bool(getattr(head, "converged_", True)),
-            getattr(head, "inner_fits", 0),
-            getattr(head, "choice_", ""),
-            tuple(dict.fromkeys(self._warnings)),
-        )
+        info = adapter.fit_info(self.predictors[draw].head)
+        warnings = tuple(dict.fromkeys(self._warnings))
+        rest = int(info.candidates), str(info.choice), warnings, self._spec.revision
+        return Fit(len(self._data.y), bool(info.converged), *rest)
 
     def predictors_for(self, env: int) -> list[Predictor]:
         """One for each draw. A head that adapts has seen the inputs of that domain's in split."""
-        if catalog.recipe(self.draws.head).adapts and (heads := self._heads):
-            unlabelled = self._features.X[self._holdout.splits[env].in_rows]
-            if len(unlabelled) > 1 and np.isfinite(unlabelled).all():
-                adapted = _once_each(lambda some: some[0]._adapt_many(some, unlabelled), heads)
-                return self._predictors_of(adapted, adapts=False)
-        return self.predictors
+        if not self.predictors[0].adapts:
+            return self.predictors
+        rows = self._features.X[self._holdout.splits[env].in_rows]
+        if len(rows) < 2 or not np.isfinite(rows).all():
+            return self.predictors
+
+        def adapted(heads: list[Any]) -> list[Predictor]:
+            return self._predictors_of(adapter.adapt_all(heads, rows, self.draws.seed))
+
+        return _once_each(adapted, [one.head for one in self.predictors])
 
     def predict(self, env: int, *row_sets: np.ndarray) -> Iterator[list[Predictions]]:
         """Give each draw's predictions for each set of rows, which must all be of domain `env`.
@@ -167,5 +165,10 @@ def evaluate(
     for extra in map(source.augmented, range(1, augmented_passes + 1)):
         covered = np.flatnonzero(np.isin(features.domain, extra.domain))
         parts.append(extra.take(np.searchsorted(covered, members)))
-    training = _Training(Features.joined(parts), features.n_classes, device, source.class_balanced)
-    return [Evaluation(draws, features, holdout, training) for draws in searches]
+    rows = Features.joined(parts)
+    if diverged := rows.have_diverged():
+        warn("The backbone has diverged, so heads predict one class.")
+    hopeless = diverged or len(np.unique(rows.y)) < 2
+    fallback = _OneClass(rows, features.n_classes) if hopeless else None
+    data = _training_data(rows, source.class_balanced)
+    return [Evaluation(draws, features, holdout, data, device, fallback) for draws in searches]

@@ -1,14 +1,18 @@
 """What a head says of some rows. Every metric is a function of it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from dare_domainbed.data.features import Features
 
-if TYPE_CHECKING:  # It imports torch, which the leaderboard does without.
-    from dare_domainbed.evaluation.predictors import Predictor
+
+class Scorer(Protocol):
+    """A layer, or a fitted head."""
+
+    def logits(self, X: np.ndarray) -> np.ndarray:
+        """Give (rows, classes) scores, of which the largest is the prediction."""
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -43,7 +47,7 @@ class Predictions:
     labels: np.ndarray
 
     @classmethod
-    def of(cls, predictor: "Predictor", scored: Features) -> "Predictions":
+    def of(cls, predictor: Scorer, scored: Features) -> "Predictions":
         return cls(predictor.logits(scored.X), scored.y)
 
     def predicted(self) -> np.ndarray:

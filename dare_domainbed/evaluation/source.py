@@ -11,7 +11,6 @@ import numpy as np
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictors import Predictor
 from dare_domainbed.files import json_digest
 from dare_domainbed.store.inputs import Inputs
 from dare_domainbed.store.job import Hparams
@@ -48,10 +47,6 @@ class FeatureSource(ABC):
 
     def discard_features(self, augmented_passes: int) -> None:  # noqa: B027
         """Remove the files in which the features were kept, if there are any."""
-
-    @property
-    def own_head(self) -> Predictor | None:
-        return None
 
     @property
     def class_balanced(self) -> bool:

@@ -1,19 +1,18 @@
 """The head for a target whose unlabelled inputs are at hand."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
-from dare_domainbed.heads.blending import N_CANDIDATES, Blend
 from dare_domainbed.heads.ensemble import LOPSIDED, EnsembleProbe
-from dare_domainbed.heads.forms import Arrays, Form
-from dare_domainbed.heads.inputs import check_features
+from dare_domainbed.heads.layer import Layer, LayerConfig
 from dare_domainbed.heads.normalizing import normalized
-from dare_domainbed.heads.self_training import NONE, WAYS, adapted_layer
 from dare_domainbed.heads.training_set import TrainingSet
-from dare_domainbed.heads.ways import Rehearsal, source_of
+from dare_domainbed.heads.tuning.blending import N_CANDIDATES, Blend
+from dare_domainbed.heads.tuning.self_training import NONE, STRATEGIES, adapted_layer
+from dare_domainbed.heads.tuning.strategies import StrategyGains, source_of
+from dare_domainbed.heads.validation import check_features
 
 # Adapting holds a covariance and its root.
 MAX_FEATURES = 16_384
@@ -31,20 +30,20 @@ class AdaptiveProbe(EnsembleProbe):
     Attributes
     ----------
     way_ : "none", "centre" or "self-train".
-    rehearsal_ : way -> kind of target -> the points of accuracy that it gained.
+    rehearsal_ : strategy -> kind of target -> the points of accuracy that it gained.
     coef_, intercept_, normalizer_, members_, classes_, n_iter_, converged_
     """
 
-    inner_fits: ClassVar[int] = N_CANDIDATES + len(WAYS)
+    _candidates = N_CANDIDATES + len(STRATEGIES)
 
     def _fit_on(self, data: TrainingSet) -> None:
         if (width := data.domains.n_features) > MAX_FEATURES:
             raise ValueError(f"X has {width:,} features; AdaptiveProbe takes {MAX_FEATURES:,}.")
         super()._fit_on(data)
         blend = Blend.of(data, self.tol, self.max_iter)
-        rehearsal, source = Rehearsal.of(blend, data), source_of(blend.layer, blend.data)
-        self.way_ = NONE if data.class_shares().max() > LOPSIDED else rehearsal.way()
-        self.rehearsal_ = rehearsal.gains
+        found, source = StrategyGains.of(blend, data), source_of(blend.layer, blend.data)
+        self.way_ = NONE if data.class_shares().max() > LOPSIDED else found.strategy()
+        self.rehearsal_ = found.gains
         self.unadapted_ = self._layer()
         self.class_means_ = source.class_means.numpy() * blend.unit
         self.class_shares_ = source.class_shares.numpy()
@@ -53,9 +52,10 @@ class AdaptiveProbe(EnsembleProbe):
     def choice_(self) -> str:
         return f"{super().choice_}; adaptation: {self.way_}"
 
-    def _adapter(self) -> tuple[Form, Arrays]:
+    def to_layer(self) -> Layer:
         state = {"class_means": self.class_means_, "class_shares": self.class_shares_}
-        return Form(self.normalizer_, "self_training", {"way": self.way_}), state
+        config = LayerConfig(self.normalizer_, "self_training", {"way": self.way_})
+        return Layer(*self._layer(), config, state)
 
     def adapt(self, X: Any) -> "AdaptiveProbe":
         """Give a copy of this head for the domain of the unlabelled rows `X`.
@@ -67,7 +67,3 @@ class AdaptiveProbe(EnsembleProbe):
         known = *self.unadapted_, self.class_means_, self.class_shares_
         adapted._set_layer(*adapted_layer(X, *known, self.way_))
         return adapted
-
-    @staticmethod
-    def _adapt_many(heads: Sequence["AdaptiveProbe"], X: Any) -> list["AdaptiveProbe"]:
-        return [head.adapt(X) for head in heads]

@@ -1,23 +1,29 @@
 """DARE's classifier, and the probes that it is compared with."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from dare_domainbed.heads import losses
-from dare_domainbed.heads.adjustment import DomainAdjusted
-from dare_domainbed.heads.base import LinearClassifier, for_each_class
-from dare_domainbed.heads.designs import CentredDesign, RotatedRows, WhitenedDesign
-from dare_domainbed.heads.exact_design import ExactDesign
-from dare_domainbed.heads.forms import Arrays, Form
-from dare_domainbed.heads.inputs import check_choice, check_number
-from dare_domainbed.heads.stages import Designs
+from dare_domainbed.heads.base import LinearClassifier
+from dare_domainbed.heads.contract import FitInfo
+from dare_domainbed.heads.layer import Layer, LayerConfig, for_each_class
+from dare_domainbed.heads.solver import losses
+from dare_domainbed.heads.solver.fit import Operators
+from dare_domainbed.heads.solver.operators import (
+    CentredOperator,
+    ExactOperator,
+    RotatedRows,
+    WhitenedOperator,
+)
 from dare_domainbed.heads.training_set import Solution, TrainingSet
-from dare_domainbed.heads.whiteners import Whiteners
-from dare_domainbed.heads.whitening import Spectrum
+from dare_domainbed.heads.validation import check_choice, check_number
+from dare_domainbed.heads.whitening.covariance import Spectrum
+from dare_domainbed.heads.whitening.mixin import DomainAdjusted
+from dare_domainbed.heads.whitening.whiteners import Whiteners
 
 # Terms of a logit that cancel from this size lose its fourth decimal in float32.
 _LARGEST_FLOAT32_TERMS = 1e3
@@ -25,7 +31,23 @@ _LARGEST_FLOAT32_TERMS = 1e3
 _FAR_FROM_BALANCED = 0.25
 
 
-class DAREClassifier(LinearClassifier, DomainAdjusted):
+@dataclass(repr=False, eq=False, kw_only=True)
+class _Convex(LinearClassifier):
+    """The arguments of every head that minimises one objective."""
+
+    normalize: bool = False
+    class_weight: Any = None
+    tol: float = 1e-4
+    max_iter: int = 2000
+    device: Any = None
+
+    def check_params(self) -> None:
+        check_number("l2", self.l2, 0, 1e30)
+        super().check_params()
+
+
+@dataclass(repr=False, eq=False)
+class DAREClassifier(_Convex, DomainAdjusted):
     """Domain-adjusted logistic regression: whiten each domain, then fit one shared head.
 
     Parameters
@@ -55,39 +77,19 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
     classes_, objective_, n_iter_, converged_
     """
 
-    prior = prior_ = "uniform"  # For pickles that lack them.
+    shrinkage: float = 0.1
+    penalty: float = 10.0
+    l2: float = 1e-2
+    _: KW_ONLY
+    shrinkage_target: str = "identity"
+    test_whitener: str = "mean_whitener"
+    whitening: str = "per_domain"
+    prior: str = "auto"
 
-    def __init__(
-        self,
-        shrinkage: float = 0.1,
-        penalty: float = 10.0,
-        l2: float = 1e-2,
-        *,
-        shrinkage_target: str = "identity",
-        test_whitener: str = "mean_whitener",
-        whitening: str = "per_domain",
-        prior: str = "auto",
-        normalize: bool = False,
-        class_weight: Any = None,
-        tol: float = 1e-4,
-        max_iter: int = 2000,
-        device: Any = None,
-    ) -> None:
-        self.shrinkage = shrinkage
-        self.penalty = penalty
-        self.l2 = l2
-        self.shrinkage_target = shrinkage_target
-        self.test_whitener = test_whitener
-        self.whitening = whitening
-        self.prior = prior
-        self.normalize = normalize
-        self.class_weight = class_weight
-        self.tol = tol
-        self.max_iter = max_iter
-        self.device = device
+    prior_ = "uniform"  # Stored heads may lack it.
 
-    def _check_settings(self) -> None:
-        super()._check_settings()
+    def check_params(self) -> None:
+        super().check_params()
         self._check_adjustment()
         check_choice("prior", self.prior, ["auto", "uniform", "training"])
 
@@ -100,15 +102,15 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
     def _batch_key(self) -> Hashable:
         return self.whitening
 
-    def _adapter(self) -> tuple[Form, Arrays]:
+    def to_layer(self) -> Layer:
         settings = {"shrinkage": float(self.shrinkage), "target": self.shrinkage_target}
-        form = Form(self.normalizer_, "whitening", settings)
-        return form, {"whitened": for_each_class(self.whitened_coef_)}
+        config = LayerConfig(self.normalizer_, "whitening", settings)
+        return Layer(*self._layer(), config, {"whitened": for_each_class(self.whitened_coef_)})
 
     @property
-    def choice_(self) -> str:
-        left = self.prior_ == "training"
-        return "the training classes' shares as its prior, which is not the paper's form" * left
+    def fit_info_(self) -> FitInfo:
+        choice = "the training classes' shares as its prior, which is not the paper's form"
+        return FitInfo(self.converged_, choice=choice if self.prior_ == "training" else "")
 
     def _choose_prior(self, data: TrainingSet) -> np.ndarray:
         """Give what is added to each class's logit."""
@@ -127,15 +129,15 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
         rotated = RotatedRows(data.domains, spectra, dtype)
         for block in data.in_blocks(heads):
             whiteners = cls._whiteners(block, spectra, data)
-            designs = Designs(
-                WhitenedDesign(rotated, whiteners),
-                ExactDesign(data.domains, whiteners),
-                partial(cls._careful_design, block, data),
+            operators = Operators(
+                WhitenedOperator(rotated, whiteners),
+                ExactOperator(data.domains, whiteners),
+                partial(cls._careful_operator, block, data),
             )
             offsets = np.stack([head._choose_prior(data) for head in block])
             on_device = whiteners.penalties.new_tensor(offsets) if offsets.any() else None
             loss = losses.DARELoss(data.targets, whiteners.penalties, on_device)
-            solved = data.solve(block, designs, loss)
+            solved = data.solve(block, operators, loss)
             for head, solution, offset in zip(block, solved, offsets, strict=True):
                 head._set_coef(solution.as_stored(), data.spectra.at_least(solution.dtype))
                 intercept = np.diff(offset) if len(offset) == 2 else offset
@@ -149,13 +151,15 @@ class DAREClassifier(LinearClassifier, DomainAdjusted):
         return Whiteners(data.domains, spectra, shrinkages, data.setting(heads, "penalty"))
 
     @classmethod
-    def _careful_design(cls, heads: Sequence["DAREClassifier"], data: TrainingSet) -> ExactDesign:
+    def _careful_operator(
+        cls, heads: Sequence["DAREClassifier"], data: TrainingSet
+    ) -> ExactOperator:
         shrinkages = [head._shrinkage() for head in heads]
         spectra = heads[0]._training_spectra(data.spectra.at_least(torch.float64), shrinkages)
-        return ExactDesign(data.domains, cls._whiteners(heads, spectra, data))
+        return ExactOperator(data.domains, cls._whiteners(heads, spectra, data))
 
 
-class _Probe(LinearClassifier):
+class _Probe(_Convex):
     """A head on the features as they are, with an unpenalised intercept."""
 
     @classmethod
@@ -163,16 +167,18 @@ class _Probe(LinearClassifier):
         raise NotImplementedError
 
     @classmethod
-    def _solve(cls, heads: Sequence[Any], designs: Designs, data: TrainingSet) -> list[Solution]:
-        return data.solve(heads, designs, *cls._losses(heads, data))
+    def _solve(
+        cls, heads: Sequence[Any], operators: Operators, data: TrainingSet
+    ) -> list[Solution]:
+        return data.solve(heads, operators, *cls._losses(heads, data))
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["_Probe"], data: TrainingSet) -> None:
-        fast = CentredDesign(data.domains, data.working_dtype(heads))
-        exact = ExactDesign(data.domains, fast.centre)
-        designs, centre = Designs(fast, exact, lambda: exact), fast.centre.double()
+        fast = CentredOperator(data.domains, data.working_dtype(heads))
+        exact = ExactOperator(data.domains, fast.centre)
+        operators, centre = Operators(fast, exact, lambda: exact), fast.centre.double()
         for block in data.in_blocks(heads):
-            for head, solution in zip(block, cls._solve(block, designs, data), strict=True):
+            for head, solution in zip(block, cls._solve(block, operators, data), strict=True):
                 weights = solution.as_stored()
                 slopes = weights[:, :-1].clone().contiguous()
                 terms = slopes.abs() @ data.domains.means.abs().amax(0)
@@ -181,6 +187,7 @@ class _Probe(LinearClassifier):
                 head.intercept_ = (weights[:, -1] - slopes @ centre).to(dtype).cpu().numpy()
 
 
+@dataclass(repr=False, eq=False)
 class LinearProbe(_Probe):
     """Multinomial logistic regression on frozen features: the head of ERM-probe.
 
@@ -195,27 +202,12 @@ class LinearProbe(_Probe):
     coef_, intercept_, normalizer_, classes_, objective_, n_iter_, converged_
     """
 
-    def __init__(
-        self,
-        l2: float = 1e-3,
-        *,
-        domain_weighting: str = "equal",
-        normalize: bool = False,
-        class_weight: Any = None,
-        tol: float = 1e-4,
-        max_iter: int = 2000,
-        device: Any = None,
-    ) -> None:
-        self.l2 = l2
-        self.domain_weighting = domain_weighting
-        self.normalize = normalize
-        self.class_weight = class_weight
-        self.tol = tol
-        self.max_iter = max_iter
-        self.device = device
+    l2: float = 1e-3
+    _: KW_ONLY
+    domain_weighting: str = "equal"
 
-    def _check_settings(self) -> None:
-        super()._check_settings()
+    def check_params(self) -> None:
+        super().check_params()
         check_choice("domain_weighting", self.domain_weighting, ["equal", "pooled"])
 
     def _batch_key(self) -> Hashable:
@@ -229,34 +221,21 @@ class LinearProbe(_Probe):
         return [losses.CrossEntropy(data.targets, data.domains.totals if pooled else None)]
 
     @classmethod
-    def _solve(cls, heads: Sequence[Any], designs: Designs, data: TrainingSet) -> list[Solution]:
-        return data.solve(heads, designs, *cls._losses(heads, data), only_l2_differs=True)
+    def _solve(
+        cls, heads: Sequence[Any], operators: Operators, data: TrainingSet
+    ) -> list[Solution]:
+        return data.solve(heads, operators, *cls._losses(heads, data), only_l2_differs=True)
 
 
+@dataclass(repr=False, eq=False)
 class _PenalisedProbe(_Probe):
     """A probe whose loss has one `strength`; near zero it is the plain probe."""
 
-    def __init__(
-        self,
-        strength: float = 10.0,
-        l2: float = 1e-3,
-        *,
-        normalize: bool = False,
-        class_weight: Any = None,
-        tol: float = 1e-4,
-        max_iter: int = 2000,
-        device: Any = None,
-    ) -> None:
-        self.strength = strength
-        self.l2 = l2
-        self.normalize = normalize
-        self.class_weight = class_weight
-        self.tol = tol
-        self.max_iter = max_iter
-        self.device = device
+    strength: float = 10.0
+    l2: float = 1e-3
 
-    def _check_settings(self) -> None:
-        super()._check_settings()
+    def check_params(self) -> None:
+        super().check_params()
         check_number("strength", self.strength, 1e-6, 1e6)
 
 

@@ -1,16 +1,20 @@
 """The head for someone who does not know whether DARE suits their features."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 from dare_domainbed.heads.base import LinearClassifier
-from dare_domainbed.heads.blending import N_CANDIDATES, Blend
+from dare_domainbed.heads.contract import FitInfo
 from dare_domainbed.heads.training_set import TrainingSet
+from dare_domainbed.heads.tuning.blending import N_CANDIDATES, Blend
+from dare_domainbed.notices import warn
 
-# Past this share of one class, accuracy in a rehearsal hides what the other classes lose.
+# Past this share of one class, accuracy in cross-validation hides what the other classes lose.
 LOPSIDED = 0.8
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class EnsembleProbe(LinearClassifier):
     """A weighted sum of probes and DARE heads, which tunes itself on its training rows.
 
@@ -29,32 +33,16 @@ class EnsembleProbe(LinearClassifier):
     classes_, n_iter_, converged_
     """
 
-    inner_fits: ClassVar[int] = N_CANDIDATES
+    class_weight: Any = None
+    tol: float = 2e-4
+    max_iter: int = 2000
+    device: Any = None
 
-    def __init__(
-        self,
-        *,
-        class_weight: Any = None,
-        tol: float = 2e-4,
-        max_iter: int = 2000,
-        device: Any = None,
-    ) -> None:
-        self.class_weight = class_weight
-        self.tol = tol
-        self.max_iter = max_iter
-        self.device = device
+    _candidates = N_CANDIDATES
 
-    def _check_settings(self) -> None:
-        self._check_shared_settings()
-
-    def _doubt(self, data: TrainingSet) -> str | None:
-        if (share := data.class_shares().max()) <= LOPSIDED:
-            return None
-        return (
-            f"One class has {share:.0%} of the rows. {type(self).__name__} tunes itself by "
-            "accuracy, so it may neglect the others. Set class_weight (the hparam "
-            "head_class_weight) to 'balanced' if they matter."
-        )
+    @property
+    def fit_info_(self) -> FitInfo:
+        return FitInfo(self.converged_, self._candidates, self.choice_)
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["EnsembleProbe"], data: TrainingSet) -> None:
@@ -62,6 +50,12 @@ class EnsembleProbe(LinearClassifier):
             head._fit_on(data)
 
     def _fit_on(self, data: TrainingSet) -> None:
+        if (share := data.class_shares().max()) > LOPSIDED:
+            warn(
+                f"One class has {share:.0%} of the rows. {type(self).__name__} tunes itself by "
+                "accuracy, so it may neglect the others. Set class_weight (the hparam "
+                "head_class_weight) to 'balanced' if they matter."
+            )
         blend = Blend.of(data, self.tol, self.max_iter)
         self.classes_, self.normalizer_ = blend.data.classes.copy(), blend.data.normalizer
         self._set_layer(blend.layer.weight / blend.unit, blend.layer.bias.copy())

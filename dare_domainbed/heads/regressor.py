@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,8 +12,9 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_is_fitted
 
-from dare_domainbed.heads.adjustment import DomainAdjusted
-from dare_domainbed.heads.inputs import (
+from dare_domainbed.heads.linalg import ridge, triangular_root
+from dare_domainbed.heads.normalizing import normalized
+from dare_domainbed.heads.validation import (
     FIT_REQUESTS,
     Domains,
     check_features,
@@ -21,10 +23,9 @@ from dare_domainbed.heads.inputs import (
     check_training_set,
     to_numpy,
 )
-from dare_domainbed.heads.normalizing import normalized
-from dare_domainbed.heads.roots import ridge, triangular_root
-from dare_domainbed.heads.whiteners import Whiteners
-from dare_domainbed.heads.whitening import Spectra
+from dare_domainbed.heads.whitening.covariance import Spectra
+from dare_domainbed.heads.whitening.mixin import DomainAdjusted
+from dare_domainbed.heads.whitening.whiteners import Whiteners
 
 
 def _rows_and_targets(
@@ -52,6 +53,7 @@ def _least_squares(system: torch.Tensor, forbidden: torch.Tensor, l2: float) -> 
     return ridge(rows, targets, l2, allowed)
 
 
+@dataclass(repr=False, eq=False)
 class DARERegressor(RegressorMixin, DomainAdjusted):
     """Domain-adjusted least squares.
 
@@ -67,28 +69,16 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
     """
 
     __metadata_request__fit: ClassVar = FIT_REQUESTS
-    normalize: bool = False  # Release 1's pickles lack it.
 
-    def __init__(
-        self,
-        shrinkage: float = 0.1,
-        penalty: float = math.inf,
-        l2: float = 1e-2,
-        *,
-        shrinkage_target: str = "identity",
-        test_whitener: str = "mean_whitener",
-        whitening: str = "per_domain",
-        normalize: bool = False,
-        device: Any = None,
-    ) -> None:
-        self.shrinkage = shrinkage
-        self.penalty = penalty
-        self.l2 = l2
-        self.shrinkage_target = shrinkage_target
-        self.test_whitener = test_whitener
-        self.whitening = whitening
-        self.normalize = normalize
-        self.device = device
+    shrinkage: float = 0.1
+    penalty: float = math.inf
+    l2: float = 1e-2
+    _: KW_ONLY
+    shrinkage_target: str = "identity"
+    test_whitener: str = "mean_whitener"
+    whitening: str = "per_domain"
+    normalize: bool = False
+    device: Any = None
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")

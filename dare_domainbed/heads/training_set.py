@@ -10,19 +10,23 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from dare_domainbed.data.label_sets import label_mismatch
-from dare_domainbed.heads.class_weights import weights_of_classes
-from dare_domainbed.heads.inputs import Domains, check_training_set
-from dare_domainbed.heads.labels import as_labels, encode
-from dare_domainbed.heads.losses import CrossEntropy, Targets
+from dare_domainbed.heads.linalg import dependable
 from dare_domainbed.heads.normalizing import Normalizer
-from dare_domainbed.heads.precision import dependable
-from dare_domainbed.heads.solver import contrasts_of
-from dare_domainbed.heads.stages import Designs, Fit
-from dare_domainbed.heads.whitening import Spectra
+from dare_domainbed.heads.solver.fit import Fit, Operators
+from dare_domainbed.heads.solver.lbfgs import contrasts_of
+from dare_domainbed.heads.solver.losses import CrossEntropy, Targets
+from dare_domainbed.heads.validation import (
+    Domains,
+    as_labels,
+    check_training_set,
+    encode,
+    weights_of_classes,
+)
+from dare_domainbed.heads.whitening.covariance import Spectra
 from dare_domainbed.notices import warn
 
 MAX_LOGITS = 2_000_000_000
-# The solver holds about 25 copies of the weights, and its audit 10 of the logits, as float32.
+# The solver holds about 25 copies of the weights, and its bound 10 of the logits, as float32.
 _NUMBERS_PER_BLOCK = 400_000_000
 # A float32 whitener can move the objective by a tenth of this.
 _FINEST_FLOAT32_TOL = 1e-5
@@ -130,16 +134,16 @@ class TrainingSet:
     def solve(
         self,
         heads: Sequence[Any],
-        designs: Designs,
+        operators: Operators,
         *losses: CrossEntropy,
         only_l2_differs: bool = False,
     ) -> list[Solution]:
         """Minimise each loss from where the one before ended."""
         l2, tol, max_iter = (self.setting(heads, name) for name in ("l2", "tol", "max_iter"))
-        weights = l2.new_zeros(len(heads), len(self.classes) - 1, len(designs.fast.penalised))
+        weights = l2.new_zeros(len(heads), len(self.classes) - 1, len(operators.fast.penalised))
         contrasts = contrasts_of(weights)
         for loss in losses:
-            fit = Fit(designs, loss, l2, tol, max_iter, weights).run(only_l2_differs)
+            fit = Fit(operators, loss, l2, tol, max_iter, weights).run(only_l2_differs)
             weights = fit.weights
         reports = torch.stack([fit.objective, fit.n_iter, fit.gap], 1).tolist()
         for head, (objective, n_iter, gap) in zip(heads, reports, strict=True):
@@ -154,6 +158,6 @@ class TrainingSet:
                 )
                 warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return [
-            Solution(one, torch.float64 if at in fit.refined else designs.fast.penalised.dtype)
+            Solution(one, torch.float64 if at in fit.refined else operators.fast.penalised.dtype)
             for at, one in enumerate(contrasts.T @ weights)
         ]

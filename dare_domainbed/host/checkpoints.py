@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictors import Layer
-from dare_domainbed.heads.forms import Form
+from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host import modules
 from dare_domainbed.host.hparams import check_algorithm, default_hparams
 from dare_domainbed.host.patches.networks import without_downloads
-from dare_domainbed.host.stock_route import normalizer_in
+from dare_domainbed.host.stock_route import layer_in
 from dare_domainbed.host.tracing import network_and_head
 from dare_domainbed.networks.export import Description, ExportedModel
 from dare_domainbed.networks.small import DigitsNetwork
@@ -74,9 +73,7 @@ def _as_erm(state: Any, shape: Sequence[int], hparams: Hparams) -> tuple[Any, La
     featurizer.load_state_dict(
         {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}
     )
-    own = "head_" if "head_weight" in state else "classifier."
-    weight, bias = (state[own + part].float().numpy() for part in ("weight", "bias"))
-    return featurizer, Layer(weight, bias, Form(normalizer_in(state.get("head_normalizer"))))
+    return featurizer, layer_in(state, "head_" if "head_weight" in state else "classifier.")
 
 
 def trained_of(saved: Any, path: Path) -> Trained:
@@ -130,7 +127,7 @@ def portable(trained: Trained, input_size: int | None, classes: list[str]) -> Ex
     arguments = original.source.arguments if isinstance(original, TimmFeaturizer) else {}
     model = ExportedModel(Description(kind, architecture, shape, input_size, classes, arguments))
     model.featurizer.load_state_dict({**model.featurizer.state_dict(), **original.state_dict()})
-    model.set_head(trained.head.form, trained.head.arrays)
+    model.set_head(trained.head.config, trained.head.arrays)
     probe = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
     expected = original(probe)
     if not (model.featurizer(probe) - expected).abs().max() <= 1e-3 * expected.abs().max():

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from dare_domainbed.errors import UserError, unknown_name
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import modules
 from dare_domainbed.store.job import Hparams
 
@@ -25,7 +25,7 @@ _TRAINING_VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "resnet_dropout": ("a number from 0 to under 1", lambda share: 0 <= share < 1),
 }
 FOR_EVERY_ALGORITHM = ("timm_backbone", "timm_input_size", "loader_workers")
-_OUR_PREFIXES = (*catalog.PREFIXES, "timm_", "loader_")
+_OUR_PREFIXES = (*registry.PREFIXES, "timm_", "loader_")
 host_keys: set[str] = set()  # The registry's own, as far as it has been asked.
 
 
@@ -39,11 +39,11 @@ def _is_someone_elses(algorithm: str) -> bool:
 
 
 def is_our_head(algorithm: str) -> bool:
-    return catalog.is_head(algorithm) and not _is_someone_elses(algorithm)
+    return registry.is_head(algorithm) and not _is_someone_elses(algorithm)
 
 
 def _keys_of_heads() -> set[str]:
-    return {name for recipe in catalog.recipes().values() for name in recipe.hparams}
+    return {name for head_spec in registry.head_specs().values() for name in head_spec.space}
 
 
 def our_keys() -> set[str]:
@@ -52,7 +52,7 @@ def our_keys() -> set[str]:
 
 def of_other_heads(head: str, hparams: Hparams) -> list[str]:
     """These are no mistake, since the stock sweep gives one `--hparams` to every algorithm."""
-    return sorted((hparams.keys() & _keys_of_heads()) - set(catalog.recipe(head).hparams))
+    return sorted((hparams.keys() & _keys_of_heads()) - set(registry.head_spec(head).space))
 
 
 def check_hparams(hparams: Hparams) -> None:
@@ -98,7 +98,7 @@ def check_job(algorithm: str, hparams: Hparams) -> None:
     check_hparams(hparams)
     if is_our_head(algorithm):
         check_linear_head(algorithm, hparams)
-        catalog.recipe(algorithm).build(hparams)
+        registry.head_spec(algorithm).build(hparams)
 
 
 def check_algorithm(algorithm: str) -> None:

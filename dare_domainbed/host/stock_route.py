@@ -1,6 +1,6 @@
 """Our heads as DomainBed algorithms: ERM's training, with a convex head at every checkpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -13,17 +13,16 @@ from torch.utils.data import Subset
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout, Split
+from dare_domainbed.devices import random_state_kept
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, evaluate
-from dare_domainbed.evaluation.predictors import Predictor
+from dare_domainbed.evaluation.predictions import Scorer
 from dare_domainbed.evaluation.source import GivenFeatures
-from dare_domainbed.heads import catalog
-from dare_domainbed.heads.base import LinearClassifier
+from dare_domainbed.heads.layer import Layer, LayerConfig
 from dare_domainbed.heads.normalizing import Normalizer
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host import loaders, training_script
 from dare_domainbed.host.hparams import MOST_ROWS
-from dare_domainbed.networks.device import random_state_kept
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.notices import warn
 from dare_domainbed.store.inputs import FIT
@@ -32,10 +31,20 @@ from dare_domainbed.store.job import Hparams
 Batches = list[tuple[Tensor, Tensor]]
 
 
-def normalizer_in(buffer: Tensor | None) -> Normalizer | None:
-    """Read a `head_normalizer`: whether rows are rooted, and their length, or 0 for plain ones."""
-    rooted, length = (0, 0) if buffer is None else buffer.tolist()
-    return Normalizer(bool(rooted), length) if length else None
+def layer_in(state: Mapping[str, Tensor], prefix: str = "head_") -> Layer:
+    """Read a checkpoint's head. Its normalizer has whether rows are rooted, and their length."""
+    weight, bias = (state[prefix + part].float().cpu().numpy() for part in ("weight", "bias"))
+    rooted, length = state.get(prefix + "normalizer", torch.zeros(2)).tolist()
+    return Layer(weight, bias, LayerConfig(Normalizer(bool(rooted), length) if length else None))
+
+
+def _tensors_of(layer: Layer) -> dict[str, Tensor]:
+    tensors = {name: torch.tensor(array) for name, array in layer.arrays.items()}
+    if normalizer := layer.config.normalizer:
+        tensors["normalizer"] = torch.tensor(
+            [normalizer.rooted, normalizer.length], dtype=torch.float64
+        )
+    return tensors
 
 
 def _capped(domains: Sequence[Any], most: int) -> list[Any]:
@@ -52,13 +61,9 @@ class RefittedHead(nn.Module):
     and whatever next needs it refits it on every training row.
     """
 
-    derived_state = ("_own", "_domains", "_scored")  # The next step makes each anew.
+    derived_state = ("_head", "_layer", "_domains", "_scored")  # The next step makes each anew.
     head_name: str
     featurizer: Any
-    head_weight: Tensor
-    head_bias: Tensor
-    head_fitted: Tensor
-    head_normalizer: Tensor | None
 
     def __init__(
         self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams
@@ -74,14 +79,9 @@ class RefittedHead(nn.Module):
         self._domains: list[Any] = []
         self._scored: dict[int, Batches] = {}  # Features and labels, by the id of their loader.
         self._stale = self._training_step = self._given_features = False
-        self._own: Predictor | None = None  # A user's head that answers for itself.
-        self.register_buffer("head_weight", torch.zeros(num_classes, self.featurizer.n_outputs))
-        self.register_buffer("head_bias", torch.zeros(num_classes))
-        self.register_buffer("head_fitted", torch.tensor(False))
-        # None is left out of a checkpoint, so those of other heads stay as release 1 wrote them.
-        head = catalog.recipe(self.head_name).build(hparams)
-        may = isinstance(head, LinearClassifier) and bool(head.normalize or head.inner_fits)
-        self.register_buffer("head_normalizer", torch.zeros(2) if may else None)
+        self._n_classes = num_classes
+        self._head: Scorer | None = None
+        self._layer: Layer | None = None  # What a checkpoint can hold of the head.
 
     def update(self, minibatches: Batches, unlabeled: Any = None, *args: Any, **kw: Any) -> Any:
         if not self._domains:
@@ -97,15 +97,10 @@ class RefittedHead(nn.Module):
         if self._training_step:  # ERM's `update` takes its loss from `predict`.
             return super().predict(x)  # type: ignore[misc]
         self._refit_if_stale()
-        rows = x if self._given_features else self.featurizer(x)
-        if self._own:
-            features = rows.detach().float().cpu().numpy()
-            return torch.from_numpy(self._own.logits(features)).to(x.device)
-        if not self.head_fitted:
+        if not self._head:
             raise RuntimeError(f"{self.head_name} has no head yet: update it or load a checkpoint.")
-        if normalizer := normalizer_in(self.head_normalizer):
-            rows = normalizer(rows, torch)
-        return nn.functional.linear(rows, self.head_weight, self.head_bias)
+        rows = x if self._given_features else self.featurizer(x)
+        return torch.from_numpy(self._head.logits(rows.detach().float().cpu().numpy())).to(x.device)
 
     @contextmanager
     def dare_scoring(self, loader: Any) -> Iterator[Any]:
@@ -119,13 +114,23 @@ class RefittedHead(nn.Module):
         finally:
             self._given_features = False
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _save_to_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         self._refit_if_stale()
-        super()._save_to_state_dict(*args, **kwargs)
+        super()._save_to_state_dict(state, prefix, *args)
+        shape = self._n_classes, self.featurizer.n_outputs
+        blank = Layer(np.zeros(shape, np.float32), np.zeros(self._n_classes, np.float32))
+        tensors = {**_tensors_of(self._layer or blank), "fitted": torch.tensor(bool(self._layer))}
+        state.update({f"{prefix}head_{name}": tensor for name, tensor in tensors.items()})
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._stale, self._own = False, None
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        ours = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}head_")}
+        self._layer = layer_in(ours, f"{prefix}head_") if ours.get(f"{prefix}head_fitted") else None
+        self._stale, self._head = False, self._layer
+        super()._load_from_state_dict(state, prefix, *args)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.parameters()).device
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -147,7 +152,7 @@ class RefittedHead(nn.Module):
         needed = [places[id(rows)] for rows in self._domains if id(rows) in places]
         if len(needed) < max(len(self._domains), 1) or self._head_hparams.get(MOST_ROWS):
             return
-        device = self.head_weight.device
+        device = self._device
         with self._evaluating():
             for loader in every[: max(needed) + 1]:
                 batches = [(self.featurizer(x.to(device)).cpu(), y) for x, y in loader]
@@ -168,27 +173,22 @@ class RefittedHead(nn.Module):
             )
         most = self._head_hparams.get(MOST_ROWS)
         domains = dict(enumerate(_capped(self._domains, most) if most else self._domains))
-        workers, device = self._head_hparams.get("loader_workers"), self.head_weight.device
+        workers, device = self._head_hparams.get("loader_workers"), self._device
         with self._evaluating(), random_state_kept():
             self._fit(extract(self.featurizer, domains, workers=workers, device=device))
 
     @torch.no_grad()
     def _fit(self, rows: Features) -> None:
-        rows = replace(rows, class_names=list(map(str, range(len(self.head_bias)))))
+        rows = replace(rows, class_names=list(map(str, range(self._n_classes))))
         source = GivenFeatures(rows, seen_domains=range(len(self._domains)))
         source.hparams = self._head_hparams
         # These are the training domains' in splits alone, so nothing is left to hold out.
         holdout = Holdout([Split(np.arange(len(rows.y)), np.arange(0))], test_envs=())
-        draws = Draws(self.head_name, [self._head_hparams])
-        with random_state_kept():
-            [evaluation] = evaluate(source, holdout, [draws], self.head_weight.device)
-            [predictor] = evaluation.predictors
+        trial = getattr(training_script.variables().get("args"), "trial_seed", 0)
+        draws = Draws(self.head_name, [self._head_hparams], trial)
+        [evaluation] = evaluate(source, holdout, [draws], self._device)
+        [predictor] = evaluation.predictors
         training_script.note_in_records(FIT, evaluation.fit(0))
-        if layer := predictor.layer:
-            self.head_weight.copy_(torch.from_numpy(layer.weight))
-            self.head_bias.copy_(torch.from_numpy(layer.bias))
-            if self.head_normalizer is not None:
-                normalizer = layer.form.normalizer or Normalizer(False, 0.0)
-                self.head_normalizer.copy_(torch.tensor([normalizer.rooted, normalizer.length]))
-        self.head_fitted.fill_(layer is not None)
-        self._stale, self._own = False, None if predictor is layer else predictor
+        self._stale, self._layer = False, predictor.layer
+        # A predictor holds the training rows, which may take gigabytes.
+        self._head = replace(predictor, trained_on=rows.X[:0])

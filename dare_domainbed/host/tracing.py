@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.heads.layer import Layer
 
 Call = tuple[nn.Module, Any, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from dare_domainbed.networks.device import chosen_device
+from dare_domainbed.devices import chosen_device
 
 
 class RunningMean:

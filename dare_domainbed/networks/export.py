@@ -15,7 +15,7 @@ from torchvision.transforms import functional
 from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import check_version
-from dare_domainbed.heads.forms import Arrays, Form
+from dare_domainbed.heads.layer import Arrays, LayerConfig
 from dare_domainbed.networks import transformers_models
 from dare_domainbed.networks.custom import CustomNetwork, from_function
 from dare_domainbed.networks.exported_heads import Shapes, build_head
@@ -37,13 +37,13 @@ class Description(msgspec.Struct):
     input_size: int | None
     classes: list[str]
     arguments: dict[str, Any] = {}
-    form: Form = Form()
+    form: LayerConfig = LayerConfig()
     state: Shapes = {}
     """What a head needs to adapt, beside its layer."""
 
     def oldest_format(self) -> int:
         """The file states this, so that every release which can read it does."""
-        return 3 if self.form != Form() else 1 if self.kind in _IN_FORMAT_1 else 2
+        return 3 if self.form != LayerConfig() else 1 if self.kind in _IN_FORMAT_1 else 2
 
 
 class ExportedModel(nn.Module):
@@ -82,7 +82,7 @@ class ExportedModel(nn.Module):
         self.head: Any = build_head(width, len(self.classes), description.form, description.state)
         self.eval()
 
-    def set_head(self, form: Form, arrays: Arrays) -> None:
+    def set_head(self, form: LayerConfig, arrays: Arrays) -> None:
         state = {name: one.shape for name, one in arrays.items() if name not in ("weight", "bias")}
         self.description.form, self.description.state = form, state
         self.head = build_head(self.head.in_features, len(self.classes), form, state).eval()

@@ -9,11 +9,11 @@ import torch
 from PIL import ImageFile
 from torch.utils.data import DataLoader, Dataset
 
-from dare_domainbed.cpus import usable_cpus
+from dare_domainbed.allocation import usable_cpus
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import seed_hash
+from dare_domainbed.devices import chosen_device
 from dare_domainbed.errors import UserError
-from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.progress import progress_bar
 
 # On a CPU, small batches keep the activations in cache.

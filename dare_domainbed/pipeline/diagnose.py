@@ -9,6 +9,7 @@ from pathlib import Path
 from dare_domainbed.checks.catalog import require
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.data.kinds import DEALT_AT_RANDOM
+from dare_domainbed.devices import chosen_device
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, Measures, run_arms
 from dare_domainbed.diagnosis.study import Study, measure
 from dare_domainbed.errors import UserError, unknown_name
@@ -17,7 +18,6 @@ from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.host import declarations
 from dare_domainbed.host.checkpoints import BEFORE_2024
 from dare_domainbed.host.weights import has_pretrained_backbone
-from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.data_folders import data_folders

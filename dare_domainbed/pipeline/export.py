@@ -5,7 +5,6 @@ from pathlib import Path
 from dare_domainbed.checks import datasets
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.host import job_data
 from dare_domainbed.networks.export import save_model
 from dare_domainbed.notices import enforce, warn
@@ -67,7 +66,7 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
         enforce(finding for finding in found if finding.level == "error")
     if result.last.source:
         source = network_behind(result, data_dir, checkpoint)
-        head = Layer.stored(*head_folders.read_layer(result.folder))
+        head = head_folders.read_layer(result.folder)
     else:
         source = _own_network(result, data_dir, checkpoint)
         head = source.own_head

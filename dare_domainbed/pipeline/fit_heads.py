@@ -14,7 +14,7 @@ from dare_domainbed.checks.needs import Needs
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import json_digest
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import declarations
 from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
@@ -55,21 +55,24 @@ class Outcome:
 
 def head_row(label: str, head: str, hparams: Hparams) -> HeadRow:
     """Make a row that fixes those of `hparams` which its head has."""
-    catalog.check_row_name(label)
-    recipe = catalog.recipe(head)
-    if recipe.revision and label in declarations.builtin_algorithms():
+    registry.check_row_name(label)
+    head_spec = registry.head_spec(head)
+    if head_spec.revision and label in declarations.builtin_algorithms():
         raise UserError(f"Your head {label} would pass for DomainBed's own {label}. Rename it.")
-    fixed = {key: value for key, value in hparams.items() if key in recipe.hparams}
-    recipe.build(fixed)
+    fixed = {key: value for key, value in hparams.items() if key in head_spec.space}
+    head_spec.build(fixed)
     fixed = {key: "inf" if value == float("inf") else value for key, value in fixed.items()}
     return HeadRow(
-        catalog.ALIASES.get(label, label), catalog.ALIASES.get(head, head), fixed, recipe.revision
+        registry.ALIASES.get(label, label),
+        registry.ALIASES.get(head, head),
+        fixed,
+        head_spec.revision,
     )
 
 
 def head_rows(algorithms: Iterable[str], hparams: Hparams) -> list[HeadRow]:
     rows = {row.label: row for row in (head_row(name, name, hparams) for name in algorithms)}
-    valid = {key for row in rows.values() for key in catalog.recipe(row.head).hparams}
+    valid = {key for row in rows.values() for key in registry.head_spec(row.head).space}
     for key in sorted(hparams.keys() - valid):
         raise unknown_name(f"hparam of {', '.join(rows)}:", key, valid)
     return list(rows.values())

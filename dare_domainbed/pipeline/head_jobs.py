@@ -10,14 +10,12 @@ import numpy as np
 
 from dare_domainbed.claims import claimed
 from dare_domainbed.data.splits import Holdout
+from dare_domainbed.devices import chosen_device
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
-from dare_domainbed.evaluation.predictors import Layer, OwnPredictions
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import STATE_FOLDER
-from dare_domainbed.heads import catalog
-from dare_domainbed.heads.forms import Form
+from dare_domainbed.heads import registry
 from dare_domainbed.host.hparams import check_linear_head
-from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.stored_predictions import NO_PROBABILITIES, as_arrays
 from dare_domainbed.progress import progress_bar
@@ -46,7 +44,7 @@ def _score(
                 if keep[draw] and (env, name) in scored:
                     kept[draw].update(as_arrays((env, name), predictions, whole))
     for arrays, predictor in zip(kept, evaluation.predictors, strict=True):
-        if isinstance(predictor, OwnPredictions) and not predictor.has_probabilities:
+        if not predictor.has_probabilities:
             arrays.update(NO_PROBABILITIES)
     return accuracies, kept
 
@@ -64,18 +62,22 @@ def _fit_rows(
     # exactly as an undisturbed one does.
     searches = []
     for row, folders in wanted:
-        drawn = (catalog.recipe(row.head).of_draw(draw, job.trial_seed) for draw in folders)
-        searches.append(Draws(row.head, [{**source.hparams, **one, **row.fixed} for one in drawn]))
+        drawn = (registry.head_spec(row.head).of_draw(draw, job.trial_seed) for draw in folders)
+        searches.append(
+            Draws(
+                row.head, [{**source.hparams, **one, **row.fixed} for one in drawn], job.trial_seed
+            )
+        )
     holdout = job.holdout(source.features.domain)
     evaluations = evaluate(source, holdout, searches, chosen_device(), lineage.augmented_passes)
-    inherited = {k: v for k, v in job.overrides.items() if not k.startswith(catalog.PREFIXES)}
+    inherited = {k: v for k, v in job.overrides.items() if not k.startswith(registry.PREFIXES)}
     for row, folders in wanted:
-        evaluation, adapts = evaluations.pop(0), catalog.recipe(row.head).adapts
+        evaluation, adapts = evaluations.pop(0), registry.head_spec(row.head).adapts
         first, label = next(iter(folders.values())), source.row_prefix + row.label
         try:
             # A layer and its features give the logits again. Any other head must keep its own.
             again = keeps_features and not adapts
-            keep = [not (again and isinstance(one, Layer)) for one in evaluation.predictors]
+            keep = [not (again and one.is_layer) for one in evaluation.predictors]
             accuracies, predictions = _score(evaluation, holdout, source.features.n_classes, keep)
         except Exception as error:  # Out of memory, a failed factorisation, a user's own code.
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
@@ -101,9 +103,7 @@ def _fit_rows(
                 fit=evaluation.fit(at),
             )
             if not folder.exists():
-                layer = evaluation.predictors[at].layer
-                stored = (layer.form, layer.arrays) if layer else (Form(), {})
-                head_folders.write(folder, record, *stored, predictions[at])
+                head_folders.write(folder, record, evaluation.predictors[at].layer, predictions[at])
         failures.record(first, None)
 
 

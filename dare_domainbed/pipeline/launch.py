@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from itertools import chain
 
+from dare_domainbed.allocation import NEEDS_GPU
 from dare_domainbed.checks.catalog import require
 from dare_domainbed.cluster import control, local
 from dare_domainbed.cluster.ledger import Context, Ledger, Run
-from dare_domainbed.cluster.options import NEEDS_GPU
 from dare_domainbed.cluster.status import Survey
 from dare_domainbed.host import checkout
 from dare_domainbed.host.resume.saving import RESTARTING

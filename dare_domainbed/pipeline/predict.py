@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from dare_domainbed.data.image_folders import EXTENSIONS, files_under, is_image
 from dare_domainbed.data.manifests import is_manifest, listed_paths
+from dare_domainbed.devices import chosen_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import atomic_path
-from dare_domainbed.networks.device import chosen_device
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.extraction import batch_size, default_workers
 from dare_domainbed.notices import one_line, some, suggest, warn, warnings_kept

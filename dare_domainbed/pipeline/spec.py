@@ -10,7 +10,7 @@ from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster.options import SlurmOptions, slurm_options
 from dare_domainbed.data import image_folders
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import declarations
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.networks.custom import is_custom
@@ -89,18 +89,18 @@ def _rows(file: SpecFile, builtin: list[str]) -> list[HeadRow]:
     rows = {}
     for name in file.algorithms:
         if name not in builtin and name not in file.heads:
-            check_choice("algorithm", name, [*builtin, *catalog.recipes(), *catalog.ALIASES])
+            check_choice("algorithm", name, [*builtin, *registry.head_specs(), *registry.ALIASES])
             row = head_row(name, name, file.hparams)
             rows[row.label] = row
     for label, table in file.heads.items():
         fixed = dict(table)
         head = fixed.pop("head", label)
-        if label in builtin or (catalog.is_head(label) and head != label):
+        if label in builtin or (registry.is_head(label) and head != label):
             raise UserError(f"[heads.{label}] would pass for the algorithm {label}. Rename it.")
-        if not isinstance(head, str) or ("head" not in table and not catalog.is_head(head)):
+        if not isinstance(head, str) or ("head" not in table and not registry.is_head(head)):
             raise UserError(f'[heads.{label}] must name its head, as in head = "DARE".')
         for key in fixed:
-            check_choice(f"key in [heads.{label}]:", key, ["head", *catalog.recipe(head).hparams])
+            check_choice(f"key in [heads.{label}]:", key, ["head", *registry.head_spec(head).space])
         row = head_row(label, head, {**file.hparams, **fixed})
         rows[row.label] = row
     for row in rows.values():
@@ -145,7 +145,7 @@ def _check_effect(file: SpecFile, overrides: Hparams, trained: list[str]) -> Non
 
 def _overrides(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Hparams:
     defaults = _defaults(trained or ["ERM"], file.datasets)
-    of_heads = {key for row in rows for key in catalog.recipe(row.head).hparams}
+    of_heads = {key for row in rows for key in registry.head_spec(row.head).space}
     overrides = {key: value for key, value in file.hparams.items() if key not in of_heads}
     valid = {*defaults, *of_heads, *our_hparams.FOR_EVERY_ALGORITHM}
     for key, value in overrides.items():

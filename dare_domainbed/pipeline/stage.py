@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
+from dare_domainbed.devices import require_gpu_if_asked_for
 from dare_domainbed.errors import UserError
-from dare_domainbed.networks.device import require_gpu_if_asked_for
 from dare_domainbed.notices import plain_warnings
 from dare_domainbed.pipeline.head_jobs import fit_source
 from dare_domainbed.sources.catalog import OF_A_JOB, of_grid

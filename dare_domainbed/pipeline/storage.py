@@ -13,7 +13,7 @@ from dare_domainbed.data import digits, image_folders
 from dare_domainbed.data.folder_faults import PUBLISHED
 from dare_domainbed.data.kinds import SMALL_IMAGES
 from dare_domainbed.data.manifests import list_own
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import declarations
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.weights import timm_source
@@ -94,8 +94,8 @@ class Storage:
 
 
 def _keeps_predictions(row: HeadRow, search: Search) -> bool:
-    is_a_users = bool(row.revision)
-    return is_a_users or catalog.recipe(row.head).adapts or not search.keep_features
+    spec = registry.head_spec(row.head)
+    return spec.adapts or not search.keep_features or not hasattr(spec.build(row.fixed), "to_layer")
 
 
 @cache

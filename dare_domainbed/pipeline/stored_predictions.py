@@ -12,7 +12,7 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Outcomes, Predictions
 from dare_domainbed.files import file_digest
-from dare_domainbed.heads.forms import Arrays
+from dare_domainbed.heads.layer import Arrays
 from dare_domainbed.heads.normalizing import Normalizer, normalized
 from dare_domainbed.notices import warnings_kept
 from dare_domainbed.store import features as feature_store
@@ -205,8 +205,8 @@ class PredictionReader:
             nearby = [sweep, *[Path(source.checkpoint).parent.parent] * source.fine_tuned]
             lack = f"its features are gone from _dare/features; restore them, or {_REFIT}"
             rows = self._rows(job, self._find(source.origin, nearby, lack))
-        form, arrays = head_folders.read_layer(folder)
-        return JobPredictions(record, rows, arrays, form.normalizer)
+        layer = head_folders.read_layer(folder)
+        return JobPredictions(record, rows, layer.arrays, layer.config.normalizer)
 
     def read(self, result: JobResult, record: Record) -> JobPredictions:
         try:

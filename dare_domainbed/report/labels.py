@@ -8,6 +8,7 @@ from dare_domainbed.files import json_digest
 from dare_domainbed.report import variants
 from dare_domainbed.report.variants import Settings, value_of
 from dare_domainbed.store.job import SETTINGS, Job
+from dare_domainbed.store.records import RESULTS
 from dare_domainbed.store.results import JobResult
 
 _LONGEST_DETAIL = 40
@@ -49,7 +50,15 @@ def short_labels(
         folder, job, own = results[at].folder, results[at].job, settings[at]
         place = next(places[one] for one in (folder, *folder.parents) if one in places)
         n_fixed = len(job.overrides) + sum(getattr(job, k) != getattr(Job, k) for k in SETTINGS)
-        return place, n_fixed, len(own), [own.get(key, "") for key in sorted(telling[names[at]])]
+        # Of a head's revisions, the one that was fitted last is the one that its name stands for.
+        age = -(folder / RESULTS).stat().st_mtime if "revision" in telling[names[at]] else 0
+        return (
+            place,
+            n_fixed,
+            age,
+            len(own),
+            [own.get(key, "") for key in sorted(telling[names[at]])],
+        )
 
     kinds = [
         (name, *(value_of(own, key) for key in sorted(telling[name])))

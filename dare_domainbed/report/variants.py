@@ -63,7 +63,7 @@ def settings(result: JobResult) -> Settings:
         fine_tuned=source.fine_tuned,
         head=source.head,
         backbone_step="selected" if source.weights == "selected" else None,
-        revision=source.revision or None,
+        revision=source.revision or last.fit.revision or None,
         backbone_draws=source.backbone_draws,
         head_rows="recent batches" if last.saw_recent_inputs else None,
         augmented_passes=source.augmented_passes or None,
@@ -101,5 +101,5 @@ def telling_keys(jobs: Sequence[Job], every: Sequence[Settings]) -> dict[str, se
     for (name, _), group in grouped.items():
         # The stock route has none of the shared route's settings, and `route` says that already.
         shared = differing(one for one in group if one["route"] == "shared")
-        telling[name] |= differing(group) - ({"backbone_draws", "head", "revision"} - shared)
+        telling[name] |= differing(group) - ({"backbone_draws", "head"} - shared)
     return telling

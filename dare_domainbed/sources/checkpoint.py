@@ -11,8 +11,8 @@ import numpy as np
 from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
-from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.files import file_digest, json_digest
+from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host import job_data
 from dare_domainbed.host.checkpoints import Trained, read_checkpoint, trained_of
 from dare_domainbed.host.job_data import DatasetRecipe

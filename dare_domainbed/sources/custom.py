@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset
 from torchvision.transforms import functional
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.heads.layer import Layer
 from dare_domainbed.networks.custom import CustomNetwork, load_custom
 from dare_domainbed.networks.export import Description, ExportedModel
 from dare_domainbed.networks.transformers_models import TransformersFeaturizer
@@ -96,5 +96,5 @@ class CustomSource(PretrainedSource):
         )
         model = ExportedModel(description, None if is_hf else self.network)
         model.featurizer.load_state_dict(self.featurizer.state_dict())
-        model.set_head(head.form, head.arrays)
+        model.set_head(head.config, head.arrays)
         return model

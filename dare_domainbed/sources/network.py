@@ -10,8 +10,8 @@ import numpy as np
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.kinds import DEALT_AT_RANDOM
-from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.evaluation.source import FeatureSource
+from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host import job_data
 from dare_domainbed.host.checkpoints import Trained, portable
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order

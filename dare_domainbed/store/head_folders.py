@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, check_version, set_aside, write_text
-from dare_domainbed.heads.forms import Arrays, Form
+from dare_domainbed.heads.layer import Arrays, Layer, LayerConfig
 from dare_domainbed.notices import warn
 from dare_domainbed.store.records import DONE, RESULTS, Record
 from dare_domainbed.store.results import read_finished
@@ -37,26 +37,27 @@ def is_current(folder: Path, origin: str) -> bool:
     return bool(result and result.last.source and result.last.source.origin == origin)
 
 
-def write(folder: Path, record: Record, form: Form, layer: Arrays, predictions: Arrays) -> None:
+def write(folder: Path, record: Record, layer: Layer | None, predictions: Arrays) -> None:
     """Build the folder out of sight, and move it in whole."""
     draft = folder.parent / STATE_FOLDER / "drafts" / folder.name
     shutil.rmtree(draft, ignore_errors=True)
     write_text(draft / RESULTS, record.as_line(folder))
     if layer:
-        formed = {"format": str(FORMAT), "form": msgspec.json.encode(form).decode()}
-        save_arrays(draft / HEAD_FILE, layer, {"format": "1"} if form == Form() else formed)
+        whole = {"format": str(FORMAT), "form": msgspec.json.encode(layer.config).decode()}
+        is_plain = layer.config == LayerConfig()
+        save_arrays(draft / HEAD_FILE, layer.arrays, {"format": "1"} if is_plain else whole)
     if predictions:
         save_arrays(draft / PREDICTIONS_FILE, predictions, {"format": "1"})
     (draft / DONE).write_text("done")
     draft.rename(folder)
 
 
-def _read(path: Path, *needed: str) -> tuple[Form, Arrays]:
+def _read(path: Path, *needed: str) -> tuple[LayerConfig, Arrays]:
     try:
         with safetensors.safe_open(path, "np") as file:
             check_version(path, int(file.metadata()["format"]), FORMAT)
-            form = msgspec.json.decode(file.metadata().get("form", "{}"), type=Form)
-            return form, {name: file.get_tensor(name) for name in {*file.keys(), *needed}}
+            config = msgspec.json.decode(file.metadata().get("form", "{}"), type=LayerConfig)
+            return config, {name: file.get_tensor(name) for name in {*file.keys(), *needed}}
     except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
 
@@ -65,14 +66,13 @@ def read_predictions(folder: Path) -> Arrays:
     return _read(folder / PREDICTIONS_FILE)[1]
 
 
-def read_layer(folder: Path) -> tuple[Form, Arrays]:
-    """Give the form, and `weight`, `bias` and whatever the form's adapter needs."""
+def read_layer(folder: Path) -> Layer:
     if not (folder / HEAD_FILE).exists():
         raise UserError(
-            f"{folder} has no {HEAD_FILE}. Only a linear head has one; and of those that adapt, "
-            "none that release 1 fitted."
+            f"{folder} has no {HEAD_FILE}. Only a linear head has one. A head that adapts has one "
+            "if it is DARE-JIT, T3A-probe or Adaptive-probe; if yours is, fit it again."
         )
-    return _read(folder / HEAD_FILE, "weight", "bias")
+    return Layer.stored(*_read(folder / HEAD_FILE, "weight", "bias"))
 
 
 def retire(folders: Sequence[Path]) -> None:

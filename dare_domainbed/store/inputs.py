@@ -47,6 +47,8 @@ class Fit(msgspec.Struct, frozen=True, omit_defaults=True):
     choice: str = ""
     """What it chose, in words."""
     warnings: tuple[str, ...] = ()
+    revision: str = ""
+    """That of the head's code."""
 
 
 # Their keys in a record. DomainBed's script writes its own records, so there they are in `args`.

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.measure import timed
-from dare_domainbed.heads.products import product
+from dare_domainbed.heads.linalg import product
 
 WITHIN = 1e-4
 

@@ -7,7 +7,7 @@ import timm
 import torch
 
 from benchmarks.measure import in_turns, timed
-from dare_domainbed.networks.device import chosen_device
+from dare_domainbed.devices import chosen_device
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.sources.pretrained import PretrainedSource
 from dare_domainbed.store.features import FeatureCache

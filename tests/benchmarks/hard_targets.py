@@ -12,7 +12,7 @@ from benchmarks.heads import draws
 from benchmarks.measure import show
 from dare_domainbed import AdaptiveProbe, fit_many
 from dare_domainbed.data.splits import split_domains
-from dare_domainbed.heads.templates import T3AProbe
+from dare_domainbed.heads.t3a import T3AProbe
 from support import data
 
 FILES = "pacs_resnet18", "pacs_resnet50", "office31_resnet18", "reviews_minilm"

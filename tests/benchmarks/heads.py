@@ -12,8 +12,8 @@ from benchmarks import baselines, extraction
 from benchmarks.measure import show, timed
 from dare_domainbed import fit_many
 from dare_domainbed.data.splits import Holdout, split_domains
-from dare_domainbed.heads import catalog
-from dare_domainbed.heads.products import product
+from dare_domainbed.heads import registry
+from dare_domainbed.heads.linalg import product
 from support import data
 
 ONEDNN_FLOPS = {torch.ops.mkldnn._linear_pointwise: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[0]}
@@ -38,8 +38,8 @@ def many_classes(n_classes=345, n_rows=10_000):
 
 
 def draws(name, count=20):
-    recipe = catalog.recipe(name)
-    return [recipe.build(recipe.of_draw(draw, trial=0)) for draw in range(count)]
+    head_spec = registry.head_spec(name)
+    return [head_spec.build(head_spec.of_draw(draw, trial=0)) for draw in range(count)]
 
 
 def ours(heads, problem):

@@ -9,10 +9,10 @@ import pytest
 import timm
 import torch
 
+from dare_domainbed.allocation import NEEDS_GPU
 from dare_domainbed.checks import catalog, machine, trials
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster.ledger import Ledger
-from dare_domainbed.cluster.options import NEEDS_GPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.host.resume.saving import RESTARTING

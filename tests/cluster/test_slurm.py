@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from dare_domainbed.allocation import NEEDS_GPU
 from dare_domainbed.checks.machine import slurm_request
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster import control
 from dare_domainbed.cluster.ledger import Run
-from dare_domainbed.cluster.options import NEEDS_GPU, slurm_options
+from dare_domainbed.cluster.options import slurm_options
 from dare_domainbed.errors import UserError
 from support import cheap_runs as cheap
 from support.cheap_runs import UNTIL_GO, assert_whole, starts, states

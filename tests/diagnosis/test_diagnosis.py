@@ -9,7 +9,7 @@ from dare_domainbed.data.splits import split_domains
 from dare_domainbed.diagnosis import geometry
 from dare_domainbed.diagnosis.arms import HEADS, Case, run_arms
 from dare_domainbed.evaluation.source import GivenFeatures
-from dare_domainbed.heads.base import Fitter
+from dare_domainbed.heads import adapter
 from support import data
 from support.commands import python, snapshot, table
 
@@ -18,16 +18,18 @@ def test_scored_rows_are_never_fitted_or_tuned_on(monkeypatch):
     X, y, domain = data.domains((60, 60, 60))
     splits = split_domains(domain, 0)
     scored, fitted, layers = splits[1].out_rows, set(), []
-    real_init, real_score = Fitter.__init__, Case.score
+    real_fit, real_score = adapter.fit_all, Case.score
 
-    def init(self, rows, *rest):
-        fitted.update(rows[:, 0])
-        real_init(self, rows, *rest)
+    def fit_all(heads, data, *rest):
+        fitted.update(data.X[:, 0])
+        real_fit(heads, data, *rest)
 
-    monkeypatch.setattr(Fitter, "__init__", init)
-    monkeypatch.setattr(
-        Case, "score", lambda c, layer: layers.append(layer.weight) or real_score(c, layer)
-    )
+    def score(case, predictor):
+        layers.append(adapter.layer_of(predictor.head, 3).weight)
+        return real_score(case, predictor)
+
+    monkeypatch.setattr(adapter, "fit_all", fit_all)
+    monkeypatch.setattr(Case, "score", score)
 
     def chosen(spoiled_rows):
         layers.clear()

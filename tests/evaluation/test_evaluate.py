@@ -9,7 +9,7 @@ from dare_domainbed.evaluation import evaluate as module
 from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.source import GivenFeatures
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from support import data, stock
 from support.commands import refusal
 
@@ -37,7 +37,7 @@ def test_a_head_is_the_estimator_on_the_training_rows_and_predicts_no_unseen_cla
     assert predictions.accuracy() == judge.score(X[DOMAIN == 2], y[DOMAIN == 2])
 
 
-@pytest.mark.parametrize("head", list(catalog.recipes()))
+@pytest.mark.parametrize("head", list(registry.head_specs()))
 def test_no_head_reads_the_targets_labels_and_only_some_its_inputs(head):
     tested = DOMAIN == 2
 
@@ -50,7 +50,7 @@ def test_no_head_reads_the_targets_labels_and_only_some_its_inputs(head):
     np.testing.assert_array_equal(logits(X, shuffled), [before, after])
     other_before, other_after = logits(np.where(tested[:, None], 5 - X[::-1], X), Y)
     np.testing.assert_array_equal(other_before, before)
-    assert np.array_equal(other_after, after) != catalog.recipe(head).adapts
+    assert np.array_equal(other_after, after) != registry.head_spec(head).adapts
 
 
 def test_a_diverged_backbone_scores_badly_and_stops_nothing():

@@ -8,8 +8,8 @@ from sklearn.pipeline import make_pipeline
 
 from dare_domainbed import DAREClassifier, LinearProbe, fit_many, register_head
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictors import Layer
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
+from dare_domainbed.heads.adapter import layer_of
 from dare_domainbed.pipeline.fit_heads import head_rows
 from support import data
 
@@ -27,7 +27,7 @@ class Fixed:
 
 @pytest.fixture(autouse=True)
 def _own_catalog(monkeypatch):
-    monkeypatch.setattr(catalog, "_RECIPES", dict(catalog.recipes()))
+    monkeypatch.setattr(registry, "_SPECS", dict(registry.head_specs()))
 
 
 def test_a_head_that_overwrites_its_input_spoils_no_other():
@@ -58,7 +58,7 @@ def test_domains_reach_a_head_inside_a_pipeline_or_are_refused():
 )
 def test_a_fit_that_gives_no_layer_is_named(attributes, said):
     with pytest.raises(UserError, match=said):
-        Layer.of(Fixed({"classes_": np.arange(3), **attributes}).fit(*data.domains()), 3)
+        layer_of(Fixed({"classes_": np.arange(3), **attributes}).fit(*data.domains()), 3)
 
 
 def test_an_hparam_that_the_class_lacks_is_refused():
@@ -75,4 +75,4 @@ def test_a_head_cannot_take_the_name_of_a_stock_algorithm():
 
 def test_dares_penalty_never_reaches_the_just_in_time_head():
     rows = head_rows(["DARE", "DARE-JIT"], {"dare_penalty": 50})
-    assert [catalog.recipe(row.head).build(row.fixed).penalty for row in rows] == [50, 0]
+    assert [registry.head_spec(row.head).build(row.fixed).penalty for row in rows] == [50, 0]

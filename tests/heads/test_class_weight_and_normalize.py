@@ -9,7 +9,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
 from support import data
 
@@ -95,7 +95,7 @@ def test_normalize_is_a_fit_on_rows_of_one_length_and_unit_variance(head, rooted
 )
 def test_a_bad_hparam_is_named(hparams, said):
     with pytest.raises(UserError, match=said):
-        catalog.recipe("DARE").build(hparams)
+        registry.head_spec("DARE").build(hparams)
 
 
 def test_a_misspelt_class_is_named():

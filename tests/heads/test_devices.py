@@ -5,8 +5,8 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
-from dare_domainbed.heads import solver, stages
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
+from dare_domainbed.heads.solver import fit, lbfgs
 from support import data
 from support.second_device import DEVICE, SecondDevice
 
@@ -40,7 +40,7 @@ def coefficients(heads, rows, y, domain):
     ids=["every head", "warm starts", "wide", "careful stage"],
 )
 def test_a_second_device_gives_the_heads_of_the_cpu(heads, problem, monkeypatch):
-    monkeypatch.setattr(stages, "_FEWEST_FAST", 15)
+    monkeypatch.setattr(fit, "_FEWEST_FAST", 15)
     expected = coefficients(clone(heads), *problem)
     with SecondDevice() as device:
         found = coefficients(clone(heads), torch.from_numpy(problem[0]).to(DEVICE), *problem[1:])
@@ -60,7 +60,7 @@ def test_the_named_device_is_used_if_it_has_float64(head, float64):
 def test_the_second_device_catches_what_a_real_one_would(monkeypatch):
     with SecondDevice(float64=False), pytest.raises(TypeError, match="no float64"):
         torch.ones(2, device=DEVICE).double()
-    monkeypatch.setattr(solver, "contrasts_of", lambda weights: torch.eye(2, 3))
+    monkeypatch.setattr(lbfgs, "contrasts_of", lambda weights: torch.eye(2, 3))
     with SecondDevice(), pytest.raises(RuntimeError, match="two devices"):
         LinearProbe(device=DEVICE).fit(X, Y, DOMAIN)
 

@@ -13,9 +13,9 @@ from sklearn.utils.estimator_checks import check_estimator
 from torch.utils.flop_counter import FlopCounterMode
 
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
-from dare_domainbed.heads import inputs, products, training_set
+from dare_domainbed.heads import linalg, training_set, validation
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
-from dare_domainbed.heads.templates import T3AProbe
+from dare_domainbed.heads.t3a import T3AProbe
 from support import data
 
 CLASSIFIERS = [DAREClassifier(), DAREClassifier(penalty=np.inf), LinearProbe()]
@@ -207,7 +207,7 @@ def test_working_in_blocks_changes_nothing(monkeypatch):
         return [head.coef_ for head in fit_many(heads, X, Y, DOMAIN)]
 
     whole = coefficients()
-    monkeypatch.setattr(inputs, "ROWS_PER_BLOCK", 7)
+    monkeypatch.setattr(validation, "ROWS_PER_BLOCK", 7)
     monkeypatch.setattr(training_set, "_NUMBERS_PER_BLOCK", 1)
     np.testing.assert_allclose(coefficients(), whole, atol=1e-3)
 
@@ -216,9 +216,9 @@ def test_working_in_blocks_changes_nothing(monkeypatch):
 @pytest.mark.parametrize("layout", [torch.clone, lambda b: b.T.contiguous().T, lambda b: b[:, ::2]])
 def test_the_fast_product_is_the_plain_one(layout):
     left, right = torch.randn(5, 7, 700), layout(torch.randn(700, 600))
-    assert products._onednn_works()
+    assert linalg._onednn_works()
     with FlopCounterMode(display=False) as plain:  # It does not count oneDNN's operator.
-        result = products.product(left, right)
+        result = linalg.product(left, right)
     assert (plain.get_total_flops() == 0) == (right.shape[1] == 600)  # Strided ones go to `@`.
     torch.testing.assert_close(result, left @ right, atol=1e-3, rtol=0)
 

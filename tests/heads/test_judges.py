@@ -11,8 +11,8 @@ from scipy.special import log_softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
-from dare_domainbed.heads import losses
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
+from dare_domainbed.heads.solver import losses
 from support import data
 
 TIGHT = {"tol": 1e-12}

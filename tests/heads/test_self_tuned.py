@@ -8,7 +8,7 @@ from sklearn.base import clone
 from sklearn.utils.estimator_checks import check_estimator
 
 from dare_domainbed import AdaptiveProbe, DAREClassifier, EnsembleProbe, LinearProbe, fit_many
-from dare_domainbed.heads import blending, self_training
+from dare_domainbed.heads.tuning import blending, self_training
 from support import data
 
 X, Y, DOMAIN = data.domains()
@@ -80,7 +80,7 @@ def test_adapting_gives_a_copy_that_scores_row_by_row_and_starts_afresh():
     np.testing.assert_array_equal(adapted.adapt(X[60:]).coef_, head.adapt(X[60:]).coef_)
 
 
-@pytest.mark.parametrize("way", self_training.WAYS)
+@pytest.mark.parametrize("way", self_training.STRATEGIES)
 def test_no_target_is_too_odd_to_adapt_to(way):
     head = AdaptiveProbe().fit(X, Y)
     head.way_ = way

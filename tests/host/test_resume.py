@@ -20,7 +20,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from dare_domainbed.cluster.saves import saved_steps
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import keeping, modules, training_loop
 from dare_domainbed.host.patches.algorithms import add_heads
 from dare_domainbed.host.resume import files
@@ -29,7 +29,7 @@ from dare_domainbed.host.resume.saving import Saving
 from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.patching import swapped
 from support import data, stock
-from support.algorithms import EARLY, few_digits, registry, runnable
+from support.algorithms import EARLY, few_digits, runnable, stock_algorithms
 from support.commands import leaderboard, records
 
 pytestmark = [pytest.mark.domainbed, pytest.mark.usefixtures("few_digits")]
@@ -87,7 +87,7 @@ def assert_resumes(tmp_path, algorithm, **flags):
 
 
 @pytest.mark.filterwarnings("error:This job", "ignore:Domain . has the labels")
-@pytest.mark.parametrize("name", registry())
+@pytest.mark.parametrize("name", stock_algorithms())
 def test_each_algorithm_ends_exactly_as_if_unbroken(tmp_path, name, monkeypatch):
     with runnable(name, monkeypatch):
         assert_resumes(tmp_path, name)
@@ -226,10 +226,10 @@ def test_state_that_is_out_of_reach_is_named_and_the_job_restarts(tmp_path, own,
 
 def test_a_stock_route_head_that_answers_for_itself(tmp_path, monkeypatch):
     algorithms = modules.load("algorithms")
-    monkeypatch.setattr(catalog, "_RECIPES", dict(catalog.recipes()))
+    monkeypatch.setattr(registry, "_SPECS", dict(registry.head_specs()))
     monkeypatch.setattr(algorithms, "ALGORITHMS", list(algorithms.ALGORITHMS))
     monkeypatch.setattr(algorithms, "Neighbours", None, raising=False)
-    catalog.register_head("Neighbours", KNeighborsClassifier, {})
+    registry.register_head("Neighbours", KNeighborsClassifier, {})
     add_heads(algorithms)
     assert_resumes(tmp_path, "Neighbours")
 

@@ -13,7 +13,6 @@ from dare_domainbed import DAREClassifier, load_model
 from dare_domainbed.data import digits
 from dare_domainbed.data.splits import seed_hash, split_domains
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads import catalog
 from dare_domainbed.host import checkout, modules
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.weights import load_checkpoint
@@ -254,7 +253,9 @@ def test_both_routes_draw_the_same_head_on_erms_backbone_hparams(tmp_path, algor
     registry = modules.load("hparams_registry")
     erm = registry.random_hparams("ERM", "DebugDigits", seed_hash(draw, 2))
     erm = erm if draw else registry.default_hparams("ERM", "DebugDigits")
-    assert job["hparams"].items() >= {**erm, **catalog.recipe(algorithm).of_draw(draw, 2)}.items()
+    assert (
+        job["hparams"].items() >= {**erm, **registry.head_spec(algorithm).of_draw(draw, 2)}.items()
+    )
     assert job["results"]["env1_in_acc"] > 0.5
 
 

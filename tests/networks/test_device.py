@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from dare_domainbed import devices
 from dare_domainbed.heads.training_set import TrainingSet
-from dare_domainbed.networks import device
 from support import data
 from support.commands import cli, leaderboard, refusal
 
@@ -32,9 +32,9 @@ def _unusable_card(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "ones", ones)
-    device._device.cache_clear()
+    devices._device.cache_clear()
     yield
-    device._device.cache_clear()
+    devices._device.cache_clear()
 
 
 @pytest.mark.usefixtures("_unusable_card")
@@ -67,6 +67,6 @@ def test_a_head_is_fitted_on_the_cpu_if_the_card_runs_out_of_memory(fit, tmp_pat
         return real(cls, head, *inputs)
 
     monkeypatch.setattr(TrainingSet, "of", classmethod(of))
-    monkeypatch.setattr(device, "_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(devices, "_device", lambda name: torch.device("meta"))
     assert "so the CPU fits it" in cli(*fit, tmp_path / "small").err
     assert leaderboard(tmp_path / "small") == leaderboard(tmp_path / "plain")

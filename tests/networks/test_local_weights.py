@@ -9,7 +9,7 @@ from timm.models._hub import save_for_hf
 
 from dare_domainbed import load_model
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictors import Layer
+from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host.checkpoints import Trained, portable
 from dare_domainbed.host.weights import needed
 from dare_domainbed.networks.export import save_model

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 from dare_domainbed import DAREClassifier, register_head
 from dare_domainbed.data.features import Features
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import job_data
 from dare_domainbed.host.patches.networks import without_downloads
 from dare_domainbed.networks.weights import load_checkpoint
@@ -201,7 +201,7 @@ def test_data_that_has_changed_since_training_is_refused(tmp_path, tiny_backbone
 @pytest.mark.slow
 def test_an_edited_head_is_fitted_anew_and_gets_its_own_row(one_job, tmp_path, monkeypatch):
     for default in (1.0, 0.01):
-        monkeypatch.setattr(catalog, "_RECIPES", dict(catalog._RECIPES))
+        monkeypatch.setattr(registry, "_SPECS", dict(registry._SPECS))
         register_head(
             "Mine", LogisticRegression, {"head_C": (default, None), "head_tol": (0.01, None)}
         )

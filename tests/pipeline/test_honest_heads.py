@@ -19,7 +19,7 @@ from dare_domainbed.data.splits import Holdout, split_domains
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.source import GivenFeatures
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import modules
 from dare_domainbed.host.stock_route import RefittedHead
 from dare_domainbed.networks.weights import load_checkpoint
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.domainbed
 
 @pytest.fixture(autouse=True)
 def _own_catalog(monkeypatch):
-    monkeypatch.setattr(catalog, "_RECIPES", dict(catalog.recipes()))
+    monkeypatch.setattr(registry, "_SPECS", dict(registry.head_specs()))
 
 
 def fit(job, *flags, n_hparams=1, status=0):

@@ -18,7 +18,7 @@ import dare_domainbed
 from dare_domainbed import DAREClassifier, load_features, load_predictions, register_head
 from dare_domainbed.data.splits import split_domains
 from dare_domainbed.evaluation.metrics import METRICS
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.store import head_folders
 from dare_domainbed.store.results import read_finished
 from support import data, stock
@@ -105,11 +105,11 @@ def test_a_head_that_adapts_is_scored_as_it_adapted(sweep):
 )
 def test_a_head_that_is_more_than_a_layer_is_scored_as_its_estimator(tmp_path, name, flags):
     sweep = fit(tmp_path, "--algorithms", name, "--test_envs", 0, "--single_test_envs", *flags)
-    [stored], recipe = heads(sweep, name, {0}), catalog.recipe(name)
+    [stored], head_spec = heads(sweep, name, {0}), registry.head_spec(name)
     loaded, train = load_predictions(stored.folder), np.r_[rows(1, "in"), rows(2, "in")]
     test = loaded.row_names[loaded.split == "in"].astype(int)
-    head = recipe.build(stored.last.hparams).fit(X[train], Y[train], DOMAIN[train])
-    probabilities = (head.adapt(X[test]) if recipe.adapts else head).predict_proba(X[test])
+    head = head_spec.build(stored.last.hparams).fit(X[train], Y[train], DOMAIN[train])
+    probabilities = (head.adapt(X[test]) if head_spec.adapts else head).predict_proba(X[test])
     for metric in OTHERS:
         found = leaderboard(sweep, flags=["--metric", metric])[name, "a"]
         assert found == pytest.approx(judged(metric, Y[test], probabilities), rel=1e-3)
@@ -227,7 +227,7 @@ class OneAgainstTheRest(OneVsRestClassifier):
 
 
 def test_a_users_head_is_scored_by_its_own_probabilities(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalog, "_RECIPES", dict(catalog.recipes()))
+    monkeypatch.setattr(registry, "_SPECS", dict(registry.head_specs()))
     register_head("Mine", OneAgainstTheRest, {})
     sweep = fit(tmp_path, "--algorithms", "Mine", "--single_test_envs")
     train, test = np.r_[rows(1, "in"), rows(2, "in")], rows(0, "in")
@@ -237,7 +237,7 @@ def test_a_users_head_is_scored_by_its_own_probabilities(tmp_path, monkeypatch):
 
 
 def test_a_head_without_probabilities_gets_none_made_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalog, "_RECIPES", dict(catalog.recipes()))
+    monkeypatch.setattr(registry, "_SPECS", dict(registry.head_specs()))
     register_head("Ridge", RidgeClassifier, {})
     sweep = fit(tmp_path, "--algorithms", "Ridge", "--single_test_envs")
     for metric in OTHERS:

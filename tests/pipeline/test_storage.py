@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.pipeline.plan import plan
 from dare_domainbed.pipeline.spec import read_spec
 from support import data
@@ -25,7 +25,7 @@ def assert_estimated(folder, text, within=0.1):
     assert estimate.n_bytes == pytest.approx(sum(file.stat().st_size for file in files), within)
 
 
-@pytest.mark.parametrize("head", catalog.recipes())
+@pytest.mark.parametrize("head", registry.head_specs())
 def test_each_head_on_a_features_file(tmp_path, head):
     X, y, domain = data.domains(sizes=(90, 90, 90), width=96, n_classes=20)
     np.savez(tmp_path / "toy.npz", X=X.astype(np.float32), y=y, domain=domain)

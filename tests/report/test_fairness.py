@@ -90,4 +90,4 @@ def test_a_note_says_what_a_head_that_adapts_chose_in_the_selected_runs(tmp_path
 
 def test_a_search_inside_a_job_of_the_stock_route_is_counted_too(tmp_path):
     stock.train(tmp_path / "job", "Ensemble-probe", steps=2, hparams={"batch_size": 16})
-    assert f"alone. Ensemble-probe: {EnsembleProbe.inner_fits}." in report(tmp_path).out
+    assert f"alone. Ensemble-probe: {EnsembleProbe._candidates}." in report(tmp_path).out

@@ -25,7 +25,7 @@ REFUSED = {"ARM": "depends on the rest of the batch", "MTL": "changes from call 
 SMALL = {"batch_size": 8, "d_steps_per_g": 1, "linear_steps": 0}
 
 
-def registry():
+def stock_algorithms():
     try:
         return declarations.builtin_algorithms()
     except UserError:
@@ -51,7 +51,7 @@ def few_digits(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("name", registry())
+@pytest.mark.parametrize("name", stock_algorithms())
 def test_each_algorithm_repeats_its_record_or_is_refused_by_name(
     tmp_path, name, few_digits, monkeypatch
 ):

@@ -1,4 +1,4 @@
-"""Running every algorithm of the registry cheaply, on the CPU."""
+"""Running every algorithm of the stock_algorithms cheaply, on the CPU."""
 
 from functools import cache, partial
 
@@ -7,7 +7,7 @@ import torch
 
 from dare_domainbed.data import digits
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.patching import swapped
 
@@ -21,9 +21,9 @@ EARLY = {
 }
 
 
-def registry():
+def stock_algorithms():
     try:
-        heads = (name for name, recipe in catalog.recipes().items() if not recipe.adapts)
+        heads = (name for name, head_spec in registry.head_specs().items() if not head_spec.adapts)
         return [*declarations.builtin_algorithms(), *heads]
     except UserError:
         return ["ERM"]  # The test then skips.

@@ -5,12 +5,12 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from dare_domainbed.devices import require_gpu_if_asked_for
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import job_data, training_script
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
 from dare_domainbed.host.stock_route import RefittedHead
-from dare_domainbed.networks.device import require_gpu_if_asked_for
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.patching import swapped
@@ -41,7 +41,7 @@ def explain_absence(algorithms: Any) -> None:
 
     @functools.wraps(lookup)
     def get_algorithm_class(algorithm_name: str) -> type:
-        if catalog.is_head(algorithm_name) and not hasattr(algorithms, algorithm_name):
+        if registry.is_head(algorithm_name) and not hasattr(algorithms, algorithm_name):
             raise UserError(
                 _incompatibility(algorithms)
                 or f"{algorithm_name} needs the test domain's inputs, which a DomainBed algorithm "
@@ -95,13 +95,13 @@ def add_heads(algorithms: Any) -> None:
     """Add each head as a subclass of the checkout's ERM, unless the checkout has that name."""
     if _incompatibility(algorithms):
         return
-    for name, recipe in catalog.recipes().items():
+    for name, head_spec in registry.head_specs().items():
         existing = getattr(algorithms, name, None)
-        if not recipe.adapts and (existing is None or hasattr(existing, "head_name")):
+        if not head_spec.adapts and (existing is None or hasattr(existing, "head_name")):
             members = {"head_name": name, "__module__": algorithms.__name__}
             setattr(algorithms, name, type(name, (RefittedHead, algorithms.ERM), members))
             algorithms.ALGORITHMS.append(name)
-    for alias, name in catalog.ALIASES.items():
+    for alias, name in registry.ALIASES.items():
         if not hasattr(algorithms, alias):
             setattr(algorithms, alias, getattr(algorithms, name))
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from dare_domainbed.heads import catalog
+from dare_domainbed.heads import registry
 from dare_domainbed.host import hparams as ours
 
 _LARGEST_DIGITS_BATCH = 128  # MNIST's draws reach 512, which is more than a domain of ours.
@@ -23,8 +23,8 @@ def _extended(original: Callable[..., Any], drawn: bool) -> Callable[..., Any]:
             hparams[ours.DIGITS_NETWORK] = True
             hparams["batch_size"] = min(hparams["batch_size"], _LARGEST_DIGITS_BATCH)
         if is_head:
-            recipe = catalog.recipe(algorithm)
-            of_head = recipe.random(*args[:1], **kwargs) if drawn else recipe.defaults()
+            head_spec = registry.head_spec(algorithm)
+            of_head = head_spec.random(*args[:1], **kwargs) if drawn else head_spec.defaults()
             hparams.update(of_head, **{ours.MOST_ROWS: None})
         return hparams
 

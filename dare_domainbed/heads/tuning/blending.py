@@ -11,9 +11,9 @@ from scipy.special import log_softmax, softmax
 
 from dare_domainbed.heads.base import LinearClassifier
 from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
-from dare_domainbed.heads.products import product
-from dare_domainbed.heads.rehearsal import Fold, folds_of
+from dare_domainbed.heads.linalg import product
 from dare_domainbed.heads.training_set import TrainingSet
+from dare_domainbed.heads.tuning.cross_validation import Fold, folds_of
 
 # (l2, DARE's shrinkage or None for a probe), for features of mean variance 1.
 MEMBERS = (
@@ -28,8 +28,8 @@ _NEGLIGIBLE_WEIGHT = 0.01
 _LEAD_OF_PLAIN_ROWS = 0.01
 # Where fewer rows than this lie outside the largest class, accuracies differ by as much less.
 _USUAL_MINORITY = 0.4
-# Rehearsals only rank the members, so they need fewer digits.
-_REHEARSAL_SLACK = 10
+# The folds only rank the members, so they need fewer digits.
+_FOLD_SLACK = 10
 
 
 @dataclass(frozen=True)
@@ -86,23 +86,24 @@ def _of_unit_spread(
 
 
 class _View:
-    """The training rows in one form, with every member rehearsed on them."""
+    """The training rows as they are or normalized, with every member cross-validated on them."""
 
     def __init__(self, data: TrainingSet, folds: Sequence[Fold], **solver: Any) -> None:
-        self.data, self.rehearsed = data, []
+        self.data, self.by_fold = data, []
         for fold in folds:
             part, codes = data.reweighted(fold.kept.astype(float)), np.unique(data.codes[fold.kept])
-            self.rehearsed.append(
-                _of_unit_spread(_fit_members(MEMBERS, part, **solver), part, codes)
-            )
-        # A few domains are a noisy guide to the next one, so familiar rows count as much.
-        unseen, familiar = [np.concatenate(f.held_out) for f in folds], [f.familiar for f in folds]
-        scored = [self._accuracies(rows) for rows in (unseen, familiar) if sum(map(len, rows))]
+            self.by_fold.append(_of_unit_spread(_fit_members(MEMBERS, part, **solver), part, codes))
+        # A few domains are a noisy guide to the next one, so in_domain rows count as much.
+        unseen, in_domain = (
+            [np.concatenate(f.held_out) for f in folds],
+            [f.in_domain for f in folds],
+        )
+        scored = [self._accuracies(rows) for rows in (unseen, in_domain) if sum(map(len, rows))]
         self.accuracies = np.mean(scored or [np.zeros(len(MEMBERS))], axis=0)
 
     def _accuracies(self, by_fold: Sequence[np.ndarray]) -> np.ndarray:
         shares, right = self.data.row_weights(), np.zeros(len(MEMBERS))
-        for layers, rows in zip(self.rehearsed, by_fold, strict=True):
+        for layers, rows in zip(self.by_fold, by_fold, strict=True):
             X, y = self.data.domains.X[rows], self.data.codes[rows]
             right += [shares[rows] @ layer.is_right(X, y) for layer in layers]
         return right / shares[np.concatenate(by_fold)].sum()
@@ -127,7 +128,7 @@ def _sharpness(layers: Sequence[Linear], folds: Sequence[Fold], data: TrainingSe
 
 
 class Blend:
-    """The members that rehearsed well, as one layer on the rows of `data`."""
+    """The members that did well in cross-validation, as one layer on the rows of `data`."""
 
     def __init__(self, given: TrainingSet, tol: float, max_iter: int) -> None:
         self.folds = folds_of(given)
@@ -138,7 +139,7 @@ class Blend:
         dtype = np.promote_types(given.domains.X.dtype, np.float32)
         scaled = given.domains.with_rows(np.divide(given.domains.X, deviation, dtype=dtype))
         plain, normalized = (
-            _View(data, self.folds, tol=_REHEARSAL_SLACK * tol, max_iter=max_iter)
+            _View(data, self.folds, tol=_FOLD_SLACK * tol, max_iter=max_iter)
             for data in (given.with_domains(scaled), given.normalized())
         )
         lead = plain.accuracies.max() - normalized.accuracies.max()
@@ -150,10 +151,10 @@ class Blend:
         weights = softmax(view.accuracies / (room * _ACCURACY_STEP))
         chosen = np.flatnonzero(weights > _NEGLIGIBLE_WEIGHT)
         self.weights = weights[chosen] / weights[chosen].sum()
-        rehearsed = [[layers[at] for at in chosen] for layers in view.rehearsed]
-        blends = [_mix(layers, self.weights) for layers in rehearsed]
+        by_fold = [[layers[at] for at in chosen] for layers in view.by_fold]
+        blends = [_mix(layers, self.weights) for layers in by_fold]
         factors = self.weights * _sharpness(blends, self.folds, self.data)
-        self.rehearsed = [_mix(layers, factors) for layers in rehearsed]
+        self.by_fold = [_mix(layers, factors) for layers in by_fold]
         """The same blend as each fold learnt it."""
         members = [MEMBERS[at] for at in chosen]
         self.heads = _fit_members(members, self.data, tol=tol, max_iter=max_iter)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dare_domainbed.heads.losses import CrossEntropy
+from dare_domainbed.heads.solver.losses import CrossEntropy
 
 _MOST_TRIALS = 40
 _FLAT_ENOUGH = 0.3

@@ -11,8 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 from torch.overrides import TorchFunctionMode
 
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
-from dare_domainbed.heads import certificate, stages
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
+from dare_domainbed.heads.solver import duality_gap, fit
 from support import data
 
 X, Y, DOMAIN = data.domains()
@@ -95,25 +95,25 @@ def test_extreme_problems_converge_and_predict_as_the_judge_would(head, rows):
 def test_neither_bound_ever_understates_the_gap(head, monkeypatch):
     y, audits = np.where(np.arange(len(Y)) % 4, 0, Y), []  # Rare classes strain the intercept.
 
-    class Recorded(certificate.Audit):
-        def __init__(self, design, *rest):
-            super().__init__(design.held(), *rest)
+    class Recorded(duality_gap.DualityGap):
+        def __init__(self, operator, *rest):
+            super().__init__(operator.held(), *rest)
             audits.append(self)
 
-    monkeypatch.setattr(stages, "Audit", Recorded)
+    monkeypatch.setattr(fit, "DualityGap", Recorded)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         for max_iter in (1, 2, 3, 4, 6, 9):
             clone(head).set_params(max_iter=max_iter, tol=1e-12).fit(X, y, DOMAIN)
     least = Judge(head, X, y, DOMAIN).least()
-    gaps = np.array([float(audit.objective) - least for audit in audits])
+    gaps = np.array([float(bound.objective) - least for bound in audits])
     bounds = np.array([(float(a.gap_by_ridge()), a.gap_by_curvature()) for a in audits])
     assert (bounds >= gaps[:, None] - 1e-9).all()
     assert (bounds[-1] < 0.05).all()
 
 
 def test_a_search_that_makes_no_progress_is_not_converged(monkeypatch):
-    monkeypatch.setattr(stages, "minimise", lambda *given: (given[5], torch.ones_like(given[4])))
+    monkeypatch.setattr(fit, "minimise", lambda *given: (given[5], torch.ones_like(given[4])))
     with pytest.warns(ConvergenceWarning, match="may lie 1.1 above the least"):
         assert not LinearProbe().fit(X, Y, DOMAIN).converged_
 

@@ -10,9 +10,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads.inputs import Domains, check_choice, check_features, check_number
 from dare_domainbed.heads.normalizing import Normalizer, normalized
-from dare_domainbed.heads.whitening import Shrinkage, Spectra, Spectrum
+from dare_domainbed.heads.validation import Domains, check_choice, check_features, check_number
+from dare_domainbed.heads.whitening.covariance import Shrinkage, Spectra, Spectrum
 
 Head = TypeVar("Head", bound="DomainAdjusted")
 
@@ -62,11 +62,13 @@ class DomainAdjusted(BaseEstimator):
 
         This uses inputs from the target domain, so it is not domain generalization.
         """
-        return self._adapt_many([self], X)[0]
+        return self.adapt_batch([self], X)[0]
 
-    @staticmethod
-    def _adapt_many(heads: Sequence[Head], X: Any) -> list[Head]:
-        """Adapt heads that normalize alike, with one decomposition."""
+    @classmethod
+    def adapt_batch(cls, heads: Sequence[Head], X: Any) -> list[Head]:
+        """Adapt several heads, with one decomposition if they normalize alike."""
+        if len({head.normalizer_ for head in heads}) > 1:
+            return [head.adapt(X) for head in heads]
         for head in heads:
             check_is_fitted(head)
         X = normalized(check_features(heads[0], X, min_rows=2), heads[0].normalizer_)

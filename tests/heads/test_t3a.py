@@ -5,7 +5,7 @@ from scipy.stats import entropy
 from sklearn.preprocessing import normalize
 
 from dare_domainbed import LinearProbe
-from dare_domainbed.heads.templates import T3AProbe
+from dare_domainbed.heads.t3a import T3AProbe
 from support import data
 
 

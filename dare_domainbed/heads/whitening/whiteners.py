@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dare_domainbed.heads.inputs import Domains
-from dare_domainbed.heads.whitening import Shrinkage, Spectrum
+from dare_domainbed.heads.validation import Domains
+from dare_domainbed.heads.whitening.covariance import Shrinkage, Spectrum
 
 _BULK_RANK = 48
 

@@ -15,40 +15,45 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from dare_domainbed.heads.exact_design import ExactDesign
-from dare_domainbed.heads.losses import CrossEntropy
-from dare_domainbed.heads.roots import triangular_root
-from dare_domainbed.heads.solver import backward, contrasts_of, forward
+from dare_domainbed.heads.linalg import triangular_root
+from dare_domainbed.heads.solver.lbfgs import backward, contrasts_of, forward
+from dare_domainbed.heads.solver.losses import CrossEntropy
+from dare_domainbed.heads.solver.operators import ExactOperator
 
 # A direction this much shorter than its columns is their rounding, as between repeated columns.
 _RESOLUTION = 1e-12
 
 
-class Audit:
+class DualityGap:
     """Some heads' weights (heads, contrasts, width), evaluated afresh."""
 
     def __init__(
-        self, design: ExactDesign, loss: CrossEntropy, heads: Tensor, l2: Tensor, weights: Tensor
+        self,
+        operator: ExactOperator,
+        loss: CrossEntropy,
+        heads: Tensor,
+        l2: Tensor,
+        weights: Tensor,
     ) -> None:
-        self._design, self._loss, self._heads, self._l2 = design, loss, heads, l2
+        self._operator, self._loss, self._heads, self._l2 = operator, loss, heads, l2
         self._contrasts = contrasts_of(weights)
-        self.weights = design.constrain(weights, heads)
-        self._logits = forward(design, self._contrasts, self.weights, heads)
+        self.weights = operator.constrain(weights, heads)
+        self._logits = forward(operator, self._contrasts, self.weights, heads)
         self._masses = loss.masses(self._logits, heads)
         value, self._in_logits = loss(self._logits, heads)
-        self.objective = value + l2 / 2 * (self.weights * design.penalised).square().sum((1, 2))
+        self.objective = value + l2 / 2 * (self.weights * operator.penalised).square().sum((1, 2))
 
     def _gradient(self, in_logits: Sequence[Tensor]) -> Tensor:
-        fit = backward(self._design, self._contrasts, in_logits, self._heads)
-        ridge = self._l2[:, None, None] * self.weights * self._design.penalised
-        return self._design.constrain(fit + ridge, self._heads)
+        fit = backward(self._operator, self._contrasts, in_logits, self._heads)
+        ridge = self._l2[:, None, None] * self.weights * self._operator.penalised
+        return self._operator.constrain(fit + ridge, self._heads)
 
     def gap_by_ridge(self) -> Tensor:
         """Bound each head's gap by the curvature of the ridge, and of the loss in the intercept."""
         in_logits, moved = self._in_logits, torch.zeros_like(self._l2)
-        if self._design.centre is not None:
+        if self._operator.centre is not None:
             in_logits, moved = self._with_intercept_settled()
-        squares = (self._gradient(in_logits) * self._design.penalised).square().sum((1, 2))
+        squares = (self._gradient(in_logits) * self._operator.penalised).square().sum((1, 2))
         gap = moved + torch.where(squares == 0, 0, squares / (2 * self._l2))
         return torch.fmin(gap, self.objective)  # No objective is negative.
 
@@ -77,7 +82,7 @@ class Audit:
         """
         gradient = self._gradient(self._in_logits)
         step = self._inverse_hessian(lambda p: p.amin(0))(gradient)
-        moves = forward(self._design, self._contrasts, step, self._heads)
+        moves = forward(self._operator, self._contrasts, step, self._heads)
         if not torch.cat(moves, 2).abs().max() <= 1:
             return torch.inf
         return float((gradient * step).sum().abs())
@@ -87,13 +92,13 @@ class Audit:
         return self._inverse_hessian(lambda p: (p * (1 - p)).sum(0) / (len(p) - 1) + 1e-9)
 
     def _inverse_hessian(self, curvature: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        design, whiteners = self._design, self._design.whiteners
+        operator, whiteners = self._operator, self._operator.whiteners
         pairs = zip(self._loss.with_offsets(self._logits, self._heads), self._masses, strict=True)
-        blocks = design.scaled_rows(
+        blocks = operator.scaled_rows(
             [m[0, 0] * curvature(z[0].softmax(0)) for z, m in pairs], self._heads
         )
         root = triangular_root(blocks)
-        ridge = (self._l2 * design.penalised).sqrt().maximum(_RESOLUTION * root.norm(dim=0))
+        ridge = (self._l2 * operator.penalised).sqrt().maximum(_RESOLUTION * root.norm(dim=0))
         stiff = []
         if whiteners:  # DARE's penalty is a cross-entropy too, of each domain's mean row.
             shares = zip(self._logits, self._loss.targets, strict=True)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from dare_domainbed.heads.blending import Blend, Linear
-from dare_domainbed.heads.rehearsal import lots_of
-from dare_domainbed.heads.self_training import NONE, WAYS, Source, Target
 from dare_domainbed.heads.training_set import TrainingSet
+from dare_domainbed.heads.tuning.blending import Blend, Linear
+from dare_domainbed.heads.tuning.cross_validation import row_hashes
+from dare_domainbed.heads.tuning.self_training import NONE, STRATEGIES, Source, Target
 
 AS_IS, SKEWED, ONE_CLASS = "as it is", "skewed", "one class"
-# The points of accuracy that a way may lose on each kind of target.
+# The points of accuracy that a strategy may lose on each kind of target.
 _BEARABLE_LOSS = {AS_IS: 0.5, SKEWED: 2.0, ONE_CLASS: 2.0}
 _SKEW = 20
 _LONE_CLASSES = 3
@@ -45,22 +45,22 @@ def _targets(codes: np.ndarray, random: np.random.Generator) -> Iterator[tuple[s
 
 
 @dataclass(frozen=True)
-class Rehearsal:
-    """What each way gained over no adaptation."""
+class StrategyGains:
+    """What each strategy gained over no adaptation."""
 
     gains: dict[str, dict[str, float]]
-    """In points, by way and then by kind of target."""
+    """In points, by strategy and then by kind of target."""
 
     @classmethod
-    def of(cls, blend: Blend, given: TrainingSet) -> "Rehearsal":
-        data, lots, random = blend.data, lots_of(given), np.random.default_rng(0)
+    def of(cls, blend: Blend, given: TrainingSet) -> "StrategyGains":
+        data, hashes, random = blend.data, row_hashes(given), np.random.default_rng(0)
         most = int(np.clip(_ROWS_A_CLASS * len(data.classes), _FEWEST_ROWS, _MOST_ROWS))
         accuracies: dict[str, list[list[float]]] = {}
-        for fold, layer in zip(blend.folds, blend.rehearsed, strict=True):
+        for fold, layer in zip(blend.folds, blend.by_fold, strict=True):
             source = source_of(layer, data, fold.kept)
             for domain in fold.held_out[:_MOST_DOMAINS_A_FOLD]:
                 # Copies of a row would be one another's neighbours, so each plays once.
-                _, firsts = np.unique(lots[domain], return_index=True)
+                _, firsts = np.unique(hashes[domain], return_index=True)
                 domain = domain[firsts][:most]
                 for kind, mask in _targets(data.codes[domain], random):
                     if mask.any():
@@ -69,17 +69,17 @@ class Rehearsal:
         means = {kind: 100 * np.mean(found, axis=0) for kind, found in accuracies.items()}
         return cls(
             {
-                way: {kind: float(mean[at] - mean[0]) for kind, mean in means.items()}
-                for at, way in enumerate(WAYS)
+                strategy: {kind: float(mean[at] - mean[0]) for kind, mean in means.items()}
+                for at, strategy in enumerate(STRATEGIES)
             }
         )
 
-    def way(self) -> str:
-        """Give the boldest way that was safe. Far domains gain more than training ones show."""
-        for way in reversed(WAYS):
-            gains = self.gains[way]
+    def strategy(self) -> str:
+        """Give the boldest that was safe. Far domains gain more than training ones show."""
+        for strategy in reversed(STRATEGIES):
+            gains = self.gains[strategy]
             if gains and all(gain >= -_BEARABLE_LOSS[kind] for kind, gain in gains.items()):
-                return way
+                return strategy
         return NONE
 
 
@@ -88,5 +88,5 @@ def _accuracies(
 ) -> list[float]:
     rows = torch.from_numpy(data.domains.X[members])
     target = Target(source, rows)
-    guesses = (target.adapted(way).scores(rows).argmax(1).numpy() for way in WAYS)
+    guesses = (target.adapted(strategy).scores(rows).argmax(1).numpy() for strategy in STRATEGIES)
     return [float(np.mean(codes[guessed] == data.codes[members])) for guessed in guesses]

@@ -1,10 +1,68 @@
-"""Square roots of Gram matrices. Forming rows' @ rows would lose small columns beside large."""
+"""Fast products, the precision that a device really has, and square roots of Gram matrices."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 from scipy.linalg.lapack import dgejsv
 from torch import Tensor
+
+# Below this many multiplications, preparing a kernel costs more than it saves.
+_LARGE = 5_000_000
+
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+
+
+@cache
+def _onednn_works() -> bool:
+    """The operator is not public, so it must prove itself before it is used."""
+    left, right = torch.arange(6.0).reshape(2, 3), torch.arange(12.0).reshape(3, 4)
+    try:
+        layouts = right, right.T.contiguous().T
+        same = all(torch.equal(_onednn(left, layout), left @ right) for layout in layouts)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return same and torch.backends.mkl.is_available()
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Give `left @ right`, for a matrix `right`.
+
+    torch's `@` calls MKL, which on AMD processors runs at half of oneDNN's rate.
+    """
+    dense = right.is_contiguous() or right.T.is_contiguous()
+    on_cpu = left.device.type == "cpu" and left.dtype == right.dtype == torch.float32
+    if not (dense and on_cpu and left.numel() * right.shape[1] > _LARGE and _onednn_works()):
+        return left @ right
+    return _onednn(left.reshape(-1, len(right)), right).reshape(*left.shape[:-1], -1)
+
+
+# Large enough to reach the kernels that real work uses.
+_TRIAL_WIDTH = 192
+
+
+def has_float64(device: torch.device) -> bool:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def dependable(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Give `dtype`, or float64 while TF32, bfloat16 or autocast cuts its products short."""
+    if dtype == torch.float64:
+        return dtype
+    identity = torch.eye(_TRIAL_WIDTH, dtype=dtype, device=device)
+    values = torch.full_like(identity, 1 + 2**-20)
+    whole = all(
+        torch.equal(result.to(dtype), values)
+        for result in (values @ identity, product(values, identity))
+    )
+    return dtype if whole else torch.float64
+
 
 _ROWS_AT_ONCE = 2_048
 # Past this ratio of singular values, an ordinary SVD leaves the least with under 6 digits.
@@ -12,7 +70,10 @@ _GRADED = 1e10
 
 
 def triangular_root(blocks: Iterable[Tensor]) -> Tensor:
-    """Give an upper triangular R with R'R = A'A, where A is the blocks' rows together."""
+    """Give an upper triangular R with R'R = A'A, where A is the blocks' rows together.
+
+    Forming A'A itself would lose small columns beside large ones.
+    """
     waiting: list[Tensor] = []
     n_rows = 0
     for block in blocks:

@@ -11,10 +11,10 @@ import torch
 from scipy.linalg import helmert
 from torch import Tensor
 
-from dare_domainbed.heads.designs import Design
-from dare_domainbed.heads.line_search import Line, by_head, dot
-from dare_domainbed.heads.losses import CrossEntropy
-from dare_domainbed.heads.preconditioners import InverseHessian, Point
+from dare_domainbed.heads.solver.line_search import Line, by_head, dot
+from dare_domainbed.heads.solver.losses import CrossEntropy
+from dare_domainbed.heads.solver.operators import Operator
+from dare_domainbed.heads.solver.preconditioners import InverseHessian, Point
 
 _MEMORY = 10
 _STALL_ITERATIONS = 10
@@ -48,34 +48,36 @@ def contrasts_of(weights: Tensor) -> Tensor:
     return torch.from_numpy(helmert(weights.shape[1] + 1)).to(weights)
 
 
-def forward(design: Design, contrasts: Tensor, weights: Tensor, heads: Tensor) -> list[Tensor]:
+def forward(operator: Operator, contrasts: Tensor, weights: Tensor, heads: Tensor) -> list[Tensor]:
     """Give every class's logits from the weights of contrasts."""
     if len(contrasts) >= _MANY_CLASSES:
-        return design.forward(contrasts.T @ weights, heads)
-    return [contrasts.T @ part for part in design.forward(weights, heads)]
+        return operator.forward(contrasts.T @ weights, heads)
+    return [contrasts.T @ part for part in operator.forward(weights, heads)]
 
 
-def backward(design: Design, contrasts: Tensor, parts: Sequence[Tensor], heads: Tensor) -> Tensor:
+def backward(
+    operator: Operator, contrasts: Tensor, parts: Sequence[Tensor], heads: Tensor
+) -> Tensor:
     """Apply the transpose of `forward`."""
     if len(contrasts) >= _MANY_CLASSES:
-        return contrasts @ design.backward(parts, heads)
-    return design.backward([contrasts @ part for part in parts], heads)
+        return contrasts @ operator.backward(parts, heads)
+    return operator.backward([contrasts @ part for part in parts], heads)
 
 
 class _Search:
     """The state of the heads that are still being fitted."""
 
     def __init__(
-        self, design: Design, loss: CrossEntropy, l2: Tensor, heads: Tensor, start: Tensor
+        self, operator: Operator, loss: CrossEntropy, l2: Tensor, heads: Tensor, start: Tensor
     ) -> None:
-        self.design, self.loss = design, loss
+        self.operator, self.loss = operator, loss
         self.heads, self.l2, self.weights = heads, l2, start.clone()
         self.contrasts = contrasts_of(start)
         if start.any():
             self.logits = self._forward(start)
         else:
             shape = len(heads), self.contrasts.shape[1]
-            self.logits = [start.new_zeros(*shape, size) for size in design.domain_sizes]
+            self.logits = [start.new_zeros(*shape, size) for size in operator.domain_sizes]
         self.history: list[tuple[Tensor, Tensor, Tensor]] = []
         self.inverse: InverseHessian | None = None
         self.recent_gains = l2.new_full((len(l2), _STALL_ITERATIONS), torch.inf)
@@ -85,18 +87,18 @@ class _Search:
         """Whether each head's next step needs a line search."""
 
     def _forward(self, weights: Tensor) -> list[Tensor]:
-        return forward(self.design, self.contrasts, weights, self.heads)
+        return forward(self.operator, self.contrasts, weights, self.heads)
 
     def _gradient(self, weights: Tensor, in_logits: Sequence[Tensor]) -> Tensor:
-        fit = backward(self.design, self.contrasts, in_logits, self.heads)
-        fit.addcmul_(weights, by_head(self.l2, weights) * self.design.penalised)
-        return self.design.constrain(fit, self.heads)
+        fit = backward(self.operator, self.contrasts, in_logits, self.heads)
+        fit.addcmul_(weights, by_head(self.l2, weights) * self.operator.penalised)
+        return self.operator.constrain(fit, self.heads)
 
     def finished(self, goal: Goal, iteration: int) -> Tensor:
-        """Guess which heads are done, or can get no further. Only an audit can tell."""
+        """Guess which heads are done, or can get no further. Only the duality gap tells."""
         squares = self.gradient.square().sum(1).double()
-        ridged = squares @ self.design.penalised.double()
-        free = squares @ (1 - self.design.penalised.double())
+        ridged = squares @ self.operator.penalised.double()
+        free = squares @ (1 - self.operator.penalised.double())
         gap = (ridged / self.l2 + free / _INTERCEPT_CURVATURE) / 2
         gaining = self.recent_gains.sum(1) > goal.stall[self.heads]  # False after an overflow.
         spent = iteration >= goal.iterations[self.heads]
@@ -126,10 +128,10 @@ class _Search:
             direction *= by_head(torch.where(scale.isfinite() & (scale > 0), scale, 1.0), y)
         for (s, y, rho), alpha in zip(self.history, reversed(alphas), strict=True):
             direction.addcmul_(s, by_head(alpha - rho * dot(y, direction), s))
-        return self.design.constrain(direction, self.heads)
+        return self.operator.constrain(direction, self.heads)
 
     def _line(self, direction: Tensor) -> Line:
-        ridged = direction * self.design.penalised
+        ridged = direction * self.operator.penalised
         ridge = self.l2 * dot(ridged, self.weights), self.l2 * dot(ridged, ridged)
         moves, slope = self._forward(direction), dot(self.gradient, direction)
         return Line(self.loss, self.heads, self.logits, moves, *ridge, self.value, slope)
@@ -160,7 +162,7 @@ class _Search:
 
 
 def minimise(
-    design: Design,
+    operator: Operator,
     preconditioner: Preconditioner,
     loss: CrossEntropy,
     goal: Goal,
@@ -169,7 +171,7 @@ def minimise(
     fewest_iterations: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Give the weights and iteration counts of `heads`. Each leaves as soon as it is finished."""
-    search = _Search(design, loss, goal.l2[heads], heads, start)
+    search = _Search(operator, loss, goal.l2[heads], heads, start)
     weights, n_iter = torch.empty_like(start), torch.zeros_like(heads)
     places, iteration = torch.arange(len(heads), device=heads.device), 0
     while True:

@@ -11,10 +11,14 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from dare_domainbed.heads.inputs import Domains, check_choice, check_number
-from dare_domainbed.heads.precision import dependable
-from dare_domainbed.heads.products import product
-from dare_domainbed.heads.roots import graded_svd, independent, triangular_root
+from dare_domainbed.heads.linalg import (
+    dependable,
+    graded_svd,
+    independent,
+    product,
+    triangular_root,
+)
+from dare_domainbed.heads.validation import Domains, check_choice, check_number
 
 # With fewer rows than this share of the features, a QR and a smaller eigh beat the full eigh.
 _THIN = 0.75

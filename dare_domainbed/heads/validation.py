@@ -1,17 +1,19 @@
 """Checking what users hand to a head, and serving it to the numerics a domain at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, validate_data
 
+from dare_domainbed.heads.linalg import has_float64
 from dare_domainbed.heads.normalizing import Normalizer
-from dare_domainbed.heads.precision import has_float64
 
 MAX_FEATURES = 65_536
 MAX_DOMAINS = 10_000
@@ -87,7 +89,7 @@ def check_training_set(
         raise ValueError(f"X has {X.shape[1]:,} features; the limit is {MAX_FEATURES:,}.")
     weights = _check_weights(sample_weight, len(X))
     rows = _rows_by_domain(sample_domain, weights)
-    # Every fit is audited in float64, which MPS lacks.
+    # Every fit is checked in float64, which MPS lacks.
     domains = Domains(X, rows, device if has_float64(device) else torch.device("cpu"), weights)
     domains.check_finite()
     return domains, y
@@ -248,3 +250,64 @@ class Domains:
         if not self.means.isfinite().all():
             column = int((~self.means.isfinite()).any(0).nonzero()[0])
             raise ValueError(f"X contains NaN or infinity, or overflows, in column {column}.")
+
+
+def as_labels(y: Any) -> Any:
+    """Refuse a mixture of types, and give numbers that came as objects a type of their own."""
+    y = to_numpy(y)
+    # NumPy would turn a NaN in a list of words into the word "nan".
+    words = isinstance(y, list | tuple) and any(isinstance(label, str | bytes) for label in y)
+    if y is None or not (array := np.asarray(y, object if words else None)).dtype.hasobject:
+        return y
+    labels = array.ravel().tolist()
+    for kind in (Real, np.bool_, str, bytes):
+        if all(isinstance(label, kind) for label in labels):
+            return array if kind is str and not words else np.array(array.tolist())
+    if len(set(map(type, labels))) > 1:
+        raise ValueError("y mixes labels of several types, or has missing ones.")
+    return array
+
+
+def are_usual(labels: np.ndarray) -> bool:
+    """Say whether scikit-learn takes these labels: it knows numbers and text only."""
+    return labels.dtype.kind in "biufU" or all(isinstance(label, str) for label in labels.flat)
+
+
+def encode(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give the classes, sorted if they can be, and each row's place among them."""
+    if are_usual(y):
+        check_classification_targets(y)
+    elif y.dtype.kind in "mM" and np.isnat(y).any():
+        raise ValueError("y has missing labels.")
+    with suppress(TypeError):
+        return np.unique(y, return_inverse=True)
+    places = {label: place for place, label in enumerate(dict.fromkeys(y))}
+    return np.fromiter(places, object), np.array([places[label] for label in y])
+
+
+def check_class_weight(class_weight: Any) -> None:
+    if isinstance(class_weight, Mapping):
+        for weight in class_weight.values():
+            check_number("class_weight", weight, 0, 1e30)
+    elif class_weight is not None and not (
+        isinstance(class_weight, str) and class_weight == "balanced"
+    ):
+        raise SettingError(
+            "class_weight", f"must be 'balanced' or a weight for each class, not {class_weight!r}."
+        )
+
+
+def weights_of_classes(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """Give a factor for each class, whose rows weigh `totals` so far."""
+    if not isinstance(class_weight, Mapping):
+        return 1 / totals
+    labels = classes.tolist()
+    # JSON and TOML have only text for keys.
+    weights = [class_weight.get(label, class_weight.get(str(label))) for label in labels]
+    strays = class_weight.keys() - {*labels, *map(str, labels)}
+    if strays and None in weights:
+        raise ValueError(
+            f"class_weight names {sorted(map(repr, strays))[0]}, which is not in y, and leaves out "
+            f"{labels[weights.index(None)]!r}."
+        )
+    return np.array([1.0 if weight is None else float(weight) for weight in weights])

@@ -5,30 +5,30 @@ product per domain. A single head of a few classes would be bound by memory traf
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from dare_domainbed.heads.inputs import Domains
-from dare_domainbed.heads.preconditioners import (
+from dare_domainbed.heads.linalg import product
+from dare_domainbed.heads.solver.preconditioners import (
     ClassBlocks,
     Damping,
     InverseHessian,
     LeadingParts,
     Point,
 )
-from dare_domainbed.heads.products import product
-from dare_domainbed.heads.whiteners import Whiteners, served
-from dare_domainbed.heads.whitening import Spectrum
+from dare_domainbed.heads.validation import Domains
+from dare_domainbed.heads.whitening.covariance import Spectrum
+from dare_domainbed.heads.whitening.whiteners import Whiteners, served
 
 _PRECONDITIONER_ROWS = 1_024
 _LEAST_RANK = 24
 
 
-class Design(Protocol):
+class Operator(Protocol):
     """A linear map from weights to logits."""
 
     domain_sizes: list[int]
@@ -45,8 +45,8 @@ class Design(Protocol):
         """Project onto the feasible subspace."""
 
 
-class FastDesign(Design, Protocol):
-    """A design in the working dtype, with a cheap guess at its curvature."""
+class FastOperator(Operator, Protocol):
+    """A operator in the working dtype, with a cheap guess at its curvature."""
 
     def inverse_hessian(self, point: Point) -> InverseHessian: ...
 
@@ -68,7 +68,7 @@ class RotatedRows:
                 self.rows.append(rotated)
 
 
-class WhitenedDesign:
+class WhitenedOperator:
     """B' W_e x, with each head's own shrinkage."""
 
     def __init__(self, data: RotatedRows, whiteners: Whiteners) -> None:
@@ -108,7 +108,7 @@ class WhitenedDesign:
         return Damping(self.directions[heads], (stiff / (soft + stiff)).nan_to_num(0.0))
 
 
-class CentredDesign:
+class CentredOperator:
     """B' (x - centre) + b, with b as the last column. Centring uncouples b from B."""
 
     def __init__(self, domains: Domains, dtype: torch.dtype) -> None:
@@ -161,3 +161,67 @@ class CentredDesign:
 
     def inverse_hessian(self, point: Point) -> InverseHessian:
         return ClassBlocks(self.leading, point)
+
+
+class ExactOperator:
+    """B' W_e x if given whiteners, and B' (x - centre) + b if given a centre."""
+
+    def __init__(self, domains: Domains, given: Whiteners | Tensor) -> None:
+        self.domains, self.domain_sizes = domains, domains.sizes
+        self.whiteners = given if isinstance(given, Whiteners) else None
+        self.centre = None if isinstance(given, Whiteners) else given.double()
+        self.penalised = domains.means.new_ones(domains.n_features + (self.centre is not None))
+        self.penalised[domains.n_features :] = 0
+        self._members = self.whiteners.members if self.whiteners else [range(len(domains))]
+        self._held: list[Tensor] = []
+
+    def held(self) -> "ExactOperator":
+        """Keep the rows on the device from now on. One pass does not pay for that memory."""
+        self._held = self._held or [
+            torch.cat(list(self._rows(e))) for e in range(len(self.domains))
+        ]
+        return self
+
+    def _rows(self, e: int) -> Iterator[Tensor]:
+        if self._held:
+            yield self._held[e]
+            return
+        for block in self.domains.blocks(e, torch.float64, small=True):
+            yield block if self.centre is None else block.sub_(self.centre)
+
+    def _whiten(self, at: int, vectors: Tensor, heads: Tensor) -> Tensor:
+        return self.whiteners.apply(at, vectors, heads) if self.whiteners else vectors
+
+    def forward(self, weights: Tensor, heads: Tensor) -> list[Tensor]:
+        logits, width = [], self.domains.n_features
+        for at, members in enumerate(self._members):
+            slopes = self._whiten(at, weights[:, :, :width].contiguous(), heads)
+            logits += [torch.cat([slopes @ rows.T for rows in self._rows(e)], 2) for e in members]
+        return logits if self.centre is None else [z.add_(weights[:, :, -1:]) for z in logits]
+
+    def backward(self, gradients: Sequence[Tensor], heads: Tensor) -> Tensor:
+        total = self.penalised.new_zeros(*gradients[0].shape[:2], self.domains.n_features)
+        for at, members in enumerate(self._members):
+            raw = torch.zeros_like(total).flatten(0, 1)
+            for e in members:
+                flat, start = gradients[e].flatten(0, 1), 0
+                for rows in self._rows(e):
+                    raw.addmm_(flat[:, start : start + len(rows)], rows)
+                    start += len(rows)
+            total += self._whiten(at, raw.view_as(total), heads)
+        if self.centre is None:
+            return total
+        return torch.cat([total, torch.stack([g.sum(2) for g in gradients]).sum(0)[..., None]], 2)
+
+    def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
+        return self.whiteners.constrain(weights, heads) if self.whiteners else weights
+
+    def scaled_rows(self, weights: Sequence[Tensor], head: Tensor) -> Iterator[Tensor]:
+        """Yield the rows as one head's weights meet them, each times the root of its weight."""
+        for at, members in enumerate(self._members):
+            for e in members:
+                for rows, scales in zip(
+                    self._held[e].split(4_096), weights[e].sqrt().split(4_096), strict=True
+                ):
+                    scaled = self._whiten(at, rows[None], head)[0] * scales[:, None]
+                    yield scaled if self.centre is None else torch.cat([scaled, scales[:, None]], 1)

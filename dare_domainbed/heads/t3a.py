@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch.nn.functional import normalize as of_unit_length
 
 from dare_domainbed.heads.classifiers import LinearProbe
-from dare_domainbed.heads.forms import Arrays, Form
-from dare_domainbed.heads.inputs import ROWS_PER_BLOCK, check_count, check_features
+from dare_domainbed.heads.layer import Layer, LayerConfig
+from dare_domainbed.heads.linalg import product
 from dare_domainbed.heads.normalizing import normalized
-from dare_domainbed.heads.products import product
+from dare_domainbed.heads.validation import ROWS_PER_BLOCK, check_count, check_features
 
 
 def adapted_layer(
@@ -42,32 +43,14 @@ def adapted_layer(
     return of_unit_length(sums).numpy(), np.zeros_like(bias)
 
 
+@dataclass(repr=False, eq=False)
 class T3AProbe(LinearProbe):
     """A `LinearProbe` until `adapt`, which swaps its layer for the target's templates."""
 
-    def __init__(
-        self,
-        supports: float = 100,
-        l2: float = 1e-3,
-        *,
-        domain_weighting: str = "equal",
-        normalize: bool = False,
-        class_weight: Any = None,
-        tol: float = 1e-4,
-        max_iter: int = 2000,
-        device: Any = None,
-    ) -> None:
-        self.supports = supports
-        self.l2 = l2
-        self.domain_weighting = domain_weighting
-        self.normalize = normalize
-        self.class_weight = class_weight
-        self.tol = tol
-        self.max_iter = max_iter
-        self.device = device
+    supports: float = field(default=100, kw_only=True)
 
-    def _check_settings(self) -> None:
-        super()._check_settings()
+    def check_params(self) -> None:
+        super().check_params()
         if self.supports != math.inf:
             check_count("supports", self.supports)
 
@@ -77,19 +60,14 @@ class T3AProbe(LinearProbe):
         for head in heads:
             head.unadapted_ = head._layer()
 
-    def _adapter(self) -> tuple[Form, Arrays]:
+    def to_layer(self) -> Layer:
         supports = None if self.supports == math.inf else int(self.supports)
-        return Form(self.normalizer_, "templates", {"supports": supports}), {}
+        config = LayerConfig(self.normalizer_, "templates", {"supports": supports})
+        return Layer(*self._layer(), config)
 
     def adapt(self, X: Any) -> "T3AProbe":
         """Give a copy of this head for the domain of the unlabelled rows `X`."""
-        return self._adapt_many([self], X)[0]
-
-    @staticmethod
-    def _adapt_many(heads: Sequence["T3AProbe"], X: Any) -> list["T3AProbe"]:
-        check_is_fitted(heads[0])
-        X = normalized(check_features(heads[0], X), heads[0].normalizer_)
-        adapted = copy.deepcopy(list(heads))
-        for head in adapted:
-            head._set_layer(*adapted_layer(X, *head.unadapted_, **head._adapter()[0].settings))
+        check_is_fitted(self)
+        X, adapted = normalized(check_features(self, X), self.normalizer_), copy.deepcopy(self)
+        adapted._set_layer(*adapted_layer(X, *self.unadapted_, **self.to_layer().config.settings))
         return adapted

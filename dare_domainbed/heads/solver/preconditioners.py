@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dare_domainbed.heads.losses import CrossEntropy
-from dare_domainbed.heads.products import product
+from dare_domainbed.heads.linalg import product
+from dare_domainbed.heads.solver.losses import CrossEntropy
 
 # Of a class's block, and of all blocks together.
 _FEWEST_ROWS, _MOST_ROWS, _FEWEST_IN_ALL = 128, 2_048, 4_096

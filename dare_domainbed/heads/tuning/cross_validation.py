@@ -9,8 +9,8 @@ from dare_domainbed.heads.training_set import TrainingSet
 
 MAX_FOLDS = 4
 _FOLDS_OF_ONE_DOMAIN = 3
-_ONE_FAMILIAR_ROW_IN = 5
-# Past this many rows a rehearsal takes a sample, so that its cost stops growing.
+_ONE_IN_DOMAIN_ROW_IN = 5
+# Past this many rows cross-validation takes a sample, so that its cost stops growing.
 _MOST_ROWS = 50_000
 
 
@@ -21,31 +21,31 @@ class Fold:
     kept: np.ndarray
     """For each row, whether it is learnt from."""
     held_out: list[np.ndarray]
-    """The rows of each held-out domain, in the order of their lots."""
-    familiar: np.ndarray
+    """The rows of each held-out domain, in the order of their hashes."""
+    in_domain: np.ndarray
     """Rows of the kept domains that are not learnt from either."""
 
 
-def lots_of(data: TrainingSet) -> np.ndarray:
+def row_hashes(data: TrainingSet) -> np.ndarray:
     """Number the rows by their content: copies stay together, and their order does not matter."""
-    if "lots" not in data.shared:
+    if "hashes" not in data.shared:
         with np.errstate(over="ignore"):
             rows = (np.ascontiguousarray(row, np.float32) for row in data.domains.X)
-            data.shared["lots"] = np.array([zlib.crc32(row.data) for row in rows])
-    return data.shared["lots"]
+            data.shared["hashes"] = np.array([zlib.crc32(row.data) for row in rows])
+    return data.shared["hashes"]
 
 
 def folds_of(data: TrainingSet) -> list[Fold]:
     """Hold out whole domains, or parts of the only one. Each fold learns two classes or more."""
-    domains, lots = data.domains, lots_of(data)
-    used = (domains.weights > 0) & (lots / 2**32 < _MOST_ROWS / sum(domains.sizes))
+    domains, hashes = data.domains, row_hashes(data)
+    used = (domains.weights > 0) & (hashes / 2**32 < _MOST_ROWS / sum(domains.sizes))
     if len(domains) > 1:
-        ordered = sorted(domains.rows, key=lambda rows: lots[rows].min())
+        ordered = sorted(domains.rows, key=lambda rows: hashes[rows].min())
         groups = [ordered[first::MAX_FOLDS] for first in range(MAX_FOLDS)]
-        spared = lots % _ONE_FAMILIAR_ROW_IN == 0
+        spared = hashes % _ONE_IN_DOMAIN_ROW_IN == 0
     else:
         parts = range(_FOLDS_OF_ONE_DOMAIN)
-        groups = [[np.flatnonzero(lots % _FOLDS_OF_ONE_DOMAIN == part)] for part in parts]
+        groups = [[np.flatnonzero(hashes % _FOLDS_OF_ONE_DOMAIN == part)] for part in parts]
         spared = np.zeros_like(used)
     folds = []
     for group in groups:
@@ -53,6 +53,6 @@ def folds_of(data: TrainingSet) -> list[Fold]:
         for rows in held_out:
             left[rows] = False
         if held_out and len(np.unique(data.codes[left & ~spared])) > 1:
-            held_out = [rows[np.argsort(lots[rows], kind="stable")] for rows in held_out]
+            held_out = [rows[np.argsort(hashes[rows], kind="stable")] for rows in held_out]
             folds.append(Fold(left & ~spared, held_out, np.flatnonzero(left & spared)))
     return folds

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from dare_domainbed.cluster.options import NEEDS_GPU
+from dare_domainbed.allocation import NEEDS_GPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import warn
 

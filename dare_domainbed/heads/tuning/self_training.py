@@ -11,10 +11,10 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from dare_domainbed.heads.products import product
+from dare_domainbed.heads.linalg import product
 
 # From the most careful to the boldest.
-WAYS = NONE, CENTRE, SELF_TRAIN = "none", "centre", "self-train"
+STRATEGIES = NONE, CENTRE, SELF_TRAIN = "none", "centre", "self-train"
 MOST_ROWS = 30_000
 _SHRINKAGE = 0.5
 _ROUNDS = 4
@@ -81,17 +81,19 @@ def _discriminant(white: Tensor, soft: Tensor, anchors: Tensor) -> tuple[Tensor,
 
 
 class Target:
-    """Unlabelled rows of one domain. Their whitening and their graph serve every way."""
+    """Unlabelled rows of one domain. Their whitening and their graph serve every strategy."""
 
     def __init__(self, source: Source, rows: Tensor) -> None:
         self._source, self._rows, self._mean = source, rows, rows.mean(0)
         self._rows_a_class = len(rows) / len(source.bias)
 
-    def adapted(self, way: str) -> Source:
-        if way == NONE:
+    def adapted(self, strategy: str) -> Source:
+        if strategy == NONE:
             return self._source
         centred = self._centred()
-        return centred if way == CENTRE or self._geometry is None else self._self_trained(centred)
+        return (
+            centred if strategy == CENTRE or self._geometry is None else self._self_trained(centred)
+        )
 
     def _trust(self, rows_for_half: float) -> float:
         return self._rows_a_class / (self._rows_a_class + rows_for_half)
@@ -150,7 +152,7 @@ def adapted_layer(
     bias: np.ndarray,
     class_means: np.ndarray,
     class_shares: np.ndarray,
-    way: str,
+    way: str,  # Stored layers name the strategy so.
 ) -> tuple[np.ndarray, np.ndarray]:
     if len(X) > MOST_ROWS:
         X = X[np.random.default_rng(0).choice(len(X), MOST_ROWS, replace=False)]

@@ -1,0 +1,202 @@
+"""Every head that a sweep can name: its estimator, its search space, and hparams -> head.
+
+Both routes read this table, so they cannot drift apart.
+"""
+
+import importlib
+import inspect
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from dare_domainbed.data.splits import seed_hash
+from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.files import json_digest
+from dare_domainbed.heads import adapter
+from dare_domainbed.heads.adaptive import AdaptiveProbe
+from dare_domainbed.heads.classifiers import DAREClassifier, GroupDROProbe, IRMProbe, LinearProbe
+from dare_domainbed.heads.ensemble import EnsembleProbe
+from dare_domainbed.heads.t3a import T3AProbe
+from dare_domainbed.heads.validation import SettingError
+from dare_domainbed.user_code import source_of, sources_behind
+
+Draw = Callable[[np.random.RandomState], Any]
+ALIASES = {"ERMProbe": "ERM-probe"}
+PREFIXES = ("dare_", "head_")
+_DRAWS_HASHED = 20
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """How a sweep makes one kind of head."""
+
+    estimator: Callable[..., Any]
+    space: Mapping[str, tuple[Any, Draw | None]]
+    """hparam -> (default, random draw). Less its prefix, an hparam is the estimator's argument."""
+    adapts: bool = False
+    """Whether the head sees unlabelled inputs of the test domain."""
+    revision: str = ""
+    """It changes when the head's results would, and is part of the name of each one's folder."""
+
+    def defaults(self) -> Mapping[str, Any]:
+        return {name: default for name, (default, _) in self.space.items() if default is not ...}
+
+    def of_draw(self, hparams_seed: int, trial: int) -> Mapping[str, Any]:
+        """Give the hparams that DomainBed's training script gets for these two seeds."""
+        return self.random(seed_hash(hparams_seed, trial)) if hparams_seed else self.defaults()
+
+    def random(self, seed: int) -> Mapping[str, Any]:
+        """Draw each hparam from its own stream, as DomainBed does."""
+        drawn = {
+            name: draw(np.random.RandomState(seed_hash(seed, name))) if draw else default
+            for name, (default, draw) in self.space.items()
+            if default is not ...
+        }
+        # NumPy's scalars would break DomainBed's JSON dump.
+        return {k: v.item() if isinstance(v, np.generic) else v for k, v in drawn.items()}
+
+    def own(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in hparams.items() if name in self.space}
+
+    def build(self, hparams: Mapping[str, Any], device: Any = None, seed: int = 0) -> Any:
+        """Make the unfitted head, or refuse hparams that it could not be fitted with."""
+        values = {**self.defaults(), **self.own(hparams)}
+        # JSON has no infinity.
+        head = self.estimator(
+            **{_argument(k): math.inf if v == "inf" else v for k, v in values.items()}
+        )
+        adapter.configure(head, device, seed)
+        try:
+            adapter.check_params(head)
+        except SettingError as error:
+            name = next((key for key in values if _argument(key) == error.argument), error.argument)
+            raise UserError(f"The hparam {name} {error.problem}") from error
+        except ValueError as error:
+            raise UserError(f"{type(head).__name__} refuses its hparams: {error}") from error
+        return head
+
+
+_SPECS: dict[str, HeadSpec] = {}
+
+
+def _argument(hparam: str) -> str:
+    return hparam.split("_", 1)[1]
+
+
+def check_row_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][\w.+-]*", name):
+        raise UserError(f"The head name {name!r} must be a letter, then letters, digits or _.+-")
+
+
+def _revision(spec: HeadSpec) -> str:
+    """Digest the user's code and constants behind the estimator, and the first draws."""
+    draws = [spec.of_draw(draw, trial=0) for draw in range(_DRAWS_HASHED)]
+    own = source_of(spec.estimator)
+    named = getattr(spec.estimator, "__qualname__", "") if own else ""
+    rest = [text for text in sources_behind(spec.estimator) if text not in (own, named)]
+    return json_digest([own, draws, *rest, *["adapts"] * spec.adapts])[:6]
+
+
+def register_head(
+    name: str,
+    estimator: Callable[..., Any],
+    search_space: Mapping[str, tuple[Any, Draw | None]],
+    *,
+    adapts: bool = False,
+    version: str | int | None = None,
+) -> None:
+    """Make a classifier available to sweeps as the algorithm `name`.
+
+    `search_space` maps each hparam, named `head_` plus an argument of `estimator`, to its default
+    and a function that draws it from a `numpy.random.RandomState` (None keeps the default). With
+    the default `...`, the argument is passed only if a user sets the hparam.
+
+    A head that `adapts` gets the unlabelled inputs of each domain, and is ranked apart. Heads are
+    fitted anew when their code is edited, or else, if a `version` is given, when that changes.
+    """
+    check_row_name(name)
+    if name in _SPECS or name in ALIASES:
+        raise UserError(f"A head named {name!r} is already registered.")
+    for hparam in search_space:
+        if not hparam.startswith(PREFIXES):
+            raise UserError(f"The hparam {hparam!r} of {name} must start with 'head_'.")
+    try:
+        inspect.signature(estimator).bind(**dict.fromkeys(map(_argument, search_space)))
+    except TypeError as error:
+        raise UserError(
+            f"The hparams of {name}, less 'head_', must be the arguments of its class: {error}."
+        ) from error
+    except ValueError:
+        pass  # A compiled class may show no signature.
+    spec = HeadSpec(estimator, dict(search_space), adapts)
+    _SPECS[name] = replace(spec, revision=_revision(spec) if version is None else str(version))
+
+
+def _log_uniform(low: float, high: float) -> Draw:
+    return lambda random: 10 ** random.uniform(math.log10(low), math.log10(high))
+
+
+_L2 = _log_uniform(1e-4, 1)
+_SOLVER = {
+    "head_tol": (1e-4, None),
+    "head_max_iter": (2000, None),
+    "head_class_weight": (..., None),
+}
+_PROBE = {"head_l2": (1e-3, _L2), "head_normalize": (..., None), **_SOLVER}
+_WEIGHTED = {**_PROBE, "head_domain_weighting": ("equal", None)}
+_WHITENED = {
+    **_PROBE,
+    "head_l2": (1e-2, _L2),
+    "dare_shrinkage": (0.1, lambda random: random.uniform(0.03, 0.95)),
+    "dare_shrinkage_target": ("identity", None),
+    "dare_test_whitener": ("mean_whitener", None),
+    "dare_whitening": ("per_domain", None),
+    "dare_prior": (..., None),
+}
+_SUPPORTS = (1, 5, 20, 50, 100, "inf")  # T3A's authors search these.
+_T3A = {**_WEIGHTED, "head_supports": (100, lambda random: _SUPPORTS[random.randint(6)])}
+_SELF_TUNED = {**_SOLVER, "head_tol": (2e-4, None)}
+
+# A version is part of the names of stored heads. Give one a new version if its numbers change.
+_ours = partial(register_head, version="")
+_ours("DARE", DAREClassifier, {**_WHITENED, "dare_penalty": (10.0, _log_uniform(1, 100))})
+_ours("ERM-probe", LinearProbe, _WEIGHTED)
+_ours("IRM-probe", IRMProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 1000))})
+_ours("GroupDRO-probe", GroupDROProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 100))})
+_ours("DARE-JIT", partial(DAREClassifier, penalty=0.0), _WHITENED, adapts=True)
+_ours("Ensemble-probe", EnsembleProbe, _SELF_TUNED)
+_ours("Adaptive-probe", AdaptiveProbe, _SELF_TUNED, adapts=True)
+_ours("T3A-probe", T3AProbe, _T3A, adapts=True)
+
+
+@cache
+def _import_user_heads() -> None:
+    for module in os.environ.get("DARE_DOMAINBED_HEADS", "").replace(",", " ").split():
+        try:
+            importlib.import_module(module)
+        except Exception as error:  # A user's module may raise anything.
+            raise UserError(
+                f"DARE_DOMAINBED_HEADS names {module!r}, which cannot be imported: {error!r}. "
+                "Give a module's name, and put its folder on PYTHONPATH."
+            ) from error
+
+
+def head_specs() -> Mapping[str, HeadSpec]:
+    _import_user_heads()
+    return _SPECS
+
+
+def is_head(name: str) -> bool:
+    return name in ALIASES or name in head_specs()
+
+
+def head_spec(name: str) -> HeadSpec:
+    if not is_head(name):
+        raise unknown_name("head", name, head_specs())
+    return head_specs()[ALIASES.get(name, name)]

@@ -1,0 +1,1 @@
+"""How the self-tuned heads choose their members and their adaptation strategy."""

@@ -1,0 +1,1 @@
+"""Each domain's covariance, and the whiteners that DARE makes of it."""

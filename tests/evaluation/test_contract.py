@@ -1,0 +1,258 @@
+"""A user's head has the powers of ours, and is held to the same rules."""
+
+import copy
+import importlib
+import os
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import sklearn
+from scipy.special import entr, softmax
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import normalize
+
+from dare_domainbed import (
+    DAREClassifier,
+    FitInfo,
+    Layer,
+    LinearProbe,
+    leaderboard,
+    register_head,
+)
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.splits import Holdout, split_domains
+from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.evaluate import Draws, evaluate
+from dare_domainbed.evaluation.metrics import METRICS
+from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.heads import registry
+from support import data
+from support.commands import cli
+
+X, Y, DOMAIN = data.domains((150, 150, 150))
+ROWS = Features(X.astype(np.float32), Y, DOMAIN)
+HOLDOUT = Holdout(split_domains(DOMAIN, 0), [2])
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_SPECS", dict(registry.head_specs()))
+
+
+def evaluation(estimator, seed=0, **options):
+    registry._SPECS.pop("Mine", None)
+    register_head("Mine", estimator, {}, **options)
+    return evaluate(GivenFeatures(ROWS, ()), HOLDOUT, [Draws("Mine", [{}], seed)])[0]
+
+
+def predicted(estimator, env=2, **options):
+    [[predictions]] = evaluation(estimator, **options).predict(env, HOLDOUT.splits[env].in_rows)
+    return predictions.logits.argmax(1)
+
+
+class ShiftsItsLabels(LinearProbe):
+    def fit(self, X, y, sample_domain=None):
+        return super().fit(X, (y + 1) % 3, sample_domain)
+
+
+class ShiftsItsAnswers(LinearProbe):
+    def predict(self, X):
+        return (super().predict(X) + 1) % 3
+
+
+class ShiftsItsScores(LinearProbe):
+    def decision_function(self, X):
+        return np.roll(super().decision_function(X), 1, axis=1)
+
+
+@pytest.mark.parametrize("kind", [ShiftsItsLabels, ShiftsItsAnswers, ShiftsItsScores])
+def test_whatever_a_subclass_overrides_is_called(kind):
+    assert np.mean(predicted(kind) == (predicted(LinearProbe) + 1) % 3) > 0.98
+    assert (evaluation(kind).predictors[0].layer is None) == (kind is not ShiftsItsLabels)
+
+
+def test_a_subclass_that_adapts_in_its_own_way_is_not_stored_as_its_parent():
+    class Stays(DAREClassifier):
+        def adapt(self, X):
+            return self
+
+    assert np.array_equal(predicted(Stays, adapts=True), predicted(DAREClassifier))
+    assert evaluation(Stays, adapts=True).predictors[0].layer is None
+    assert evaluation(DAREClassifier, adapts=True).predictors[0].layer.config.adapter
+
+
+class Centres(LinearProbe):
+    def predict(self, X):
+        return super().predict(X - X.mean(0))
+
+
+class CentresLargeBatches(LinearProbe):
+    def decision_function(self, X):
+        return super().decision_function(X - X.mean(0) * (len(X) > 100))
+
+
+class BalancesItsAnswers(LinearProbe):
+    def predict(self, X):
+        probabilities = self.predict_proba(X)
+        return (probabilities / probabilities.mean(0)).argmax(1)
+
+
+class LearnsAsItGoes(LinearProbe):
+    def decision_function(self, X):
+        self.intercept_ = self.intercept_ - 0.5 * super().decision_function(X).mean(0)
+        return super().decision_function(X)
+
+
+@pytest.mark.parametrize("kind", [Centres, CentresLargeBatches, BalancesItsAnswers, LearnsAsItGoes])
+def test_a_head_that_looks_at_other_rows_must_say_that_it_adapts(kind):
+    with pytest.raises(UserError, match="depends on the other rows.*adapts=True"):
+        predicted(kind)
+    assert len(predicted(kind, adapts=True)) == 120
+
+
+class AdaptsInPlace(LinearProbe):
+    def adapt(self, X):
+        self.intercept_ -= self.coef_ @ X.mean(0)
+
+
+def test_adapting_to_one_domain_leaves_no_trace_in_the_next():
+    fitted, rows = evaluation(AdaptsInPlace, adapts=True), HOLDOUT.splits[2].in_rows
+    [[first]], [[second]] = list(fitted.predict(2, rows)), list(fitted.predict(2, rows))
+    np.testing.assert_array_equal(first.logits, second.logits)
+    assert not np.allclose(first.logits, fitted.predictors[0].logits(ROWS.X[rows]))
+
+
+class DrawsFromNumpy:
+    def fit(self, X, y):
+        self.classes_, self.coef_, self.intercept_ = np.unique(y), np.random.randn(3, 6), 0
+
+
+class MakesAGenerator(DrawsFromNumpy):
+    random_state = None
+
+    def fit(self, X, y):
+        super().fit(X, y)
+        self.coef_ = np.random.default_rng(self.random_state).normal(size=(3, 6))
+
+
+@pytest.mark.parametrize(
+    "kind", [DrawsFromNumpy, MakesAGenerator, lambda: make_pipeline(ExtraTreesClassifier(1))]
+)
+def test_a_random_head_follows_its_trial_and_leaves_the_callers_stream(kind):
+    before = np.random.get_state()[1].copy()
+    with sklearn.config_context(enable_metadata_routing=True):
+        first, again, other = (predicted(kind, seed=seed) for seed in (1, 1, 2))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    assert np.array_equal(np.random.get_state()[1], before)
+
+
+def test_the_optional_members_serve_a_users_head():
+    class Batched:
+        fit_info_ = FitInfo(False, 7, "the means")
+
+        def fit(self, X, y):
+            raise AssertionError("fit_batch stands for this.")
+
+        @classmethod
+        def fit_batch(cls, heads, data):
+            for head in heads:
+                head.classes_ = np.unique(data.y)
+                head.means = np.stack([data.X[data.y == k].mean(0) for k in head.classes_])
+
+        def to_layer(self):
+            return Layer(self.means, -(self.means**2).sum(1) / 2)
+
+    fitted = evaluation(Batched)
+    assert (fitted.fit(0).converged, fitted.fit(0).candidates) == (False, 7)
+    assert fitted.predictors[0].layer.weight.shape == (3, 6)
+
+
+MODULE = """from functools import partial
+from sklearn.neighbors import KNeighborsClassifier
+from helper import scale
+POWER = 2
+def unused(): return 1
+def weights(distances): return scale(distances) ** POWER
+class Base(KNeighborsClassifier):
+    level = 1
+class Mine(Base):
+    pass
+estimator = partial(Mine, n_neighbors=3, weights=weights)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        ("n_neighbors=3", "n_neighbors=4", True),
+        ("POWER = 2", "POWER = 3", True),
+        ("level = 1", "level = 2", True),
+        ("1 / x", "2 / x", True),
+        ("return 1\n", "return 2\n", False),
+    ],
+)
+def test_a_revision_follows_all_that_the_user_wrote(tmp_path, monkeypatch, old, new, matters):
+    def revision(folder, edit, **options):
+        folder.mkdir()
+        (folder / "own.py").write_text(edit(MODULE))
+        (folder / "helper.py").write_text(edit("def scale(x): return 1 / x\n"))
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(folder)
+            register_head(folder.name, importlib.import_module("own").estimator, {}, **options)
+        del sys.modules["own"], sys.modules["helper"]
+        return registry.head_spec(folder.name).revision
+
+    first, edit = revision(tmp_path / "a", str), lambda text: text.replace(old, new)
+    assert revision(tmp_path / "b", str) == first
+    assert (revision(tmp_path / "c", edit) != first) == matters
+    assert revision(tmp_path / "d", edit, version=2) == "2"
+
+
+class OwnT3A(LinearProbe):
+    def adapt(self, X):
+        rows = np.r_[self.coef_ - self.coef_.mean(0), X]
+        probabilities = softmax(self.decision_function(rows), 1)
+        guessed, order = probabilities.argmax(1), entr(probabilities).sum(1).argsort(kind="stable")
+        surest = [order[guessed[order] == k][:100] for k in range(len(self.classes_))]
+        adapted = copy.copy(self)
+        adapted.coef_ = normalize([normalize(rows[some]).sum(0) for some in surest])
+        adapted.intercept_ = np.zeros(len(surest))
+        return adapted
+
+
+@pytest.fixture
+def fit(tmp_path):
+    np.savez(tmp_path / "f.npz", X=X, y=Y, domain=DOMAIN)
+    words = ("--features", tmp_path / "f.npz", "--output_dir", tmp_path / "out", "--n_hparams", 1)
+    return partial(cli, "fit-heads", *words, "--n_trials", 1, "--single_test_envs", "--algorithms")
+
+
+@pytest.mark.domainbed
+def test_a_users_t3a_is_the_equal_of_ours(fit, tmp_path):
+    register_head("Mine", OwnT3A, {}, adapts=True)
+    fit("Mine", "T3A-probe")
+    for metric in METRICS:
+        rows = leaderboard(tmp_path / "out", selection="oracle", metric=metric)
+        mine, ours = ([r for r in rows if r["algorithm"] == n] for n in ("Mine", "T3A-probe"))
+        assert [r["mean"] for r in mine] == pytest.approx([r["mean"] for r in ours], abs=1e-2)
+        assert {row["note"] for row in mine} == {"uses test inputs"}
+
+
+@pytest.mark.domainbed
+def test_the_latest_revision_has_the_bare_name(fit, tmp_path):
+    means = {}
+    for neighbours in (25, 1, 9):
+        for file in tmp_path.glob("out/*/results.jsonl"):
+            os.utime(file, (file.stat().st_mtime - 60,) * 2)
+        registry._SPECS.pop("Mine", None)
+        register_head("Mine", partial(KNeighborsClassifier, n_neighbors=neighbours), {})
+        fit("Mine")
+        rows = leaderboard(tmp_path / "out", selection="oracle")
+        [latest] = [r["mean"] for r in rows if (r["algorithm"], r["test_env"]) == ("Mine", "Avg")]
+        assert latest not in means.values()
+        means[neighbours] = latest
