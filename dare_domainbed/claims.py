@@ -2,6 +2,9 @@
 
 Beside the file that is flocked lies a folder, with one file that is named for the holder. A rename
 fills the folder only while it is empty. The holder writes the time in it while it lives.
+
+filelock's lease is no substitute: it takes a live lock from a node of the same name, and keeps one
+whose folder has moved.
 """
 
 import errno
@@ -89,6 +92,8 @@ def _take(path: Path, name: str) -> bool:
     draft.mkdir()
     try:
         (draft / name).write_bytes(_now())
+        with suppress(OSError):  # BeeGFS renames no folder over another, even an empty one.
+            _folder(path).rmdir()
         draft.rename(_folder(path))
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
@@ -100,19 +105,22 @@ def _take(path: Path, name: str) -> bool:
 
 def _acquire(path: Path, file: IO[bytes], name: str, stopping: Callable[[], bool]) -> bool:
     since: dict[tuple[str, bytes], float] = {}  # By our own clock, since nodes' clocks differ.
+    said = False
     while not stopping():
         if (flocked := _flock(file, fcntl.LOCK_EX)) is not False:
             for holder in _holders(path):
                 with suppress(FileNotFoundError):
                     beat = holder.read_bytes()
                     long_ago = _age(beat) > LEASE_SECONDS + _SKEW_SECONDS
-                    if not (dead := long_ago or _is_known_dead(holder, flocked)) and not since:
-                        suggest(f"Waiting for another process, which holds {path}.")
+                    dead = long_ago or _is_known_dead(holder, flocked)
                     first = since.setdefault((holder.name, beat), time.monotonic())
                     if dead or time.monotonic() - first > LEASE_SECONDS:
                         holder.unlink()
             if not _holders(path) and _take(path, name):
                 return True
+        if not said:
+            suggest(f"Waiting for another process, which holds {path}.")
+            said = True
         time.sleep(_POLL_SECONDS)
     return False
 

@@ -1,11 +1,13 @@
 """Faults of shared file systems. One machine cannot have them, so they are simulated."""
 
 import errno
+import fcntl
 import os
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,6 +76,65 @@ def test_a_node_that_died_long_ago_is_not_waited_for(tmp_path, age, taken):
     (tmp_path / "a.lock.holder" / "elsewhere").write_text(str(time.time() - age))
     with claims.claimed(tmp_path / "a.lock", stopping=iter([False, True]).__next__) as claim:
         assert bool(claim) == taken
+
+
+@pytest.fixture
+def beegfs(monkeypatch):
+    """It renames no folder over another, even an empty one."""
+    rename = Path.rename
+
+    def strict(source, target):
+        if os.path.isdir(target):
+            raise FileExistsError(errno.EEXIST, "File exists")
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", strict)
+
+
+def tries(n):
+    return iter([False] * n + [True]).__next__
+
+
+@pytest.mark.parametrize("left", ["by this node", "by another, long ago", "empty"])
+def test_the_lock_of_a_killed_holder_is_taken_at_once_on_beegfs(tmp_path, beegfs, capsys, left):
+    (folder := tmp_path / "a.lock.holder").mkdir()
+    if left == "by this node":
+        (folder / f"{claims.this_node()}-0").write_text(str(time.time()))
+    elif left != "empty":
+        (folder / "elsewhere-0").write_text(str(time.time() - 1000))
+    with claims.claimed(tmp_path / "a.lock", tries(1)) as claim:
+        assert claim
+        assert claims.is_held(tmp_path / "a.lock")
+    assert not capsys.readouterr().err
+
+
+def test_nodes_take_turns_on_beegfs_after_one_was_killed(tmp_path, nodes, beegfs):
+    (tmp_path / "a.lock.holder").mkdir()
+    (tmp_path / "a.lock.holder" / "elsewhere-0").write_text(str(time.time()))
+    (count := tmp_path / "count").write_text("0")
+
+    def add_one(_):
+        with claims.claimed(tmp_path / "a.lock", tries(100)):
+            before = int(count.read_text())
+            time.sleep(0.02)
+            count.write_text(str(before + 1))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add_one, range(8)))
+    assert count.read_text() == "8"
+
+
+@pytest.mark.parametrize("in_the_way", ["flock", "elsewhere-0", ".nfs0001"])
+def test_a_waiter_says_once_that_it_waits(tmp_path, capsys, in_the_way):
+    (tmp_path / "a.lock.holder").mkdir()
+    with (tmp_path / "a.lock").open("ab") as file:
+        if in_the_way == "flock":
+            fcntl.flock(file, fcntl.LOCK_EX)
+        else:
+            (tmp_path / "a.lock.holder" / in_the_way).write_text(str(time.time()))
+        with claims.claimed(tmp_path / "a.lock", tries(2)) as claim:
+            assert not claim
+    assert capsys.readouterr().err.count("Waiting for another process") == 1
 
 
 def test_a_node_that_stands_still_loses_the_run_and_then_stops_its_child(
