@@ -46,6 +46,17 @@ def test_the_order_of_imports_does_not_matter_and_a_reload_registers_once():
     assert python("-c", f"{first}; {LISTED}; {again}").out.split() == ["1", "1"]
 
 
+@pytest.mark.domainbed
+@pytest.mark.slow
+def test_wilds_does_not_check_for_updates_but_others_still_may(tmp_path):
+    """The package that would call out is replaced by one that only prints."""
+    (tmp_path / "outdated.py").write_text("def check_outdated(name, _): print(name)")
+    program = "import domainbed.datasets, ogb, outdated; outdated.check_outdated('mine', 1)"
+    assert python("-c", program, cwd=tmp_path).out.split() == ["mine"]
+    os.environ["DARE_DOMAINBED_AUTOLOAD"] = "0"
+    assert python("-c", "import ogb", cwd=tmp_path).out.split() == ["ogb"]
+
+
 @pytest.fixture
 def fork(tmp_path):
     """A copy of the real checkout's code, for a test to change."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 EXTENDED = ("algorithms", "command_launchers", "datasets", "hparams_registry", "networks")
+_CHECK_FOR_UPDATES = ("wilds.version", "ogb.version")
 
 
 def configured_checkout() -> str:
@@ -46,6 +47,9 @@ class _Finder:
     """Finds the checkout if Python cannot, and wraps the loaders of the modules that we patch."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name == "outdated" and any(map(_is_being_imported, _CHECK_FOR_UPDATES)):
+            # They do without it. With it, they start threads that can hang on an offline node.
+            raise ModuleNotFoundError("dare-domainbed turns this check for updates off.", name=name)
         package, _, child = name.partition(".")
         if package != "domainbed" or (child and child not in EXTENDED):
             return None
@@ -59,6 +63,10 @@ class _Finder:
         if child and spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _ExtendingLoader(spec.loader)  # type: ignore[assignment]
         return spec
+
+
+def _is_being_imported(name: str) -> bool:
+    return name in sys.modules and not hasattr(sys.modules[name], "check_outdated")
 
 
 def _has_code(spec: "ModuleSpec") -> bool:
