@@ -11,6 +11,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictors import Layer
 from dare_domainbed.heads.forms import Form
 from dare_domainbed.host import modules
+from dare_domainbed.host.cuda_on_cpu import CudaOnCpu
 from dare_domainbed.host.hparams import check_algorithm, default_hparams
 from dare_domainbed.host.patches.networks import without_downloads
 from dare_domainbed.host.stock_route import normalizer_in
@@ -19,7 +20,6 @@ from dare_domainbed.networks.export import Description, ExportedModel
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.networks.weights import load_checkpoint
-from dare_domainbed.patching import swapped
 from dare_domainbed.store.job import Hparams, Job
 
 # What DomainBed's networks did before they had these hparams.
@@ -60,8 +60,7 @@ def build_algorithm(name: str, hparams: Hparams, *sizes: Any) -> Any:
     check_algorithm(name)
     try:
         # TRM moves itself to a GPU as it is built, which heads have no need of.
-        on_cpu = swapped(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
-        with without_downloads(), on_cpu, torch.random.fork_rng([]):
+        with without_downloads(), CudaOnCpu(), torch.random.fork_rng([]):
             return modules.load("algorithms").get_algorithm_class(name)(*sizes, dict(hparams))
     except (AssertionError, ImportError, LookupError, RuntimeError) as error:
         raise UserError(f"{name} cannot be built here: {error}") from error

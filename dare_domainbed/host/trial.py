@@ -21,13 +21,13 @@ import torch
 from dare_domainbed.data import digits
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.host import hparams as our_hparams
+from dare_domainbed.host.cuda_on_cpu import CudaOnCpu
 from dare_domainbed.host.job_data import DatasetRecipe
 from dare_domainbed.host.patches.networks import without_downloads
 from dare_domainbed.host.resume.graph import CannotSave, Snapshot
 from dare_domainbed.host.resume.state import State
 from dare_domainbed.host.weights import has_pretrained_backbone, needed
 from dare_domainbed.notices import warnings_kept
-from dare_domainbed.patching import swapped
 from dare_domainbed.store.job import Hparams
 
 _SMALL_SHAPES = {
@@ -120,11 +120,10 @@ def cases(
 
 @contextmanager
 def aside(gpu: bool = True) -> Iterator[None]:
-    """Leave no mark on this process. With `gpu`, jobs will have one, so `.cuda()` is no fault."""
+    """Leave no mark on this process. With `gpu`, jobs will have one, so naming it is no fault."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
-    on_cpu = swapped(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor)
     try:
-        with on_cpu if gpu else nullcontext(), torch.random.fork_rng([]):  # noqa: SIM117
+        with CudaOnCpu() if gpu else nullcontext(), torch.random.fork_rng([]):  # noqa: SIM117
             with redirect_stdout(io.StringIO()), warnings_kept():
                 yield
     finally:

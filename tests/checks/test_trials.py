@@ -9,7 +9,7 @@ import pytest
 import timm
 import torch
 
-from dare_domainbed.checks import catalog, machine, trials
+from dare_domainbed.checks import catalog, machine, training, trials
 from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.cluster.options import NEEDS_GPU
@@ -111,6 +111,33 @@ def test_an_algorithm_that_assumes_a_gpu_is_refused_only_where_jobs_have_none(mo
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     assert (tried("TRM", here=True).level, tried("TRM").level) == ("error", "ok")
+
+
+ON_A_GPU = {
+    "keyword": lambda: torch.ones(2, device="cuda"),
+    "numbered": lambda: torch.tensor([1.0, 1.0], device="cuda:1"),
+    "to": lambda: torch.ones(2).to("cuda", non_blocking=True),
+    "to a number": lambda: torch.ones(2).to(0),
+    "device": lambda: torch.ones(2).to(torch.device("cuda", 0), torch.float32),
+    "module made": lambda: torch.nn.LayerNorm(2, device=torch.device("cuda")).weight,
+    "module to": lambda: torch.nn.LayerNorm(2).to("cuda").weight,
+    "module to a number": lambda: torch.nn.LayerNorm(2).to(0).weight,
+    "module cuda": lambda: torch.nn.LayerNorm(2).cuda().weight,
+}
+
+
+@pytest.mark.parametrize("how", ON_A_GPU)
+def test_an_algorithm_that_names_a_gpu_as_it_is_built_is_tried_on_the_cpu(own, monkeypatch, how):
+    own(lambda self, *_: torch.testing.assert_close(self.ones + ON_A_GPU[how](), torch.ones(2) * 2))
+    algorithms = modules.load("algorithms")
+
+    def build(self, *arguments):
+        algorithms.ERM.__init__(self, *arguments)
+        self.register_buffer("ones", ON_A_GPU[how]().detach())
+
+    monkeypatch.setattr(algorithms.Mine, "__init__", build)
+    assert tried("Mine", options=["resume"]).text.endswith("takes a step, and can resume.")
+    assert list(training.backbones(Needs(backbones=["Mine"]))) == []
 
 
 def _keep_an_iterator(self, *_):
