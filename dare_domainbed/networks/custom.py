@@ -46,7 +46,7 @@ def find_function(name: str) -> Callable[[], Any]:
 
 def from_function(function: Callable[[], Any], name: str) -> CustomNetwork:
     with torch.random.fork_rng([]):  # Whatever it leaves random is then the same in every process.
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         made = function()
     module, transform = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(module, nn.Module) or not (transform is None or callable(transform)):

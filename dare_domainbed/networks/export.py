@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,8 +25,9 @@ from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, Ti
 from dare_domainbed.networks.weights import TimmSource
 from dare_domainbed.store.tensor_files import save_arrays
 
-FORMAT = 3
+FORMAT = 4
 _IN_FORMAT_1 = ("timm", "digits", "mnist")
+_OF_HF = "featurizer.model."
 
 
 class Description(msgspec.Struct):
@@ -43,7 +45,31 @@ class Description(msgspec.Struct):
 
     def oldest_format(self) -> int:
         """The file states this, so that every release which can read it does."""
+        if self.kind == "hf":
+            return 4
         return 3 if self.form != Form() else 1 if self.kind in _IN_FORMAT_1 else 2
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """It holds no weights, since each of a loader's workers may be sent a copy."""
+
+    description: Description
+    transform: Callable[[Image.Image], Tensor] | None
+
+    def __call__(self, image: Image.Image | str | os.PathLike) -> Tensor:
+        """Turn a PIL image, or an image file, into one input as the test domain's were made."""
+        picture = as_rgb(image) if isinstance(image, Image.Image) else open_rgb(os.fspath(image))
+        if self.transform:
+            return self.transform(picture)
+        channels, size, _ = self.description.input_shape
+        if channels == 1:
+            return functional.to_tensor(functional.resize(picture.convert("L"), [size, size]))
+        if (channels, size) != (3, 224):
+            raise UserError(f"This model takes tensors of shape {self.description.input_shape}.")
+        size = self.description.input_size or size
+        pixels = functional.to_tensor(functional.resize(picture, [size, size]))
+        return functional.normalize(pixels, IMAGENET_MEAN, IMAGENET_STD)
 
 
 class ExportedModel(nn.Module):
@@ -58,18 +84,15 @@ class ExportedModel(nn.Module):
         self.description, self.classes = description, description.classes
         shape = description.input_shape
         self.featurizer: Any
-        self.transform: Callable[[Image.Image], Tensor] | None = None
-        if description.kind == "function" and own:
-            self.featurizer, self.transform = own.module, own.transform
+        self.preprocess = Preprocessing(description, own.transform if own else None)
+        if own:
+            self.featurizer = own.module
         elif description.kind == "function":
             raise UserError(
                 f"This model's network is built by {description.architecture}. A file may not name "
                 "code to run, so name it yourself: in load_model(path, backbone=function), or "
                 "after predict's --backbone."
             )
-        elif description.kind == "hf":
-            self.featurizer = transformers_models.rebuild(description.arguments)
-            self.transform = self.featurizer.preprocess
         elif description.kind == "timm":
             source = TimmSource(description.architecture, arguments=description.arguments)
             size = description.input_size
@@ -94,27 +117,15 @@ class ExportedModel(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
 
-    def preprocess(self, image: Image.Image | str | os.PathLike) -> Tensor:
-        """Turn a PIL image, or an image file, into one input as the test domain's were made."""
-        picture = as_rgb(image) if isinstance(image, Image.Image) else open_rgb(os.fspath(image))
-        if self.transform:
-            return self.transform(picture)
-        channels, size, _ = self.description.input_shape
-        if channels == 1:
-            return functional.to_tensor(functional.resize(picture.convert("L"), [size, size]))
-        if (channels, size) != (3, 224):
-            raise UserError(f"This model takes tensors of shape {self.description.input_shape}.")
-        size = self.description.input_size or size
-        pixels = functional.to_tensor(functional.resize(picture, [size, size]))
-        return functional.normalize(pixels, IMAGENET_MEAN, IMAGENET_STD)
-
 
 def save_model(model: ExportedModel, path: Path) -> None:
     version = model.description.oldest_format()
     metadata = {"format": str(version), "model": msgspec.json.encode(model.description).decode()}
-    save_arrays(
-        path, {name: one.cpu().numpy() for name, one in model.state_dict().items()}, metadata
-    )
+    tensors = model.state_dict()
+    if model.description.kind == "hf":
+        tensors = {name: one for name, one in tensors.items() if not name.startswith(_OF_HF)}
+        tensors |= {_OF_HF + name: one for name, one in model.featurizer.saved().items()}
+    save_arrays(path, {name: one.cpu().numpy() for name, one in tensors.items()}, metadata)
 
 
 def load_model(path: str | os.PathLike, backbone: Callable[[], Any] | None = None) -> ExportedModel:
@@ -126,12 +137,20 @@ def load_model(path: str | os.PathLike, backbone: Callable[[], Any] | None = Non
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-        check_version(path, int(metadata["format"]), FORMAT)
+        check_version(path, version := int(metadata["format"]), FORMAT)
         description = msgspec.json.decode(metadata["model"], type=Description)
+        tensors, own = safetensors.torch.load_file(path), None
         with torch.random.fork_rng([]):
-            own = from_function(backbone, description.architecture) if backbone else None
+            if description.kind == "function" and backbone:
+                own = from_function(backbone, description.architecture)
+            elif description.kind == "hf":
+                names = [name for name in tensors if name.startswith(_OF_HF)]
+                stored = {name.removeprefix(_OF_HF): tensors.pop(name) for name in names}
+                network = transformers_models.rebuild(description.arguments, stored, version >= 4)
+                own = CustomNetwork(network, network.preprocess)
+                tensors |= network.state_dict(prefix="featurizer.")
             model = ExportedModel(description, own)
-        model.load_state_dict(safetensors.torch.load_file(path))
+        model.load_state_dict(tensors)
     except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, RuntimeError) as error:
         raise UserError(f"{path} is damaged, or is no exported model: {error}") from error
     return model

@@ -66,7 +66,7 @@ class CustomSource(PretrainedSource):
         """A transform has no description to go by, so hash what it makes of one picture."""
         noise = np.random.RandomState(0).randint(256, size=(48, 64, 3), dtype=np.uint8)
         with torch.random.fork_rng([]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             made: Any = (
                 self.network.transform(Image.fromarray(noise)) if self.network.transform else []
             )
@@ -95,7 +95,6 @@ class CustomSource(PretrainedSource):
         description = Description(
             "hf" if is_hf else "function", self.description, shape, None, classes, arguments
         )
-        model = ExportedModel(description, None if is_hf else self.network)
-        model.featurizer.load_state_dict(self.featurizer.state_dict())
+        model = ExportedModel(description, self.network)
         model.set_head(head.form, head.arrays)
         return model

@@ -2,22 +2,31 @@
 
 import importlib
 import json
+import pickle
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from dare_domainbed import load_model
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.errors import UserError
+from dare_domainbed.networks.custom import load_custom
 from dare_domainbed.pipeline.finished import jobs_in
+from dare_domainbed.sources.custom import CustomSource
+from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.head_folders import read_layer
 from support import data
 from support.commands import cli, table
 from support.planned import carry_out_in_this_process
 
 pytestmark = pytest.mark.domainbed
+SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+VISION = {**SIZES, "image_size": 16, "patch_size": 8}
 MINE = """
 import torch
 from torchvision import transforms
@@ -109,15 +118,7 @@ def classifier(tmp_path):
     """A small ViT classifier, saved as the hub holds one. It has no pooler."""
     import transformers
 
-    sizes = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-    }
-    model = transformers.ViTForImageClassification(
-        transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
-    )
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**VISION))
     processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
     for part in (model, processor):
         part.save_pretrained(tmp_path / "vit")
@@ -131,6 +132,82 @@ def test_a_classifier_gives_its_class_token_and_no_random_pooler(tmp_path, image
     inputs = processor(images=[Image.open(image) for image in images], return_tensors="pt")
     expected = model.vit(**inputs).last_hidden_state[:, 0].detach()
     np.testing.assert_allclose(features_and_export(tmp_path, images), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["CLIP", "Siglip", "Data2VecVision", "Beit"])
+def test_a_classifier_gives_what_its_last_layer_reads(tmp_path, images, family):
+    import transformers
+
+    sizes = {"vision_config": VISION} if family in ("CLIP", "Siglip") else VISION
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    model = getattr(transformers, f"{family}ForImageClassification")(config).eval()
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "hub")
+    fit(tmp_path, f"hf:{tmp_path / 'hub'}")
+    read = []
+    model.classifier.register_forward_pre_hook(lambda _, given: read.append(given[0].detach()))
+    model(**processor(images=[Image.open(image) for image in images], return_tensors="pt"))
+    np.testing.assert_allclose(features_and_export(tmp_path, images), read[0], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_timm_model_through_transformers_exports(tmp_path, images):
+    network = timm.create_model("test_resnet").eval()
+    network.pretrained_cfg = {**network.pretrained_cfg, "input_size": (3, 32, 32)}
+    (hub := tmp_path / "hub").mkdir()
+    config = {"architecture": "test_resnet", "pretrained_cfg": network.pretrained_cfg}
+    (hub / "config.json").write_text(json.dumps({**config, "num_classes": 1000}))
+    save_file(network.state_dict(), hub / "model.safetensors", {"format": "pt"})
+    fit(tmp_path, f"hf:{hub}")
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    network.reset_classifier(0)
+    expected = network(torch.stack([transform(Image.open(image)) for image in images])).detach()
+    np.testing.assert_allclose(features_and_export(tmp_path, images), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_processor_that_gives_more_than_pixels_is_refused(tmp_path, images):
+    import transformers
+
+    vision, text = {**SIZES, "patch_size": 8, "num_patches": 16}, {**SIZES, "vocab_size": 9}
+    config = transformers.Siglip2Config(vision_config=vision, text_config=text)
+    transformers.Siglip2Model(config).save_pretrained(hub := tmp_path / "hub")
+    transformers.Siglip2ImageProcessor(patch_size=8, max_num_patches=16).save_pretrained(hub)
+    said = fit(tmp_path, f"hf:{hub}", status=2).err
+    assert f"hf:{hub} needs more than pixels" in said
+    assert "spatial_shapes" in said
+
+
+@pytest.mark.slow
+def test_an_export_holds_what_was_saved_and_workers_get_no_weights(tmp_path, images, classifier):
+    fit(tmp_path, name := f"hf:{tmp_path / 'vit'}")
+    features_and_export(tmp_path, images)
+    saved, exported = load_file(tmp_path / "vit/model.safetensors"), load_file(tmp_path / "model")
+    for key in saved.keys() - {"classifier.weight", "classifier.bias"}:
+        assert torch.equal(exported[key.replace("vit.", "featurizer.model.")], saved[key])
+    with safe_open(tmp_path / "model", "pt") as file:
+        assert file.metadata()["format"] == "4"
+    picture = Image.open(images[0])
+    for transform in (load_custom(name).transform, load_model(tmp_path / "model").preprocess):
+        assert b"_rebuild_tensor" not in (sent := pickle.dumps(transform))
+        assert torch.equal(pickle.loads(sent)(picture), transform(picture))
+
+
+@pytest.mark.slow
+def test_loading_a_network_leaves_the_gpus_seed_alone(tmp_path, images, classifier, monkeypatch):
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    for name in ("my_networks:build", f"hf:{tmp_path / 'vit'}"):
+        source = CustomSource("PACS", {"timm_backbone": name}, tmp_path, FeatureCache())
+        assert len(source.dataset) == 4  # DomainBed's own seeding is not in question.
+        seeds.clear()
+        assert source.origin["transform"]
+        assert seeds == []
 
 
 @pytest.mark.slow
