@@ -3,6 +3,7 @@
 import json
 import zipfile
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,26 @@ from dare_domainbed.errors import UserError
 MAX_BYTES = 64 << 30
 # Every name in the file, with its array if it was wanted.
 Arrays = Mapping[str, Any]
+_SAVE = 'Load it in Python, and save np.savez("features.npz", X=X, y=y, domain=domain).'
+_TO_CSV = "Save it with pandas' to_csv(index=False), with the columns label and domain."
+# What is not read, by its first bytes.
+_OTHER_FORMATS = {
+    b"\x93NUMPY": f"is a .npy file, which holds one array, with no labels or domains. {_SAVE}",
+    b"\x89HDF": f"is an HDF5 file, which is not read. {_SAVE}",
+    b"PAR1": f"is a parquet file, which is not read. {_TO_CSV}",
+}
+_OTHER_SUFFIXES = {".npy": b"\x93NUMPY", ".parquet": b"PAR1", ".pq": b"PAR1"}
+_OTHER_SUFFIXES |= dict.fromkeys((".h5", ".hdf5", ".hdf"), b"\x89HDF")
+
+
+def refuse_other_formats(path: Path) -> None:
+    start = _OTHER_SUFFIXES.get(path.suffix.lower(), b"")
+    if path.is_file() and not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            start += file.read(8)
+    for mark, problem in _OTHER_FORMATS.items():
+        if start.startswith(mark):
+            raise UserError(f"{path} {problem}")
 
 
 def _check_size(path: Path) -> None:
@@ -91,11 +112,14 @@ def _mat(path: Path, wanted: Collection[str]) -> Arrays:
     from scipy import io
 
     try:
-        names = [name for name, _, _ in io.whosmat(path)]
+        loaded = io.loadmat(path, variable_names=list(wanted))
     except NotImplementedError as error:
         raise UserError(f"{path} is MATLAB's version 7.3. Save it with the option -v7.") from error
-    loaded = io.loadmat(path, variable_names=[name for name in names if name in wanted] or ["_"])
-    return {name: _of_matlab(loaded[name]) if name in wanted else None for name in names}
+    arrays = {name: _of_matlab(value) for name, value in loaded.items() if name in wanted}
+    names = ["MATLAB objects, which are not read (convert strings with cellstr)"]
+    with suppress(TypeError):  # SciPy cannot list a file that holds one.
+        names = [name for name, _, _ in io.whosmat(path)]
+    return dict.fromkeys(names) | arrays
 
 
 READERS: dict[str, Callable[[Path, Collection[str]], Arrays]] = {
@@ -110,6 +134,7 @@ READERS: dict[str, Callable[[Path, Collection[str]], Arrays]] = {
 def read_arrays(path: Path, wanted: Collection[str]) -> Arrays:
     try:
         _check_size(path)
+        refuse_other_formats(path)
         return READERS.get(path.suffix.lower(), _npz)(path, wanted)
     except UserError:
         raise

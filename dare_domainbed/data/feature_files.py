@@ -1,19 +1,22 @@
 """Anyone's features: a file with every domain, or a folder with a file for each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dare_domainbed.data.array_files import READERS, read_arrays
+from dare_domainbed.data.array_files import READERS, read_arrays, refuse_other_formats
+from dare_domainbed.data.columns import REMEDY, Columns, among, giveaways
+from dare_domainbed.data.copies import copied_rows
 from dare_domainbed.data.feature_tables import read_table
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.image_folders import is_clutter
-from dare_domainbed.data.label_sets import label_mismatch, lookalikes, minus_one_as_a_class
+from dare_domainbed.data.label_sets import RELABEL, label_mismatch, lookalikes, naming_fault
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import some, warn
+from dare_domainbed.notices import Finding, enforce, some, warn, warnings_kept
 
 MAX_FEATURES = 65_536
 MAX_DOMAINS = 100
@@ -25,7 +28,7 @@ _SPELLINGS = {
     "domain": ("domains",),
 }
 _OPTIONAL = ("class_names", "domain_names", "row_names", "seen_domains", "stored_by_us")
-_FEW_REPEATS = 0.01
+_TABLES = (".csv", ".tsv")
 # Rows of unit length, such as CLIP's, always fall below this.
 _SMALL_VARIANCE = 1.0
 _ROWS_FOR_SCALE = 2_000
@@ -41,24 +44,22 @@ class FeatureFile:
 
 
 def _named_arrays(path: Path, with_domains: bool) -> Arrays:
-    if path.suffix.lower() in (".csv", ".tsv"):
-        return read_table(path, with_domains)
     held = read_arrays(path, {*_SPELLINGS, *sum(_SPELLINGS.values(), ()), *_OPTIONAL})
     arrays = {name: held[name] for name in _OPTIONAL if name in held}
-    needed = list(_SPELLINGS)[: 2 + with_domains]
+    lacking = []
     for name, more in _SPELLINGS.items():
         found = [name] if name in held else [one for one in more if one in held]
-        if not found and name not in needed:
-            continue
-        if len(found) != 1:
-            lacks = ", ".join(one for one in needed if one not in held)
-            problem = (
-                f"has {' and '.join(found)}, and either may be {name}"
-                if found
-                else f"lacks {lacks}"
-            )
-            raise UserError(f"{path} {problem}. It has: {some(held, 20) or 'nothing'}.")
-        arrays[name] = held[found[0]]
+        if len(found) > 1:
+            raise UserError(f"{path} has {' and '.join(found)}, and either may be {name}.")
+        if found:
+            arrays[name] = held[found[0]]
+        elif with_domains or name != "domain":
+            lacking.append(name)
+    if lacking:
+        raise UserError(
+            f"{path} lacks {', '.join(lacking)}. It has: {some(held, 20) or 'nothing'}. Save it "
+            f"again with an array named {' and one named '.join(lacking)}."
+        )
     return arrays
 
 
@@ -79,8 +80,11 @@ def _as_labels(path: Path, name: str, values: np.ndarray, n_rows: int) -> np.nda
     )
 
 
-def _read_file(path: Path, with_domains: bool) -> Arrays:
-    arrays = _named_arrays(path, with_domains)
+def _read_file(path: Path, with_domains: bool, columns: Columns, by_name: bool) -> Arrays:
+    if path.suffix.lower() in _TABLES:
+        arrays = read_table(path, with_domains, columns, by_name)
+    else:
+        arrays = _named_arrays(path, with_domains)
     X = arrays["X"]
     if X.ndim != 2 or X.dtype.kind not in "fiub" or not 0 < X.shape[1] <= MAX_FEATURES:
         raise UserError(
@@ -92,16 +96,19 @@ def _read_file(path: Path, with_domains: bool) -> Arrays:
             f"{path} holds several domains, but each file of a folder is one domain. Name the "
             "file itself, with all rows in it."
         )
-    given = X[:: len(X) // _ROWS_FOR_SCALE + 1].astype(np.float64)
-    with np.errstate(over="ignore"):
-        X = arrays["X"] = np.ascontiguousarray(X, np.float32)
-    if not (usable := (X.min(1) > -1e15) & (X.max(1) < 1e15)).all():
-        raise UserError(f"In {path}, row {usable.argmin()} of X has NaN, infinity or a huge value.")
-    blurred = abs(given - given.astype(np.float32)).max(0) > 0.05 * given.std(0)
-    if len(columns := np.flatnonzero(blurred & (given != given[0]).any(0))):
-        warn(
-            f"In {path}, float32 blurs the feature(s) {some(map(str, columns))}, counted from 0: "
-            "they vary little beside their offset. Subtract that first."
+    if "columns" not in arrays:
+        arrays["as_stored"] = X, arrays["y"], arrays.get("domain")
+        arrays["offered"] = list(map(str, range(X.shape[1])))
+        if (ignored := among(arrays["offered"], columns.ignore)).all():
+            raise UserError(f"--ignore_columns leaves no feature of {path}.")
+        X = arrays["X"] = X[:, ~ignored] if ignored.any() else X
+        arrays["columns"] = np.array(arrays["offered"])[~ignored].tolist()
+    if not (usable := (X.min(1).astype(float) > -1e15) & (X.max(1).astype(float) < 1e15)).all():
+        row = usable.argmin()
+        column = arrays["columns"][(abs(X[row].astype(float)) < 1e15).argmin()]
+        raise UserError(
+            f"In {path}, row {row} of X has NaN, infinity or a huge value in the column {column}. "
+            "Correct it, or leave the column out with --ignore_columns."
         )
     for name in ("y", "domain")[: 1 + with_domains]:
         arrays[name] = _as_labels(path, name, arrays[name], len(X))
@@ -110,24 +117,33 @@ def _read_file(path: Path, with_domains: bool) -> Arrays:
 
 def _align_columns(files: Sequence[Path], parts: Sequence[Arrays]) -> None:
     """CSV files name their features, and need not have them in the same order."""
-    tables = [(file, part) for file, part in zip(files, parts, strict=True) if "columns" in part]
+    tables = [
+        (file, part)
+        for file, part in zip(files, parts, strict=True)
+        if file.suffix.lower() in _TABLES
+    ]
     for file, part in tables[1:]:
         first, wanted = tables[0][0], tables[0][1]["columns"]
         if extra := set(part["columns"]) ^ set(wanted):
-            raise UserError(f"{file} and {first} differ in the columns {some(sorted(extra))}.")
+            raise UserError(
+                f"{file} and {first} differ in the columns {some(sorted(extra))}. {REMEDY}."
+            )
         order = np.argsort(part["columns"], kind="stable")
         part["X"] = part["X"][:, order[np.argsort(np.argsort(wanted, kind="stable"))]]
 
 
-def _read_folder(folder: Path) -> Arrays:
+def _read_folder(folder: Path, columns: Columns, by_name: bool) -> Arrays:
     held = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
-    files = [path for path in held if path.suffix.lower() in (*READERS, ".csv", ".tsv")]
+    files = [path for path in held if path.suffix.lower() in (*READERS, *_TABLES)]
+    for path in held:  # It would be a domain that is left out in silence.
+        if not by_name and path.stem not in {file.stem for file in files}:
+            refuse_other_formats(path)
     if len({path.stem for path in files}) < max(len(files), 2):
         raise UserError(
             f"{folder} must hold one features file for each of two or more domains. It has: "
             f"{some((path.name for path in held), 20) or 'nothing'}."
         )
-    parts = [_read_file(path, with_domains=False) for path in files]
+    parts = [_read_file(path, False, columns, by_name) for path in files]
     if len({part["X"].shape[1] for part in parts}) > 1:
         widths = (f"{p.name} {part['X'].shape[1]}" for p, part in zip(files, parts, strict=True))
         raise UserError(
@@ -135,12 +151,10 @@ def _read_folder(folder: Path) -> Arrays:
         )
     _align_columns(files, parts)
     # Each file may number the classes in its own way, so names come first where all have them.
-    by_name = all("class_names" in part for part in parts)
-    alike = by_name and all(
-        np.array_equal(p["class_names"], parts[0]["class_names"]) for p in parts
-    )
+    named = all("class_names" in part for part in parts)
+    alike = named and all(np.array_equal(p["class_names"], parts[0]["class_names"]) for p in parts)
     labels = [part["y"] for part in parts]
-    if by_name and not alike:
+    if named and not alike:
         labels = [
             np.array(_names(f, "class", p["y"], p)[0])[np.unique(p["y"], return_inverse=True)[1]]
             for f, p in zip(files, parts, strict=True)
@@ -149,6 +163,8 @@ def _read_folder(folder: Path) -> Arrays:
         "X": np.concatenate([part["X"] for part in parts]),
         "y": np.concatenate(labels),
         "domain": np.repeat([path.stem for path in files], list(map(len, labels))),
+        "columns": parts[0]["columns"],
+        "offered": list(dict.fromkeys(name for part in parts for name in part["offered"])),
         **({"class_names": parts[0]["class_names"]} if alike else {}),
     }
 
@@ -179,38 +195,42 @@ def _names(
     return names, codes.astype(np.int64)
 
 
-def _giveaways(X: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Give the columns that number the rows, or that are constant in each class but not in all."""
-    every = len(X) // _ROWS_FOR_SCALE + 1
-    sample = X[::every]
-    _, firsts, codes = np.unique(y[::every], return_index=True, return_inverse=True)
-    by_class = (sample == sample[firsts][codes]).all(0) & (sample != sample[0]).any(0)
-    counting = (np.diff(sample, axis=0) == every).all(0)
-    return np.flatnonzero(counting | (by_class & (2 * len(firsts) < len(sample))))
+def _check_columns(path: Path, features: Features, arrays: Arrays, columns: Columns) -> None:
+    X, names, offered = arrays["X"], arrays["columns"], arrays["offered"]
+    for name in (*columns.ignore, *columns.features):
+        if not among(offered, [name]).any():
+            raise UserError(
+                f"{path} has no column {name!r} to choose. It has: {some(offered, 40)}."
+            )
+    if both := np.array(columns.features)[among(columns.features, columns.ignore)].tolist():
+        raise UserError(f"{some(both)} cannot be in both --ignore_columns and --feature_columns.")
+    counted = " (counted from 0)" if offered[0] == "0" else ""
+    stated = among(names, columns.features)
+    found = () if "stored_by_us" in arrays else giveaways(X, features.y, features.domain)
+    if faults := [f"the column {names[at]!r} {why}" for at, why in found if not stated[at]]:
+        raise UserError(
+            f"In {path}, {some(faults)}{counted}, which can give the answer away. {REMEDY}."
+        )
+    given = X[:: len(X) // _ROWS_FOR_SCALE + 1].astype(np.float64)
+    blurred = abs(given - given.astype(np.float32)).max(0) > 0.05 * given.std(0)
+    # Rounding errors around a constant are no signal that could be lost.
+    blurred &= np.ptp(given, axis=0) > 1e-14 * abs(given).max(0)
+    if blurred.any():
+        raise UserError(
+            f"In {path}, float32 would blur the column(s) {some(np.array(names)[blurred])}"
+            f"{counted}, which vary little beside their offset. Subtract that first, or leave "
+            "them out with --ignore_columns."
+        )
 
 
-def _doubts(features: Features) -> Iterator[str]:
-    """Name what can be used, but would mislead."""
-    X = features.X
-    if len(columns := _giveaways(X, features.y)):
-        yield (
-            f"The feature(s) {some(map(str, columns))}, counted from 0, only number the rows or "
-            "repeat the label. Leave them out: they give the answer away."
-        )
-    repeated = len(X) - len({hash(row.tobytes()) for row in X})
-    if repeated > _FEW_REPEATS * len(X):
-        yield (
-            f"{repeated:,} of the {len(X):,} rows repeat another. If they are copies of one "
-            "example, heads are scored on what they were fitted on. Keep one row for each example."
-        )
+def _warn_of_a_small_scale(X: np.ndarray) -> None:
     variance = float(X[:: len(X) // _ROWS_FOR_SCALE + 1].var(0, dtype=np.float64).sum())
     if 0 < variance < _SMALL_VARIANCE:
-        yield (
+        warn(
             f"The features' total variance is only {variance:.2g}, so every draw of l2 and "
             f"shrinkage is strong. Multiply X by {(X.shape[1] / variance) ** 0.5:.2g} to give "
             "them a mean variance of 1."
         )
-    yield from filter(None, [minus_one_as_a_class(features.class_names)])
 
 
 def _check_domains(path: Path, features: Features, labels: np.ndarray) -> None:
@@ -222,13 +242,15 @@ def _check_domains(path: Path, features: Features, labels: np.ndarray) -> None:
     if mismatch := label_mismatch(
         {name: np.unique(labels[rows]) for name, rows in members.items()}
     ):
-        raise UserError(f"In {path}, the domains' labels do not match. {mismatch}")
+        raise UserError(f"In {path}, the domains' labels do not match. {mismatch} {RELABEL}")
     classes = np.array(features.class_names)
     present = {
         name: classes[np.unique(features.y[rows])].tolist() for name, rows in members.items()
     }
     if clash := lookalikes(present) or lookalikes({"domain": features.domain_names}):
         raise UserError(f"In {path}, these names differ only in how they are written: {clash}.")
+    if fault := naming_fault(present):
+        raise UserError(f"{path}: {fault}")
     for name, rows in members.items():
         if len(lacked := np.setdiff1d(range(features.n_classes), features.y[rows])):
             warn(
@@ -239,27 +261,50 @@ def _check_domains(path: Path, features: Features, labels: np.ndarray) -> None:
 def _seen_domains(path: Path, arrays: Arrays) -> list[int]:
     if not (metadata := arrays.get("stored_by_us")):
         return []
-    if Features(arrays["X"], arrays["y"], arrays["domain"]).checksum() != metadata["sha256"]:
+    if Features(*arrays["as_stored"]).checksum() != metadata["sha256"]:
         raise UserError(f"{path} is damaged: its arrays do not match their checksum.")
     if "seen_domains" not in arrays:
-        warn(f"{path} does not say which domains its network was trained on. Hold out no such one.")
-    return np.flatnonzero(
-        np.isin(np.unique(arrays["domain"]), arrays.get("seen_domains", []))
-    ).tolist()
+        raise UserError(
+            f"{path} is from release 1, and does not say which domains its network was trained "
+            "on, so one of them could be held out. Fit heads with --input_dir or --pretrained, "
+            "which know, or save the arrays of load_features(path) as a .npz file."
+        )
+    return np.flatnonzero(np.isin(np.unique(arrays["domain"]), arrays["seen_domains"])).tolist()
 
 
-def read_features(path: Path) -> FeatureFile:
+def _load(path: Path, columns: Columns, by_name: bool = False) -> tuple[Features, Arrays]:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
-    arrays = _read_folder(path) if path.is_dir() else _read_file(path, with_domains=True)
+    if path.is_dir():
+        refuse_other_formats(path)  # Parquet is often written as a folder.
+        arrays = _read_folder(path, columns, by_name)
+    else:
+        arrays = _read_file(path, True, columns, by_name)
     classes, y = _names(path, "class", arrays["y"], arrays)
     envs, domain = _names(path, "domain", arrays["domain"], arrays)
     for name, count, most in (("y", len(classes), MAX_CLASSES), ("domain", len(envs), MAX_DOMAINS)):
         if not 2 <= count <= most:
             raise UserError(f"In {path}, {name} has {count:,} value(s); it needs 2 to {most:,}.")
     row_names = arrays["row_names"] if np.shape(arrays.get("row_names", ())) == y.shape else None
-    features = Features(arrays["X"], y, domain, classes, envs, row_names)
+    X = np.ascontiguousarray(arrays["X"], np.float32)
+    return Features(X, y, domain, classes, envs, row_names), arrays
+
+
+def read_features(path: Path, columns: Columns = Columns()) -> FeatureFile:  # noqa: B008
+    features, arrays = _load(path, columns)
+    seen_domains = _seen_domains(path, arrays)
     _check_domains(path, features, arrays["y"])
-    for doubt in _doubts(features):
-        warn(doubt)
-    return FeatureFile(features, _seen_domains(path, arrays))
+    _check_columns(path, features, arrays, columns)
+    enforce(Finding(one.level, f"In {path}, {one.text}") for one in copied_rows(features))
+    _warn_of_a_small_scale(features.X)
+    return FeatureFile(features, seen_domains)
+
+
+def reread_features(path: Path, columns: Columns, digest: str) -> Features | None:
+    """Give the features that stored heads were fitted on, unjudged; None if the file changed."""
+    with warnings_kept():  # They were given when the heads were fitted.
+        with suppress(UserError):
+            if (features := _load(path, columns)[0]).digest() == digest:
+                return features
+        features = _load(path, columns, by_name=True)[0]
+    return features if features.digest() == digest else None

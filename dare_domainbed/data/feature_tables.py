@@ -2,19 +2,24 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from dare_domainbed.data.columns import REMEDY, Columns, among, giveaways
+from dare_domainbed.data.label_sets import is_missing
 from dare_domainbed.data.tables import Table, open_table
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warn
 
-# A row's number often gives its label away, so such a column must never become a feature.
+# Release 2 dropped every column with such a name. Its stored heads depend on this pattern.
 _ROW_NAMES = re.compile(
     r"|#|unnamed: \d+|(.*[ _])?(id|idx|index|path|file(name)?|name)"
     r"|(row|sample|image)[ _]?(id|no|num|number)?"
 )
+_LIKE_A_MEASURE = re.compile(r"(?!row|sample|image).+[ _]index")
 _LIKE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -43,7 +48,8 @@ class _Numbers:
         except ValueError:
             at = next(p for p, cell in zip(self.places, cells, strict=True) if not _is_number(cell))
             problem = f"{row[at]!r} in the column {self.table.columns[at]} is not a number"
-            raise self.table.fault(line, problem) from None
+            remedy = "Correct it, or leave the column out with --ignore_columns"
+            raise self.table.fault(line, f"{problem}. {remedy}") from None
 
     def check(self) -> None:
         for mark, (line, cell) in sorted(self.first.items()):
@@ -67,30 +73,55 @@ def _labels(texts: Sequence[str]) -> np.ndarray:
     return np.array([numbers[text] for text in texts] if len(numbers) == len(whole) else texts)
 
 
-def read_table(path: Path, with_domains: bool) -> dict[str, np.ndarray]:
+def _names_the_rows(
+    path: Path, name: str, cells: Sequence[str], y: np.ndarray, domain: np.ndarray
+) -> bool:
+    """Judge a column that is named like an id by what it holds."""
+    filled = [cell.replace(",", ".") for cell in cells if not is_missing(cell)]
+    values = np.array([float(cell) for cell in filled if _is_number(cell)])
+    may_measure = _LIKE_A_MEASURE.fullmatch(name)
+    if 2 * len(values) <= len(filled):  # Text, unless it is numbers such as 12%.
+        return not (may_measure and filled and not any(map(str.isalpha, "".join(filled))))
+    if (values != values.round()).any():
+        return not may_measure and bool((np.diff(values) > 0).mean() > 0.9)
+    if len(values) == len(cells) and any(giveaways(values[:, None], y, domain)):
+        return True
+    n_values = len(set(zip(cells, domain.tolist(), strict=True)))
+    if may_measure and n_values < len(cells):
+        return False
+    if not may_measure and (n_values >= len(cells) / 10 or n_values == len(np.unique(domain))):
+        return True
+    raise UserError(f"In {path}, the column {name!r} may be an id or a measurement. {REMEDY}.")
+
+
+def read_table(path: Path, with_domains: bool, columns: Columns, by_name: bool) -> dict[str, Any]:
+    """With `by_name`, drop every column that is named like an id, as release 2 did."""
     table = open_table(path, ["label", "domain"] if with_domains else ["label"])
-    texts: dict[str, list[str]] = {
-        name: [] for name in ("label", "domain") if name in table.columns
-    }
-    others = [at for at, name in enumerate(table.columns) if name not in texts]
-    naming = [at for at in others if _ROW_NAMES.fullmatch(table.columns[at])]
-    numbers, rows = _Numbers(table, sorted(set(others) - set(naming))), []
-    names: dict[int, list[str]] = {at: [] for at in naming}
-    for line, row in table.rows():
-        for column, values in texts.items():
-            values.append(table.text(line, row, column))
-        for at, values in names.items():
-            values.append(row[at].strip())
-        rows.append(numbers.read(line, row))
+    labelling = [name for name in ("label", "domain") if name in table.columns]
+    names = [name or f"unnamed: {at}" for at, name in enumerate(table.columns)]
+    others = [at for at, name in enumerate(names) if name not in labelling]
+    ignored, stated = among(names, columns.ignore), among(names, columns.features)
+    places = [at for at in others if not ignored[at]]
+    doubtful = [at for at in places if _ROW_NAMES.fullmatch(names[at]) and not stated[at]]
+    texts = [
+        [table.text(line, row, name) for name in labelling] + [row[at].strip() for at in doubtful]
+        for line, row in table.rows()
+    ]
+    if not texts:
+        raise UserError(f"{path} has no rows below its header.")
+    cells = dict(zip([*labelling, *doubtful], zip(*texts, strict=True), strict=True))
+    y = _labels(cells["label"])
+    domain = _labels(cells["domain"]) if "domain" in cells else np.zeros(len(y), int)
+    arrays: dict[str, Any] = {"y": y, "domain": domain, "offered": [names[at] for at in others]}
+    for at in doubtful:
+        if by_name or _names_the_rows(path, names[at], cells[at], y, domain):
+            places.remove(at)
+            if any(cells[at]):
+                warn(f"In {path}, the column {names[at]!r} names the rows, and is no feature.")
+                arrays.setdefault("row_names", np.array(cells[at]))
+    if not places:
+        raise UserError(f"{path} has no features. Its columns are: {some(names, 8)}.")
+    numbers = _Numbers(replace(table, columns=names), places)
+    arrays["X"] = np.stack([numbers.read(line, row) for line, row in table.rows()])
     numbers.check()
-    if not rows or not numbers.places:
-        raise UserError(f"{path} has no features. Its columns are: {some(table.columns, 8)}.")
-    arrays = {"X": np.stack(rows), "y": _labels(texts["label"])}
-    arrays["columns"] = np.array([table.columns[at] for at in numbers.places])
-    arrays.update({"domain": _labels(texts["domain"])} if "domain" in texts else {})
-    for at in (at for at in naming if any(names[at])):
-        warn(
-            f"In {path}, column {at + 1} ({table.columns[at]!r}) names the rows, and is no feature."
-        )
-        arrays.setdefault("row_names", np.array(names[at]))
-    return arrays
+    return arrays | {"columns": [names[at] for at in places]}

@@ -1,15 +1,16 @@
-"""What is wrong with a folder of images, as DomainBed would read it. No image is opened."""
+"""What is wrong with a folder of images, as DomainBed would read it. No image is decoded."""
 
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Final
 
+from dare_domainbed.data.copies import copied_images
 from dare_domainbed.data.image_folders import Listing, is_clutter
 from dare_domainbed.data.label_sets import (
+    RELABEL,
     label_mismatch,
     lookalikes,
-    minus_one_as_a_class,
+    naming_fault,
     same_domains,
 )
 from dare_domainbed.data.manifests import is_manifest
@@ -104,8 +105,13 @@ def _domains(dataset: str, listing: Listing, expected: Sequence[str]) -> Iterato
             f"{some(found, 12)}. Move stray folders out, or restore the missing ones."
         )
     elif not same_domains(expected, found):
+        misplaced = any(
+            same_domains([other], [folder]) and not same_domains([name], [folder])
+            for name, folder in zip(expected, found, strict=True)
+            for other in expected
+        )
         yield Finding(
-            "warning",
+            "error" if misplaced else "warning",
             f"{dataset}: the folders {', '.join(found)} will be printed, in that order, as "
             f"{', '.join(expected)}. If that mislabels them, rename them so that they sort right.",
         )
@@ -119,13 +125,11 @@ def _classes(dataset: str, listing: Listing, own: bool) -> Iterator[Finding]:
         )
         return
     classes = listing.classes
-    filled = {domain: list(images) for domain, images in listing.images.items() if images}
+    filled = {d: [name for name in of if of[name]] for d, of in listing.images.items()}
     if own and (mismatch := label_mismatch(filled)):
-        # Such folders ran in release 1, and an open-set dataset may mean it.
-        level: Final = "error" if is_manifest(listing.root) else "warning"
-        yield Finding(level, f"{dataset}: the domains' labels do not match. {mismatch}")
-    elif doubt := minus_one_as_a_class(classes):
-        yield Finding("warning", f"{dataset}: {doubt}")
+        yield _error(f"{dataset}: the domains' labels do not match. {mismatch} {RELABEL}")
+    elif own and (fault := naming_fault(filled)):
+        yield _error(f"{dataset}: {fault}")
     if len(classes) < 2:
         yield _error(f"{dataset}: {listing.root} has fewer than two classes. Add their folders.")
     for domain, images in listing.images.items():
@@ -143,6 +147,14 @@ def _classes(dataset: str, listing: Listing, own: bool) -> Iterator[Finding]:
                     f"{lacks} DomainBed would shift its labels, or stop. Restore the class, remove "
                     "it everywhere if it is a stray folder, or declare the data as your own."
                 )
+
+
+def _copies(dataset: str, listing: Listing) -> Iterator[Finding]:
+    try:
+        for finding in copied_images(listing):
+            yield Finding(finding.level, f"{dataset}: {finding.text}")
+    except OSError as error:
+        yield _error(f"{dataset}: {error.filename} cannot be read: {error.strerror}.")
 
 
 def _published(dataset: str, listing: Listing) -> Iterator[Finding]:
@@ -168,8 +180,10 @@ def faults_of(
     ]
     layers += [] if own else [_clutter(dataset, listing)]
     layers += [_domains(dataset, listing, domains)] if domains else []
+    layers += [_classes(dataset, listing, own)]
+    layers += [_copies(dataset, listing)] if own else []
     findings: list[Finding] = []
-    for layer in (*layers, _classes(dataset, listing, own), _published(dataset, listing)):
+    for layer in (*layers, _published(dataset, listing)):
         findings += layer
         if any(finding.level == "error" for finding in findings):
             break

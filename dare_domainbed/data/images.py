@@ -1,11 +1,12 @@
 """Opening an image as the RGB picture that a person sees in it."""
 
+import struct
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import warn
@@ -13,6 +14,15 @@ from dare_domainbed.notices import warn
 # Deep images must use this much of their range. Data of 14 bits or fewer in 16 never does.
 _LEAST_RANGE = 0.25
 _NEIGHBOURS_TRIED = 200
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def _white(image: Image.Image, high: float) -> int:
@@ -63,9 +73,23 @@ def _as_8_bits(image: Image.Image, name: str) -> Image.Image:
     )
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's exif_transpose also writes the tags back, which fails on one of the wrong type."""
+    image.load()  # This turns a TIFF, and removes its tag.
+    try:
+        tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+        turn = _TURNS[tag[0] if isinstance(tag, bytes) else int(tag)]
+    except (LookupError, SyntaxError, TypeError, ValueError, struct.error):
+        return image
+    turned = image.transpose(turn)
+    # Without its tags, it cannot be turned a second time.
+    turned.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    return turned
+
+
 def as_rgb(image: Image.Image) -> Image.Image:
     is_deep, name = _is_deep(image), getattr(image, "filename", "")  # A copy knows neither.
-    image = ImageOps.exif_transpose(image) or image
+    image = _upright(image)
     if is_deep:
         image = _as_8_bits(image, name)
     if image.has_transparency_data:  # Dropping alpha would show black ink on hidden black.

@@ -7,8 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+RELABEL = "Give each class one label in every domain."
 _SHOWN = 8
 _UNLABELLED = (-1, "-1", b"-1")
+_MISSING = re.compile(
+    r"|n[./]?a\.?|na[nt]|null|none|nil|missing|unknown|[?.-]+|#n/a|#[a-z/0]+[!?]|<na>|\\n",
+    re.IGNORECASE,
+)
+_SPLIT = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval|holdout|trn|tst|tr|te|ts")
 
 
 def _show(labels: Collection[Any]) -> str:
@@ -93,10 +99,63 @@ def _foreign(sets: Mapping[Any, set[Any]]) -> str | None:
     return None
 
 
-def minus_one_as_a_class(classes: Collection[Any]) -> str:
-    if len(classes) <= 2 or not set(classes).intersection(_UNLABELLED):
-        return ""
-    return "The label -1 counts as a class. If it marks unlabelled rows, drop them."
+def is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell.strip()))
+
+
+def _missing_marks(names: Collection[str]) -> list[str]:
+    """Among words, `none` may be a class, and among codes NA may be North America."""
+    marks = sorted(filter(is_missing, names))
+    others = set(names) - set(marks)
+    if others and all(isinstance(_spelling(name), float) for name in others):
+        return marks
+    codes = all(name.isupper() or len(name) == 1 for name in others)
+    sure = ("", "nan", "NaN", "#N/A", "<NA>", "N/A", *(() if codes else ("NA", "?", "NULL")))
+    return [mark for mark in marks if mark in sure]
+
+
+def _splits_of_one(domains: Collection[str]) -> list[str]:
+    """Give domains whose names differ only in a word such as train or test."""
+    by_rest = defaultdict(list)
+    for name in domains:
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?i:(?=train|test))", " ", name).casefold()
+        words = re.findall(r"trainval|train(?:ing)?|test(?:ing)?|[^\W\d_]+|\d+", spaced)
+        rest = [w for w in words if not _SPLIT.fullmatch(w) and w not in ("trainval", "set")]
+        if rest or len(name) > 2:  # Alone, tr and te are languages.
+            by_rest[tuple(rest)].append((name, rest != words))
+    for group in by_rest.values():
+        if len(group) > 1 and any(is_split for _, is_split in group):
+            return [name for name, _ in group]
+    return []
+
+
+def naming_fault(classes_by_domain: Mapping[str, Collection[str]]) -> str:
+    """Name a class or a domain that is none, with the remedy."""
+    counts = Counter(name for names in classes_by_domain.values() for name in names)
+    for kind, names in (("label", counts), ("domain", classes_by_domain)):
+        if marks := _missing_marks(names):
+            return (
+                f"The {kind} {marks[0]!r} seems to mark a missing value. Fill it in, or leave "
+                f"those examples out. If it is a real {kind}, rename it."
+            )
+    if len(counts) > 2 and "-1" in counts and "-2" not in counts:
+        return (
+            "The label -1 would count as a class. If it means unlabelled, leave those examples "
+            "out. If it is a class, name the classes, or number them from 0."
+        )
+    if splits := _splits_of_one(classes_by_domain):
+        return (
+            f"{' and '.join(splits)} seem to be splits of one domain, so one would be trained on "
+            "while another is held out. Join them, since each trial makes its own splits. If "
+            "they are different domains, rename them."
+        )
+    for domain, own in classes_by_domain.items():
+        if len(classes_by_domain) > 1 and own and all(counts[name] == 1 for name in own):
+            return (
+                f"Domain {domain!r} shares no class with the others: it has {_show(own)}. Label "
+                "the classes alike in every domain, or leave it out."
+            )
+    return ""
 
 
 def same_domains(short: Sequence[str], full: Sequence[str]) -> bool:

@@ -68,11 +68,21 @@ def _list_manifest(manifest: Path) -> Listing:
     return Listing(manifest, ordered)
 
 
+def _refuse_other_lists(place: Path) -> None:
+    if place.is_file() and not is_manifest(place):
+        raise UserError(
+            f"{place} is neither a folder nor a .csv manifest. Write a list of images as a .csv "
+            f"file with the header {','.join(_COLUMNS)}, and all domains in it."
+        )
+
+
 def list_own(place: Path) -> Listing:
+    _refuse_other_lists(place)
     return _list_manifest(place) if is_manifest(place) else list_images(place)
 
 
 def domains_of(place: Path) -> list[str]:
+    _refuse_other_lists(place)
     if is_manifest(place):
         return sorted({domain for _, _, _, domain in _entries(place)}, key=normal)
     return subfolders(place)

@@ -13,6 +13,7 @@ from dare_domainbed.notices import some
 MAX_BYTES = 16 << 30
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_FROM_R = "In R, save it with write.csv(table, file, row.names = FALSE), not write.table"
 
 
 def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -45,7 +46,10 @@ class Table:
             if line <= self.header_line:
                 continue
             if len(row) < named or any(map(str.strip, row[len(self.columns) :])):
-                raise self.fault(line, f"it has {len(row)} cells, but the header has {named}")
+                problem = f"it has {len(row)} cells, but the header has {named}"
+                if len(row) == named + 1:
+                    problem += f". If the first names the row, add it to the header. {_FROM_R}"
+                raise self.fault(line, problem)
             yield line, row + [""] * (len(self.columns) - len(row))
 
     def text(self, line: int, row: Sequence[str], column: str) -> str:
@@ -70,7 +74,11 @@ def open_table(path: Path, required: Sequence[str]) -> Table:
                     raise UserError(f"{path} has two columns named {twice[0]}. Keep one.")
                 return Table(path, delimiter, line, columns)
             widest = widest if at else max(widest, row, key=len)
+    spaced = next(_rows(path, " "), (0, []))[1]
+    if set(required) <= {cell.casefold() for cell in spaced}:
+        raise UserError(f"{path} has spaces between its cells. Use commas. {_FROM_R}.")
     raise UserError(
         f"{path} has no header with the columns {', '.join(required)}. Its first line has: "
-        f"{some(map(ascii, widest), 8) or 'nothing'}."
+        f"{some(map(ascii, widest), 8) or 'nothing'}. Begin the file with a line that names "
+        "every column, those among them, with commas between."
     )

@@ -1,5 +1,8 @@
 """Every form of a features file gives the same rows, or a message that names the cause."""
 
+import io
+import struct
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -43,7 +46,22 @@ def tensors():
     return {"X": torch.tensor(X), "y": torch.tensor(Y), "domain": torch.tensor(DOMAIN)}
 
 
+def with_a_matlab_string(path, **arrays):
+    """MATLAB writes a string as an opaque object, which SciPy cannot write."""
+
+    def element(kind, body):
+        return struct.pack("<II", kind, len(body)) + body + bytes(-len(body) % 8)
+
+    plain, inner = io.BytesIO(), io.BytesIO()
+    scipy.io.savemat(plain, arrays)
+    scipy.io.savemat(inner, {"a": np.arange(6, dtype="u4")})
+    names = b"".join(element(1, text) for text in (b"note", b"MCOS", b"string"))
+    opaque = element(14, element(6, struct.pack("<II", 17, 0)) + names + inner.getvalue()[128:])
+    path.write_bytes(plain.getvalue()[:128] + 2 * opaque + plain.getvalue()[128:])
+
+
 FORMS = {
+    "string.mat": lambda p: with_a_matlab_string(p, X=X, y=Y, domain=DOMAIN),
     "plain.npz": lambda p: np.savez(p, X=X, y=Y, domain=DOMAIN),
     "words.npz": lambda p: np.savez(p, X=X, y=CLASSES[Y], domain=DOMAINS[DOMAIN].astype("S")),
     "wide.npz": lambda p: np.savez(p, X=X.astype(float), y=Y[None] * 1.0, domain=DOMAIN[:, None]),
@@ -111,9 +129,27 @@ def test_our_files_keep_their_names_and_say_what_their_network_saw(tmp_path):
     assert (found.features.row_names.tolist(), found.seen_domains) == (names.tolist(), [0, 2])
 
 
+def test_a_stored_file_that_does_not_say_what_its_network_saw_is_refused(tmp_path):
+    arrays = {"X": X, "y": Y, "domain": DOMAIN}
+    metadata = {"origin": "{}", "sha256": EXPECTED}
+    safetensors.numpy.save_file(arrays, path := tmp_path / "f.safetensors", metadata)
+    with pytest.raises(UserError, match="which domains its network was trained on"):
+        read_features(path)
+
+
 class _RunsCode:
     def __reduce__(self):
         return print, ("it ran",)
+
+
+def _with_a_npy_file(folder):
+    per_domain(folder)
+    np.save(folder / "dawn.npy", X)
+
+
+def _from_r(delimiter):
+    header, *lines = as_csv(delimiter).splitlines()
+    return "\n".join([header, *(f'"{n}"{delimiter}{line}' for n, line in enumerate(lines))])
 
 
 def _two_widths(folder):
@@ -150,6 +186,17 @@ def _two_widths(folder):
         ("f.csv", lambda p: p.write_text(as_csv() + "Ant.,day,1,2,3\n"), "how they are written"),
         ("f", lambda p: p.mkdir(), "It has: nothing"),
         ("f", _two_widths, "night.mat 3, other.npz 2"),
+        ("f.npy", lambda p: np.save(p, X), "is a .npy file.*np.savez"),
+        ("f", _with_a_npy_file, "dawn.npy is a .npy file"),
+        ("f.parquet", lambda p: p.write_bytes(b"PAR1"), "parquet.*to_csv"),
+        ("f.data", lambda p: p.write_bytes(b"\x89HDF\r\n"), "HDF5.*np.savez"),
+        ("f.npz", lambda p: np.savez(p, data=X, labels=Y, domain=DOMAIN), r"lacks X\. It has"),
+        ("f.mat", lambda p: with_a_matlab_string(p, X=X, y=Y), "lacks domain.*cellstr"),
+        ("f.csv", lambda p: p.write_text(as_csv().partition("\n")[2]), "no header.*Begin the"),
+        ("f.csv", lambda p: p.write_text(_from_r(" ")), "spaces between.*write.csv"),
+        ("f.csv", lambda p: p.write_text(_from_r("\t")), "6 cells.*write.csv"),
+        ("f.npz", lambda p: np.savez(p, X=X + np.array([0, 1e9, 0]), y=Y, domain=DOMAIN), "blur"),
+        ("f.npz", lambda p: np.savez(p, X=X, y=Y - 1, domain=DOMAIN), "-1 would count"),
         ("f.npz", lambda p: None, "does not exist"),
     ],
 )
@@ -164,20 +211,6 @@ def test_a_folder_of_splits_is_not_taken_for_domains(tmp_path):
         np.savez(tmp_path / name, X=X, y=Y, domain=DOMAIN)
     with pytest.raises(UserError, match="holds several domains"):
         read_features(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("column", "said"),
-    [
-        (Y, "repeat the label"),
-        (np.arange(len(Y)), "number the rows"),
-        (1e9 + X[:, 0].astype(float), "blurs"),
-    ],
-)
-def test_a_column_that_would_mislead_is_named(tmp_path, column, said):
-    np.savez(tmp_path / "f.npz", X=np.c_[X, column], y=Y, domain=DOMAIN)
-    with pytest.warns(UserWarning, match=rf"feature\(s\) 3, .*{said}|{said} the feature\(s\) 3,"):
-        read_features(tmp_path / "f.npz")
 
 
 @pytest.mark.parametrize("name", ["image_id", "row_number", "label id"])

@@ -44,7 +44,9 @@ def test_a_missing_or_repeated_image_is_named(manifest, line, said):
     ("old", "new", "level", "said"),
     [
         (r"(?m)^(a;.*);cat;", r"\1;cats;", "error", "'cats'"),
-        ("0.png;cat;", "0.png;-1;", "warning", "-1 counts"),
+        ("0.png;cat;", "0.png;-1;", "error", "-1 would count"),
+        (r"(?m)^(a;.*)0.png;cat;", r"\g<1>0.png;#N/A;", "error", "missing value"),
+        (r"(?m)^b;", "a-val;", "error", "splits of one domain"),
     ],
 )
 def test_labels_that_would_become_a_false_class_are_named(manifest, old, new, level, said):
@@ -58,6 +60,13 @@ def test_a_name_that_is_spelled_two_ways_is_refused(manifest, old, new):
     manifest.write_text(manifest.read_text().replace(old, new, 1))
     [finding] = faults_of("Mine", list_own(manifest), own=True)
     assert (finding.level, repr(new.strip(";\n")) in finding.text) == ("error", True)
+
+
+@pytest.mark.parametrize("read", [list_own, domains_of])
+def test_a_list_of_paths_and_labels_is_pointed_to_the_manifest(tmp_path, read):
+    (tmp_path / "list.txt").write_text("a/0.png 0\n")
+    with pytest.raises(UserError, match=r"\.csv file with the header path,label,domain"):
+        read(tmp_path / "list.txt")
 
 
 @pytest.mark.domainbed

@@ -1,13 +1,14 @@
 import os
 import shutil
+import struct
 import unicodedata
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dare_domainbed.data import image_folders
-from dare_domainbed.data.images import open_rgb
+from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.host import job_data
 from support import data, stock
 from support.commands import cli, leaderboard, python, records
@@ -101,7 +102,7 @@ def test_an_own_folder_is_read_as_domainbed_reads_its_own(tmp_path, tiny_backbon
 
 def test_a_class_that_one_domain_lacks_shifts_no_label(tmp_path, tiny_backbone):
     data.image_folder(tmp_path, ["a"], ["ant", "bee", "cow"])
-    data.image_folder(tmp_path, ["b"], ["cow"])
+    data.image_folder(tmp_path, ["b"], ["cow"], seed=1)
     dataset = own_dataset("Lacking", tmp_path, tiny_backbone)
     assert dataset.num_classes == 3
     assert {label for _, label in dataset[1].samples} == {2}
@@ -115,8 +116,20 @@ def test_class_names_that_only_look_alike_are_named(tmp_path, tiny_backbone, oth
         own_dataset(f"Alike{len(other)}", tmp_path, tiny_backbone)
 
 
-def test_a_photo_is_turned_upright(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_upright_once(tmp_path, orientation, suffix):
+    exif, path = Image.Exif(), tmp_path / f"photo{suffix}"
+    exif[0x0112] = orientation
+    pixels = np.random.RandomState(0).randint(256, size=(2, 4, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path, exif=exif)
+    with Image.open(path) as image:
+        np.testing.assert_array_equal(as_rgb(open_rgb(path)), ImageOps.exif_transpose(image))
+
+
+@pytest.mark.parametrize("turn", [(3, 1, b"\6"), (1, 1, b"\6"), (2, 2, b"6")])
+def test_tags_of_the_wrong_type_do_not_stop_that(tmp_path, turn):
+    tags = struct.pack("<HHI4s", 0x112, *turn) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     Image.new("RGB", (4, 2)).save(tmp_path / "photo.jpg", exif=exif)
     assert open_rgb(tmp_path / "photo.jpg").size == (2, 4)

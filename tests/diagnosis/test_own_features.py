@@ -106,11 +106,10 @@ def test_each_way_of_naming_domains_names_them_rightly(tmp_path, numbers, names)
     ("change", "said"),
     [
         (
-            lambda a: {k: np.repeat(v, 2, axis=0) for k, v in a.items()},
-            "100 of the 200 rows repeat",
+            lambda a: {k: np.r_[v, v[:5]] for k, v in a.items()},
+            "5% of the rows repeat",
         ),
         (lambda a: {**a, "X": a["X"] / np.linalg.norm(a["X"], axis=1)[:, None]}, "Multiply X by"),
-        (lambda a: {**a, "y": a["y"] - 1}, "The label -1 counts as a class"),
     ],
 )
 @pytest.mark.slow
@@ -123,7 +122,7 @@ def test_a_file_that_would_mislead_gets_a_warning(tmp_path, change, said):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        (lambda a: {"X": a["X"], "labels": a["y"]}, "lacks y, domain. It has: X, labels"),
+        (lambda a: {"X": a["X"], "labels": a["y"]}, "lacks domain. It has: X, labels"),
         (lambda a: {**a, "y": a["y"][1:]}, "y has the shape (99,)"),
         (lambda a: {**a, "y": np.eye(3)[a["y"]]}, "argmax"),
         (lambda a: {**a, "y": a["y"] / 2}, "fractions"),

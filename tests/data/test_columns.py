@@ -1,0 +1,136 @@
+"""Columns are judged by what they hold."""
+
+import csv
+
+import numpy as np
+import pytest
+from sklearn import datasets
+
+from dare_domainbed.data.feature_files import Columns, read_features, reread_features
+from dare_domainbed.data.features import Features
+from dare_domainbed.errors import UserError
+from support import data
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*names the rows")
+N, RANDOM = 300, np.random.RandomState(0)
+NOISE = RANDOM.randn(N, 3).astype(np.float32)
+Y, DOMAIN = np.arange(N) // 100, np.arange(N) % 3
+RISING, SHUFFLED = np.cumsum(RANDOM.randint(1, 4, N)), RANDOM.permutation(N)
+GIVEAWAYS = {
+    "gaps": RISING,
+    "falling": -RISING,
+    "restarting": np.arange(N) // 3,
+    "sparse": np.cumsum(RANDOM.randint(1, 9999, N)),
+    "beyond float32": 10**12 + RISING,
+    "scaled": RISING / 7,
+    "fractions": np.cumsum(np.random.RandomState(1).rand(N)),
+    "shared by visits": np.arange(N) // 5,
+    "class first": 10_000 * Y + RANDOM.randint(5000, size=N),
+    "label": 0.5 * Y,
+    "one-hot": 1 * (Y == 1),
+    "label in each domain": (Y + DOMAIN) % 3,
+}
+MEASURES = {
+    "body_mass_index": 25 + 3 * Y + RANDOM.randn(N),
+    "pain_index": Y + RANDOM.randint(8, size=N),
+    "income": (40_000 + 9_000 * (Y + RANDOM.randn(N))).round(),
+    "far apart": 50 * Y + RANDOM.randn(N),
+    "site": DOMAIN,
+    "rare": 1 * (np.arange(N) == 7),
+}
+
+
+def table(path, rows=slice(None), y=Y, domain=DOMAIN, **more):
+    columns = {"label": y, "domain": domain, **dict(zip("abc", NOISE.T, strict=True)), **more}
+    with path.open("w", newline="") as file:
+        cells = (np.asarray(values)[rows].tolist() for values in columns.values())
+        csv.writer(file).writerows([columns, *zip(*cells, strict=True)])
+    return path
+
+
+@pytest.mark.parametrize("rows", [slice(None), SHUFFLED], ids=["sorted", "shuffled"])
+@pytest.mark.parametrize("kind", GIVEAWAYS)
+def test_a_column_that_gives_the_label_away_is_refused(tmp_path, kind, rows):
+    path = table(tmp_path / "t.csv", rows, Patient=GIVEAWAYS[kind])
+    with pytest.raises(UserError, match=r"'patient'.*--ignore_columns.*--feature_columns"):
+        read_features(path)
+    np.testing.assert_array_equal(
+        read_features(path, Columns(("PATIENT",))).features.X, NOISE[rows]
+    )
+
+
+def test_columns_of_arrays_are_named_by_number(tmp_path):
+    np.savez(path := tmp_path / "f.npz", X=np.c_[Y, NOISE, RISING], y=Y, domain=DOMAIN)
+    with pytest.raises(UserError, match="'4' seems to number the rows"):
+        read_features(path, Columns(ignore=("0",)))
+    found = read_features(path, Columns(ignore=("0",), features=("4",))).features
+    np.testing.assert_array_equal(found.X, np.c_[NOISE, RISING])
+
+
+def test_a_count_in_each_file_of_a_folder_is_refused(tmp_path):
+    for env in range(3):
+        table(tmp_path / f"{env}.csv", env == DOMAIN, visit=np.arange(N) // 3)
+    with pytest.raises(UserError, match="'visit'"):
+        read_features(tmp_path)
+    assert read_features(tmp_path, Columns(("visit",))).features.X.shape == NOISE.shape
+
+
+@pytest.mark.parametrize("name", MEASURES)
+def test_a_measurement_is_a_feature(tmp_path, name):
+    found = read_features(table(tmp_path / "t.csv", **{name: MEASURES[name]})).features
+    np.testing.assert_array_equal(found.X[:, 3], MEASURES[name].astype(np.float32))
+
+
+@pytest.mark.parametrize("decimals", [0, 3])
+def test_a_file_may_be_sorted_by_a_measurement(tmp_path, decimals):
+    random = np.random.RandomState(0)
+    age = np.sort(random.uniform(20, 80, N)).round(decimals)
+    path = table(tmp_path / "t.csv", y=1 * (age + 8 * random.randn(N) > 50), age=age)
+    assert read_features(path).features.X.shape == (N, 4)
+
+
+@pytest.mark.parametrize("load", [datasets.load_iris, datasets.load_wine, datasets.load_digits])
+def test_classic_tables_are_read(tmp_path, load):
+    X, y = load(return_X_y=True)
+    np.savez(tmp_path / "f.npz", X=X, y=y, domain=np.arange(len(y)) % 3)
+    assert read_features(tmp_path / "f.npz").features.X.shape == X.shape
+
+
+@pytest.mark.pacs
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["heart", "wisdm", "gas_drift", "landmine"])
+def test_real_tables_are_read(name):
+    path = data.REAL / f"{name}.npz"
+    np.testing.assert_array_equal(read_features(path).features.X, np.load(path)["X"])
+
+
+@pytest.mark.parametrize(
+    "values", [RISING, SHUFFLED, SHUFFLED // 3, Y, DOMAIN, [f"{n}.jpg" for n in RISING]]
+)
+def test_a_column_that_is_an_id_by_name_and_content_is_dropped(tmp_path, values):
+    found = read_features(table(tmp_path / "t.csv", image_id=values)).features
+    np.testing.assert_array_equal(found.X, NOISE)
+
+
+@pytest.mark.parametrize(
+    ("more", "columns", "said"),
+    [
+        ({}, Columns(("d",)), "no column 'd'.*It has: a, b, c"),
+        ({}, Columns(("a",), ("A",)), "in both"),
+        ({"stage_id": SHUFFLED % 4}, Columns(), "an id or a measurement"),
+        ({"mass_index": ["NA", *NOISE[1:, 0]]}, Columns(), "'NA' in the column mass_index"),
+        ({"patient": [f"P{n}" for n in RISING]}, Columns(), "not a number.*--ignore_columns"),
+    ],
+)
+def test_what_is_unclear_is_refused(tmp_path, more, columns, said):
+    with pytest.raises(UserError, match=said):
+        read_features(table(tmp_path / "t.csv", **more), columns)
+
+
+def test_stored_heads_find_the_features_that_they_were_fitted_on(tmp_path):
+    mass = MEASURES["body_mass_index"]
+    path = table(tmp_path / "t.csv", body_mass_index=mass, patient=RISING)
+    for X, columns in [(RISING, Columns()), (mass, Columns(("patient",)))]:
+        fitted = Features(np.c_[NOISE, X].astype(np.float32), Y, DOMAIN, [*"012"], [*"012"])
+        np.testing.assert_array_equal(reread_features(path, columns, fitted.digest()).X, fitted.X)
+    assert reread_features(path, Columns(), "another") is None
