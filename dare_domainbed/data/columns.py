@@ -33,12 +33,16 @@ def _neighbours(*keys: np.ndarray) -> np.ndarray:
 
 
 def _repeat_the_label(X: np.ndarray, y: np.ndarray, domain: np.ndarray) -> np.ndarray:
-    """Say which columns vary within a domain, but hardly ever within a class of it."""
-    samples = [p[:: len(p) // _SAMPLE + 1] for p in (_neighbours(y, domain), _neighbours(domain))]
-    if len(samples[0]) < _LEAST_EVIDENCE:
-        return np.zeros(X.shape[1], bool)
-    in_class, in_domain = ((X[pairs[:, 0]] != X[pairs[:, 1]]).mean(0) for pairs in samples)
-    return (in_class <= 0.02 * in_domain) & (in_domain * len(samples[0]) >= _LEAST_EVIDENCE)
+    """Give the columns that vary within a domain, but hardly ever within a class of it."""
+    both, places = (_neighbours(y, domain), _neighbours(domain)), np.arange(X.shape[1])
+    if len(both[0]) < _LEAST_EVIDENCE:
+        return places[:0]
+    for every in (len(X) // _SAMPLE + 1, 1):  # A sample first, since X may be large.
+        in_class, in_domain = (
+            X[pairs[::every, :1], places] != X[pairs[::every, 1:], places] for pairs in both
+        )
+        places = places[(in_class.mean(0) <= 0.02 * in_domain.mean(0)) & (in_domain.sum(0) > 3)]
+    return places
 
 
 def _runs_one_way(steps: np.ndarray) -> np.ndarray:
@@ -56,7 +60,7 @@ def _numbers_the_rows(values: np.ndarray, y: np.ndarray, domain: np.ndarray) -> 
     inside = domain[1:] == domain[:-1]
     steps, whole = np.diff(values)[inside], (values == values.round()).all()
     is_sorted = _runs_one_way(steps)
-    if whole and is_sorted and (steps != 0).mean() > 0.9:
+    if whole and is_sorted and (steps != 0).mean() > 0.98:
         return True
     order = np.lexsort((np.random.default_rng(0).permutation(len(y)), values, domain))
     ranked = np.sort(values)
@@ -71,17 +75,19 @@ def _numbers_the_rows(values: np.ndarray, y: np.ndarray, domain: np.ndarray) -> 
     changes = (y[order[1:]] != y[order[:-1]])[inside].sum()
     fewest = len(y) - len(_neighbours(y, domain)) - len(np.unique(domain))
     by_chance = np.not_equal(*y[_neighbours(domain)].T).sum()
-    return by_chance > 3 * fewest and changes <= max(fewest, 0.05 * by_chance)
+    is_unique = whole and is_even and np.diff(values[order])[inside].all()
+    share = 0.6 if is_unique and by_chance > _MANY_VALUES else 0.05 if is_sorted or is_even else 0
+    return by_chance > 2 * fewest and changes <= max(fewest, share * by_chance)
 
 
 def giveaways(X: np.ndarray, y: np.ndarray, domain: np.ndarray) -> Iterator[tuple[int, str]]:
     """Give each column from which a head could read the label with no real signal, and why."""
     repeating = _repeat_the_label(X, y, domain)
-    yield from ((int(at), "repeats the label") for at in np.flatnonzero(repeating))
+    yield from ((int(at), "repeats the label") for at in repeating)
     order = np.argsort(domain, kind="stable")
     sample = X[order[:: len(X) // _SAMPLE + 1]].astype(np.float64)
     varied = (np.diff(np.sort(sample, axis=0), axis=0) != 0).sum(0) >= _LEAST_EVIDENCE
     suspect = (sample == sample.round()).all(0) | _runs_one_way(np.diff(sample, axis=0))
-    for at in np.flatnonzero(varied & ~repeating & (suspect | (X.shape[1] <= _WIDE))):
+    for at in np.setdiff1d(np.flatnonzero(varied & (suspect | (X.shape[1] <= _WIDE))), repeating):
         if _numbers_the_rows(X[order, at].astype(np.float64), y[order], domain[order]):
             yield int(at), "seems to number the rows"

@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -48,22 +49,23 @@ def _hashes(X: np.ndarray) -> list[int]:
     return [hash(row.tobytes()) for row in X]
 
 
-def _share_repeated(X: np.ndarray) -> float:
-    return 1 - len(set(_hashes(X))) / len(X)
+def _n_distinct(X: np.ndarray) -> int:
+    return len(set(_hashes(X)))
 
 
 def _by_chance(X: np.ndarray, hashes: Sequence[int]) -> bool:
     """Say whether the table has so few possible rows that different examples would be equal."""
-    firsts = np.unique(hashes, return_index=True)[1]
-    share = 1 - len(firsts) / len(X)
-    if X.shape[1] <= _NARROW:
-        shuffled = np.random.default_rng(0).permuted(X, axis=0)
-        if _share_repeated(shuffled) > share / 2:
-            return True
-    # Shuffling misjudges columns that depend on each other, such as one-hot ones. But where rows
-    # are equal by chance, many of the others are equal in half of their columns.
-    halves = np.array_split(X, 2, axis=1)
-    return all(_share_repeated(half[firsts]) > share / 2 for half in halves)
+    _, firsts, counts = np.unique(hashes, return_index=True, return_counts=True)
+    shuffled = partial(np.random.default_rng(0).permuted, axis=0)
+    if X.shape[1] <= _NARROW and len(X) - _n_distinct(shuffled(X)) > (len(X) - len(firsts)) / 2:
+        return True
+    # Shuffling misjudges columns that depend on each other, such as one-hot ones. But where those
+    # make rows equal by chance, many of the other rows are equal in half of their columns.
+    halves = np.array_split(X[firsts], 2, axis=1)
+    if max(map(_n_distinct, halves)) > len(firsts) - (counts > 1).sum() / 3:
+        return False
+    depend = (_n_distinct(half) < 0.9 * _n_distinct(shuffled(half)) for half in halves)
+    return bool((counts > 1).mean() < 0.9 or any(depend))
 
 
 def copied_rows(features: Features) -> list[Finding]:

@@ -118,17 +118,18 @@ def _read_file(path: Path, with_domains: bool, columns: Columns, by_name: bool) 
 def _align_columns(files: Sequence[Path], parts: Sequence[Arrays]) -> None:
     """CSV files name their features, and need not have them in the same order."""
     tables = [
-        (file, part)
+        (file, part, [name.casefold() for name in part["columns"]])
         for file, part in zip(files, parts, strict=True)
         if file.suffix.lower() in _TABLES
     ]
-    for file, part in tables[1:]:
-        first, wanted = tables[0][0], tables[0][1]["columns"]
-        if extra := set(part["columns"]) ^ set(wanted):
+    for file, part, names in tables[1:]:
+        first, _, wanted = tables[0]
+        if extra := set(names) ^ set(wanted):
             raise UserError(
-                f"{file} and {first} differ in the columns {some(sorted(extra))}. {REMEDY}."
+                f"{file} and {first} differ in the columns {some(sorted(extra))}. Name them alike, "
+                "or leave them out with --ignore_columns."
             )
-        order = np.argsort(part["columns"], kind="stable")
+        order = np.argsort(names, kind="stable")
         part["X"] = part["X"][:, order[np.argsort(np.argsort(wanted, kind="stable"))]]
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +46,7 @@ class _Numbers:
             return np.array(cells, np.float64)
         except ValueError:
             at = next(p for p, cell in zip(self.places, cells, strict=True) if not _is_number(cell))
-            problem = f"{row[at]!r} in the column {self.table.columns[at]} is not a number"
+            problem = f"{row[at]!r} in the column {self.table.as_written[at]} is not a number"
             remedy = "Correct it, or leave the column out with --ignore_columns"
             raise self.table.fault(line, f"{problem}. {remedy}") from None
 
@@ -79,7 +78,7 @@ def _names_the_rows(
     """Judge a column that is named like an id by what it holds."""
     filled = [cell.replace(",", ".") for cell in cells if not is_missing(cell)]
     values = np.array([float(cell) for cell in filled if _is_number(cell)])
-    may_measure = _LIKE_A_MEASURE.fullmatch(name)
+    may_measure = _LIKE_A_MEASURE.fullmatch(name.casefold())
     if 2 * len(values) <= len(filled):  # Text, unless it is numbers such as 12%.
         return not (may_measure and filled and not any(map(str.isalpha, "".join(filled))))
     if (values != values.round()).any():
@@ -98,11 +97,11 @@ def read_table(path: Path, with_domains: bool, columns: Columns, by_name: bool) 
     """With `by_name`, drop every column that is named like an id, as release 2 did."""
     table = open_table(path, ["label", "domain"] if with_domains else ["label"])
     labelling = [name for name in ("label", "domain") if name in table.columns]
-    names = [name or f"unnamed: {at}" for at, name in enumerate(table.columns)]
-    others = [at for at, name in enumerate(names) if name not in labelling]
+    names = [name or f"Unnamed: {at}" for at, name in enumerate(table.as_written)]
+    others = [at for at, name in enumerate(table.columns) if name not in labelling]
     ignored, stated = among(names, columns.ignore), among(names, columns.features)
     places = [at for at in others if not ignored[at]]
-    doubtful = [at for at in places if _ROW_NAMES.fullmatch(names[at]) and not stated[at]]
+    doubtful = [at for at in places if _ROW_NAMES.fullmatch(table.columns[at]) and not stated[at]]
     texts = [
         [table.text(line, row, name) for name in labelling] + [row[at].strip() for at in doubtful]
         for line, row in table.rows()
@@ -121,7 +120,7 @@ def read_table(path: Path, with_domains: bool, columns: Columns, by_name: bool) 
                 arrays.setdefault("row_names", np.array(cells[at]))
     if not places:
         raise UserError(f"{path} has no features. Its columns are: {some(names, 8)}.")
-    numbers = _Numbers(replace(table, columns=names), places)
+    numbers = _Numbers(table, places)
     arrays["X"] = np.stack([numbers.read(line, row) for line, row in table.rows()])
     numbers.check()
     return arrays | {"columns": [names[at] for at in places]}

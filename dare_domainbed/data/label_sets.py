@@ -11,7 +11,7 @@ RELABEL = "Give each class one label in every domain."
 _SHOWN = 8
 _UNLABELLED = (-1, "-1", b"-1")
 _MISSING = re.compile(
-    r"|n[./]?a\.?|na[nt]|null|none|nil|missing|unknown|[?.-]+|#n/a|#[a-z/0]+[!?]|<na>|\\n",
+    r"|n[./]?a\.?|na[nt]|inf|null|none|nil|missing|unknown|[?.-]+|#n/a|#[a-z/0]+[!?]|<na>|\\n",
     re.IGNORECASE,
 )
 _SPLIT = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval|holdout|trn|tst|tr|te|ts")
@@ -138,7 +138,8 @@ def naming_fault(classes_by_domain: Mapping[str, Collection[str]]) -> str:
                 f"The {kind} {marks[0]!r} seems to mark a missing value. Fill it in, or leave "
                 f"those examples out. If it is a real {kind}, rename it."
             )
-    if len(counts) > 2 and "-1" in counts and "-2" not in counts:
+    numbers = set(map(_spelling, counts))
+    if len(counts) > 2 and -1 in numbers and -2 not in numbers:
         return (
             "The label -1 would count as a class. If it means unlabelled, leave those examples "
             "out. If it is a class, name the classes, or number them from 0."

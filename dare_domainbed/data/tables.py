@@ -39,6 +39,7 @@ class Table:
     delimiter: str
     header_line: int
     columns: list[str]
+    as_written: list[str]
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         named = max(at for at, name in enumerate(self.columns) if name) + 1
@@ -72,7 +73,7 @@ def open_table(path: Path, required: Sequence[str]) -> Table:
             if all(name in columns for name in required):
                 if twice := [name for name in required if columns.count(name) > 1]:
                     raise UserError(f"{path} has two columns named {twice[0]}. Keep one.")
-                return Table(path, delimiter, line, columns)
+                return Table(path, delimiter, line, columns, [cell.strip() for cell in row])
             widest = widest if at else max(widest, row, key=len)
     spaced = next(_rows(path, " "), (0, []))[1]
     if set(required) <= {cell.casefold() for cell in spaced}:

@@ -52,7 +52,7 @@ def table(path, rows=slice(None), y=Y, domain=DOMAIN, **more):
 @pytest.mark.parametrize("kind", GIVEAWAYS)
 def test_a_column_that_gives_the_label_away_is_refused(tmp_path, kind, rows):
     path = table(tmp_path / "t.csv", rows, Patient=GIVEAWAYS[kind])
-    with pytest.raises(UserError, match=r"'patient'.*--ignore_columns.*--feature_columns"):
+    with pytest.raises(UserError, match=r"'Patient'.*--ignore_columns.*--feature_columns"):
         read_features(path)
     np.testing.assert_array_equal(
         read_features(path, Columns(("PATIENT",))).features.X, NOISE[rows]
@@ -92,6 +92,13 @@ def test_a_file_may_be_sorted_by_a_measurement(tmp_path, decimals):
 @pytest.mark.parametrize("load", [datasets.load_iris, datasets.load_wine, datasets.load_digits])
 def test_classic_tables_are_read(tmp_path, load):
     X, y = load(return_X_y=True)
+    np.savez(tmp_path / "f.npz", X=X, y=y, domain=np.arange(len(y)) % 3)
+    assert read_features(tmp_path / "f.npz").features.X.shape == X.shape
+
+
+def test_many_sparse_columns_are_read(tmp_path):
+    random = np.random.RandomState(0)
+    X, y = random.rand(4100, 3000) < 0.002, random.randint(2, size=4100)
     np.savez(tmp_path / "f.npz", X=X, y=y, domain=np.arange(len(y)) % 3)
     assert read_features(tmp_path / "f.npz").features.X.shape == X.shape
 
