@@ -1,6 +1,6 @@
 """Anyone's features: a file with every domain, or a folder with a file for each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,8 @@ _OPTIONAL = ("class_names", "domain_names", "row_names", "seen_domains", "stored
 _TABLES = (".csv", ".tsv")
 # Rows of unit length, such as CLIP's, always fall below this.
 _SMALL_VARIANCE = 1.0
+# At this, the default probe loses 19 points on Office-31.
+_TOO_SMALL_VARIANCE = 0.1
 _ROWS_FOR_SCALE = 2_000
 Arrays = dict[str, Any]
 
@@ -224,13 +226,14 @@ def _check_columns(path: Path, features: Features, arrays: Arrays, columns: Colu
         )
 
 
-def _warn_of_a_small_scale(X: np.ndarray) -> None:
+def _small_scale(X: np.ndarray, can_be_scaled: bool) -> Iterator[Finding]:
     variance = float(X[:: len(X) // _ROWS_FOR_SCALE + 1].var(0, dtype=np.float64).sum())
     if 0 < variance < _SMALL_VARIANCE:
-        warn(
+        yield Finding(
+            "error" if can_be_scaled and variance < _TOO_SMALL_VARIANCE else "warning",
             f"The features' total variance is only {variance:.2g}, so every draw of l2 and "
             f"shrinkage is strong. Multiply X by {(X.shape[1] / variance) ** 0.5:.2g} to give "
-            "them a mean variance of 1."
+            "them a mean variance of 1.",
         )
 
 
@@ -297,7 +300,7 @@ def read_features(path: Path, columns: Columns = Columns()) -> FeatureFile:  # n
     _check_domains(path, features, arrays["y"])
     _check_columns(path, features, arrays, columns)
     enforce(Finding(one.level, f"In {path}, {one.text}") for one in copied_rows(features))
-    _warn_of_a_small_scale(features.X)
+    enforce(_small_scale(features.X, can_be_scaled="stored_by_us" not in arrays))
     return FeatureFile(features, seen_domains)
 
 
