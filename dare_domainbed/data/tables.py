@@ -13,6 +13,7 @@ from dare_domainbed.notices import some
 MAX_BYTES = 16 << 30
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_FROM_R = "In R, save it with write.csv(table, file, row.names = FALSE), not write.table"
 
 
 def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -38,6 +39,7 @@ class Table:
     delimiter: str
     header_line: int
     columns: list[str]
+    as_written: list[str]
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         named = max(at for at, name in enumerate(self.columns) if name) + 1
@@ -45,7 +47,10 @@ class Table:
             if line <= self.header_line:
                 continue
             if len(row) < named or any(map(str.strip, row[len(self.columns) :])):
-                raise self.fault(line, f"it has {len(row)} cells, but the header has {named}")
+                problem = f"it has {len(row)} cells, but the header has {named}"
+                if len(row) == named + 1:
+                    problem += f". If the first names the row, add it to the header. {_FROM_R}"
+                raise self.fault(line, problem)
             yield line, row + [""] * (len(self.columns) - len(row))
 
     def text(self, line: int, row: Sequence[str], column: str) -> str:
@@ -68,9 +73,13 @@ def open_table(path: Path, required: Sequence[str]) -> Table:
             if all(name in columns for name in required):
                 if twice := [name for name in required if columns.count(name) > 1]:
                     raise UserError(f"{path} has two columns named {twice[0]}. Keep one.")
-                return Table(path, delimiter, line, columns)
+                return Table(path, delimiter, line, columns, [cell.strip() for cell in row])
             widest = widest if at else max(widest, row, key=len)
+    spaced = next(_rows(path, " "), (0, []))[1]
+    if set(required) <= {cell.casefold() for cell in spaced}:
+        raise UserError(f"{path} has spaces between its cells. Use commas. {_FROM_R}.")
     raise UserError(
         f"{path} has no header with the columns {', '.join(required)}. Its first line has: "
-        f"{some(map(ascii, widest), 8) or 'nothing'}."
+        f"{some(map(ascii, widest), 8) or 'nothing'}. Begin the file with a line that names "
+        "every column, those among them, with commas between."
     )
