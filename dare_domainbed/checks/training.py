@@ -9,6 +9,7 @@ from dare_domainbed.data import digits
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.checkpoints import build_algorithm
+from dare_domainbed.host.cuda_on_cpu import CudaOnCpu
 from dare_domainbed.host.tracing import network_and_head
 from dare_domainbed.host.weights import (
     has_pretrained_backbone,
@@ -45,7 +46,8 @@ def backbones(needs: Needs) -> Iterator[Finding]:
         hparams = {**our_hparams.default_hparams(name, "DebugDigits"), **own}
         try:
             algorithm = build_algorithm(name, hparams, digits.INPUT_SHAPE, digits.N_CLASSES, 3)
-            network_and_head(algorithm, digits.INPUT_SHAPE)
+            with CudaOnCpu():
+                network_and_head(algorithm, digits.INPUT_SHAPE)
         except UserError as error:
             yield Finding("error", str(error))
 

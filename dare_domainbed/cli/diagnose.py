@@ -22,6 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--n_hparams", type=count, default=20, metavar="N", help="draws of each head (20)")
     add("--n_trials", type=count, metavar="N", help="default: the sweep's, or 3")
     output.add_device_flag(parser)
+    output.add_column_flags(parser)
     output.add_output_flags(parser)
     add = parser.add_argument_group("with --features").add_argument
     unseen = "the domains that the network was never trained on (default: all)"
@@ -33,6 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _studies(args: argparse.Namespace) -> list[Study]:
+    columns = output.columns(args)
     if args.input_dir:
         if args.test_domains:
             raise UserError("--test_domains goes with --features only.")
@@ -40,7 +42,9 @@ def _studies(args: argparse.Namespace) -> list[Study]:
         return diagnose(Request(*where, args.n_hparams, args.n_trials, not args.skip_control))
     if args.datasets or args.data_dir or args.skip_control:
         raise UserError("--datasets, --data_dir and --skip_control go with --input_dir only.")
-    source = FileSource(args.features)
+    source = FileSource(args.features, columns)
+    if not args.test_domains:
+        source.require_known_network("--test_domains")
     return [
         study_features(
             source, source.dataset, args.n_trials or 3, args.n_hparams, args.test_domains

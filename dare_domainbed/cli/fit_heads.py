@@ -61,6 +61,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--augmented_passes", type=passes, default=0, metavar="N", help="add N augmented copies")
     add("--discard_features", action="store_true", help="keep no feature files")
     output.add_device_flag(parser)
+    output.add_column_flags(parser)
     add = parser.add_argument_group("with --input_dir").add_argument
     add("--backbones", nargs="+", metavar="ALGORITHM", help="whose jobs get heads (ERM)")
     add("--backbone_step", choices=["last", "selected"], help="which checkpoint (last)")
@@ -76,6 +77,7 @@ def _fit(args: argparse.Namespace) -> fit_heads.Outcome:
     for flag, sources in _GOES_WITH.items():
         if getattr(args, flag) and not any(getattr(args, source) for source in sources):
             raise UserError(f"--{flag} goes with --{' or --'.join(sources)} only.")
+    columns = output.columns(args)
     hparams, sweep = dict(args.hparams), args.output_dir.absolute()
     of_backbone = FOR_EVERY_ALGORITHM if args.pretrained else ()
     overrides = {key: hparams.pop(key) for key in of_backbone if key in hparams}
@@ -93,7 +95,7 @@ def _fit(args: argparse.Namespace) -> fit_heads.Outcome:
         return fit_heads.fit_on_sweeps(asked, sweep, search)
     protocol = Protocol(args.n_trials or 3, not args.single_test_envs, args.test_envs or ())
     if args.features:
-        return fit_heads.fit_on_files(args.features, sweep, search, protocol)
+        return fit_heads.fit_on_files(args.features, columns, sweep, search, protocol)
     if not args.datasets:
         raise UserError("--pretrained needs --datasets.")
     check_hparams(overrides)

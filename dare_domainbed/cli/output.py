@@ -2,8 +2,10 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import atomic_path, write_text
 from dare_domainbed.notices import suggest, warn
@@ -32,6 +34,18 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
     text = "cpu, cuda or cuda:N (default: a GPU if torch can use one)"
     parser.add_argument("--device", default="auto", metavar="NAME", help=text)
+
+
+def add_column_flags(parser: argparse.ArgumentParser) -> None:
+    add = partial(parser.add_argument, nargs="+", default=(), metavar="NAME")
+    add("--ignore_columns", help="columns of a features file to leave out")
+    add("--feature_columns", help="columns that are features, though they look like ids")
+
+
+def columns(args: argparse.Namespace) -> Columns:
+    if (args.ignore_columns or args.feature_columns) and not args.features:
+        raise UserError("--ignore_columns and --feature_columns go with --features only.")
+    return Columns(tuple(args.ignore_columns), tuple(args.feature_columns))
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,6 @@
 """Anyone's features: a file with every domain, or a folder with a file for each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,8 +31,6 @@ _OPTIONAL = ("class_names", "domain_names", "row_names", "seen_domains", "stored
 _TABLES = (".csv", ".tsv")
 # Rows of unit length, such as CLIP's, always fall below this.
 _SMALL_VARIANCE = 1.0
-# At this, the default probe loses 19 points on Office-31.
-_TOO_SMALL_VARIANCE = 0.1
 _ROWS_FOR_SCALE = 2_000
 Arrays = dict[str, Any]
 
@@ -42,7 +40,8 @@ class FeatureFile:
     """What a file holds. Only those that this package wrote can say what their network saw."""
 
     features: Features
-    seen_domains: Sequence[int] = ()
+    seen_domains: Sequence[int] | None = ()
+    """None: it is one of ours, perhaps of a fine-tuned network, but too old to say."""
 
 
 def _named_arrays(path: Path, with_domains: bool) -> Arrays:
@@ -226,14 +225,13 @@ def _check_columns(path: Path, features: Features, arrays: Arrays, columns: Colu
         )
 
 
-def _small_scale(X: np.ndarray, can_be_scaled: bool) -> Iterator[Finding]:
+def _warn_of_small_scale(X: np.ndarray) -> None:
     variance = float(X[:: len(X) // _ROWS_FOR_SCALE + 1].var(0, dtype=np.float64).sum())
     if 0 < variance < _SMALL_VARIANCE:
-        yield Finding(
-            "error" if can_be_scaled and variance < _TOO_SMALL_VARIANCE else "warning",
+        warn(
             f"The features' total variance is only {variance:.2g}, so every draw of l2 and "
             f"shrinkage is strong. Multiply X by {(X.shape[1] / variance) ** 0.5:.2g} to give "
-            "them a mean variance of 1.",
+            "them a mean variance of 1. Heads that tune themselves do not need that."
         )
 
 
@@ -262,17 +260,13 @@ def _check_domains(path: Path, features: Features, labels: np.ndarray) -> None:
             )
 
 
-def _seen_domains(path: Path, arrays: Arrays) -> list[int]:
+def _seen_domains(path: Path, arrays: Arrays) -> list[int] | None:
     if not (metadata := arrays.get("stored_by_us")):
         return []
     if Features(*arrays["as_stored"]).checksum() != metadata["sha256"]:
         raise UserError(f"{path} is damaged: its arrays do not match their checksum.")
     if "seen_domains" not in arrays:
-        raise UserError(
-            f"{path} is from release 1, and does not say which domains its network was trained "
-            "on, so one of them could be held out. Fit heads with --input_dir or --pretrained, "
-            "which know, or save the arrays of load_features(path) as a .npz file."
-        )
+        return None
     return np.flatnonzero(np.isin(np.unique(arrays["domain"]), arrays["seen_domains"])).tolist()
 
 
@@ -300,7 +294,7 @@ def read_features(path: Path, columns: Columns = Columns()) -> FeatureFile:  # n
     _check_domains(path, features, arrays["y"])
     _check_columns(path, features, arrays, columns)
     enforce(Finding(one.level, f"In {path}, {one.text}") for one in copied_rows(features))
-    enforce(_small_scale(features.X, can_be_scaled="stored_by_us" not in arrays))
+    _warn_of_small_scale(features.X)
     return FeatureFile(features, seen_domains)
 
 

@@ -112,8 +112,8 @@ def _domains(dataset: str, listing: Listing, expected: Sequence[str]) -> Iterato
         )
         yield Finding(
             "error" if misplaced else "warning",
-            f"{dataset}: the folders {', '.join(found)} will be printed, in that order, as "
-            f"{', '.join(expected)}. If that mislabels them, rename them so that they sort right.",
+            f"{dataset}: the folders {', '.join(found)} do not match DomainBed's names "
+            f"{', '.join(expected)}, which its own collector prints in that order. Rename them.",
         )
 
 

@@ -28,7 +28,7 @@ class _Training:
     """One network's ERM. Only `__init__` draws from torch's stream, so any thread may `run` it."""
 
     def __init__(self, seen: Sequence[Split], seed: int) -> None:
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         self.random, self.pools = np.random.RandomState(seed), [split.in_rows for split in seen]
         self.featurizer = DigitsNetwork()
         self.head = nn.Linear(DigitsNetwork.n_outputs, digits.N_CLASSES)

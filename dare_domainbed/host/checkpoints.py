@@ -95,7 +95,8 @@ def trained_of(saved: Any, path: Path) -> Trained:
         # Some algorithms add to themselves as they train. Only what is missing could matter.
         if missing := algorithm.load_state_dict(state, strict=False).missing_keys:
             raise LookupError(f"it lacks {missing[0]}")
-        return Trained(*network_and_head(algorithm, shape), shape)
+        with CudaOnCpu():
+            return Trained(*network_and_head(algorithm, shape), shape)
     except (LookupError, TypeError, AttributeError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise UserError(

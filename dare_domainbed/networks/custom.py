@@ -15,6 +15,7 @@ from torch import nn
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import file_digest
 from dare_domainbed.networks import transformers_models
+from dare_domainbed.user_code import Code
 
 HF = "hf:"
 
@@ -26,7 +27,7 @@ class CustomNetwork:
     module: nn.Module
     transform: Callable[[Image.Image], torch.Tensor] | None
     code: str = ""
-    """A hash of the file that defines it."""
+    """A digest of the files that define it."""
 
 
 def is_custom(name: str) -> bool:
@@ -44,6 +45,14 @@ def find_function(name: str) -> Callable[[], Any]:
         ) from error
 
 
+def _digest(function: Callable[[], Any], module: nn.Module, transform: Any) -> str:
+    """Hash the function's file, and each other file of the user's that its network uses."""
+    code = Code([function, transform, type(transform), *map(type, module.modules())])
+    scopes = [inspect.getmodule(function), *code.modules]
+    files = dict.fromkeys(filter(None, (getattr(one, "__file__", None) for one in scopes)))
+    return "".join(file_digest(Path(file)) for file in files)
+
+
 def from_function(function: Callable[[], Any], name: str) -> CustomNetwork:
     with torch.random.fork_rng([]):  # Whatever it leaves random is then the same in every process.
         torch.default_generator.manual_seed(0)
@@ -53,8 +62,7 @@ def from_function(function: Callable[[], Any], name: str) -> CustomNetwork:
         raise UserError(
             f"{name} must return a torch module and a transform, not {type(made).__name__}."
         )
-    file = getattr(inspect.getmodule(function), "__file__", None)
-    return CustomNetwork(module.eval(), transform, file_digest(Path(file)) if file else "")
+    return CustomNetwork(module.eval(), transform, _digest(function, module, transform))
 
 
 def load_custom(name: str) -> CustomNetwork:

@@ -122,7 +122,7 @@ class _Diagnoser:
         if not self._frozen and record.source and record.source.weights == "none":
             if not (file := Path(record.source.checkpoint)).exists():
                 raise UserError(f"{file} is gone. Name its new place with `diagnose --features`.")
-            self._frozen = FileSource(file)
+            self._frozen = FileSource(file, record.source.columns)
             if self._frozen.digest != record.source.origin:
                 raise UserError(f"{file} has changed since its heads were fitted. Fit them anew.")
         if not self._frozen:

@@ -11,6 +11,7 @@ import msgspec
 from dare_domainbed.checks.catalog import require
 from dare_domainbed.checks.machine import versions
 from dare_domainbed.checks.needs import Needs
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import json_digest
@@ -146,11 +147,11 @@ def fit_on_pretrained(needs: Needs, output: Path, search: Search, protocol: Prot
 
 
 def fit_on_files(
-    files: Sequence[Path], output: Path, search: Search, protocol: Protocol
+    files: Sequence[Path], columns: Columns, output: Path, search: Search, protocol: Protocol
 ) -> Outcome:
     check_stems(files)
     facts, outcome = Provenance(None, versions("dare-domainbed", "torch"), {}), Outcome()
-    for source in map(FileSource, dict.fromkeys(files)):
+    for source in (FileSource(file, columns) for file in dict.fromkeys(files)):
         retire_outdated([source], output)
         outcome.fit(source, protocol.on_file(source).jobs(), search, output, facts)
     return outcome

@@ -60,6 +60,8 @@ class Protocol:
         )
 
     def on_file(self, source: FileSource) -> Grid:
+        if not self.test_envs:
+            source.require_known_network("--test_envs")
         names, unseen = source.features.domain_names, source.unseen_envs()
         envs = env_numbers(self.test_envs, names, source.dataset) or unseen
         if not envs or not set(envs) <= set(unseen):
@@ -72,7 +74,7 @@ class Protocol:
                 f"In {source.description}, a domain is too small for this holdout_fraction."
             )
         rest = self.n_trials, self.pairs and not source.seen_domains, self.holdout_fraction
-        return Grid(source.dataset, len(names), {}, *rest, envs, source.description)
+        return Grid(source.dataset, len(names), {}, *rest, envs, source.description, source.columns)
 
 
 def check_input_size(backbones: Sequence[str], overrides: Hparams) -> None:

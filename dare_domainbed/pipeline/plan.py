@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from dare_domainbed.cluster.ledger import MAX_RUNS, Run, Stage
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.kinds import DEALT_AT_RANDOM
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, json_digest
@@ -221,7 +222,8 @@ def plan(spec: Spec) -> Plan:
     planner = _Planner(spec)
     planner.check_size(planner.envs, max(len(spec.backbones), 1) * len(spec.weights))
     planner.check_averaging()
-    for source in map(FileSource, spec.features):
+    columns = Columns(tuple(spec.file.ignore_columns), tuple(spec.file.feature_columns))
+    for source in (FileSource(path, columns) for path in spec.features):
         grid = spec.protocol.on_file(source)
         planner.check_size({grid.dataset: (grid.n_envs, grid.test_envs)}, 1)
         planner.add_grid(grid, f"features={grid.file}", source)

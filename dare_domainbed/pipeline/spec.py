@@ -195,6 +195,8 @@ def _check_route(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Non
         raise UserError("backbone_draws cannot be above n_hparams, the number of draws in all.")
     if not rows and (for_heads := _given(file, *_OF_BACKBONES, "features")):
         raise UserError(f"{for_heads[0]} is for heads, and algorithms names none. Add, say, DARE.")
+    if not file.features and (given := _given(file, "ignore_columns", "feature_columns")):
+        raise UserError(f"{given[0]} is for features files, and the spec names none.")
     if file.features and file.augmented_passes:
         raise UserError("A features file has no images, so remove augmented_passes.")
     if not (reason := _trains_nothing(file)):

@@ -17,7 +17,17 @@ FORMAT = 1
 Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAWS)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Names = Annotated[list[str], msgspec.Meta(min_length=1)]
-_LISTS = ("datasets", "features", "algorithms", "backbone", "backbones", "selection", "test_envs")
+_LISTS = (
+    "datasets",
+    "features",
+    "algorithms",
+    "backbone",
+    "backbones",
+    "selection",
+    "test_envs",
+    "ignore_columns",
+    "feature_columns",
+)
 
 
 class Running(msgspec.Struct):
@@ -39,6 +49,8 @@ class SpecFile(Running):
 
     datasets: list[str] = []
     features: list[str] = []
+    ignore_columns: list[str] = []
+    feature_columns: list[str] = []
     algorithms: list[str] = []
     format: int = FORMAT
     data_dir: str | None = None

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dare_domainbed.data.feature_files import read_features
+from dare_domainbed.data.feature_files import reread_features
 from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Outcomes, Predictions
 from dare_domainbed.files import file_digest
 from dare_domainbed.heads.forms import Arrays
 from dare_domainbed.heads.normalizing import Normalizer, normalized
-from dare_domainbed.notices import warnings_kept
 from dare_domainbed.store import features as feature_store
 from dare_domainbed.store import head_folders
 from dare_domainbed.store.checkpoint_files import file_of, selected
@@ -125,17 +124,15 @@ def _users_file(source: Lineage, sweep: Path) -> Path:
     raise Unavailable(f"{recorded} is gone; put it back, or into the sweep's folder")
 
 
-def _read(path: Path, users_digest: str | None) -> Features | str:
+def _read(path: Path, of_a_file: Lineage | None) -> Features | str:
     """Give the features, or why not, so that a failure too is met only once."""
     try:
-        if users_digest is None:
+        if of_a_file is None:
             return feature_store.read(path)[0]
-        with warnings_kept():  # They were given when the heads were fitted.
-            features = read_features(path).features
+        features = reread_features(path, of_a_file.columns, of_a_file.origin or "")
     except (UserError, OSError) as error:
         return str(error)
-    changed = f"{path} has changed since; restore it, or run fit-heads on it again"
-    return features if features.digest() == users_digest else changed
+    return features or f"{path} has changed since; restore it, or run fit-heads on it again"
 
 
 def reading_order(result: JobResult) -> tuple[object, ...]:
@@ -159,13 +156,13 @@ class PredictionReader:
                 return path
         raise Unavailable(lack)
 
-    def _rows(self, job: Job, path: Path, users_digest: str | None = None) -> ScoredRows:
+    def _rows(self, job: Job, path: Path, of_a_file: Lineage | None = None) -> ScoredRows:
         split = job.trial_seed, job.test_envs, job.holdout_fraction, job.uda_holdout_fraction
-        if not self._last or self._last[0] != (path, users_digest, split):
+        if not self._last or self._last[0] != (path, of_a_file, split):
             self._last = None
-            if isinstance(features := self._read(path, users_digest), str):
+            if isinstance(features := self._read(path, of_a_file), str):
                 raise Unavailable(features)
-            self._last = (path, users_digest, split), ScoredRows(features, job)
+            self._last = (path, of_a_file, split), ScoredRows(features, job)
         return self._last[1]
 
     def _of_training_job(self, result: JobResult, record: Record) -> JobPredictions:
@@ -200,7 +197,11 @@ class PredictionReader:
         if record.uses_test_inputs or not (folder / HEAD_FILE).exists():
             raise Unavailable(f"it was fitted before such heads kept their predictions; {_REFIT}")
         if source.weights == "none":
-            rows = self._rows(job, _users_file(source, sweep), source.origin)
+            rows = self._rows(
+                job,
+                _users_file(source, sweep),
+                Lineage(origin=source.origin, columns=source.columns),
+            )
         else:
             nearby = [sweep, *[Path(source.checkpoint).parent.parent] * source.fine_tuned]
             lack = f"its features are gone from _dare/features; restore them, or {_REFIT}"

@@ -33,7 +33,7 @@ def pretrained(
 
 def of_grid(grid: Grid, data_dir: Path | None, cache: FeatureCache) -> FeatureSource:
     return (
-        FileSource(Path(grid.file))
+        FileSource(Path(grid.file), grid.columns)
         if grid.file
         else pretrained(grid.dataset, grid.overrides, data_dir, cache, grid.network)
     )
@@ -80,6 +80,6 @@ def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None
     if source.weights_digest != lineage.sha256 or (rebuilt and source.digest != lineage.origin):
         raise UserError(
             f"{source.description}, or its data, is no longer what the head was fitted on. Restore "
-            "it, or fit the head again."
+            "it, or fit the head again. For an hf: network, use the same version of transformers."
         )
     return source

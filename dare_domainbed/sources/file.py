@@ -4,8 +4,10 @@ from pathlib import Path
 
 import msgspec
 
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import Features
+from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.notices import warnings_noted
 from dare_domainbed.store.inputs import Inputs
@@ -17,11 +19,12 @@ class FileSource(FeatureSource):
 
     can_be_reread = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Columns = Columns()) -> None:  # noqa: B008
+        self.columns = columns
         with warnings_noted() as self._warnings:
-            self.description, self._file = str(path.absolute()), read_features(path)
+            self.description, self._file = str(path.absolute()), read_features(path, columns)
         self.dataset = path.resolve().name if path.is_dir() else path.stem
-        self.seen_domains = self._file.seen_domains
+        self.seen_domains = self._file.seen_domains or ()
 
     def load(self) -> Features:
         return self._file.features
@@ -38,11 +41,20 @@ class FileSource(FeatureSource):
         assert head.source
         return head.source.checkpoint == self.description and head.source.origin != self.digest
 
+    def require_known_network(self, flag: str) -> None:
+        if self._file.seen_domains is None:
+            raise UserError(
+                f"{self.description} does not say which domains its network was trained on. Name "
+                f"those that it never saw in {flag}."
+            )
+
     def unseen_envs(self) -> list[int]:
         return [e for e in range(len(self.features.domain_names)) if e not in self.seen_domains]
 
     def lineage(self) -> Lineage:
-        return msgspec.structs.replace(super().lineage(), backbone=FEATURES_FILE, data=self.digest)
+        return msgspec.structs.replace(
+            super().lineage(), backbone=FEATURES_FILE, data=self.digest, columns=self.columns
+        )
 
     def recorded_inputs(self) -> Inputs:
         return msgspec.structs.replace(super().recorded_inputs(), warnings=tuple(self._warnings))

@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from dare_domainbed.claims import claimed
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import ARRAYS, Features
 from dare_domainbed.errors import UserError
@@ -86,14 +87,20 @@ def load(path: Path, origin: Origin) -> Features | None:
     return Features(found.X, found.y, found.domain)
 
 
-def load_features(path: str | os.PathLike) -> Features:
+def load_features(
+    path: str | os.PathLike,
+    *,
+    ignore_columns: Sequence[str] = (),
+    feature_columns: Sequence[str] = (),
+) -> Features:
     """Give `X`, `y` and `domain`, with `class_names`, `domain_names` and `row_names`.
 
     `path` is a file from a sweep's `_dare/features`, or any form that `--features` takes.
     """
     path = Path(path).expanduser()
     is_ours = _origin(path) is not None
-    return (read(path)[0] if is_ours else read_features(path).features).with_names()
+    columns = Columns(tuple(ignore_columns), tuple(feature_columns))
+    return (read(path)[0] if is_ours else read_features(path, columns).features).with_names()
 
 
 def _origin(path: Path) -> Origin | None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.store.inputs import FIT, INPUTS, Fit, Inputs
 from dare_domainbed.store.job import Hparams, Job, plain
 
@@ -45,8 +46,7 @@ class Lineage(msgspec.Struct, frozen=True):
     """Which of a job's weights: "last", "selected" or "averaged". With no network, "none"."""
     step: int | None = None
     """The selected step. The record itself stands at the last, where leave-one-out can pair it."""
-    ignore_columns: tuple[str, ...] = ()
-    feature_columns: tuple[str, ...] = ()
+    columns: Columns = Columns()
     """How a features file was read."""
 
     def find_checkpoint(self, head_folder: Path) -> Path | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.files import json_digest
 from dare_domainbed.store.job import Hparams, Job, held_out_sets, plain
@@ -95,6 +96,7 @@ class Grid(msgspec.Struct):
     """By default, all."""
     file: str = ""
     """The features, if they come from no network."""
+    columns: Columns = Columns()
     network: str = ""
     """The backbone with an absolute path. Stored heads may be named after a relative one."""
 

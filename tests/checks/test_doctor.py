@@ -80,8 +80,8 @@ def test_each_fault_in_a_folder_is_an_error(pacs, spoil, said):
 
 @pytest.mark.parametrize(("level", "status"), [(["train", "test"], 2), (["2023", "2024"], 0)])
 def test_a_level_above_the_domains(tmp_path, level, status):
-    for name in level:
-        data.image_folder(tmp_path / name)
+    for seed, name in enumerate(level):
+        data.image_folder(tmp_path / name, seed=seed)
     image_folders.declare({"Mine": tmp_path})
     assert "layout must be domain/class/image" in doctor(status=status)
 
@@ -99,14 +99,14 @@ def test_a_data_dir_that_is_too_deep_or_empty(pacs, tmp_path):
 
 
 def test_warnings_do_not_fail_it(pacs):
-    (pacs / "art_painting").rename(pacs / "zart")
+    (pacs / "art_painting").rename(pacs / "b_art")
     file = pacs / "photo/cat/0.png"
     file.write_bytes(file.read_bytes()[:200])
     image_folders.declare({"Mine": data.image_folder(pacs.parent / "mine")})
     shutil.rmtree(pacs.parent / "mine/a/cat")
     report = doctor("--data_dir", pacs.parent, "--read_images")
     assert "48 images in 2 classes here, but 9,991 in 7" in report
-    assert "will be printed, in that order, as A, C, P, S" in report
+    assert "do not match DomainBed's names A, C, P, S" in report
     assert "is cut short" in report
     assert "a has no images of cat. Check that it is meant" in report
 

@@ -197,7 +197,6 @@ def _two_widths(folder):
         ("f.csv", lambda p: p.write_text(_from_r("\t")), "6 cells.*write.csv"),
         ("f.npz", lambda p: np.savez(p, X=X + np.array([0, 1e9, 0]), y=Y, domain=DOMAIN), "blur"),
         ("f.npz", lambda p: np.savez(p, X=X, y=Y - 1, domain=DOMAIN), "-1 would count"),
-        ("f.npz", lambda p: np.savez(p, X=X / 100, y=Y, domain=DOMAIN), "Multiply X by"),
         ("f.npz", lambda p: None, "does not exist"),
     ],
 )

@@ -14,6 +14,7 @@ from PIL import Image
 from dare_domainbed.data import digests
 from dare_domainbed.host import modules
 from dare_domainbed.host.patches.datasets import add_own_datasets
+from dare_domainbed.networks.custom import load_custom
 from support import data, stock
 from support.commands import cli, leaderboard, refusal, table
 from support.planned import carry_out_in_this_process
@@ -185,3 +186,14 @@ def test_the_leaderboard_tells_of_a_files_warnings_its_prior_and_its_rows(tmp_pa
     assert f"Test rows: 2 {size - size // 5}." in report.out
     assert "p=" in report.out
     assert "over 2 alone" in report.out
+
+
+def test_a_networks_code_includes_the_users_other_modules(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "outer.py").write_text("def f():\n    from inner import Net\n    return Net()\n")
+    text = "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x): return x * {}\n"
+    codes = set()
+    for factor in (1, 1, 0):
+        (tmp_path / "inner.py").write_text(text.format(factor))
+        codes.add(load_custom("outer:f").code)
+    assert len(codes) == 2

@@ -91,3 +91,20 @@ def test_office_31_scores_as_the_method_is_known_to(tmp_path):
     cli("fit-heads", "--features", data.REAL / "office31_resnet18.npz", *flags)
     board = leaderboard(tmp_path)
     assert [board["ERM-probe", "Avg"], board["DARE", "Avg"]] == pytest.approx([84.1, 83.3], abs=1.5)
+
+
+def test_chosen_columns_reach_the_fit_the_spec_and_later_commands(tmp_path):
+    order = np.argsort(Y, kind="stable")
+    rows = np.c_[Y[order], DOMAIN[order], X[order], 3 * np.arange(len(Y))]
+    header = ",".join(["label", "domain", *(f"f{n}" for n in range(X.shape[1])), "Patient"])
+    np.savetxt(file := tmp_path / "t.csv", rows, delimiter=",", header=header, comments="")
+    command = ["fit-heads", "--features", file, "--output_dir", tmp_path / "out", *QUICK]
+    assert "--ignore_columns" in refusal(*command)
+    cli(*command, "--ignore_columns", "Patient", "--single_test_envs")
+    assert None not in leaderboard(tmp_path / "out", flags=["--metric", "nll"]).values()
+    table("diagnose", "--features", file, "--ignore_columns", "Patient", *QUICK)
+    (spec := tmp_path / "spec.toml").write_text(
+        'features = "t.csv"\nignore_columns = "Patient"\nalgorithms = ["DARE", "ERM-probe"]\n'
+        'output_dir = "out"\nn_trials = 1\nn_hparams = 1\n'
+    )
+    assert "(1 of 1 runs are done)" in cli("launch", spec, "--dry_run").out
