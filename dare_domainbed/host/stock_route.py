@@ -187,7 +187,7 @@ class RefittedHead(nn.Module):
         trial = getattr(training_script.variables().get("args"), "trial_seed", 0)
         draws = Draws(self.head_name, [self._head_hparams], trial)
         [evaluation] = evaluate(source, holdout, [draws], self._device)
-        [predictor] = evaluation.predictors
+        [predictor] = heads.layer
         training_script.note_in_records(FIT, evaluation.fit(0))
         self._stale, self._layer = False, predictor.layer
         # A predictor holds the training rows, which may take gigabytes.

@@ -43,7 +43,7 @@ def _score(
                 accuracies[draw][accuracy_key(env, name)] = predictions.accuracy()
                 if keep[draw] and (env, name) in scored:
                     kept[draw].update(as_arrays((env, name), predictions, whole))
-    for arrays, predictor in zip(kept, evaluation.predictors, strict=True):
+    for arrays, predictor in zip(kept, heads.layer, strict=True):
         if not predictor.has_probabilities:
             arrays.update(NO_PROBABILITIES)
     return accuracies, kept
@@ -77,7 +77,7 @@ def _fit_rows(
         try:
             # A layer and its features give the logits again. Any other head must keep its own.
             again = keeps_features and not adapts
-            keep = [not (again and one.is_layer) for one in evaluation.predictors]
+            keep = [not (again and one.is_layer) for one in heads.layer]
             accuracies, predictions = _score(evaluation, holdout, source.features.n_classes, keep)
         except Exception as error:  # Out of memory, a failed factorisation, a user's own code.
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
@@ -103,7 +103,7 @@ def _fit_rows(
                 fit=evaluation.fit(at),
             )
             if not folder.exists():
-                head_folders.write(folder, record, evaluation.predictors[at].layer, predictions[at])
+                head_folders.write(folder, record, heads.layer[at].layer, predictions[at])
         failures.record(first, None)
 
 

@@ -109,7 +109,7 @@ class LearnsAsItGoes(LinearProbe):
 
 @pytest.mark.parametrize("kind", [Centres, CentresLargeBatches, BalancesItsAnswers, LearnsAsItGoes])
 def test_a_head_that_looks_at_other_rows_must_say_that_it_adapts(kind):
-    with pytest.raises(UserError, match="depends on the other rows.*adapts=True"):
+    with pytest.raises(UserError, match=r"depends on the other rows.*adapts=True"):
         predicted(kind)
     assert len(predicted(kind, adapts=True)) == 120
 
