@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from dare_domainbed.heads.regressor import DARERegressor
     from dare_domainbed.networks.export import load_model
     from dare_domainbed.pipeline.leaderboard import leaderboard
-    from dare_domainbed.pipeline.load_predictions import load_predictions
+    from dare_domainbed.pipeline.predictions.arrays import load_predictions
     from dare_domainbed.store.features import load_features
 
 __version__ = "0.3.0"
@@ -50,7 +50,7 @@ _HOMES = {
     "leaderboard": "pipeline.leaderboard",
     "load_features": "store.features",
     "load_model": "networks.export",
-    "load_predictions": "pipeline.load_predictions",
+    "load_predictions": "pipeline.predictions.arrays",
     "register_head": "heads.registry",
 }
 

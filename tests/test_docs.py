@@ -8,7 +8,7 @@ import pytest
 
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.heads import registry
-from dare_domainbed.pipeline.spec_file import SpecFile
+from dare_domainbed.pipeline.sweep.spec_file import SpecFile
 from support import data
 from support.commands import REPOSITORY, leaderboard, python
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from dare_domainbed.checks import datasets, machine, training, trials
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks import datasets, machine, smoke_tests, training
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.host import checkout, declarations
 from dare_domainbed.notices import Finding, enforce
-from dare_domainbed.store.provenance import Provenance
+from dare_domainbed.store.launches import Launch
 
-Check = Callable[[Needs], Iterable[Finding]]
+Check = Callable[[Preflight], Iterable[Finding]]
 # The cheap ones come first, since a launch stops at the first that fails.
 CHECKS: dict[Check, str] = {
     machine.libraries: "doctor",
@@ -25,8 +25,8 @@ CHECKS: dict[Check, str] = {
     datasets.counts: "doctor",
     datasets.images: "doctor",
     training.weights: "doctor launch stock",
-    trials.loop: "doctor launch stock",
-    trials.first_steps: "doctor launch stock",
+    smoke_tests.loop: "doctor launch stock",
+    smoke_tests.first_steps: "doctor launch stock",
     machine.registration: "doctor launch",
 }
 
@@ -35,24 +35,28 @@ def _of(occasion: str) -> Sequence[Check]:
     return [check for check, occasions in CHECKS.items() if occasion in occasions.split()]
 
 
-def examine(needs: Needs) -> Iterator[Finding]:
+def examine(preflight: Preflight) -> Iterator[Finding]:
     """Give all that `doctor` finds. With no DomainBed, the later checks cannot be made."""
     for check in _of("doctor"):
-        for finding in check(needs):
+        for finding in check(preflight):
             yield finding
             if check is machine.domainbed and finding.level == "error":
                 return
 
 
-def require(needs: Needs, occasion: str) -> Provenance:
+def require(preflight: Preflight, occasion: str) -> Launch:
     """Refuse work that would fail. Else give what lets the leaderboard warn of unlike runs."""
     for check in _of(occasion):
-        enforce(check(needs))
+        enforce(check(preflight))
     own = declarations.own_datasets()
-    return Provenance(
+    return Launch(
         checkout.commit(),
         machine.versions("dare-domainbed", "torch", "torchvision", "timm", "pillow"),
-        {name: listing.counts() for name, listing in needs.listings.items() if listing},
-        {name: str(own[name]) for name in needs.datasets if name in own},
-        {name: one.fingerprint() for name, one in needs.listings.items() if one and name in own},
+        {name: listing.counts() for name, listing in preflight.listings.items() if listing},
+        {name: str(own[name]) for name in preflight.datasets if name in own},
+        {
+            name: one.fingerprint()
+            for name, one in preflight.listings.items()
+            if one and name in own
+        },
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image, ImageFile
 from tabulate import tabulate
 
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.data.folder_faults import faults_of
 from dare_domainbed.data.image_folders import VARIABLE, Listing, list_images, subfolders
 from dare_domainbed.data.images import open_rgb
@@ -86,7 +86,7 @@ def _other_data(dataset: str, data_dir: Path) -> Iterator[Finding]:
         yield _error(f"{dataset}: {data_dir} has no folder {pattern}. Download it with WILDS.")
 
 
-def _faults(dataset: str, needs: Needs) -> list[Finding]:
+def _faults(dataset: str, needs: Preflight) -> list[Finding]:
     own = dataset in declarations.own_datasets()
     if not own and not declarations.builtin_datasets()[dataset].needs_data:
         return []
@@ -110,7 +110,7 @@ def _faults(dataset: str, needs: Needs) -> list[Finding]:
     return found
 
 
-def folders(needs: Needs) -> Iterator[Finding]:
+def folders(needs: Preflight) -> Iterator[Finding]:
     for dataset in needs.datasets:
         check_name(dataset)
         yield from (found := _faults(dataset, needs))
@@ -118,7 +118,7 @@ def folders(needs: Needs) -> Iterator[Finding]:
             needs.listings.setdefault(dataset, None)
 
 
-def shades(needs: Needs) -> Iterator[Finding]:
+def shades(needs: Preflight) -> Iterator[Finding]:
     """A dataset of 12-bit or float images would stop every job, so try one of each class."""
     for dataset, listing in needs.listings.items():
         for path in listing.samples() if listing and dataset in declarations.own_datasets() else ():
@@ -127,7 +127,7 @@ def shades(needs: Needs) -> Iterator[Finding]:
                 break
 
 
-def counts(needs: Needs) -> Iterator[Finding]:
+def counts(needs: Preflight) -> Iterator[Finding]:
     for dataset, listing in needs.listings.items():
         try:
             found = listing.class_counts() if listing else label_counts(dataset, needs.data_dir)
@@ -166,7 +166,7 @@ def _unreadable(dataset: str, paths: Sequence[str], padded: bool) -> dict[str, E
     return {path: error for path, error in zip(paths, errors, strict=True) if error}
 
 
-def images(needs: Needs) -> Iterator[Finding]:
+def images(needs: Preflight) -> Iterator[Finding]:
     for dataset, listing in needs.listings.items() if needs.read_images else ():
         paths = listing.paths() if listing else []
         faulty = _unreadable(dataset, paths, padded=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cluster import slurm
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.scheduler import SlurmUnreachable
@@ -33,11 +33,11 @@ def versions(*packages: str) -> dict[str, str]:
     return {"python": platform.python_version(), **found}
 
 
-def libraries(needs: Needs) -> Iterator[Finding]:
+def libraries(preflight: Preflight) -> Iterator[Finding]:
     yield Finding("ok", ", ".join(map(" ".join, versions(*_LIBRARIES).items())) + ".")
 
 
-def gpu(needs: Needs) -> Iterator[Finding]:
+def gpu(preflight: Preflight) -> Iterator[Finding]:
     if torch.cuda.device_count() and (fault := gpu_fault()):
         yield Finding(
             "warning",
@@ -50,8 +50,8 @@ def gpu(needs: Needs) -> Iterator[Finding]:
     yield Finding("ok", f"GPU: {listed or 'none on this machine, so work done here uses the CPU'}.")
 
 
-def local_gpu(needs: Needs) -> Iterator[Finding]:
-    if needs.gpu and (fault := gpu_fault()):
+def local_gpu(preflight: Preflight) -> Iterator[Finding]:
+    if preflight.gpu and (fault := gpu_fault()):
         yield Finding(
             "error",
             f"torch cannot use a GPU on this machine ({fault}). Install a build of torch that "
@@ -59,7 +59,7 @@ def local_gpu(needs: Needs) -> Iterator[Finding]:
         )
 
 
-def domainbed(needs: Needs) -> list[Finding]:
+def domainbed(preflight: Preflight) -> list[Finding]:
     try:
         checkout.require_upstream_layout()
     except UserError as error:
@@ -69,10 +69,10 @@ def domainbed(needs: Needs) -> list[Finding]:
     ]
 
 
-def registration(needs: Needs) -> list[Finding]:
+def registration(preflight: Preflight) -> list[Finding]:
     """Import DomainBed as a job will."""
     environment = checkout.worker_environment()
-    if not needs.autoload:
+    if not preflight.autoload:
         del environment["DARE_DOMAINBED_AUTOLOAD"]
     done = subprocess.run(
         [sys.executable, "-c", _FRESH_PROCESS],
@@ -92,11 +92,11 @@ def registration(needs: Needs) -> list[Finding]:
     return [Finding("error", text)]
 
 
-def slurm_request(needs: Needs) -> list[Finding]:
-    if not needs.slurm:
+def slurm_request(preflight: Preflight) -> list[Finding]:
+    if not preflight.slurm:
         return []
     try:
-        objection = slurm.objection(needs.sweep, needs.slurm)
+        objection = slurm.objection(preflight.sweep, preflight.slurm)
     except SlurmUnreachable as error:
         return [Finding("error", f"{error} Try on a login node, or pass --cluster local.")]
     if objection:
@@ -106,9 +106,9 @@ def slurm_request(needs: Needs) -> list[Finding]:
     return [Finding("ok", "Slurm answers, and would accept the request.")]
 
 
-def slurm_presence(needs: Needs) -> Iterator[Finding]:
-    if not needs.slurm:
-        plain = Needs(sweep=Path("/"), slurm=SlurmOptions())
+def slurm_presence(preflight: Preflight) -> Iterator[Finding]:
+    if not preflight.slurm:
+        plain = Preflight(sweep=Path("/"), slurm=SlurmOptions())
         answers = shutil.which("sbatch") and slurm_request(plain)[0].level == "ok"
         absent = "Slurm is absent, or takes no plain request; none was asked of it."
         yield Finding("ok", "Slurm answers." if answers else absent)

@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.data import digits
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import hparams as our_hparams
-from dare_domainbed.host.checkpoints import build_algorithm
-from dare_domainbed.host.cuda_on_cpu import CudaOnCpu
-from dare_domainbed.host.tracing import network_and_head
-from dare_domainbed.host.weights import (
+from dare_domainbed.host.backbones.cuda_on_cpu import CudaOnCpu
+from dare_domainbed.host.backbones.pretrained import (
     has_pretrained_backbone,
     has_weights,
     needed,
     pretrained_featurizer,
 )
+from dare_domainbed.host.backbones.tracing import network_and_head
+from dare_domainbed.host.backbones.trained import build_algorithm
 from dare_domainbed.networks.custom import is_custom, load_custom
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.networks.weights import timm_source
@@ -28,7 +28,7 @@ from dare_domainbed.store.results import read_finished
 _LARGE = (3, 224, 224)
 
 
-def algorithms(needs: Needs) -> Iterator[Finding]:
+def algorithms(needs: Preflight) -> Iterator[Finding]:
     for algorithm, dataset in product(needs.algorithms, needs.datasets):
         try:
             our_hparams.check_algorithm(algorithm)
@@ -39,7 +39,7 @@ def algorithms(needs: Needs) -> Iterator[Finding]:
             yield Finding("error", str(error))
 
 
-def backbones(needs: Needs) -> Iterator[Finding]:
+def backbones(needs: Preflight) -> Iterator[Finding]:
     """Trace each algorithm on the digits' small network, so that none trains for heads in vain."""
     own = {k: v for k, v in needs.overrides.items() if k not in our_hparams.FOR_EVERY_ALGORITHM}
     for name in (name for name in needs.backbones if name != "ERM"):
@@ -62,7 +62,7 @@ def _lacking(folder: Path, kinds: Sequence[str]) -> Iterator[str]:
             yield str(error)
 
 
-def checkpoints(needs: Needs) -> Iterator[Finding]:
+def checkpoints(needs: Preflight) -> Iterator[Finding]:
     if lacks := [
         lack for folder in needs.awaiting_heads for lack in _lacking(folder, needs.weights)
     ]:
@@ -75,7 +75,7 @@ def checkpoints(needs: Needs) -> Iterator[Finding]:
         )
 
 
-def _weights(dataset: str, network: str, needs: Needs) -> Finding | None:
+def _weights(dataset: str, network: str, needs: Preflight) -> Finding | None:
     chosen = {"timm_backbone": network} if network else {}
     hparams = {**our_hparams.default_hparams("ERM", dataset), **needs.overrides, **chosen}
     if not has_pretrained_backbone(dataset, hparams):
@@ -107,7 +107,7 @@ def _weights(dataset: str, network: str, needs: Needs) -> Finding | None:
     return Finding("ok", f"The weights of {' and '.join(wanted)} are on this machine.")
 
 
-def weights(needs: Needs) -> Iterator[Finding]:
+def weights(needs: Preflight) -> Iterator[Finding]:
     # With no dataset named, the weights in question are those for large images.
     datasets = needs.datasets or (["PACS"] if needs.networks or needs.fetch_weights else [])
     pairs = product(datasets, needs.networks or [""])

@@ -6,7 +6,7 @@ from dataclasses import fields
 from dare_domainbed.cli import output
 from dare_domainbed.evaluation.metrics import METRICS
 from dare_domainbed.pipeline.leaderboard import Query, build
-from dare_domainbed.report.leaderboard import RULES
+from dare_domainbed.report.boards.board import RULES
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -5,16 +5,22 @@ import os
 from collections import Counter
 
 from dare_domainbed.checks import catalog, datasets, machine
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cli import output
 from dare_domainbed.errors import UserError
-from dare_domainbed.pipeline import stock_launcher
-from dare_domainbed.pipeline.spec import read_spec
+from dare_domainbed.pipeline.sweep import stock_launcher
+from dare_domainbed.pipeline.sweep.spec import read_spec
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("spec", type=output.path, nargs="?", metavar="SPEC.toml", help="check what this spec needs")
+    add(
+        "spec",
+        type=output.path,
+        nargs="?",
+        metavar="SPEC.toml",
+        help="check what this spec preflight",
+    )
     add("--data_dir", type=output.path, metavar="DIR")
     add("--datasets", nargs="+", metavar="NAME", help="default: the spec's, or all that are found")
     add("--backbone", metavar="NAME", help="a timm model or local weights; default: the spec's")
@@ -23,24 +29,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--fetch_weights", action="store_true", help="download the backbone's weights now")
 
 
-def _needs(args: argparse.Namespace) -> Needs:
+def _needs(args: argparse.Namespace) -> Preflight:
     if args.spec:
         spec = read_spec(args.spec, args.data_dir, needs_output=False)
-        needs = spec.needs(args.cluster or spec.file.cluster)
+        preflight = spec.preflight(args.cluster or spec.file.cluster)
     else:
         on_slurm = (
             args.cluster == "slurm" if args.cluster else os.environ.get(stock_launcher.CONFIG)
         )
         slurm = stock_launcher.configuration()[0] if on_slurm else None
-        needs = Needs(data_dir=args.data_dir and args.data_dir.absolute(), slurm=slurm)
-    needs.datasets = args.datasets or needs.datasets
-    if not needs.datasets and not args.spec and machine.domainbed(needs)[0].level == "ok":
-        needs.datasets = datasets.present(needs.data_dir)
+        preflight = Preflight(data_dir=args.data_dir and args.data_dir.absolute(), slurm=slurm)
+    preflight.datasets = args.datasets or preflight.datasets
+    if not preflight.datasets and not args.spec and machine.domainbed(preflight)[0].level == "ok":
+        preflight.datasets = datasets.present(preflight.data_dir)
     if args.backbone:
-        needs.networks = [args.backbone]
-    needs.read_images, needs.fetch_weights = args.read_images, args.fetch_weights
-    needs.autoload = False  # The stock scripts get the user's own setting.
-    return needs
+        preflight.networks = [args.backbone]
+    preflight.read_images, preflight.fetch_weights = args.read_images, args.fetch_weights
+    preflight.autoload = False  # The stock scripts get the user's own setting.
+    return preflight
 
 
 def run(args: argparse.Namespace) -> int:

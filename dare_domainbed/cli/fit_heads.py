@@ -5,15 +5,15 @@ import json
 import shlex
 from functools import partial
 
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cli import output
 from dare_domainbed.devices import choose_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM, check_hparams
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import some, suggest
-from dare_domainbed.pipeline import fit_heads
-from dare_domainbed.pipeline.grids import Protocol, check_input_size
+from dare_domainbed.pipeline.fitting import run as fitting
+from dare_domainbed.pipeline.fitting.request import SplitPlan, check_input_size
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.search import MAX_AUGMENTED_PASSES, MAX_DRAWS, Search
 
@@ -73,7 +73,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--single_test_envs", action="store_true", help="leave out the two-env heads")
 
 
-def _fit(args: argparse.Namespace) -> fit_heads.Outcome:
+def _fit(args: argparse.Namespace) -> fitting.Outcome:
     for flag, sources in _GOES_WITH.items():
         if getattr(args, flag) and not any(getattr(args, source) for source in sources):
             raise UserError(f"--{flag} goes with --{' or --'.join(sources)} only.")
@@ -82,32 +82,30 @@ def _fit(args: argparse.Namespace) -> fit_heads.Outcome:
     of_backbone = FOR_EVERY_ALGORITHM if args.pretrained else ()
     overrides = {key: hparams.pop(key) for key in of_backbone if key in hparams}
     search = Search(
-        fit_heads.head_rows(args.algorithms, hparams),
+        fitting.head_rows(args.algorithms, hparams),
         args.n_hparams,
         augmented_passes=args.augmented_passes,
         keep_features=not args.discard_features,
     )
     if args.input_dir:
         weights = [args.backbone_step or "last", *["averaged"] * args.average_weights]
-        asked = fit_heads.Backbones(
-            args.input_dir, args.backbones or ["ERM"], weights, args.data_dir
-        )
-        return fit_heads.fit_on_sweeps(asked, sweep, search)
-    protocol = Protocol(args.n_trials or 3, not args.single_test_envs, args.test_envs or ())
+        asked = fitting.Backbones(args.input_dir, args.backbones or ["ERM"], weights, args.data_dir)
+        return fitting.fit_on_sweeps(asked, sweep, search)
+    split_plan = SplitPlan(args.n_trials or 3, not args.single_test_envs, args.test_envs or ())
     if args.features:
-        return fit_heads.fit_on_files(args.features, columns, sweep, search, protocol)
+        return fitting.fit_on_files(args.features, columns, sweep, search, split_plan)
     if not args.datasets:
         raise UserError("--pretrained needs --datasets.")
     check_hparams(overrides)
     check_input_size(args.pretrained, overrides)
     data_dir = args.data_dir and args.data_dir.absolute()
-    needs = Needs(
+    needs = Preflight(
         args.datasets,
         data_dir,
         overrides=overrides,
         networks=list(map(absolute_name, args.pretrained)),
     )
-    return fit_heads.fit_on_pretrained(needs, sweep, search, protocol)
+    return fitting.fit_on_pretrained(needs, sweep, search, split_plan)
 
 
 def run(args: argparse.Namespace) -> int:

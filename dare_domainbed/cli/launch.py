@@ -9,10 +9,10 @@ from dare_domainbed.cluster import slurm
 from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import suggest
-from dare_domainbed.pipeline import outlook
-from dare_domainbed.pipeline.launch import Launcher
-from dare_domainbed.pipeline.plan import Plan, plan
-from dare_domainbed.pipeline.spec import Spec, read_spec
+from dare_domainbed.pipeline.sweep import estimate
+from dare_domainbed.pipeline.sweep.launch import Launcher
+from dare_domainbed.pipeline.sweep.plan import Plan, plan
+from dare_domainbed.pipeline.sweep.spec import Spec, read_spec
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -28,18 +28,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
     ledger = Ledger(spec.output_dir)
-    to_train, to_reuse = outlook.backbones(ledger, planned)
+    to_train, to_reuse = estimate.backbones(ledger, planned)
     n_runs, n_tasks = len(planned.runs), len(slurm.pack(planned.runs, spec.slurm))
-    print(f"Backbones to train: {outlook.counted(to_train)}")
+    print(f"Backbones to train: {estimate.counted(to_train)}")
     print(f"Heads to fit: {planned.n_heads:,}")
     print(f"Slurm tasks: {n_tasks:,}" if cluster == "slurm" else f"Local runs: {n_runs:,}")
     done = sum(all(map(ledger.is_finished, run.stages)) for run in planned.runs)
     print(f"Output: {spec.output_dir} ({done:,} of {n_runs:,} runs are done)")
     if to_reuse:
-        print(f"Backbones to reuse: {outlook.counted(to_reuse)}")
+        print(f"Backbones to reuse: {estimate.counted(to_reuse)}")
     print(planned.storage().summary())
     if spec.file.resume and to_train:
-        print(outlook.saves(spec, to_train.total(), cluster))
+        print(estimate.saves(spec, to_train.total(), cluster))
         print("Resuming: not tried here; doctor and launch name any algorithm that cannot")
     if cluster == "slurm":
         print("\n" + slurm.batch_script(spec.output_dir, spec.slurm, n_tasks))

@@ -9,9 +9,9 @@ from dare_domainbed.data.columns import Columns
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import atomic_path, write_text
 from dare_domainbed.notices import suggest, warn
-from dare_domainbed.report.document import Document
-from dare_domainbed.report.formats import FORMATS, SUFFIXES
-from dare_domainbed.report.plot import PLOT_FORMATS, figure_bytes
+from dare_domainbed.report.render.document import Document
+from dare_domainbed.report.render.formats import FORMATS, SUFFIXES
+from dare_domainbed.report.render.plot import PLOT_FORMATS, figure_bytes
 
 _JOB_FILES = (".jsonl", ".pkl", ".safetensors", ".npz", ".toml")
 

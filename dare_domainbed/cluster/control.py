@@ -123,7 +123,7 @@ def launch(
                 sent = slurm.submit(ledger, missing, context, options, found.slurm_jobs, topping_up)
                 started = len(missing) - len(sent.left)
                 return Launched(*counts, started, sent.jobs, sent.left, sent.limit)
-            submission = pool.enter_context(local.claim(ledger, missing, context))
+            submission = pool.enter_context(local.hold(ledger, missing, context))
         local.run_pool(ledger, submission, options.workers, options.on_cpu)
     return Launched(*counts, len(missing))
 

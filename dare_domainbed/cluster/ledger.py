@@ -11,9 +11,9 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from dare_domainbed.claims import claimed
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, atomic_path, check_version
+from dare_domainbed.locks import locked
 
 FORMAT = 1
 MAX_RUNS = 200_000
@@ -154,7 +154,7 @@ class Ledger:
         self.folder = self.sweep / STATE_FOLDER / "cluster"
 
     def lock(self) -> AbstractContextManager[object]:
-        return claimed(self.folder / "launch.lock")
+        return locked(self.folder / "launch.lock")
 
     def exist(self, markers: Iterable[str]) -> bool:
         return all(os.path.exists(os.path.join(self.sweep, marker)) for marker in markers)

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dare_domainbed.allocation import usable_cpus
-from dare_domainbed.claims import claimed, is_held
 from dare_domainbed.cluster.ledger import Context, Ledger, Run, Submission
 from dare_domainbed.cluster.worker import execute
+from dare_domainbed.locks import is_held, locked
 from dare_domainbed.progress import progress_bar
 
 
@@ -53,10 +53,10 @@ def cancel(ledger: Ledger, token: str) -> None:
 
 
 @contextmanager
-def claim(ledger: Ledger, runs: Sequence[Run], context: Context) -> Iterator[Submission]:
+def hold(ledger: Ledger, runs: Sequence[Run], context: Context) -> Iterator[Submission]:
     """Count `runs` as alive until the block, or this process, ends."""
     submission = ledger.new_submission("local", [[run] for run in runs], context)
-    with claimed(_lock_path(ledger, submission.token)):
+    with locked(_lock_path(ledger, submission.token)):
         yield submission
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dare_domainbed.claims import this_node
 from dare_domainbed.cluster import local, scheduler
 from dare_domainbed.cluster.ledger import Ledger, Planned, Run, Submission
 from dare_domainbed.cluster.scheduler import Array, QueuedTask
+from dare_domainbed.locks import this_node
 
 STATES = ("done", "running", "queued", "failed", "stopped", "unknown")
 ALIVE = ("running", "queued")

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import IO
 
-from dare_domainbed.claims import claimed, this_node
 from dare_domainbed.cluster.ledger import Attempt, Finish, Ledger, Run, Stage, Submission
 from dare_domainbed.files import set_aside
+from dare_domainbed.locks import locked, this_node
 
 Stopping = Callable[[], bool]
 _POLL_SECONDS = 0.2
@@ -85,14 +85,14 @@ def execute(
     token, cwd = submission.token, submission.context.cwd
     if ledger.has_moved(submission):  # Its results would land where nobody looks.
         return False
-    with claimed(ledger.run_file(run.name, "lock"), stopping, children_write=True) as claim:
-        if not claim:
+    with locked(ledger.run_file(run.name, "lock"), stopping, children_write=True) as lock:
+        if not lock:
             return False
-        lost = claim.lost.is_set
+        lost = lock.lost.is_set
         ledger.save_attempt(run.name, Attempt(token, "running"))
         try:
             reason = _run_stages(
-                ledger, run, cwd, env, claim.descriptor, lambda: stopping() or lost()
+                ledger, run, cwd, env, lock.descriptor, lambda: stopping() or lost()
             )
         except OSError as error:
             reason = f"it could not start: {error}"

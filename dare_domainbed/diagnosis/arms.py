@@ -120,7 +120,7 @@ def run_arms(case: Case, n_hparams: int, curve: bool = True) -> Measures:
         best = 0
         if evaluation.draws is probes or len(evaluation.draws.hparams) > 1:
             best = _last_of_the_best(validation := case.validate(evaluation))
-        predictor = heads.layer_for(case.test_env)[best]
+        predictor = evaluation.predictors_for(case.test_env)[best]
         measures.arms[evaluation.draws.head] = case.score(predictor)
         if evaluation.draws is probes:
             measures.in_domain, chosen = float(validation[best]), probes.hparams[best]

@@ -9,7 +9,7 @@ from dare_domainbed.diagnosis.study import Study, measure
 from dare_domainbed.errors import unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.report.leaderboard import apart_from_the_average
+from dare_domainbed.report.boards.board import apart_from_the_average
 
 _NOTES = (
     "The network behind these features must never have been trained on a held-out domain. "

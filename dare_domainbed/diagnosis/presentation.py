@@ -8,9 +8,9 @@ from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, ERM, HE
 from dare_domainbed.diagnosis.shares import shares_of
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.diagnosis.verdict import verdict
-from dare_domainbed.report.document import Document, LongRow, Table
-from dare_domainbed.report.leaderboard import AVERAGE
-from dare_domainbed.report.plot import Panel
+from dare_domainbed.report.boards.board import AVERAGE
+from dare_domainbed.report.render.document import Document, LongRow, Table
+from dare_domainbed.report.render.plot import Panel
 from dare_domainbed.report.statistics import Estimate, span
 
 Series = Mapping[str, Sequence[Estimate]]

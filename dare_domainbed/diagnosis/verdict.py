@@ -8,7 +8,7 @@ from dare_domainbed.diagnosis.shares import NEGLIGIBLE, Shares, shares_of
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.report.statistics import CONFIDENCE, Difference, Estimate, ratio_interval
 
-# No gap is claimed to be absent while an interval reaches this many points.
+# No gap is locked to be absent while an interval reaches this many points.
 _SIZEABLE = 3.0
 # A probe has learnt little unless it removes this part of the errors of a constant guess.
 _ABOVE_CHANCE = 0.1

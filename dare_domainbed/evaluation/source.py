@@ -14,7 +14,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.files import json_digest
 from dare_domainbed.store.inputs import Inputs
 from dare_domainbed.store.job import Hparams
-from dare_domainbed.store.records import Lineage, Record
+from dare_domainbed.store.records import Provenance, Record
 
 
 class FeatureSource(ABC):
@@ -73,8 +73,8 @@ class FeatureSource(ABC):
         """It changes whenever the features would, and heads are then fitted again."""
         return self.features.digest()
 
-    def lineage(self) -> Lineage:
-        return Lineage(
+    def provenance(self) -> Provenance:
+        return Provenance(
             backbone=self.description,
             checkpoint=self.description,
             origin=self.digest,

@@ -29,7 +29,7 @@ _SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True)
-class DatasetRecipe:
+class DatasetSpec:
     """All that decides which inputs one of DomainBed's datasets gives."""
 
     name: str
@@ -135,7 +135,7 @@ def _labels(env: Any) -> list[int]:
 
 def label_counts(name: str, data_dir: Path | None) -> dict[str, dict[str, int]]:
     """Count by domain and class, for a dataset that is not a plain folder of images."""
-    dataset = DatasetRecipe(name, default_hparams("ERM", name), data_dir).build()
+    dataset = DatasetSpec(name, default_hparams("ERM", name), data_dir).build()
     return {
         domain: {str(label): n for label, n in sorted(Counter(_labels(env)).items())}
         for domain, env in zip(domain_names(dataset), dataset, strict=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout, modules
-from dare_domainbed.report.leaderboard import Line, Rule
+from dare_domainbed.report.boards.board import Line, Rule
 from dare_domainbed.store.records import Part, Record, accuracy_key
 from dare_domainbed.store.results import JobResult
 

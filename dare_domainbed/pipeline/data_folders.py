@@ -9,8 +9,8 @@ from dare_domainbed.data.manifests import domains_of, list_own
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations
 from dare_domainbed.notices import some, warn
-from dare_domainbed.store import provenance
-from dare_domainbed.store.provenance import Provenance
+from dare_domainbed.store import launches
+from dare_domainbed.store.launches import Launch
 from dare_domainbed.store.results import JobResult
 
 
@@ -24,7 +24,7 @@ class _Place(NamedTuple):
     content: str = ""
 
 
-def _place(result: JobResult, launch: Provenance | None) -> _Place | None:
+def _place(result: JobResult, launch: Launch | None) -> _Place | None:
     name, n_envs = result.job.dataset, result.last.n_envs
     if launch and name in launch.folders:
         return _Place(Path(launch.folders[name]), n_envs, True, launch.contents.get(name, ""))
@@ -60,10 +60,10 @@ def _labels(dataset: str, places: Collection[_Place]) -> dict[_Place, str]:
 
 def data_folders(results: Sequence[JobResult]) -> dict[int, str]:
     """Give a name for each job's data, by the job's `id`, wherever a dataset's folders differ."""
-    launches = provenance.of_results(results)
+    facts = launches.of_results(results)
     by_dataset: dict[str, dict[int, _Place]] = defaultdict(dict)
     for result in results:
-        if place := _place(result, launches.get(result.folder)):
+        if place := _place(result, facts.get(result.folder)):
             by_dataset[result.job.dataset][id(result)] = place
     # Where every job has recorded a digest of its data, the folders need not be looked at.
     unrecorded = {result.job.dataset for result in results if not result.last.inputs.data}

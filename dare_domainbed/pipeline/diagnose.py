@@ -7,29 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dare_domainbed.checks.catalog import require
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.data.kinds import DEALT_AT_RANDOM
 from dare_domainbed.devices import chosen_device
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, Measures, run_arms
 from dare_domainbed.diagnosis.study import Study, measure
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
+from dare_domainbed.experiments.grouping import settings_of
+from dare_domainbed.experiments.settings import Settings, differing, full_label, own_settings
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.host import declarations
-from dare_domainbed.host.checkpoints import BEFORE_2024
-from dare_domainbed.host.weights import has_pretrained_backbone
+from dare_domainbed.host.backbones.pretrained import has_pretrained_backbone
+from dare_domainbed.host.backbones.trained import BEFORE_2024
 from dare_domainbed.notices import warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.data_folders import data_folders
-from dare_domainbed.pipeline.plan import CHEATING_FOLDER
+from dare_domainbed.pipeline.sweep.plan import CHEATING_FOLDER
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.report import fairness, variants
-from dare_domainbed.report.domains import DomainNames
-from dare_domainbed.report.unlike import settings_of
+from dare_domainbed.report.boards import warnings
+from dare_domainbed.report.boards.domains import DomainNames
 from dare_domainbed.sources import catalog as sources
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.sources.file import FileSource
-from dare_domainbed.store import checkpoint_files, provenance
+from dare_domainbed.store import checkpoint_files, launches
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import CHECKPOINT, RESULTS, Record
@@ -59,7 +60,7 @@ class _Backbone:
     weights: str = "last"
 
     @property
-    def kind(self) -> variants.Settings:
+    def kind(self) -> Settings:
         """What sets it apart from ERM's last step, which the diagnosis is about by default."""
         trained_by = "ERM" if self.weights == "none" else self.result.job.algorithm
         unusual = {"algorithm": trained_by, "weights": self.weights}
@@ -80,24 +81,24 @@ def _backbones(sweeps: Sweeps) -> list[_Backbone]:
     erm = finished.with_checkpoints(finished.trained_by(["ERM"], single), sweeps)
     found, behind = list(map(_Backbone, erm)), set()
     for head in single:
-        if (lineage := head.last.source) and (
-            not lineage.fine_tuned or finished.is_of_a_file(head)
+        if (provenance := head.last.source) and (
+            not provenance.fine_tuned or finished.is_of_a_file(head)
         ):
             found.append(_Backbone(head, "none"))
-        elif lineage and (file := lineage.find_checkpoint(head.folder)):
-            behind.add((file.parent, lineage.weights))
+        elif provenance and (file := provenance.find_checkpoint(head.folder)):
+            behind.add((file.parent, provenance.weights))
     for folder, weights in sorted(behind):
         if (result := read_finished(folder)) and (backbone := _Backbone(result, weights)).kind:
             found.append(backbone)
     return found
 
 
-def _of_the_backbone(settings: variants.Settings) -> variants.Settings:
+def _of_the_backbone(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if not key.startswith(_OF_THE_HEAD)}
 
 
-def _backbone_settings(result: JobResult) -> variants.Settings:
-    return _of_the_backbone(variants.settings(result))
+def _backbone_settings(result: JobResult) -> Settings:
+    return _of_the_backbone(own_settings(result))
 
 
 def _cheating_jobs(sweeps: Collection[Path]) -> list[JobResult]:
@@ -195,10 +196,10 @@ def _experiments(backbones: Sequence[_Backbone]) -> dict[str, list[_Backbone]]:
         by_dataset[backbone.result.job.dataset].append((backbone, _of_the_backbone(settings)))
     groups = defaultdict(list)
     for dataset, members in sorted(by_dataset.items()):
-        telling = variants.differing(one for _, one in members) - {"route", "backbone_draws"}
+        distinguishing = differing(one for _, one in members) - {"route", "backbone_draws"}
         for backbone, one in members:
-            shown = telling | backbone.kind.keys()
-            groups[variants.label(dataset, {**one, **backbone.kind}, shown)].append(backbone)
+            shown = distinguishing | backbone.kind.keys()
+            groups[full_label(dataset, {**one, **backbone.kind}, shown)].append(backbone)
     return groups
 
 
@@ -220,10 +221,10 @@ def diagnose(request: Request) -> list[Study]:
     for name, where in {
         (r.job.dataset, finished.data_dir_of(r, request.data_dir)) for r in with_images
     }:
-        require(Needs([name], where), "heads")
-    known = provenance.of_results(results)
+        require(Preflight([name], where), "heads")
+    known = launches.of_results(results)
     cheating = _cheating_jobs({result.folder.parent for result in results})
-    fairness.of_launches(results, known)
+    warnings.of_launches(results, known)
 
     studies = []
     for title, group in _experiments(backbones).items():

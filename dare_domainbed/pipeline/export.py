@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dare_domainbed.checks import datasets
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import job_data
 from dare_domainbed.networks.export import save_model
@@ -62,7 +62,7 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
     finished.declare_recorded_folders([result])
     data_dir = finished.data_dir_of(result, data_dir)
     if not finished.is_of_a_file(result):
-        found = datasets.folders(Needs([result.job.dataset], data_dir))
+        found = datasets.folders(Preflight([result.job.dataset], data_dir))
         enforce(finding for finding in found if finding.level == "error")
     if result.last.source:
         source = network_behind(result, data_dir, checkpoint)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dare_domainbed.data import image_folders
 from dare_domainbed.host import declarations
-from dare_domainbed.store import provenance
+from dare_domainbed.store import launches
 from dare_domainbed.store.records import CHECKPOINT, DONE
 from dare_domainbed.store.results import JobResult, read_folder
 from dare_domainbed.store.sweeps import Sweeps
@@ -15,8 +15,8 @@ from dare_domainbed.store.sweeps import Sweeps
 def declare_recorded_folders(results: Sequence[JobResult]) -> None:
     """Know the own datasets that these jobs were launched with, unless they are declared anew."""
     declared = image_folders.declared()
-    launches = {id(launch): launch for launch in provenance.of_results(results).values()}
-    recorded = {name: Path(path) for one in launches.values() for name, path in one.folders.items()}
+    facts = {id(launch): launch for launch in launches.of_results(results).values()}
+    recorded = {name: Path(path) for one in facts.values() for name, path in one.folders.items()}
     recorded.update(
         {r.job.dataset: Path(r.last.inputs.folder) for r in results if r.last.inputs.folder}
     )

@@ -13,16 +13,16 @@ from dare_domainbed.host import declarations
 from dare_domainbed.host import selection as stock_rules
 from dare_domainbed.notices import warn, warnings_kept
 from dare_domainbed.pipeline.data_folders import data_folders
-from dare_domainbed.pipeline.scoring import confusions, measure
-from dare_domainbed.pipeline.stored_predictions import PredictionReader
-from dare_domainbed.report.classes import class_details
-from dare_domainbed.report.collect import collect
-from dare_domainbed.report.document import Document, LongRow
-from dare_domainbed.report.formats import html_table
-from dare_domainbed.report.layout import Layout, read_layout
-from dare_domainbed.report.leaderboard import RULES
-from dare_domainbed.report.presentation import leaderboard_document
-from dare_domainbed.report.view import View
+from dare_domainbed.pipeline.predictions.scoring import confusions, measure
+from dare_domainbed.pipeline.predictions.stored import PredictionReader
+from dare_domainbed.report.boards.board import RULES
+from dare_domainbed.report.boards.collect import collect
+from dare_domainbed.report.render.document import Document, LongRow
+from dare_domainbed.report.render.formats import html_table
+from dare_domainbed.report.views.classes import class_details
+from dare_domainbed.report.views.layout import Layout, read_layout
+from dare_domainbed.report.views.presentation import leaderboard_document
+from dare_domainbed.report.views.view import View
 from dare_domainbed.store.sweeps import read_sweeps
 
 Place = str | os.PathLike

@@ -20,7 +20,7 @@ from dare_domainbed.networks.extraction import batch_size, default_workers
 from dare_domainbed.notices import one_line, some, suggest, warn, warnings_kept
 from dare_domainbed.patching import swapped
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.report.formats import csv_line
+from dare_domainbed.report.render.formats import csv_line
 
 Batch = tuple[list[str], Tensor]  # Paths, and their features.
 _ROWS_COMPARED = 4_096

@@ -12,7 +12,7 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import file_digest
 from dare_domainbed.host import job_data
-from dare_domainbed.host.checkpoints import read_checkpoint
+from dare_domainbed.host.backbones.trained import read_checkpoint
 from dare_domainbed.networks.averaging import RunningMean, estimate_batch_norm
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.store import checkpoint_files

@@ -52,22 +52,22 @@ def _place_of_network(head: JobResult, moved_to: Path | None) -> str:
 
 def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None) -> NetworkSource:
     """Give the network that a stored head was fitted on, whose checkpoint may have moved."""
-    lineage, job = head.last.source, head.job
-    assert lineage is not None
-    if lineage.weights == "none":
+    provenance, job = head.last.source, head.job
+    assert provenance is not None
+    if provenance.weights == "none":
         raise UserError(
-            f"This head was fitted on {lineage.checkpoint}, so there is no network to export. Its "
-            f"layer is in {head.folder / HEAD_FILE}."
+            f"This head was fitted on {provenance.checkpoint}, so there is no network to export. "
+            f"Its layer is in {head.folder / HEAD_FILE}."
         )
     source: NetworkSource
-    if not lineage.fine_tuned:
+    if not provenance.fine_tuned:
         place = _place_of_network(head, moved_to)
         source = pretrained(job.dataset, job.overrides, data_dir, FeatureCache(), place)
-    elif not (file := moved_to or lineage.find_checkpoint(head.folder)) or not file.is_file():
+    elif not (file := moved_to or provenance.find_checkpoint(head.folder)) or not file.is_file():
         raise UserError(
-            f"{moved_to or lineage.checkpoint} is not there. Name its place with --checkpoint."
+            f"{moved_to or provenance.checkpoint} is not there. Name its place with --checkpoint."
         )
-    elif lineage.weights != "averaged":
+    elif provenance.weights != "averaged":
         source = CheckpointSource(head.last, file, data_dir, FeatureCache())
     elif trained := read_finished(file.parent):
         source = AveragedSource.of_result(trained, data_dir, FeatureCache())
@@ -77,7 +77,9 @@ def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None
         )
     # These two depend on more than one file: on the other checkpoints and the data, or on code.
     rebuilt = isinstance(source, AveragedSource | CustomSource)
-    if source.weights_digest != lineage.sha256 or (rebuilt and source.digest != lineage.origin):
+    if source.weights_digest != provenance.sha256 or (
+        rebuilt and source.digest != provenance.origin
+    ):
         raise UserError(
             f"{source.description}, or its data, is no longer what the head was fitted on. Restore "
             "it, or fit the head again. For an hf: network, use the same version of transformers."

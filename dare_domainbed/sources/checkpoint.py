@@ -14,13 +14,13 @@ from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.files import file_digest, json_digest
 from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host import job_data
-from dare_domainbed.host.checkpoints import Trained, read_checkpoint, trained_of
-from dare_domainbed.host.job_data import DatasetRecipe
+from dare_domainbed.host.backbones.trained import Trained, read_checkpoint, trained_of
+from dare_domainbed.host.job_data import DatasetSpec
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.inputs import Inputs
-from dare_domainbed.store.records import CHECKPOINT, Lineage, Record, accuracy_key
+from dare_domainbed.store.records import CHECKPOINT, Provenance, Record, accuracy_key
 from dare_domainbed.store.results import JobResult
 
 # Rounding on another device flips a few predictions; other data or weights flip many.
@@ -48,7 +48,7 @@ class CheckpointSource(NetworkSource):
         job, self.variant = record.job, (*variant, *variant_of(self.weights))
         if job.seed is None or record.hparams is None:
             raise UserError(f"The records in {path.parent} lack the job's seed or hparams.")
-        data = DatasetRecipe(job.dataset, record.hparams, data_dir, job.seed, job.test_envs)
+        data = DatasetSpec(job.dataset, record.hparams, data_dir, job.seed, job.test_envs)
         super().__init__(data, cache)
         self.record, self.path, self.description = record, path, str(path)
         self.step, self.epoch = record.step, record.epoch or 0
@@ -166,5 +166,5 @@ class CheckpointSource(NetworkSource):
             return self.record.inputs
         return job_data.inputs_of(self.data.name, self.dataset, {}, self.data_dir)
 
-    def lineage(self) -> Lineage:
-        return msgspec.structs.replace(super().lineage(), weights=self.weights)
+    def provenance(self) -> Provenance:
+        return msgspec.structs.replace(super().provenance(), weights=self.weights)

@@ -11,7 +11,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.notices import warnings_noted
 from dare_domainbed.store.inputs import Inputs
-from dare_domainbed.store.records import FEATURES_FILE, Lineage, Record
+from dare_domainbed.store.records import FEATURES_FILE, Provenance, Record
 
 
 class FileSource(FeatureSource):
@@ -51,9 +51,9 @@ class FileSource(FeatureSource):
     def unseen_envs(self) -> list[int]:
         return [e for e in range(len(self.features.domain_names)) if e not in self.seen_domains]
 
-    def lineage(self) -> Lineage:
+    def provenance(self) -> Provenance:
         return msgspec.structs.replace(
-            super().lineage(), backbone=FEATURES_FILE, data=self.digest, columns=self.columns
+            super().provenance(), backbone=FEATURES_FILE, data=self.digest, columns=self.columns
         )
 
     def recorded_inputs(self) -> Inputs:

@@ -13,13 +13,13 @@ from dare_domainbed.data.kinds import DEALT_AT_RANDOM
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host import job_data
-from dare_domainbed.host.checkpoints import Trained, portable
+from dare_domainbed.host.backbones.trained import Trained, portable
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.notices import warn
 from dare_domainbed.store.features import FeatureCache, Origin, origin_digest
-from dare_domainbed.store.records import Lineage
+from dare_domainbed.store.records import Provenance
 
 
 class NetworkSource(FeatureSource):
@@ -28,7 +28,7 @@ class NetworkSource(FeatureSource):
     variant: tuple[str, ...] = ()
     can_be_reread = True
 
-    def __init__(self, data: job_data.DatasetRecipe, cache: FeatureCache) -> None:
+    def __init__(self, data: job_data.DatasetSpec, cache: FeatureCache) -> None:
         self.data, self.cache = data, cache
         self.hparams, self.data_dir = data.hparams, data.data_dir
         self._passes: dict[int, Features] = {}
@@ -64,8 +64,8 @@ class NetworkSource(FeatureSource):
     def digest(self) -> str:
         return origin_digest(self.origin, self.class_balanced)
 
-    def lineage(self) -> Lineage:
-        return Lineage(
+    def provenance(self) -> Provenance:
+        return Provenance(
             checkpoint=self.description,
             sha256=self.weights_digest,
             origin=self.digest,

@@ -9,9 +9,9 @@ import torch
 
 from dare_domainbed.files import json_digest
 from dare_domainbed.host import job_data
+from dare_domainbed.host.backbones.pretrained import pretrained_featurizer
 from dare_domainbed.host.hparams import default_hparams
-from dare_domainbed.host.job_data import DatasetRecipe
-from dare_domainbed.host.weights import pretrained_featurizer
+from dare_domainbed.host.job_data import DatasetSpec
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.inputs import Inputs
@@ -34,7 +34,7 @@ class PretrainedSource(NetworkSource):
     ) -> None:
         """`place` is the backbone's name with an absolute path, if `overrides` has another."""
         hparams = {**default_hparams("ERM", dataset), **overrides}
-        super().__init__(DatasetRecipe(dataset, hparams, data_dir), cache)
+        super().__init__(DatasetSpec(dataset, hparams, data_dir), cache)
         self._network = place or hparams.get("timm_backbone")
         self.description = self._network or "DomainBed's pretrained network"
 

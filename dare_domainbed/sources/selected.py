@@ -7,7 +7,7 @@ import msgspec
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.store import checkpoint_files
 from dare_domainbed.store.features import FeatureCache
-from dare_domainbed.store.records import Lineage
+from dare_domainbed.store.records import Provenance
 from dare_domainbed.store.results import JobResult
 
 
@@ -25,5 +25,5 @@ class SelectedSource(CheckpointSource):
         source.step = result.last.step
         return source
 
-    def lineage(self) -> Lineage:
-        return msgspec.structs.replace(super().lineage(), step=self.record.step)
+    def provenance(self) -> Provenance:
+        return msgspec.structs.replace(super().provenance(), step=self.record.step)

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from dare_domainbed.claims import claimed
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import ARRAYS, Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, check_version, json_digest, remove_partials
+from dare_domainbed.locks import locked
 from dare_domainbed.notices import warn
 from dare_domainbed.store.tensor_files import save_arrays
 
@@ -153,7 +153,7 @@ class FeatureCache:
             return extract()
         path = _path(self.sweep, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with claimed(path.with_suffix(".lock")):
+        with locked(path.with_suffix(".lock")):
             if not (found := load(path, origin)):
                 remove_partials(path)
                 save(path, found := extract(), origin, seen)

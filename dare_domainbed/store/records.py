@@ -21,7 +21,7 @@ Stored = TypeVar("Stored", bound=msgspec.Struct)
 Part = tuple[int, str]  # An env, and its "in" or "out" split.
 
 
-class Lineage(msgspec.Struct, frozen=True):
+class Provenance(msgspec.Struct, frozen=True):
     """What a head of the shared route was fitted on. A record holds it under `source`."""
 
     format: int = FORMAT
@@ -67,7 +67,7 @@ class Record(msgspec.Struct, gc=False):
     hparams: Hparams | None = None
     epoch: float | None = None
     data_dir: str | None = None
-    source: Lineage | None = None
+    source: Provenance | None = None
     uses_test_inputs: bool = False
     loss_diverged: bool = False
     inputs: Inputs = Inputs()
@@ -146,7 +146,7 @@ def _struct(value: Any, kind: type[Stored]) -> Stored | None:
 
 def _read_ours(raw: Mapping[str, Any], record: Record, twin: Record | None) -> None:
     """Read what this package adds to a record. Format 1 kept parts of that in other places."""
-    record.source = _struct(raw.get("source"), Lineage)
+    record.source = _struct(raw.get("source"), Provenance)
     record.uses_test_inputs = bool(raw.get("uses_test_inputs"))
     source = raw["source"] if record.source else {}
     if twin:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measure import fresh_process, show, timed
 from dare_domainbed.checks import datasets
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks.context import Preflight
 
 DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
 
@@ -20,7 +20,7 @@ def main():
             (folder / "0.jpg").touch()
             for number in range(1, 290):
                 os.link(folder / "0.jpg", folder / f"{number}.jpg")
-        needs = Needs(["DomainNet"], Path(name))
+        needs = Preflight(["DomainNet"], Path(name))
         seconds, _ = timed(lambda: list(datasets.folders(needs)))
         whole, _, _ = fresh_process("-m", "dare_domainbed", "doctor", "--data_dir", name)
     files = sum(needs.listings["DomainNet"].counts().values())

@@ -12,7 +12,7 @@ from benchmarks.measure import fresh_process, show
 from dare_domainbed.data.features import Features
 from dare_domainbed.store import features as feature_store
 from dare_domainbed.store.job import Job, held_out_sets
-from dare_domainbed.store.records import Lineage, Record, accuracy_key
+from dare_domainbed.store.records import Provenance, Record, accuracy_key
 
 SIZES, N_CLASSES, WIDTH = (2048, 2344, 1670, 3929), 7, 512
 HEADS = list(itertools.product([f"Head{n}" for n in range(12)], range(20)))
@@ -28,7 +28,7 @@ def write_backbone(sweep, job, features, weights):
     origin = {"weights": job.name}
     path = sweep / "_dare" / "features" / f"{job.name}-0.safetensors"
     feature_store.save(path, features, {**origin, "augmented_pass": 0})
-    source = Lineage(origin=feature_store.origin_digest(origin, class_balanced=False))
+    source = Provenance(origin=feature_store.origin_digest(origin, class_balanced=False))
     logits = (features.X @ weights.reshape(-1, WIDTH).T).reshape(-1, len(HEADS), N_CLASSES)
     right, scored = logits.argmax(2) == features.y[:, None], job.holdout(features.domain).scored()
     for at, (name, draw) in enumerate(HEADS):

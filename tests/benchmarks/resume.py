@@ -15,8 +15,9 @@ from pathlib import Path
 
 from benchmarks.measure import show
 from dare_domainbed.cluster.saves import save_file
-from dare_domainbed.host import checkout, declarations, keeping, modules, training_script
-from dare_domainbed.host.resume.saving import Saving
+from dare_domainbed.host import checkout, declarations, modules
+from dare_domainbed.host.training import train_script, wrapper
+from dare_domainbed.host.training.resume.saving import Saving
 from dare_domainbed.patching import swapped
 
 FREQUENCY = declarations.default_checkpoint_freq("PACS")
@@ -29,7 +30,7 @@ def job(data_dir, options, algorithm, hparams, steps, frequency=FREQUENCY, score
 
     def accuracy(*arguments):
         start, result = time.perf_counter(), real_accuracy(*arguments) if scores else 0.0
-        evaluations[training_script.variables()["step"]] += time.perf_counter() - start
+        evaluations[train_script.variables()["step"]] += time.perf_counter() - start
         return result
 
     def save(self, step):
@@ -44,7 +45,7 @@ def job(data_dir, options, algorithm, hparams, steps, frequency=FREQUENCY, score
         stack.enter_context(swapped(misc, "accuracy", accuracy))
         stack.enter_context(swapped(Saving, "save", save))
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            keeping.train(options, [f"--{name}={value}" for name, value in flags.items()])
+            wrapper.train(options, [f"--{name}={value}" for name, value in flags.items()])
         last = json.loads((folder / "results.jsonl").read_text().splitlines()[-1])
     return last["step_time"] * frequency, evaluations[steps - 1], saves
 

@@ -15,14 +15,14 @@ SMALL = {"timm_backbone": "resnet18.a1_in1k", "timm_input_size": 64, "loader_wor
 # A finished job removes its saves, so note each one's size as it is written.
 JOB = """
 import sys
-from dare_domainbed.host import keeping
-from dare_domainbed.host.resume import files
+from dare_domainbed.host.training import wrapper
+from dare_domainbed.host.training.resume import files
 write = files.write
 def noting(folder, header, snapshot):
     write(folder, header, snapshot)
     print("save", files.save_file(folder, header.step).stat().st_size)
 files.write = noting
-keeping.train(["resume"], sys.argv[1:])
+wrapper.train(["resume"], sys.argv[1:])
 """
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dare_domainbed import claims
+from dare_domainbed import locks
 from dare_domainbed.cluster import status, worker
 from dare_domainbed.cluster.control import LocalOptions
 from dare_domainbed.cluster.ledger import Context, Ledger
@@ -31,10 +31,10 @@ def nodes(request, monkeypatch):
         if isinstance(request.param, int):
             raise OSError(request.param, "no locks")
 
-    monkeypatch.setattr(claims.fcntl, "flock", flock)
-    monkeypatch.setattr(claims, "this_node", lambda: f"{threading.get_ident()}.")
-    monkeypatch.setattr(claims, "BEAT_SECONDS", 0.02)
-    monkeypatch.setattr(claims, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(locks.fcntl, "flock", flock)
+    monkeypatch.setattr(locks, "this_node", lambda: f"{threading.get_ident()}.")
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)
 
 
 def executor(sweep, runs):
@@ -52,10 +52,10 @@ def test_nodes_take_turns_at_a_run_that_outlasts_the_lease(tmp_path, nodes):
 
 @pytest.mark.parametrize("children_write", [False, True])
 def test_a_child_that_is_left_over_keeps_the_lock_only_if_it_writes(tmp_path, children_write):
-    with claims.claimed(tmp_path / "lock", children_write=children_write) as claim:
+    with locks.locked(tmp_path / "lock", children_write=children_write) as claim:
         child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[claim.descriptor])
     with child:
-        assert claims.is_held(tmp_path / "lock") == children_write
+        assert locks.is_held(tmp_path / "lock") == children_write
 
 
 def test_nodes_extract_features_once(tmp_path, nodes):
@@ -74,7 +74,7 @@ def test_nodes_extract_features_once(tmp_path, nodes):
 def test_a_node_that_died_long_ago_is_not_waited_for(tmp_path, age, taken):
     (tmp_path / "a.lock.holder").mkdir()
     (tmp_path / "a.lock.holder" / "elsewhere").write_text(str(time.time() - age))
-    with claims.claimed(tmp_path / "a.lock", stopping=iter([False, True]).__next__) as claim:
+    with locks.locked(tmp_path / "a.lock", stopping=iter([False, True]).__next__) as claim:
         assert bool(claim) == taken
 
 
@@ -99,12 +99,12 @@ def tries(n):
 def test_the_lock_of_a_killed_holder_is_taken_at_once_on_beegfs(tmp_path, beegfs, capsys, left):
     (folder := tmp_path / "a.lock.holder").mkdir()
     if left == "by this node":
-        (folder / f"{claims.this_node()}-0").write_text(str(time.time()))
+        (folder / f"{locks.this_node()}-0").write_text(str(time.time()))
     elif left != "empty":
         (folder / "elsewhere-0").write_text(str(time.time() - 1000))
-    with claims.claimed(tmp_path / "a.lock", tries(1)) as claim:
+    with locks.locked(tmp_path / "a.lock", tries(1)) as claim:
         assert claim
-        assert claims.is_held(tmp_path / "a.lock")
+        assert locks.is_held(tmp_path / "a.lock")
     assert not capsys.readouterr().err
 
 
@@ -114,7 +114,7 @@ def test_nodes_take_turns_on_beegfs_after_one_was_killed(tmp_path, nodes, beegfs
     (count := tmp_path / "count").write_text("0")
 
     def add_one(_):
-        with claims.claimed(tmp_path / "a.lock", tries(100)):
+        with locks.locked(tmp_path / "a.lock", tries(100)):
             before = int(count.read_text())
             time.sleep(0.02)
             count.write_text(str(before + 1))
@@ -132,7 +132,7 @@ def test_a_waiter_says_once_that_it_waits(tmp_path, capsys, in_the_way):
             fcntl.flock(file, fcntl.LOCK_EX)
         else:
             (tmp_path / "a.lock.holder" / in_the_way).write_text(str(time.time()))
-        with claims.claimed(tmp_path / "a.lock", tries(2)) as claim:
+        with locks.locked(tmp_path / "a.lock", tries(2)) as claim:
             assert not claim
     assert capsys.readouterr().err.count("Waiting for another process") == 1
 
@@ -143,17 +143,17 @@ def test_a_node_that_stands_still_loses_the_run_and_then_stops_its_child(
     execute, thawed, beat = (
         executor(tmp_path, cheap.runs(1, UNTIL_GO)),
         threading.Event(),
-        claims._beat,
+        locks._beat,
     )
     with ThreadPoolExecutor() as pool:
         try:
-            monkeypatch.setattr(claims, "_beat", lambda *args: thawed.wait() and beat(*args))
+            monkeypatch.setattr(locks, "_beat", lambda *args: thawed.wait() and beat(*args))
             first = pool.submit(execute)
             [child] = wait_for(lambda: starts(tmp_path, "run0"))
-            monkeypatch.setattr(claims, "_beat", beat)
+            monkeypatch.setattr(locks, "_beat", beat)
             began, second = time.monotonic(), pool.submit(execute)
             wait_for(lambda: len(starts(tmp_path, "run0")) == 2)
-            assert time.monotonic() - began > claims.LEASE_SECONDS
+            assert time.monotonic() - began > locks.LEASE_SECONDS
             thawed.set()
             assert not first.result(10)
             assert not cheap.is_running(child)
@@ -208,7 +208,7 @@ def test_a_run_that_finished_on_another_node_gets_time_to_show(tmp_path, monkeyp
 
 
 def test_a_pool_whose_sweep_moves_stops_and_writes_nothing_where_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.02)
     before = tmp_path / "before"
     with ThreadPoolExecutor() as pool:
         pool.submit(

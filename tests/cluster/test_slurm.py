@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from dare_domainbed.allocation import NEEDS_GPU
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.checks.machine import slurm_request
-from dare_domainbed.checks.needs import Needs
 from dare_domainbed.cluster import control
 from dare_domainbed.cluster.ledger import Run
 from dare_domainbed.cluster.options import slurm_options
@@ -185,7 +185,7 @@ def test_a_refused_request_is_named_and_the_next_launch_works(slurm, tmp_path):
     [({"cpus_per_task": 2}, "ok"), ({"cpus_per_task": 64}, "error"), ({"partition": "x"}, "error")],
 )
 def test_a_request_that_could_never_run_is_found_beforehand(slurm, tmp_path, options, level):
-    [finding] = slurm_request(Needs(sweep=tmp_path, slurm=slurm_options(options, "a test")))
+    [finding] = slurm_request(Preflight(sweep=tmp_path, slurm=slurm_options(options, "a test")))
     assert finding.level == level
     assert not slurm.tasks()
 

@@ -7,7 +7,7 @@ from torch import nn
 from torchvision import datasets, transforms
 
 from dare_domainbed.checks.catalog import require
-from dare_domainbed.checks.needs import Needs
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.data import image_folders
 from dare_domainbed.data.images import open_rgb
 from dare_domainbed.errors import UserError
@@ -64,7 +64,7 @@ def test_a_dataset_of_them_is_refused_before_any_job(tmp_path):
     Image.fromarray((RAMP * 4095).astype("u2")).save(root / "a" / "cat" / "0.png")
     image_folders.declare({"Scans": root})
     with pytest.raises(UserError, match=r"0\.png has values from 0 to 4095"):
-        require(Needs(["Scans"]), "heads")
+        require(Preflight(["Scans"]), "heads")
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def test_a_messy_folder_gives_the_clean_ones_numbers_through_every_command(tmp_p
 
 def own_dataset(name, root, hparams, augment=False):
     image_folders.declare({name: root})
-    return job_data.DatasetRecipe(name, hparams, None, test_envs=[1]).build(augment)
+    return job_data.DatasetSpec(name, hparams, None, test_envs=[1]).build(augment)
 
 
 def test_an_own_folder_is_read_as_domainbed_reads_its_own(tmp_path, tiny_backbone):

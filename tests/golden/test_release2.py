@@ -126,7 +126,7 @@ def resume(algorithm):
     keys = ("algorithm", "dataset", "hparams", "steps", "checkpoint_freq", "output_dir", "data_dir")
     words = [word for key in keys for word in (f"--{key}", args[key])]
     os.environ["DARE_DOMAINBED_DATASETS"] = f"Bugs={Path('images').absolute()}"
-    done = python("-m", "dare_domainbed.host.keeping", "resume", *words)
+    done = python("-m", "dare_domainbed.host.training.wrapper", "resume", *words)
     return done.out + done.err, list(map(json.loads, file.read_text().splitlines()))
 
 

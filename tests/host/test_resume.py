@@ -21,11 +21,12 @@ from sklearn.neighbors import KNeighborsClassifier
 from dare_domainbed.cluster.saves import saved_steps
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
-from dare_domainbed.host import keeping, modules, training_loop
+from dare_domainbed.host import modules
 from dare_domainbed.host.patches.algorithms import add_heads
-from dare_domainbed.host.resume import files
-from dare_domainbed.host.resume.graph import Inventory
-from dare_domainbed.host.resume.saving import Saving
+from dare_domainbed.host.training import train_script, wrapper
+from dare_domainbed.host.training.resume import files
+from dare_domainbed.host.training.resume.graph import Inventory
+from dare_domainbed.host.training.resume.saving import Saving
 from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.patching import swapped
 from support import data, stock
@@ -63,7 +64,7 @@ def ours(folder, algorithm="ERM", options="resume", stop=None, **flags):
     modules.load("datasets")
     stopping = nullcontext() if stop is None else stopped_before_saving(stop)
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()), stopping:
-        keeping.train(options.split(","), words)
+        wrapper.train(options.split(","), words)
     return out.getvalue()
 
 
@@ -351,15 +352,15 @@ def test_a_save_that_cannot_be_written_does_not_cost_the_job(tmp_path):
 
 
 def test_a_forks_own_variables_are_found_and_another_loop_is_named(monkeypatch):
-    source = training_loop._source().decode()
-    assert (training_loop.fault(), training_loop.carried_variables()) == (None, {"algorithm"})
+    source = train_script._source().decode()
+    assert (train_script.fault(), train_script.carried_variables()) == (None, {"algorithm"})
     fork = source.replace("    last_results_keys = None", "    best, seen = 0, {}").replace(
         "            start_step = step + 1", "            best += 1; seen['a'].append(1)"
     )
-    monkeypatch.setattr(training_loop, "_source", fork.encode)
-    assert training_loop.carried_variables() == {"algorithm", "best", "seen"}
-    monkeypatch.setattr(training_loop, "_source", source.replace("(start_step, ", "(").encode)
-    assert "no top-level loop" in training_loop.fault()
+    monkeypatch.setattr(train_script, "_source", fork.encode)
+    assert train_script.carried_variables() == {"algorithm", "best", "seen"}
+    monkeypatch.setattr(train_script, "_source", source.replace("(start_step, ", "(").encode)
+    assert "no top-level loop" in train_script.fault()
 
 
 def test_needed_splits_alone_are_scored_and_both_collectors_read_them(tmp_path):
@@ -367,7 +368,7 @@ def test_needed_splits_alone_are_scored_and_both_collectors_read_them(tmp_path):
         words = ["--output_dir", str(tmp_path / str(envs)), "--test_envs", *map(str, envs)]
         options = [] if envs == (3,) else ["needed"]  # A sweep may turn it on midway.
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            keeping.train(options, [*words, "--dataset", "DebugDigits", "--steps", "1"])
+            wrapper.train(options, [*words, "--dataset", "DebugDigits", "--steps", "1"])
     for [record] in (
         one for one in records(tmp_path).values() if one[0]["args"]["test_envs"] != [3]
     ):

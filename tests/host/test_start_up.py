@@ -40,7 +40,7 @@ def test_without_domainbed_a_command_says_where_to_get_it(tmp_path):
 @pytest.mark.domainbed
 @pytest.mark.slow
 def test_the_order_of_imports_does_not_matter_and_a_reload_registers_once():
-    first = "import dare_domainbed.host.patches.algorithms, dare_domainbed.pipeline.stock_launcher"
+    first = "import dare_domainbed.host.patches.algorithms, dare_domainbed.cli.launch"
     first += ", importlib"
     again = f"importlib.reload(algorithms); {LISTED}"
     assert python("-c", f"{first}; {LISTED}; {again}").out.split() == ["1", "1"]

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.host.tracing import network_and_head
+from dare_domainbed.host.backbones.tracing import network_and_head
 
 
 class Normalising(nn.Module):

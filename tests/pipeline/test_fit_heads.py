@@ -15,7 +15,7 @@ from dare_domainbed.heads import registry
 from dare_domainbed.host import job_data
 from dare_domainbed.host.patches.networks import without_downloads
 from dare_domainbed.networks.weights import load_checkpoint
-from dare_domainbed.report.leaderboard import RULES
+from dare_domainbed.report.boards.board import RULES
 from dare_domainbed.sources import network
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.store.features import FeatureCache

@@ -21,7 +21,7 @@ from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads import registry
 from dare_domainbed.host import modules
-from dare_domainbed.host.stock_route import RefittedHead
+from dare_domainbed.host.training.stock_route import RefittedHead
 from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.pipeline.finished import jobs_in
 from dare_domainbed.sources import checkpoint

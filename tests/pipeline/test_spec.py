@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from dare_domainbed.host import declarations, modules
-from dare_domainbed.pipeline.plan import plan
-from dare_domainbed.pipeline.spec import read_spec
-from dare_domainbed.pipeline.spec_file import read_spec_file
+from dare_domainbed.pipeline.sweep.plan import plan
+from dare_domainbed.pipeline.sweep.spec import read_spec
+from dare_domainbed.pipeline.sweep.spec_file import read_spec_file
 from dare_domainbed.store.job import Job
 from support import data
 from support.commands import REPOSITORY, cli, refusal

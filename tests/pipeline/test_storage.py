@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dare_domainbed.heads import registry
-from dare_domainbed.pipeline.plan import plan
-from dare_domainbed.pipeline.spec import read_spec
+from dare_domainbed.pipeline.sweep.plan import plan
+from dare_domainbed.pipeline.sweep.spec import read_spec
 from support import data
 from support.commands import cli
 from support.planned import carry_out_in_this_process

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dare_domainbed.host import checkout, selection
-from dare_domainbed.report.leaderboard import RULES
+from dare_domainbed.report.boards.board import RULES
 from support import stock
 from support.commands import REPOSITORY, python, snapshot, table
 from support.fake_sweeps import record, write_job

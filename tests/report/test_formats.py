@@ -7,12 +7,12 @@ from html.parser import HTMLParser
 
 import pytest
 
-from dare_domainbed.report.document import Table
-from dare_domainbed.report.formats import FORMATS
-from dare_domainbed.report.leaderboard import Board, Cell, Row, Rule
-from dare_domainbed.report.presentation import leaderboard_document
+from dare_domainbed.report.boards.board import Board, Cell, Row, Rule
+from dare_domainbed.report.render.document import Table
+from dare_domainbed.report.render.formats import FORMATS
 from dare_domainbed.report.statistics import Estimate
-from dare_domainbed.report.view import View
+from dare_domainbed.report.views.presentation import leaderboard_document
+from dare_domainbed.report.views.view import View
 from support.fake_sweeps import AWKWARD
 
 

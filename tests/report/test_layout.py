@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dare_domainbed.report.plot import styles
+from dare_domainbed.report.render.plot import styles
 from support.commands import cli, refusal, table
 from support.fake_sweeps import AWKWARD, record, write_job, write_row
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from dare_domainbed.store import provenance
+from dare_domainbed.store import launches
 from dare_domainbed.store.results import MAX_RECORD_BYTES
 from support.commands import cli, leaderboard, refusal, table
 from support.fake_sweeps import lines, record, write_job, write_row
@@ -149,8 +149,8 @@ def test_a_run_that_holds_out_nothing_reaches_no_row(tmp_path):
 def test_runs_from_other_commits_or_data_get_a_warning(tmp_path):
     for trial, (commit, count) in enumerate([("abc", 10), ("def", 11)]):
         jobs = [job.name for job in write_row(tmp_path, "ERM", 0.75, trial=trial)]
-        facts = provenance.Provenance(commit, {"torch": "2"}, {"PACS": {"a": count}})
-        provenance.record(tmp_path, facts, jobs)
+        facts = launches.Launch(commit, {"torch": "2"}, {"PACS": {"a": count}})
+        launches.record(tmp_path, facts, jobs)
     warned = report(tmp_path).err
     assert "different DomainBed commits: abc and def" in warned
     assert "different image counts" in warned

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dare_domainbed.store import provenance
-from dare_domainbed.store.provenance import Provenance
+from dare_domainbed.store import launches
+from dare_domainbed.store.launches import Launch
 from dare_domainbed.store.results import read_finished
 from support import data
 from support.commands import cli, leaderboard, refusal, table
@@ -153,8 +153,8 @@ def test_two_folders_under_one_name_are_two_rows_unless_one_is_a_copy(
         where = {"data_dir": folder} if known_from == "record" else {}
         jobs = write_row(tmp_path / "sweep", "ERM", 0.5, 3, dataset="Mine", trial=trial, **where)
         if known_from == "launch":
-            facts = Provenance(None, {}, {}, {"Mine": folder})
-            provenance.record(tmp_path / "sweep", facts, [job.name for job in jobs])
+            facts = Launch(None, {}, {}, {"Mine": folder})
+            launches.record(tmp_path / "sweep", facts, [job.name for job in jobs])
     assert len(averages(tmp_path / "sweep")) == n_rows
 
 

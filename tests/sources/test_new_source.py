@@ -6,7 +6,7 @@ import pytest
 from dare_domainbed.data.digits import rotated_digits
 from dare_domainbed.data.features import Features
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.pipeline.head_jobs import fit_source
+from dare_domainbed.pipeline.fitting.write import fit_source
 from dare_domainbed.store.search import Grid, HeadRow, Search
 from support.commands import leaderboard
 

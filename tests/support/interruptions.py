@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from dare_domainbed.host import training_script
+from dare_domainbed.host.training import train_script
 
 WAITS_AT_STEP, WAITS_WHILE_SAVING = 20, 200
 _step, _save = torch.optim.Adam.step, torch.save
 
 
 def _job():
-    script = training_script.variables()
+    script = train_script.variables()
     if script and script["args"].test_envs == [0]:
         return Path(script["args"].output_dir), script["step"]
     return None, None

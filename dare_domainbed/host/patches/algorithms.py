@@ -8,9 +8,10 @@ from typing import Any
 from dare_domainbed.devices import require_gpu_if_asked_for
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
-from dare_domainbed.host import job_data, training_script
+from dare_domainbed.host import job_data
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
-from dare_domainbed.host.stock_route import RefittedHead
+from dare_domainbed.host.training import train_script
+from dare_domainbed.host.training.stock_route import RefittedHead
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.patching import swapped
@@ -53,12 +54,12 @@ def explain_absence(algorithms: Any) -> None:
 
 
 def _note_inputs() -> None:
-    script = training_script.variables()
+    script = train_script.variables()
     if (dataset := script.get("dataset")) and job_data.is_of_files(dataset):
         args = script["args"]
         data_dir = Path(args.data_dir) if args.data_dir else None
         inputs = job_data.inputs_of(args.dataset, dataset, script["hparams"], data_dir)
-        training_script.note_in_records(INPUTS, inputs)
+        train_script.note_in_records(INPUTS, inputs)
 
 
 def prepare_job(algorithms: Any) -> None:

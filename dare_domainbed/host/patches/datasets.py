@@ -13,11 +13,12 @@ from torchvision import transforms
 
 from dare_domainbed.data import digits
 from dare_domainbed.errors import UserError
-from dare_domainbed.host import declarations, loaders
+from dare_domainbed.host import declarations
 from dare_domainbed.host.hparams import check_hparams
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.host.patches import own_datasets
-from dare_domainbed.host.training_script import note_in_records
+from dare_domainbed.host.training import loaders
+from dare_domainbed.host.training.train_script import note_in_records
 from dare_domainbed.store.job import Hparams
 
 

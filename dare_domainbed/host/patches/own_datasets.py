@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from dare_domainbed.data.folder_faults import faults_of
 from dare_domainbed.data.images import open_rgb
 from dare_domainbed.data.manifests import domains_of, list_own
-from dare_domainbed.host.training_script import note_in_records
+from dare_domainbed.host.training.train_script import note_in_records
 from dare_domainbed.notices import enforce
 from dare_domainbed.patching import swapped
 from dare_domainbed.store.job import Hparams

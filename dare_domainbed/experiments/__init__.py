@@ -1,0 +1,1 @@
+"""Which jobs are one experiment, and so may share a row or a search."""

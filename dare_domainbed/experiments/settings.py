@@ -1,0 +1,105 @@
+"""Telling apart runs that share an algorithm's name but are not the same experiment."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from dare_domainbed.data.kinds import SMALL_IMAGES
+from dare_domainbed.store.job import SETTINGS, Hparams, Job, plain
+from dare_domainbed.store.records import Provenance
+from dare_domainbed.store.results import JobResult
+
+Settings = dict[str, str]
+
+_BACKBONE_HPARAMS = ("timm_backbone", "resnet18", "resnet50_augmix", "vit", "dinov2", "freeze_bn")
+_TRAINING = (
+    *("lr", "weight_decay", "batch_size", "resnet_dropout"),
+    *("data_augmentation", "class_balanced", "nonlinear_classifier"),
+)
+NETWORK = ("backbone", "freeze_bn", "timm_input_size", "fine_tuned")
+# What must match between two algorithms for their ranking to be about the algorithms.
+PROTOCOL = (*NETWORK, "folder", "domains", *SETTINGS, *_TRAINING)
+_NO_CHOICE_OF_A_ROW = (*PROTOCOL, "route", "head", "revision", "backbone_draws")
+
+_UNSTATED = {"backbone_step": "last", "head_rows": "all", "dare_prior": "auto"}
+
+PUBLISHED_BACKBONE = "torchvision ResNet-50"
+
+
+def algorithm_name(name: str) -> str:
+    return "ERM-probe" if name == "ERMProbe" else name
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(plain(value), sort_keys=True)
+
+
+def _backbone(dataset: str, hparams: Hparams) -> str:
+    if hparams.get("timm_backbone"):
+        return str(hparams["timm_backbone"])
+    if dataset in SMALL_IMAGES:
+        return "small network"
+    if hparams.get("vit"):
+        return "DINOv2"
+    if hparams.get("resnet50_augmix"):  # It overrides resnet18.
+        return "resnet50.ram_in1k"
+    return "torchvision ResNet-18" if hparams.get("resnet18") else PUBLISHED_BACKBONE
+
+
+def own_settings(result: JobResult) -> Settings:
+    """Give everything besides the random draw that decides what a job measures."""
+    job, last = result.job, result.last
+    hparams, source = {**(last.hparams or {}), **job.overrides}, last.source or Provenance()
+    values = {
+        k: v for k, v in job.overrides.items() if k not in (*_BACKBONE_HPARAMS, "loader_workers")
+    }
+    values.update({key: getattr(job, key) for key in SETTINGS})
+    values.update(
+        backbone=source.backbone or _backbone(job.dataset, hparams),
+        freeze_bn=hparams.get("freeze_bn", True),  # Always frozen before this hparam existed.
+        domains=last.n_envs,
+        route="shared" if last.source else "stock",
+        fine_tuned=source.fine_tuned,
+        head=source.head,
+        backbone_step="selected" if source.weights == "selected" else None,
+        revision=source.revision or last.fit.revision or None,
+        backbone_draws=source.backbone_draws,
+        head_rows="recent batches" if last.saw_recent_inputs else None,
+        augmented_passes=source.augmented_passes or None,
+    )
+    return {key: as_text(value) for key, value in values.items() if value is not None}
+
+
+def fixed_for(one: Settings, shown: Collection[str]) -> list[str]:
+    """Give the settings that the user fixed for a row, less those `shown` in its label."""
+    return [f"{key}={one[key]}" for key in sorted(one.keys() - {*_NO_CHOICE_OF_A_ROW, *shown})]
+
+
+def differing(every: Iterable[Settings]) -> set[str]:
+    distinct = {frozenset(one.items()) for one in every}
+    if not distinct:
+        return set()
+    return {key for key, _ in frozenset.union(*distinct) - frozenset.intersection(*distinct)}
+
+
+def value_of(one: Settings, key: str) -> str:
+    return one.get(key, _UNSTATED.get(key, "default"))
+
+
+def full_label(name: str, one: Settings, shown: Collection[str]) -> str:
+    detail = ", ".join(f"{key}={value_of(one, key)}" for key in sorted(shown))
+    return f"{name} ({detail})" if detail else name
+
+
+def distinguishing_keys(jobs: Sequence[Job], every: Sequence[Settings]) -> dict[str, set[str]]:
+    """Give, for each algorithm, the settings that vary within some dataset."""
+    grouped = defaultdict(list)
+    for job, one in zip(jobs, every, strict=True):
+        grouped[algorithm_name(job.algorithm), job.dataset].append(one)
+    distinguishing: dict[str, set[str]] = defaultdict(set)
+    for (name, _), group in grouped.items():
+        # The stock route has none of the shared route's settings, and `route` says that already.
+        shared = differing(one for one in group if one["route"] == "shared")
+        distinguishing[name] |= differing(group) - ({"backbone_draws", "head"} - shared)
+    return distinguishing

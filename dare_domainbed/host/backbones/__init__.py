@@ -1,0 +1,1 @@
+"""DomainBed's networks: their starting weights, and those in a checkpoint."""

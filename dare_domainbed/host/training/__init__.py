@@ -1,0 +1,1 @@
+"""What happens inside DomainBed's training script."""

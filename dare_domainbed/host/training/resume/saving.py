@@ -1,0 +1,117 @@
+"""One attempt at a job: going on from a save, and saving at each checkpoint."""
+
+import os
+from collections.abc import Iterable, MutableMapping
+from pathlib import Path
+from typing import Any
+
+from dare_domainbed.cluster.saves import SAVES, UNABLE
+from dare_domainbed.files import set_aside, write_text
+from dare_domainbed.host.training import train_script
+from dare_domainbed.host.training.resume import files
+from dare_domainbed.host.training.resume.batches import Batch, Batches
+from dare_domainbed.host.training.resume.graph import CannotSave
+from dare_domainbed.host.training.resume.state import State
+from dare_domainbed.notices import warn
+from dare_domainbed.store.inputs import FIT, INPUTS
+from dare_domainbed.store.job import PLACES
+from dare_domainbed.store.records import RESULTS
+
+# The algorithms that the launch found not to resume exactly, with commas between.
+RESTARTING = "DARE_DOMAINBED_RESTARTING"
+_INPUTS = "data or the file of weights"  # Older saves do not state these.
+
+Script = MutableMapping[str, Any]
+
+
+class Unusable(Exception):
+    """A sound save does not fit this job. The script must start over, since it is half restored."""
+
+
+def _identity(script: Script, options: Iterable[str], layout: str) -> dict[str, Any]:
+    left_out = (*PLACES, "hparams", INPUTS, FIT)
+    arguments = {k: v for k, v in vars(script["args"]).items() if k not in left_out}
+    inputs = getattr(script["args"], INPUTS, {})
+    hparams = {k: v for k, v in script["hparams"].items() if k != "loader_workers"}
+    return {
+        **{key: str(value) for key, value in {**hparams, **arguments}.items()},
+        "choice of weights and splits": sorted(options),
+        "number of rows": [len(rows) for rows, _ in script["in_splits"]],
+        _INPUTS: [inputs.get("data"), inputs.get("weights")],
+        "device": str(script["device"]),
+        "algorithm's or torch's code": layout,
+    }
+
+
+class Saving:
+    """`last` is the save to go on from, if any. `options` are those of `host.training.wrapper`."""
+
+    def __init__(self, job: Path, last: files.Header | None, options: Iterable[str]) -> None:
+        self.folder, self._records = job / SAVES, job / RESULTS
+        self._last, self._options = last, options
+        self._loaders: list[Batches] = []
+        self._state: State | None = None
+        self._job: dict[str, Any] = {}
+
+    def batches(self, sampler: Iterable[Batch]) -> Batches:
+        """The script builds its loaders in the same order each time."""
+        saved = self._last.batches[len(self._loaders) :] if self._last else []
+        self._loaders.append(Batches(sampler, saved[0] if saved else ()))
+        return self._loaders[-1]
+
+    def give_up(self, reason: object) -> None:
+        if not (self.folder / UNABLE).exists():
+            warn(f"This job cannot save its state, so a restart repeats its work: {reason}.")
+            write_text(self.folder / UNABLE, f"{reason}\n")
+
+    def _find_state(self, script: Script, ours: str) -> None:
+        if script["args"].algorithm in os.environ.get(RESTARTING, "").split(","):
+            raise CannotSave("the launch found that it does not resume exactly")
+        if len(self._loaders) < len(script["train_loaders"]):
+            raise CannotSave("the script's loaders are not DomainBed's")
+        self._state = State(script, {"algorithm", ours, *train_script.carried_variables()})
+        self._job = _identity(script, self._options, self._state.layout)
+
+    def _restore(self, last: files.Header) -> None:
+        if not self._state:
+            raise Unusable("the job's state cannot be reached")
+        for key in {**self._job, **last.job}:
+            if self._job.get(key) != last.job.get(key) and (key != _INPUTS or key in last.job):
+                raise Unusable(f"the {key} has changed")
+        try:
+            self._state.restore(files.read_snapshot(self.folder, last.step))
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise Unusable(repr(error)) from error
+        print(f"Going on from the save at step {last.step}.")
+
+    def begin(self, script: Script, ours: str) -> int:
+        """Give the first step to take. `ours` names a variable that we have given the script."""
+        for loader in self._loaders:
+            loader.begin()
+        (self.folder / UNABLE).unlink(missing_ok=True)
+        try:
+            self._find_state(script, ours)
+        except CannotSave as error:
+            self.give_up(error)
+        if self._last:
+            self._restore(self._last)
+        records = self._last.records if self._last else ""
+        if not self._records.exists() or self._records.read_bytes() != records.encode():
+            set_aside(self._records)
+            if records:
+                write_text(self._records, records)
+        return self._last.step + 1 if self._last else 0
+
+    def save(self, step: int) -> None:
+        """A save that fails must not cost the job."""
+        if not self._state:
+            return
+        batches = [loader.unused() for loader in self._loaders]
+        try:
+            header = files.Header(step, self._job, self._records.read_text(), batches)
+            files.write(self.folder, header, self._state.capture())
+            (self.folder / UNABLE).unlink(missing_ok=True)
+        except CannotSave as error:
+            self.give_up(error)
+        except (OSError, RuntimeError) as error:  # The latter is torch's word for a full disk.
+            warn(f"Step {step} could not be saved: {error}")

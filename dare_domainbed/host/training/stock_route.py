@@ -1,0 +1,194 @@
+"""Our heads as DomainBed algorithms: ERM's training, with a convex head at every checkpoint."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.splits import Holdout, Split
+from dare_domainbed.devices import random_state_kept
+from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.evaluate import Draws, evaluate
+from dare_domainbed.evaluation.predictions import Scorer
+from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.heads.layer import Layer, LayerConfig
+from dare_domainbed.heads.normalizing import Normalizer
+from dare_domainbed.host import hparams as our_hparams
+from dare_domainbed.host.hparams import MOST_ROWS
+from dare_domainbed.host.training import loaders, train_script
+from dare_domainbed.networks.extraction import extract
+from dare_domainbed.notices import warn
+from dare_domainbed.store.inputs import FIT
+from dare_domainbed.store.job import Hparams
+
+Batches = list[tuple[Tensor, Tensor]]
+
+
+def layer_in(state: Mapping[str, Tensor], prefix: str = "head_") -> Layer:
+    """Read a checkpoint's head. Its normalizer has whether rows are rooted, and their length."""
+    weight, bias = (state[prefix + part].float().cpu().numpy() for part in ("weight", "bias"))
+    rooted, length = state.get(prefix + "normalizer", torch.zeros(2)).tolist()
+    return Layer(weight, bias, LayerConfig(Normalizer(bool(rooted), length) if length else None))
+
+
+def _tensors_of(layer: Layer) -> dict[str, Tensor]:
+    tensors = {name: torch.tensor(array) for name, array in layer.arrays.items()}
+    if normalizer := layer.config.normalizer:
+        tensors["normalizer"] = torch.tensor(
+            [normalizer.rooted, normalizer.length], dtype=torch.float64
+        )
+    return tensors
+
+
+def _capped(domains: Sequence[Any], most: int) -> list[Any]:
+    """Take the same rows at every checkpoint: as many from each domain, if it has them."""
+    orders = (np.random.RandomState(0).permutation(len(rows)).tolist() for rows in domains)
+    each = most // len(domains)
+    return [Subset(rows, order[:each]) for rows, order in zip(domains, orders, strict=True)]
+
+
+class RefittedHead(nn.Module):
+    """Mixed in ahead of the checkout's own ERM, which does all of the training.
+
+    Nothing tells an algorithm that a checkpoint has come. So `update` marks the head as stale,
+    and whatever next needs it refits it on every training row.
+    """
+
+    derived_state = ("_head", "_layer", "_domains", "_scored")  # The next step makes each anew.
+    head_name: str
+    featurizer: Any
+
+    def __init__(
+        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Hparams
+    ) -> None:
+        our_hparams.check_job(self.head_name, hparams)
+        most = hparams.get(MOST_ROWS)
+        if most and most < 2 * num_domains:
+            raise UserError(f"{MOST_ROWS}={most} leaves a domain under 2 rows.")
+        if ignored := our_hparams.of_other_heads(self.head_name, hparams):
+            warn(f"{self.head_name} ignores {', '.join(ignored)}.")
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self._head_hparams = hparams
+        self._domains: list[Any] = []
+        self._scored: dict[int, Batches] = {}  # Features and labels, by the id of their loader.
+        self._stale = self._training_step = self._given_features = False
+        self._n_classes = num_classes
+        self._head: Scorer | None = None
+        self._layer: Layer | None = None  # What a checkpoint can hold of the head.
+
+    def update(self, minibatches: Batches, unlabeled: Any = None, *args: Any, **kw: Any) -> Any:
+        if not self._domains:
+            labels = [y for _, y in minibatches]
+            self._domains = loaders.rows_behind(labels, len(unlabeled or ()))
+        self._stale, self._training_step, self._scored = True, True, {}
+        try:
+            return super().update(minibatches, unlabeled, *args, **kw)  # type: ignore[misc]
+        finally:
+            self._training_step = False
+
+    def predict(self, x: Tensor) -> Tensor:
+        if self._training_step:  # ERM's `update` takes its loss from `predict`.
+            return super().predict(x)  # type: ignore[misc]
+        self._refit_if_stale()
+        if not self._head:
+            raise RuntimeError(f"{self.head_name} has no head yet: update it or load a checkpoint.")
+        rows = x if self._given_features else self.featurizer(x)
+        return torch.from_numpy(self._head.logits(rows.detach().float().cpu().numpy())).to(x.device)
+
+    @contextmanager
+    def dare_scoring(self, loader: Any) -> Iterator[Any]:
+        """Give the batches that DomainBed is to score in the place of `loader`'s."""
+        every = train_script.variables().get("eval_loaders", [])
+        if self._stale and every[:1] == [loader]:
+            self._fit_while_scoring(every)
+        self._given_features = id(loader) in self._scored
+        try:
+            yield self._scored.pop(id(loader), loader)
+        finally:
+            self._given_features = False
+
+    def _save_to_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        self._refit_if_stale()
+        super()._save_to_state_dict(state, prefix, *args)
+        shape = self._n_classes, self.featurizer.n_outputs
+        blank = Layer(np.zeros(shape, np.float32), np.zeros(self._n_classes, np.float32))
+        tensors = {**_tensors_of(self._layer or blank), "fitted": torch.tensor(bool(self._layer))}
+        state.update({f"{prefix}head_{name}": tensor for name, tensor in tensors.items()})
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        ours = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}head_")}
+        self._layer = layer_in(ours, f"{prefix}head_") if ours.get(f"{prefix}head_fitted") else None
+        self._stale, self._head = False, self._layer
+        super()._load_from_state_dict(state, prefix, *args)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.featurizer.modules()}
+        self.featurizer.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def _fit_while_scoring(self, every: Sequence[Any]) -> None:
+        """Make the script's passes up to the last training domain's now, and keep their features.
+
+        They go in the script's own order, since each draws from the random stream of training.
+        """
+        places = {id(getattr(one, "dare_rows", None)): at for at, one in enumerate(every)}
+        needed = [places[id(rows)] for rows in self._domains if id(rows) in places]
+        if len(needed) < max(len(self._domains), 1) or self._head_hparams.get(MOST_ROWS):
+            return
+        device = self._device
+        with self._evaluating():
+            for loader in every[: max(needed) + 1]:
+                batches = [(self.featurizer(x.to(device)).cpu(), y) for x, y in loader]
+                self._scored[id(loader)] = batches
+        of_domains = [self._scored[id(every[at])] for at in needed]
+        sizes = [sum(len(y) for _, y in batches) for batches in of_domains]
+        X, y = (torch.cat(parts) for parts in zip(*chain(*of_domains), strict=True))
+        self._fit(Features(X.float().numpy(), y.numpy(), np.repeat(range(len(sizes)), sizes)))
+
+    def _refit_if_stale(self) -> None:
+        """Make a pass of our own, where the script's cannot serve."""
+        if not self._stale:
+            return
+        if not self._domains:
+            raise UserError(
+                f"{self.head_name} cannot find its training rows, since its batches do not come "
+                "from DomainBed's InfiniteDataLoader. Train ERM, and then use fit-heads."
+            )
+        most = self._head_hparams.get(MOST_ROWS)
+        domains = dict(enumerate(_capped(self._domains, most) if most else self._domains))
+        workers, device = self._head_hparams.get("loader_workers"), self._device
+        with self._evaluating(), random_state_kept():
+            self._fit(extract(self.featurizer, domains, workers=workers, device=device))
+
+    @torch.no_grad()
+    def _fit(self, rows: Features) -> None:
+        rows = replace(rows, class_names=list(map(str, range(self._n_classes))))
+        source = GivenFeatures(rows, seen_domains=range(len(self._domains)))
+        source.hparams = self._head_hparams
+        # These are the training domains' in splits alone, so nothing is left to hold out.
+        holdout = Holdout([Split(np.arange(len(rows.y)), np.arange(0))], test_envs=())
+        trial = getattr(train_script.variables().get("args"), "trial_seed", 0)
+        draws = Draws(self.head_name, [self._head_hparams], trial)
+        [evaluation] = evaluate(source, holdout, [draws], self._device)
+        [predictor] = evaluation.predictors
+        train_script.note_in_records(FIT, evaluation.fit(0))
+        self._stale, self._layer = False, predictor.layer
+        # A predictor holds the training rows, which may take gigabytes.
+        self._head = replace(predictor, trained_on=rows.X[:0])

@@ -1,0 +1,118 @@
+"""DomainBed's training script, run with options that it lacks.
+
+A launch runs this module with `OPTION,OPTION ARGUMENTS`. The options are `selected`, `averaged`,
+`resume` and `needed`.
+"""
+
+import argparse
+import runpy
+import shutil
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dare_domainbed.cluster.saves import SAVES
+from dare_domainbed.errors import UserError
+from dare_domainbed.files import set_aside
+from dare_domainbed.host import modules
+from dare_domainbed.host.training import checkpoints, train_script
+from dare_domainbed.host.training.resume import files
+from dare_domainbed.host.training.resume.saving import Saving, Script, Unusable
+from dare_domainbed.networks.averaging import RunningMean
+from dare_domainbed.notices import plain_warnings, warn
+from dare_domainbed.patching import swapped
+from dare_domainbed.store.records import RESULTS
+
+_MEAN = "dare_running_mean"
+
+
+def _skip_unread_splits(script: Script) -> None:
+    envs = range(len(script["in_splits"]))
+    unread = {f"env{env}_in" for env in envs if env not in script["args"].test_envs}
+    kept = [at for at, name in enumerate(script["eval_loader_names"]) if name not in unread]
+    for variable in train_script.EVALUATED:
+        script[variable] = [script[variable][at] for at in kept]
+    train_script.note_in_records("evaluate", "needed")
+
+
+class _Range:
+    """Stands in for `range` in the script alone, so that we can act between its steps."""
+
+    def __init__(self, skips: bool, saving: Saving | None) -> None:
+        self.skips, self.saving = skips, saving
+        self.script: Script = {}
+
+    def __call__(self, *bounds: int) -> Iterable[int]:
+        script: Any = train_script.variables()
+        if self.script or bounds != (script.get("start_step"), script.get("n_steps")):
+            return range(*bounds)
+        self.script = script
+        if self.skips:
+            _skip_unread_splits(script)
+        return self._steps(script, self.saving) if self.saving else range(*bounds)
+
+    def _steps(self, script: Script, saving: Saving) -> Iterator[int]:
+        for step in range(saving.begin(script, _MEAN), script["n_steps"]):
+            yield step
+            if step % script["checkpoint_freq"] == 0 and step < script["n_steps"] - 1:
+                saving.save(step)
+
+
+def _run_script(options: Collection[str], arguments: list[str], saving: Saving | None) -> None:
+    mean, kinds = RunningMean(), [kind for kind in checkpoints.KINDS if kind in options]
+    flags = ["--save_model_every_checkpoint"] if kinds else []
+    with ExitStack() as stack:
+        stack.enter_context(swapped(sys, "argv", ["train", *arguments, *flags]))
+        for stream in ("stdout", "stderr"):  # The script wraps them, and may run a second time.
+            stack.enter_context(swapped(sys, stream, getattr(sys, stream)))
+        if kinds:
+            stack.enter_context(swapped(torch, "save", checkpoints.CheckpointWriter(kinds, mean)))
+        if saving:
+            loaders = modules.load("lib.fast_data_loader")
+            stack.enter_context(swapped(loaders, "_InfiniteSampler", saving.batches))
+        steps = _Range("needed" in options, saving)
+        # Left to the garbage collector, each of the loaders' workers would take 5 s to stop.
+        stack.callback(lambda: steps.script.clear())
+        given = {"range": steps, _MEAN: mean}
+        runpy.run_module("domainbed.scripts.train", given, "__main__", alter_sys=True)
+
+
+def _resume(options: Collection[str], arguments: list[str], job: Path) -> None:
+    last = next(files.sound_headers(job / SAVES), None)
+    try:
+        return _run_script(options, arguments, Saving(job, last, options))
+    except Unusable as reason:
+        warn(f"This job starts again at step 0, since its save does not fit it: {reason}.")
+    shutil.rmtree(job / SAVES)
+    _run_script(options, arguments, Saving(job, None, options))
+
+
+def train(options: Collection[str], arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--output_dir", type=Path, required=True)
+    job = parser.parse_known_args(arguments)[0].output_dir
+    if "needed" in options and (fault := train_script.fault()):
+        raise UserError(f'This DomainBed cannot have evaluate = "needed": {fault}.')
+    if "resume" not in options:
+        _run_script(options, arguments, None)
+    elif fault := train_script.fault():
+        Saving(job, None, options).give_up(fault)
+        set_aside(job / RESULTS)
+        _run_script(options, arguments, None)
+    else:
+        _resume(options, arguments, job)
+    shutil.rmtree(job / SAVES, ignore_errors=True)
+    if "selected" in options:
+        checkpoints.drop_outdone(job)
+
+
+if __name__ == "__main__":
+    try:
+        with plain_warnings():
+            train(sys.argv[1].split(","), sys.argv[2:])
+    except UserError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""From a request for heads to their records."""

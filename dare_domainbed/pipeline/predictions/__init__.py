@@ -1,0 +1,1 @@
+"""Finished jobs' predictions, and the metrics of those."""

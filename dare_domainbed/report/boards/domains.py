@@ -1,0 +1,64 @@
+"""The names of a table's columns, as its runs recorded them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from dare_domainbed.data.label_sets import same_domains
+from dare_domainbed.notices import some, warn
+from dare_domainbed.report.boards.board import apart_from_the_average
+from dare_domainbed.store.launches import Launch
+from dare_domainbed.store.results import JobResult
+
+Names = tuple[str, ...]
+
+
+class DomainNames:
+    """`declared` gives a dataset's domains as they are now, for runs that recorded none."""
+
+    def __init__(
+        self, declared: Callable[[str], Names | None], launches: Mapping[Path, Launch]
+    ) -> None:
+        self._declared, self._launches = cache(declared), launches
+
+    def _of(self, result: JobResult) -> Names:
+        dataset, launch = result.job.dataset, self._launches.get(result.folder)
+        listed = tuple(launch.images.get(dataset, ())) if launch else ()
+        if recorded := result.last.inputs.domains or (
+            launch and dataset in launch.folders and listed
+        ):
+            return recorded
+        return self._declared(dataset) or listed
+
+    def _distinct(self, results: Sequence[JobResult]) -> list[Names]:
+        """Of names that abbreviate others, as A does art_painting, keep the short ones."""
+        kept: list[Names] = []
+        for names in sorted(set(map(self._of, results)) - {()}, key=lambda n: (len("".join(n)), n)):
+            kept += [] if any(same_domains(short, names) for short in kept) else [names]
+        return kept
+
+    def tables(self, results: Sequence[JobResult]) -> dict[int, str]:
+        """Give each run's table by its `id`. Runs whose columns would not match get their own."""
+        by_dataset, titles = defaultdict(list), {}
+        for result in results:
+            by_dataset[result.job.dataset].append(result)
+        for dataset, group in by_dataset.items():
+            namings = self._distinct(group)
+            for result in group:
+                own = (one for one in namings if same_domains(one, self._of(result)))
+                names = next(own, ()) if len(namings) > 1 else ()
+                titles[id(result)] = f"{dataset} ({some(names, 100)})" if names else dataset
+        return titles
+
+    def columns(self, results: Sequence[JobResult]) -> list[str]:
+        """Name the domains of one table's runs."""
+        n_envs = max(result.last.n_envs for result in results)
+        names = next(iter(self._distinct(results)), ())
+        if len(names) == n_envs:
+            return [apart_from_the_average(name, "domain") for name in names]
+        problem = (
+            f"should have {len(names)} domains, but runs have {n_envs}" if names else "is unknown"
+        )
+        warn(f"The dataset {results[0].job.dataset} {problem}, so its environments are numbered.")
+        return [str(env) for env in range(n_envs)]

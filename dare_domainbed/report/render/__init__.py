@@ -1,0 +1,1 @@
+"""A document as text, LaTeX, HTML, data or a plot."""

@@ -1,0 +1,1 @@
+"""What the user asked to see of the boards, as a document."""

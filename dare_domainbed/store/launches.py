@@ -1,0 +1,54 @@
+"""What a sweep's jobs ran on: the commit, library versions and data counts."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from dare_domainbed.files import STATE_FOLDER, write_text
+from dare_domainbed.notices import warn
+from dare_domainbed.store.results import JobResult
+
+FORMAT = 1
+
+
+class Launch(msgspec.Struct):
+    """The facts of one launch."""
+
+    commit: str | None
+    versions: dict[str, str]
+    images: dict[str, dict[str, int]]
+    """dataset -> domain -> count, for the datasets that are folders of images."""
+    folders: dict[str, str] = {}
+    """Where the user's own datasets lay."""
+    contents: dict[str, str] = {}
+    """A fingerprint of each of those folders."""
+    jobs: list[str] = []
+    format: int = FORMAT
+
+
+def record(sweep: Path, facts: Launch, jobs: Iterable[str]) -> None:
+    """Add a file for this launch. A later one wins for the jobs that it runs again."""
+    name = f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
+    content = msgspec.to_builtins(msgspec.structs.replace(facts, jobs=sorted(jobs)))
+    write_text(sweep / STATE_FOLDER / "provenance" / name, json.dumps(content) + "\n")
+
+
+def of_sweep(sweep: Path) -> dict[Path, Launch]:
+    known = {}
+    for path in sorted((sweep / STATE_FOLDER / "provenance").glob("[0-9]*.json")):
+        try:
+            launch = msgspec.convert(json.loads(path.read_bytes()), Launch)
+        except (OSError, ValueError):
+            warn(f"The unreadable provenance file {path} is skipped.")
+            continue
+        known.update({sweep / job: launch for job in launch.jobs})
+    return known
+
+
+def of_results(results: Sequence[JobResult]) -> dict[Path, Launch]:
+    sweeps = sorted({result.folder.parent for result in results})
+    return {job: one for sweep in sweeps for job, one in of_sweep(sweep).items()}
