@@ -1,18 +1,28 @@
 """The one way to tell the user something that is neither a result nor an error."""
 
+import os
 import sys
+import traceback
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from typing import Literal
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.patching import swapped
 
-_listeners: list[Callable[[str], None]] = [lambda text: warnings.warn(text, stacklevel=3)]
+
+def _warn_the_caller(text: str) -> None:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = takewhile(lambda file: file.startswith(os.path.dirname(__file__)), files)
+    warnings.warn(text, stacklevel=len(list(ours)) + 1)
+
+
+_listeners: list[Callable[[str], None]] = [_warn_the_caller]
 
 
 def warn(text: str) -> None:

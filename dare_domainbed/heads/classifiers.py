@@ -93,12 +93,6 @@ class DAREClassifier(_Convex, DomainAdjusted):
         self._check_adjustment()
         check_choice("prior", self.prior, ["auto", "uniform", "training"])
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        # With no intercept, no class_weight can make it name one class nearly everywhere.
-        tags.classifier_tags.poor_score = True
-        return tags
-
     def _batch_key(self) -> Hashable:
         return self.whitening
 

@@ -15,6 +15,7 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.store import features as stored
 from support import data
+from support.commands import cli, refusal
 
 X, Y, DOMAIN = data.domains((20, 20, 20), width=3)
 X = X.astype(np.float32)
@@ -129,12 +130,14 @@ def test_our_files_keep_their_names_and_say_what_their_network_saw(tmp_path):
     assert (found.features.row_names.tolist(), found.seen_domains) == (names.tolist(), [0, 2])
 
 
-def test_a_stored_file_that_does_not_say_what_its_network_saw_is_refused(tmp_path):
+def test_a_stored_file_that_does_not_say_what_its_network_saw_needs_its_test_envs(tmp_path):
     arrays = {"X": X, "y": Y, "domain": DOMAIN}
     metadata = {"origin": "{}", "sha256": EXPECTED}
     safetensors.numpy.save_file(arrays, path := tmp_path / "f.safetensors", metadata)
-    with pytest.raises(UserError, match="which domains its network was trained on"):
-        read_features(path)
+    fit = ("fit-heads", "--features", path, "--output_dir", tmp_path / "out", "--n_hparams", 1)
+    assert "never saw in --test_envs" in refusal(*fit)
+    assert "never saw in --test_domains" in refusal("diagnose", "--features", path)
+    cli(*fit, "--test_envs", 0, "--single_test_envs")
 
 
 class _RunsCode:

@@ -92,4 +92,4 @@ def test_a_domain_that_shares_no_class_is_refused(tmp_path):
 
 def test_folders_that_would_be_printed_under_each_others_names_are_refused(tmp_path):
     data.image_folder(tmp_path, ["Photo", "art", "cartoon", "sketch"])
-    assert "rename them" in errors(tmp_path, own=False, domains=[*"ACPS"])
+    assert "Rename them" in errors(tmp_path, own=False, domains=[*"ACPS"])

@@ -68,7 +68,7 @@ def test_no_route_fits_a_head_but_through_evaluate(tmp_path, monkeypatch, route)
     def refuse(*arguments):
         raise InterruptedError("in evaluate")
 
-    monkeypatch.setattr(module, "_Training", refuse)
+    monkeypatch.setattr(module, "_training_data", refuse)
     if route == "stock":
         with pytest.raises(InterruptedError):
             stock.train(tmp_path, "DARE", steps=1)

@@ -35,14 +35,6 @@ def test_scikit_learns_own_checks(head):
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
-def test_dares_poor_score_tag_excuses_one_check_alone(monkeypatch):
-    monkeypatch.delattr(DAREClassifier, "__sklearn_tags__")
-    results = check_estimator(DAREClassifier(penalty=np.inf), on_fail=None)
-    failed = [r["check_name"] for r in results if r["status"] == "failed"]
-    assert failed == ["check_class_weight_classifiers"]
-
-
 @pytest.mark.parametrize("head", [DAREClassifier(), DARERegressor(), LinearProbe()], ids=repr)
 def test_domains_are_routed_through_pipelines_and_searches(head):
     name = type(head).__name__.lower()

@@ -51,7 +51,10 @@ def test_the_ensemble_does_not_follow_dare_where_dare_fails():
     rows = random.randn(900, 8) + 2 * np.eye(8)[y] + 0.2 * np.eye(8)[domain + 2]
     with pytest.warns(UserWarning, match="balanced"):
         heads = fit_many(
-            [EnsembleProbe(), LinearProbe(), DAREClassifier()], rows[:600], y[:600], domain[:600]
+            [EnsembleProbe(), LinearProbe(), DAREClassifier(prior="uniform")],
+            rows[:600],
+            y[:600],
+            domain[:600],
         )
     ensemble, probe, dare = (head.score(rows[600:], y[600:]) for head in heads)
     assert ensemble >= probe - 0.01 > dare + 0.1

@@ -13,7 +13,7 @@ from support import data
 @pytest.mark.parametrize("supports", [1, 5, np.inf])
 def test_a_template_is_the_mean_direction_of_its_classes_surest_rows(supports, n_classes):
     X, y, domain = data.domains(n_classes=n_classes)
-    head, target = T3AProbe(supports).fit(X, y, domain), X[:40] + 0.5
+    head, target = T3AProbe(supports=supports).fit(X, y, domain), X[:40] + 0.5
     probe = LinearProbe().fit(X, y, domain)
     np.testing.assert_array_equal(head.decision_function(X), probe.decision_function(X))
     own = probe.coef_ if n_classes > 2 else np.r_[-probe.coef_, probe.coef_] / 2

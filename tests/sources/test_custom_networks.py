@@ -68,7 +68,7 @@ def features_and_export(folder, images, **how):
     cli("export", head.folder, "--output", folder / "model")
     model, features = load_model(folder / "model", **how), read_features(file).features
     assert features.row_names.tolist() == list(map(str, images))
-    _, layer = read_layer(head.folder)
+    layer = read_layer(head.folder).arrays
     logits = model(torch.stack([model.preprocess(image) for image in images])).detach()
     np.testing.assert_allclose(logits, features.X @ layer["weight"].T + layer["bias"], atol=1e-3)
     return features.X

@@ -11,7 +11,7 @@ SCRIPT = "domainbed.scripts.train"
 
 
 def training_module(options: Sequence[str]) -> list[str]:
-    """Give what follows `python -m`. With none of `host.training.wrapper`'s options, it is the script."""
+    """Give what follows `python -m`. With none of the wrapper's options, it is the script."""
     return ["dare_domainbed.host.training.wrapper", ",".join(options)] if options else [SCRIPT]
 
 
