@@ -1,17 +1,19 @@
 """The head for a target whose unlabelled inputs are at hand."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
-from dare_domainbed.heads.ensemble import LOPSIDED, EnsembleProbe
+from dare_domainbed.heads.ensemble import EnsembleProbe
+from dare_domainbed.heads.feature_map import RANKS, FeatureMap
 from dare_domainbed.heads.layer import Layer, LayerConfig
-from dare_domainbed.heads.normalizing import normalized
 from dare_domainbed.heads.training_set import TrainingSet
-from dare_domainbed.heads.tuning.blending import N_CANDIDATES, Blend
-from dare_domainbed.heads.tuning.self_training import NONE, STRATEGIES, adapted_layer
-from dare_domainbed.heads.tuning.strategies import StrategyGains, source_of
+from dare_domainbed.heads.tuning import adapting
+from dare_domainbed.heads.tuning.blending import Blend
+from dare_domainbed.heads.tuning.rescaling import rescaled_domains
+from dare_domainbed.heads.tuning.strategies import StrategyGains, adapting_layer
 from dare_domainbed.heads.validation import check_features
 
 # Adapting holds a covariance and its root.
@@ -29,33 +31,47 @@ class AdaptiveProbe(EnsembleProbe):
 
     Attributes
     ----------
-    way_ : "none", "centre" or "self-train".
+    way_ : "none", "centre", "rescale" or "self-train".
     rehearsal_ : strategy -> kind of target -> the points of accuracy that it gained.
     coef_, intercept_, normalizer_, members_, classes_, n_iter_, converged_
     """
 
-    _candidates = N_CANDIDATES + len(STRATEGIES)
+    # Pickles of heads with no feature map have these three in the place of `_unadapted`.
+    unadapted_: Any
+    class_means_: Any
+    class_shares_: Any
 
     def _fit_on(self, data: TrainingSet) -> None:
         if (width := data.domains.n_features) > MAX_FEATURES:
             raise ValueError(f"X has {width:,} features; AdaptiveProbe takes {MAX_FEATURES:,}.")
         super()._fit_on(data)
-        blend = Blend.of(data, self.tol, self.max_iter)
-        found, source = StrategyGains.of(blend, data), source_of(blend.layer, blend.data)
-        self.way_ = NONE if data.class_shares().max() > LOPSIDED else found.strategy()
-        self.rehearsal_ = found.gains
-        self.unadapted_ = self._layer()
-        self.class_means_ = source.class_means.numpy() * blend.unit
-        self.class_shares_ = source.class_shares.numpy()
+        blend, rescaled = self._blend(data), None
+        if RANKS in (feature_map := blend.feature_map).views:
+            columns = rescaled_domains(
+                blend.mapped[:, : len(feature_map.shift)].numpy(), blend.data
+            )
+            rescaled = Blend(feature_map, blend.data, columns, None, self.tol, self.max_iter)
+        found = StrategyGains.of(blend, rescaled)
+        self.way_, self.rehearsal_ = found.strategy(), found.means()
+        self._unadapted = adapting_layer(blend, rescaled)
+        self._candidates += len(found.strategies)
 
     @property
     def choice_(self) -> str:
         return f"{super().choice_}; adaptation: {self.way_}"
 
-    def to_layer(self) -> Layer:
+    def _adapting_layer(self) -> Layer:
+        """Give the layer of the training domains, with what it needs to adapt."""
+        settings = {"way": self.way_}
+        if isinstance(self.normalizer_, FeatureMap):
+            return replace(self._unadapted, config=LayerConfig(None, "strategies", settings))
         state = {"class_means": self.class_means_, "class_shares": self.class_shares_}
-        config = LayerConfig(self.normalizer_, "self_training", {"way": self.way_})
-        return Layer(*self._layer(), config, state)
+        weight, bias = self.unadapted_
+        return Layer(weight, bias, LayerConfig(self.normalizer_, "self_training", settings), state)
+
+    def to_layer(self) -> Layer:
+        known = self._adapting_layer()
+        return replace(super().to_layer(), config=known.config, state=known.state)
 
     def adapt(self, X: Any) -> "AdaptiveProbe":
         """Give a copy of this head for the domain of the unlabelled rows `X`.
@@ -63,7 +79,8 @@ class AdaptiveProbe(EnsembleProbe):
         The copy scores each row by itself. Adapting it again starts from the training domains.
         """
         check_is_fitted(self)
-        X, adapted = normalized(check_features(self, X), self.normalizer_), copy.deepcopy(self)
-        known = *self.unadapted_, self.class_means_, self.class_shares_
-        adapted._set_layer(*adapted_layer(X, *known, self.way_))
+        X, layer, adapted = check_features(self, X), self._adapting_layer(), copy.deepcopy(self)
+        layer = adapting.adapted(layer, X) if layer.feature_map else layer.adapt(X)
+        adapted.normalizer_ = layer.feature_map or self.normalizer_
+        adapted._set_layer(layer.weight, layer.bias)
         return adapted

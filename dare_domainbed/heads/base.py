@@ -10,8 +10,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from dare_domainbed.heads.contract import FitInfo, TrainingData
+from dare_domainbed.heads.feature_map import FeatureMap
 from dare_domainbed.heads.layer import Layer, LayerConfig, for_each_class
-from dare_domainbed.heads.normalizing import Normalizer, normalized
+from dare_domainbed.heads.normalizing import normalized
 from dare_domainbed.heads.training_set import TrainingSet
 from dare_domainbed.heads.validation import (
     FIT_REQUESTS,
@@ -38,7 +39,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     device: Any
     class_weight: Any
     normalize = False
-    normalizer_: Normalizer | None = None
+    normalizer_: Any = None
 
     def check_params(self) -> None:
         check_number("tol", self.tol, 1e-30, 1e30)
@@ -78,12 +79,17 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def to_layer(self) -> Layer:
         """Give this head as data alone, with a row for each of `classes_`."""
+        if isinstance(self.normalizer_, FeatureMap):
+            return Layer(*self._layer(), feature_map=self.normalizer_)
         return Layer(*self._layer(), LayerConfig(self.normalizer_))
 
     def decision_function(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        rows = normalized(check_features(self, X), self.normalizer_)
-        scores = rows @ self.coef_.T + self.intercept_
+        X = check_features(self, X)
+        if isinstance(self.normalizer_, FeatureMap):
+            scores = self.normalizer_.scores(X, self.coef_, self.intercept_)
+        else:
+            scores = normalized(X, self.normalizer_) @ self.coef_.T + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
     def _layer(self) -> tuple[np.ndarray, np.ndarray]:

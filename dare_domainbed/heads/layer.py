@@ -8,14 +8,16 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from dare_domainbed.heads.feature_map import PREFIX, FeatureMap
 from dare_domainbed.heads.normalizing import Normalizer, normalized
 
 # The bias of a class that was never seen. It is finite, so that a softmax stays free of NaN.
 NEVER = -1e30
-# The module whose `adapted_layer` does each adapter's work. They import torch, so they load late.
+# The module that does each adapter's work. They import torch, so they load late.
 _ADAPTERS = {
     "whitening": "whitening.mixin",
     "self_training": "tuning.self_training",
+    "strategies": "tuning.adapting",
     "templates": "t3a",
 }
 
@@ -31,7 +33,7 @@ class LayerConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a layer has beside its arrays. The default is a plain linear layer."""
 
     normalizer: Normalizer | None = None
-    adapter: Literal["whitening", "self_training", "templates"] | None = None
+    adapter: Literal["whitening", "self_training", "strategies", "templates"] | None = None
     """How it follows an unlabelled domain."""
     settings: dict[str, Any] = {}
     """The adapter's arguments, less those that are arrays."""
@@ -46,6 +48,8 @@ class Layer:
     config: LayerConfig = field(default_factory=LayerConfig)
     state: Arrays = field(default_factory=dict)
     """What the adapter needs, with a row for each class."""
+    feature_map: FeatureMap | None = None
+    """What `X` goes through first, in the place of the config's normalizer."""
 
     @classmethod
     def of_coefficients(cls, coef: np.ndarray, intercept: np.ndarray) -> "Layer":
@@ -53,27 +57,41 @@ class Layer:
 
     @classmethod
     def stored(cls, config: LayerConfig, arrays: Arrays) -> "Layer":
-        state = dict(arrays)
-        return cls(state.pop("weight"), state.pop("bias"), config, state)
+        state = {name: one for name, one in arrays.items() if not name.startswith(PREFIX)}
+        return cls(state.pop("weight"), state.pop("bias"), config, state, FeatureMap.stored(arrays))
+
+    @property
+    def _by_class(self) -> Arrays:
+        return {"weight": self.weight, "bias": self.bias, **self.state}
 
     @property
     def arrays(self) -> Arrays:
-        return {"weight": self.weight, "bias": self.bias, **self.state}
+        return {**self._by_class, **(self.feature_map.arrays if self.feature_map else {})}
+
+    @property
+    def n_features(self) -> int:
+        return len(self.feature_map.mean) if self.feature_map else self.weight.shape[1]
 
     def spread(self, classes: np.ndarray, n_classes: int) -> "Layer":
         """Put the rows at the places `classes`. Any other class is never predicted."""
-        arrays = {}
-        for name, rows in self.arrays.items():
+        arrays = self.feature_map.astype(np.float32).arrays if self.feature_map else {}
+        for name, rows in self._by_class.items():
             shape = n_classes, *np.shape(rows)[1:]
             arrays[name] = np.full(shape, NEVER if name == "bias" else 0, np.float32)
             arrays[name][classes] = rows
         return self.stored(self.config, arrays)
 
+    def of_classes(self, classes: np.ndarray) -> "Layer":
+        rows = {name: one[classes] for name, one in self._by_class.items()}
+        return replace(self.stored(self.config, rows), feature_map=self.feature_map)
+
     def frozen(self) -> "Layer":
         """Give the same layer, less its means to adapt."""
-        return Layer(self.weight, self.bias, LayerConfig(self.config.normalizer))
+        return replace(self, config=LayerConfig(self.config.normalizer), state={})
 
     def logits(self, X: np.ndarray) -> np.ndarray:
+        if self.feature_map:
+            return self.feature_map.scores(X.astype(np.float32, copy=False), self.weight, self.bias)
         import torch  # NumPy's threads would spin against those that the solver uses.
 
         X = normalized(X, self.config.normalizer)
@@ -83,8 +101,12 @@ class Layer:
     def adapt(self, X: np.ndarray) -> "Layer":
         """Give the layer for the domain of the unlabelled rows `X`."""
         module = importlib.import_module(f"{__package__}.{_ADAPTERS[self.config.adapter or '']}")
-        weight, bias, seen = self.weight.copy(), self.bias.copy(), self.bias > NEVER / 2
-        known = {name: rows[seen] for name, rows in self.arrays.items()}
+        known = self.of_classes(seen := np.flatnonzero(self.bias > NEVER / 2))
+        if self.feature_map:
+            return module.adapted(known, X).spread(seen, len(self.bias))
+        weight, bias = self.weight.copy(), self.bias.copy()
         rows = normalized(X, self.config.normalizer)
-        weight[seen], bias[seen] = module.adapted_layer(rows, **known, **self.config.settings)
+        weight[seen], bias[seen] = module.adapted_layer(
+            rows, **known.arrays, **self.config.settings
+        )
         return replace(self.frozen(), weight=weight, bias=bias)

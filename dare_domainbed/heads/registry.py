@@ -170,8 +170,8 @@ _ours("ERM-probe", LinearProbe, _WEIGHTED)
 _ours("IRM-probe", IRMProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 1000))})
 _ours("GroupDRO-probe", GroupDROProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 100))})
 _ours("DARE-JIT", partial(DAREClassifier, penalty=0.0), _WHITENED, adapts=True)
-_ours("Ensemble-probe", EnsembleProbe, _SELF_TUNED)
-_ours("Adaptive-probe", AdaptiveProbe, _SELF_TUNED, adapts=True)
+_ours("Ensemble-probe", EnsembleProbe, _SELF_TUNED, version=2)
+_ours("Adaptive-probe", AdaptiveProbe, _SELF_TUNED, adapts=True, version=2)
 _ours("T3A-probe", T3AProbe, _T3A, adapts=True)
 
 

@@ -103,6 +103,15 @@ class TrainingSet:
         domains = self.domains.reweighted(factors)
         return self._labelled(domains, self.classes[self.codes], self.normalizer)
 
+    def subset(self, kept: np.ndarray) -> "TrainingSet":
+        """Copy the `kept` rows, in float32 or wider."""
+        old, places = self.domains, np.cumsum(kept) - 1
+        named = zip(old.names, old.rows, strict=True)
+        rows = {name: places[one[kept[one]]] for name, one in named if kept[one].any()}
+        X = old.X[kept].astype(np.promote_types(old.X.dtype, np.float32), copy=False)
+        domains = Domains(X, rows, old.device, old.weights[kept])
+        return self._labelled(domains, self.classes[self.codes[kept]], self.normalizer)
+
     def class_weighted(self, class_weight: Any) -> "TrainingSet":
         totals = np.bincount(self.codes, self.domains.weights)
         weights = weights_of_classes(class_weight, self.classes, totals)

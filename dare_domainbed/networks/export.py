@@ -16,16 +16,22 @@ from torchvision.transforms import functional
 from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import check_version
-from dare_domainbed.heads.layer import Arrays, LayerConfig
+from dare_domainbed.heads.layer import Layer, LayerConfig
 from dare_domainbed.networks import transformers_models
 from dare_domainbed.networks.custom import CustomNetwork, from_function
-from dare_domainbed.networks.exported_heads import Shapes, build_head
+from dare_domainbed.networks.exported_heads import (
+    Shapes,
+    build_head,
+    has_feature_map,
+    head_of,
+    state_of,
+)
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
 from dare_domainbed.store.tensor_files import save_arrays
 
-FORMAT = 4
+FORMAT = 5
 _IN_FORMAT_1 = ("timm", "digits", "mnist")
 _OF_HF = "featurizer.model."
 
@@ -41,10 +47,12 @@ class Description(msgspec.Struct):
     arguments: dict[str, Any] = {}
     form: LayerConfig = LayerConfig()
     state: Shapes = {}
-    """What a head needs to adapt, beside its layer."""
+    """The head's feature map, and what it needs to adapt."""
 
     def oldest_format(self) -> int:
         """The file states this, so that every release which can read it does."""
+        if has_feature_map(self.state):
+            return 5
         if self.kind == "hf":
             return 4
         return 3 if self.form != LayerConfig() else 1 if self.kind in _IN_FORMAT_1 else 2
@@ -105,11 +113,9 @@ class ExportedModel(nn.Module):
         self.head: Any = build_head(width, len(self.classes), description.form, description.state)
         self.eval()
 
-    def set_head(self, form: LayerConfig, arrays: Arrays) -> None:
-        state = {name: one.shape for name, one in arrays.items() if name not in ("weight", "bias")}
-        self.description.form, self.description.state = form, state
-        self.head = build_head(self.head.in_features, len(self.classes), form, state).eval()
-        self.head.load_state_dict({name: torch.from_numpy(one) for name, one in arrays.items()})
+    def set_head(self, layer: Layer) -> None:
+        self.description.form, self.description.state = layer.config, state_of(layer)
+        self.head = head_of(layer)
 
     def features(self, images: Tensor) -> Tensor:
         return self.featurizer(images).flatten(1)

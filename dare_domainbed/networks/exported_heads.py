@@ -4,52 +4,66 @@ import torch
 from torch import Tensor, nn
 
 from dare_domainbed.errors import UserError
+from dare_domainbed.heads.feature_map import PREFIX, FeatureMap
 from dare_domainbed.heads.layer import Layer, LayerConfig
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 class NormalizingHead(nn.Module):
-    """A linear layer on normalized rows. It is no `nn.Linear`, lest its weights be taken alone."""
+    """A linear layer on mapped rows. It is no `nn.Linear`, lest its weights be taken alone."""
 
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, n_features: int, n_classes: int, config: LayerConfig) -> None:
+    def __init__(self, n_features: int, n_classes: int, config: LayerConfig, state: Shapes) -> None:
         super().__init__()
         self.config, self.in_features, self.out_features = config, n_features, n_classes
-        self.weight = nn.Parameter(torch.zeros(n_classes, n_features))
+        for name, shape in state.items():
+            self.register_buffer(name, torch.zeros(shape))
+        width = self._mapped(torch.zeros(1, n_features)).shape[1]
+        self.weight = nn.Parameter(torch.zeros(n_classes, width))
         self.bias = nn.Parameter(torch.zeros(n_classes))
 
+    def _mapped(self, features: Tensor) -> Tensor:
+        normalizer = FeatureMap.stored(dict(self.named_buffers())) or self.config.normalizer
+        return normalizer(features, torch) if normalizer else features
+
     def forward(self, features: Tensor) -> Tensor:
-        if self.config.normalizer:
-            features = self.config.normalizer(features, torch)
-        return nn.functional.linear(features, self.weight, self.bias)
+        return nn.functional.linear(self._mapped(features), self.weight, self.bias)
 
 
 class AdaptingHead(NormalizingHead):
     """Until `adapt`, it is the layer that the training domains gave."""
 
-    def __init__(self, n_features: int, n_classes: int, config: LayerConfig, state: Shapes) -> None:
-        super().__init__(n_features, n_classes, config)
-        for name, shape in state.items():
-            self.register_buffer(name, torch.zeros(shape))
-
     @torch.no_grad()
-    def adapt(self, features: Tensor) -> NormalizingHead:
+    def adapt(self, features: Tensor) -> nn.Module:
         """Give a head for the domain of these unlabelled rows."""
         if not len(features) or not features.isfinite().all():
             raise UserError("This head cannot adapt: it got no features, or some are NaN.")
         arrays = {name: one.float().cpu().numpy() for name, one in self.state_dict().items()}
         layer = Layer.stored(self.config, arrays).adapt(features.detach().float().cpu().numpy())
-        adapted = NormalizingHead(self.in_features, self.out_features, layer.config)
-        adapted.load_state_dict({name: torch.from_numpy(one) for name, one in layer.arrays.items()})
-        return adapted.to(self.weight)
+        return head_of(layer).to(self.weight)
+
+
+def has_feature_map(state: Shapes) -> bool:
+    return any(name.startswith(PREFIX) for name in state)
+
+
+def state_of(layer: Layer) -> Shapes:
+    return {name: one.shape for name, one in layer.arrays.items() if name not in ("weight", "bias")}
 
 
 def build_head(n_features: int, n_classes: int, config: LayerConfig, state: Shapes) -> nn.Module:
     if config.adapter:
         return AdaptingHead(n_features, n_classes, config, state)
-    if config.normalizer:
-        return NormalizingHead(n_features, n_classes, config)
+    if config.normalizer or has_feature_map(state):
+        return NormalizingHead(n_features, n_classes, config, state)
     return nn.Linear(n_features, n_classes)
+
+
+def head_of(layer: Layer) -> nn.Module:
+    with torch.random.fork_rng([]):  # An `nn.Linear` draws its first weights.
+        head = build_head(layer.n_features, len(layer.bias), layer.config, state_of(layer))
+    head.load_state_dict({name: torch.from_numpy(one) for name, one in layer.arrays.items()})
+    return head.eval()

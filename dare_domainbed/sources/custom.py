@@ -88,12 +88,12 @@ class CustomSource(PretrainedSource):
     @torch.no_grad()
     def portable(self, head: Layer, classes: list[str]) -> ExportedModel:
         shape = self.dataset.input_shape
-        arguments = {"n_outputs": head.weight.shape[1]}
+        arguments = {"n_outputs": head.n_features}
         if is_hf := isinstance(self.featurizer, TransformersFeaturizer):
             arguments.update(self.featurizer.described())
         description = Description(
             "hf" if is_hf else "function", self.description, shape, None, classes, arguments
         )
         model = ExportedModel(description, self.network)
-        model.set_head(head.config, head.arrays)
+        model.set_head(head)
         return model

@@ -15,7 +15,7 @@ from dare_domainbed.store.records import DONE, RESULTS, Record
 from dare_domainbed.store.results import read_finished
 from dare_domainbed.store.tensor_files import save_arrays
 
-FORMAT = 2  # A plain layer and predictions are still written as 1.
+FORMAT = 3  # A file states the oldest version that can hold it.
 HEAD_FILE = "head.safetensors"
 PREDICTIONS_FILE = "predictions.safetensors"
 # DomainNet's logits would take 270 MB a head. Those of Office-Home take under 3.
@@ -37,15 +37,20 @@ def is_current(folder: Path, origin: str) -> bool:
     return bool(result and result.last.source and result.last.source.origin == origin)
 
 
+def _metadata(layer: Layer) -> dict[str, str]:
+    if layer.config == LayerConfig() and not layer.feature_map:
+        return {"format": "1"}
+    config = msgspec.json.encode(layer.config).decode()
+    return {"format": "3" if layer.feature_map else "2", "form": config}
+
+
 def write(folder: Path, record: Record, layer: Layer | None, predictions: Arrays) -> None:
     """Build the folder out of sight, and move it in whole."""
     draft = folder.parent / STATE_FOLDER / "drafts" / folder.name
     shutil.rmtree(draft, ignore_errors=True)
     write_text(draft / RESULTS, record.as_line(folder))
     if layer:
-        whole = {"format": str(FORMAT), "form": msgspec.json.encode(layer.config).decode()}
-        is_plain = layer.config == LayerConfig()
-        save_arrays(draft / HEAD_FILE, layer.arrays, {"format": "1"} if is_plain else whole)
+        save_arrays(draft / HEAD_FILE, layer.arrays, _metadata(layer))
     if predictions:
         save_arrays(draft / PREDICTIONS_FILE, predictions, {"format": "1"})
     (draft / DONE).write_text("done")

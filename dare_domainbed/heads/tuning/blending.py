@@ -1,168 +1,130 @@
-"""Blending probes and DARE heads into one layer, by how each does on held-out training domains."""
+"""Blending the members into one layer, by how each does on held-out training domains."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import log_softmax, softmax
+from torch import Tensor
 
-from dare_domainbed.heads.base import LinearClassifier
-from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
-from dare_domainbed.heads.linalg import product
+from dare_domainbed.heads.feature_map import FeatureMap
+from dare_domainbed.heads.layer import NEVER
 from dare_domainbed.heads.training_set import TrainingSet
-from dare_domainbed.heads.tuning.cross_validation import Fold, folds_of
+from dare_domainbed.heads.tuning.cross_validation import Fold, folds_of, row_hashes
+from dare_domainbed.heads.tuning.members import Evidence, MemberFitter, members_for
 
-# (l2, DARE's shrinkage or None for a probe), for features of mean variance 1.
-MEMBERS = (
-    *((l2, shrinkage) for shrinkage in (None, 0.9) for l2 in (0.3, 0.03, 0.003)),
-    (0.03, 0.5),
-)
-N_CANDIDATES = 2 * len(MEMBERS)
-# A member's weight falls by a factor of e for each such step of accuracy below the best.
-_ACCURACY_STEP = 0.015
+# A member's weight falls by a factor of e for each such step of Brier skill below the best.
+_SKILL_STEP = 0.02
 _NEGLIGIBLE_WEIGHT = 0.01
-# The plain rows must lead by this much, since normalized ones travel better to far domains.
-_LEAD_OF_PLAIN_ROWS = 0.01
-# Where fewer rows than this lie outside the largest class, accuracies differ by as much less.
-_USUAL_MINORITY = 0.4
+# Coarse grids are enough, and their answers do not move with the rounding of a loss.
+_FACTORS_OF_A_MEMBER = np.geomspace(0.1, 12, 12).tolist()
+_FACTORS_OF_THE_BLEND = np.geomspace(0.2, 5, 17).tolist()
+_MOST_SCORED_ROWS = 20_000
 # The folds only rank the members, so they need fewer digits.
 _FOLD_SLACK = 10
 
 
+def _log_shares(data: TrainingSet, kept: np.ndarray) -> Tensor:
+    weights = data.reweighted(kept.astype(float)).row_weights()
+    shares = torch.tensor(np.bincount(data.codes, weights, len(data.classes)))
+    return shares.log().clamp(min=NEVER)
+
+
 @dataclass(frozen=True)
-class Linear:
-    """Scores of mean zero for some of a training set's classes, given by their codes."""
+class _Scored:
+    """Rows that the members did not learn from. Classes come before rows, for a quick softmax."""
 
-    weight: np.ndarray
-    bias: np.ndarray
-    codes: np.ndarray
+    evidence: Tensor  # (members, classes, rows)
+    log_shares: Tensor  # (classes, rows)
+    labels: Tensor  # (classes, rows), one-hot
+    weights: Tensor
 
-    def scores(self, rows: np.ndarray) -> np.ndarray:
-        # In torch, since NumPy's threads would spin against those that the solver uses.
-        left, right = torch.from_numpy(rows), torch.from_numpy(self.weight)
-        dtype = torch.promote_types(left.dtype, right.dtype)
-        return product(left.to(dtype), right.to(dtype).T).numpy() + self.bias
-
-    def is_right(self, rows: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        return self.codes[self.scores(rows).argmax(1)] == codes
+    def brier(self, logits: Tensor) -> float:
+        return float((logits.softmax(0) - self.labels).square().sum(0) @ self.weights)
 
 
-def _mix(layers: Sequence[Linear], weights: np.ndarray) -> Linear:
-    weight, bias = (
-        np.tensordot(weights, parts, 1).astype(parts[0].dtype)
-        for parts in ([one.weight for one in layers], [one.bias for one in layers])
+def _scored(
+    fitter: MemberFitter, folds: Sequence[Fold], fits: Sequence[Sequence[Evidence]], held_out: bool
+) -> _Scored:
+    """Score the held-out domains of every fold, or else its in-domain validation rows."""
+    data, mapped, parts = fitter.data, fitter.mapped, []
+    sampled = row_hashes(data) % len(mapped) < _MOST_SCORED_ROWS
+    for fold, members in zip(folds, fits, strict=True):
+        rows = np.concatenate(fold.held_out) if held_out else fold.in_domain
+        rows = rows[sampled[rows] & np.isin(data.codes[rows], data.codes[fold.kept])]
+        features, codes = mapped[rows], torch.from_numpy(data.codes[rows])
+        evidence = torch.stack([member.scores(features).T for member in members])
+        log_shares = _log_shares(data, fold.kept)[:, None].expand(-1, len(rows))
+        labels = codes == torch.arange(len(data.classes))[:, None]
+        parts.append((evidence, log_shares, labels, torch.tensor(data.row_weights()[rows])))
+    *tensors, weights = (torch.cat(part, -1).to(mapped) for part in zip(*parts, strict=True))
+    return _Scored(tensors[0], tensors[1], tensors[2], weights / weights.sum())
+
+
+def _weights_and_factors(held_out: _Scored, in_domain: _Scored) -> tuple[Tensor, Tensor, float]:
+    """Give each member's weight and the factor that calibrates it, and the factor of their sum.
+
+    The Brier score is taken as a share of that of the class shares alone. So unlike accuracy, it
+    tells the members apart as well where one class has most of the rows.
+    """
+    # A few domains are a noisy guide to the next one, so in-domain rows count as much.
+    both = held_out, in_domain
+
+    def brier(member: int, factor: float) -> float:
+        return sum(one.brier(factor * one.evidence[member] + one.log_shares) for one in both)
+
+    members = range(len(held_out.evidence))
+    least, at = torch.tensor([[brier(m, f) for f in _FACTORS_OF_A_MEMBER] for m in members]).min(1)
+    weights = (-least / (brier(0, 0) or 1) / _SKILL_STEP).softmax(0)
+    weights[weights < _NEGLIGIBLE_WEIGHT] = 0
+    weights, factors = weights / weights.sum(), torch.tensor(_FACTORS_OF_A_MEMBER)[at]
+    evidence = torch.tensordot((weights * factors).to(held_out.evidence), held_out.evidence, 1)
+    logits = evidence + held_out.log_shares
+    sharpness = min(
+        [1.0, *_FACTORS_OF_THE_BLEND], key=lambda f: round(held_out.brier(f * logits), 6)
     )
-    return Linear(weight, bias, layers[0].codes)
-
-
-def _fit_members(
-    members: Sequence[tuple[float, float | None]], data: TrainingSet, **solver: Any
-) -> list[LinearClassifier]:
-    heads = [
-        DAREClassifier(shrinkage, l2=l2, prior="uniform", **solver)
-        if shrinkage
-        else LinearProbe(l2, **solver)
-        for l2, shrinkage in members
-    ]
-    for kind in (LinearProbe, DAREClassifier):
-        if batch := [head for head in heads if isinstance(head, kind)]:
-            batch[0]._fit_batch(batch, data)
-    return heads
-
-
-def _of_unit_spread(
-    heads: Sequence[LinearClassifier], data: TrainingSet, codes: np.ndarray
-) -> list[Linear]:
-    """Scale each head's scores to a spread of 1 on its training rows, so that they can be added."""
-    shares, layers = data.row_weights(), []
-    for head in heads:
-        layer = Linear(*head._layer(), codes)
-        spread = math.sqrt(shares @ layer.scores(data.domains.X).var(1)) or 1.0
-        layers.append(Linear(layer.weight / spread, layer.bias / spread, codes))
-    return layers
-
-
-class _View:
-    """The training rows as they are or normalized, with every member cross-validated on them."""
-
-    def __init__(self, data: TrainingSet, folds: Sequence[Fold], **solver: Any) -> None:
-        self.data, self.by_fold = data, []
-        for fold in folds:
-            part, codes = data.reweighted(fold.kept.astype(float)), np.unique(data.codes[fold.kept])
-            self.by_fold.append(_of_unit_spread(_fit_members(MEMBERS, part, **solver), part, codes))
-        # A few domains are a noisy guide to the next one, so in_domain rows count as much.
-        unseen, in_domain = (
-            [np.concatenate(f.held_out) for f in folds],
-            [f.in_domain for f in folds],
-        )
-        scored = [self._accuracies(rows) for rows in (unseen, in_domain) if sum(map(len, rows))]
-        self.accuracies = np.mean(scored or [np.zeros(len(MEMBERS))], axis=0)
-
-    def _accuracies(self, by_fold: Sequence[np.ndarray]) -> np.ndarray:
-        shares, right = self.data.row_weights(), np.zeros(len(MEMBERS))
-        for layers, rows in zip(self.by_fold, by_fold, strict=True):
-            X, y = self.data.domains.X[rows], self.data.codes[rows]
-            right += [shares[rows] @ layer.is_right(X, y) for layer in layers]
-        return right / shares[np.concatenate(by_fold)].sum()
-
-
-def _sharpness(layers: Sequence[Linear], folds: Sequence[Fold], data: TrainingSet) -> float:
-    """Find the factor that makes the scores of held-out rows the best log-probabilities."""
-    parts, shares = [], data.row_weights()
-    for layer, fold in zip(layers, folds, strict=True):
-        rows = np.concatenate(fold.held_out)
-        rows = rows[np.isin(data.codes[rows], layer.codes)]
-        places = np.arange(len(rows)), np.searchsorted(layer.codes, data.codes[rows])
-        parts.append((layer.scores(data.domains.X[rows]).astype(float), places, shares[rows]))
-
-    def loss(factor: float) -> float:
-        return -sum(log_softmax(factor * z, 1)[at] @ weights for z, at, weights in parts)
-
-    if not any(len(weights) for *_, weights in parts):
-        return 1.0
-    # A coarse answer is enough, and does not move with the rounding of the loss.
-    return min(np.geomspace(0.05, 10, 24).tolist(), key=loss)
+    return weights, factors, sharpness
 
 
 class Blend:
-    """The members that did well in cross-validation, as one layer on the rows of `data`."""
+    """The members that did well in cross-validation on a sample, as one layer."""
 
-    def __init__(self, given: TrainingSet, tol: float, max_iter: int) -> None:
-        self.folds = folds_of(given)
-        variance = given.domains.mean_variance()
-        if not math.isfinite(variance):
-            raise ValueError("X is so large that its variance overflows. Scale the features down.")
-        deviation = math.sqrt(variance) or 1.0
-        dtype = np.promote_types(given.domains.X.dtype, np.float32)
-        scaled = given.domains.with_rows(np.divide(given.domains.X, deviation, dtype=dtype))
-        plain, normalized = (
-            _View(data, self.folds, tol=_FOLD_SLACK * tol, max_iter=max_iter)
-            for data in (given.with_domains(scaled), given.normalized())
-        )
-        lead = plain.accuracies.max() - normalized.accuracies.max()
-        room = min((1 - given.class_shares().max()) / _USUAL_MINORITY, 1) or 1
-        view = plain if lead > room * _LEAD_OF_PLAIN_ROWS or not self.folds else normalized
-        self.data = view.data
-        self.unit = deviation if view is plain else 1.0
-        """What the caller's rows were divided by, if they were not normalized."""
-        weights = softmax(view.accuracies / (room * _ACCURACY_STEP))
-        chosen = np.flatnonzero(weights > _NEGLIGIBLE_WEIGHT)
-        self.weights = weights[chosen] / weights[chosen].sum()
-        by_fold = [[layers[at] for at in chosen] for layers in view.by_fold]
-        blends = [_mix(layers, self.weights) for layers in by_fold]
-        factors = self.weights * _sharpness(blends, self.folds, self.data)
-        self.by_fold = [_mix(layers, factors) for layers in by_fold]
+    def __init__(
+        self,
+        feature_map: FeatureMap,
+        data: TrainingSet,
+        columns: np.ndarray,
+        whole: TrainingSet | None,
+        tol: float,
+        max_iter: int,
+    ) -> None:
+        """`columns` are the sample `data` in all views. `whole` has those of all rows, if more."""
+        fitter, members = MemberFitter(feature_map, data, columns), members_for(feature_map)
+        self.feature_map, self.data, self.mapped = feature_map, data, fitter.mapped
+        self.folds = folds_of(data)
+        rough = {"tol": _FOLD_SLACK * tol, "max_iter": max_iter}
+        fits = [fitter.fit(members, fold.kept, None, **rough) for fold in self.folds]
+        weights = torch.full([len(members)], 1 / len(members))
+        factors, self._sharpness = torch.ones(len(members)), 1.0
+        if self.folds:
+            scored = (_scored(fitter, self.folds, fits, held_out) for held_out in (True, False))
+            weights, factors, self._sharpness = _weights_and_factors(*scored)
+        chosen = weights.nonzero().flatten().tolist()
+        self.weights = {members[at]: float(weights[at]) for at in chosen}
+        self._factors = (weights * factors)[chosen].tolist()
+        self.by_fold = [
+            self._added([fit[at] for at in chosen], fold.kept)
+            for fit, fold in zip(fits, self.folds, strict=True)
+        ]
         """The same blend as each fold learnt it."""
-        members = [MEMBERS[at] for at in chosen]
-        self.heads = _fit_members(members, self.data, tol=tol, max_iter=max_iter)
-        every = np.arange(len(given.classes))
-        self.layer = _mix(_of_unit_spread(self.heads, self.data, every), factors)
+        every = np.ones(len(columns), bool)
+        refitted = fitter.fit(list(self.weights), every, whole, tol=tol, max_iter=max_iter)
+        self.layer, self.heads = self._added(refitted, every), fitter.heads
 
-    @classmethod
-    def of(cls, data: TrainingSet, tol: float, max_iter: int) -> "Blend":
-        if (key := ("blend", tol, max_iter)) not in data.shared:
-            data.shared[key] = cls(data, tol, max_iter)
-        return data.shared[key]
+    def _added(self, fits: Sequence[Evidence], kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        bias = _log_shares(self.data, kept).to(self.mapped)
+        weight = bias.new_zeros(len(bias), self.mapped.shape[1])
+        for fit, factor in zip(fits, self._factors, strict=True):
+            weight[:, fit.place] += factor * fit.weight
+            bias += factor * fit.bias
+        return self._sharpness * weight.numpy(), self._sharpness * bias.numpy()

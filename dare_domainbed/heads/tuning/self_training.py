@@ -13,8 +13,7 @@ from torch import Tensor
 
 from dare_domainbed.heads.linalg import product
 
-# From the most careful to the boldest.
-STRATEGIES = NONE, CENTRE, SELF_TRAIN = "none", "centre", "self-train"
+NONE, CENTRE, SELF_TRAIN = "none", "centre", "self-train"
 MOST_ROWS = 30_000
 _SHRINKAGE = 0.5
 _ROUNDS = 4
@@ -23,9 +22,13 @@ _SPREAD_OF_SCORES, _SHARPENING = 3, 4
 _PULL_TO_SHARES = 0.5
 # With this many target rows a class, each counts as much as what was learnt before.
 _ROWS_TO_CENTRE, _ROWS_TO_RETRAIN = 1, 5
-# Guessed class shares this far from the training ones are taken as a skew: not at all, and wholly.
-_SKEW_FROM, _SKEW_TO = 0.4, 0.6
+# Sure guesses this far from the training shares are taken as a skew: not at all, and wholly.
+_SKEW_FROM, _SKEW_TO = 0.15, 0.35
 _SIMILARITIES_AT_ONCE = 2**24
+
+
+def sample_of(X: np.ndarray, most: int = MOST_ROWS) -> np.ndarray:
+    return X[np.random.default_rng(0).choice(len(X), most, replace=False)] if len(X) > most else X
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,21 @@ class Source:
     class_means: Tensor  # (classes, width)
     class_shares: Tensor
 
+    @classmethod
+    def of(
+        cls, weight: np.ndarray, bias: np.ndarray, class_means: np.ndarray, class_shares: np.ndarray
+    ) -> "Source":
+        parts = weight - weight.mean(0), bias - bias.mean(), class_means, class_shares
+        return cls(*(torch.from_numpy(np.array(part, weight.dtype, order="C")) for part in parts))
+
     def scores(self, rows: Tensor) -> Tensor:
         return product(rows, self.weight.T) + self.bias
+
+
+def _guessed_shares(scores: Tensor, known: Tensor) -> tuple[Tensor, float]:
+    """Give the classes' shares of the guesses, and their distance from `known`, from 0 to 1."""
+    guessed = torch.bincount(scores.argmax(1), minlength=len(known)).to(known) / len(scores)
+    return guessed, float((guessed - known).abs().sum() / 2 / (1 - known.min()))
 
 
 def _neighbour_graph(rows: Tensor, count: int) -> sparse.csr_matrix:
@@ -81,10 +97,14 @@ def _discriminant(white: Tensor, soft: Tensor, anchors: Tensor) -> tuple[Tensor,
 
 
 class Target:
-    """Unlabelled rows of one domain. Their whitening and their graph serve every strategy."""
+    """Unlabelled rows of one domain. Self-training refits the weights of the first `width` columns.
 
-    def __init__(self, source: Source, rows: Tensor) -> None:
+    `novelty`, from 0 to 1, is how far the head may move at all.
+    """
+
+    def __init__(self, source: Source, rows: Tensor, width: int, novelty: float = 1.0) -> None:
         self._source, self._rows, self._mean = source, rows, rows.mean(0)
+        self._width, self._novelty = width, novelty
         self._rows_a_class = len(rows) / len(source.bias)
 
     def adapted(self, strategy: str) -> Source:
@@ -98,22 +118,27 @@ class Target:
     def _trust(self, rows_for_half: float) -> float:
         return self._rows_a_class / (self._rows_a_class + rows_for_half)
 
+    def _shares(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Estimate the target's class shares: for centring, and for self-training."""
+        known, at_home = self._source.class_shares, self._source.scores(self._source.class_means)
+        guessed, distance = _guessed_shares(scores, known)
+        # A far domain skews the guesses too, but it also weakens them.
+        strength = float(scores.amax(1).mean() / (known @ at_home.amax(1)).clamp(min=1e-12))
+        skew = float(np.interp(distance * min(strength, 1), [_SKEW_FROM, _SKEW_TO], [0, 1]))
+        return known.lerp(guessed, skew), known.lerp(guessed, skew)
+
     def _centred(self) -> Source:
-        """Follow the target's mean, less the part of it that its guessed class shares explain."""
-        source, known = self._source, self._source.class_shares
-        guesses = source.scores(self._rows).argmax(1)
-        guessed = torch.bincount(guesses, minlength=len(known)).to(known) / len(guesses)
-        shift = (self._mean - guessed @ source.class_means) * self._trust(_ROWS_TO_CENTRE)
-        # A shift of domain skews the guesses too, so only a strong skew is believed.
-        distance = float((guessed - known).abs().sum() / 2 / (1 - known.min()))
-        skew = float(np.interp(distance, [_SKEW_FROM, _SKEW_TO], [0, 1]))
-        bias = source.bias - source.weight @ shift
-        return Source(source.weight, bias, source.class_means + shift, known.lerp(guessed, skew))
+        """Follow the target's mean, less the part of it that its class shares explain."""
+        source = self._source
+        explaining, shares = self._shares(source.scores(self._rows))
+        shift = (self._mean - explaining @ source.class_means) * self._trust(_ROWS_TO_CENTRE)
+        bias = source.bias - self._novelty * (source.weight @ shift)
+        return Source(source.weight, bias, source.class_means + shift, shares)
 
     @cached_property
     def _geometry(self) -> tuple[Tensor, Tensor, sparse.csr_matrix] | None:
         """Give the shrunk covariance's root, the whitened rows and their graph, if rows differ."""
-        spread = self._rows - self._mean
+        spread = self._rows[:, : self._width] - self._mean[: self._width]
         covariance = product(spread.T, spread) / len(spread)
         variance = float(covariance.diagonal().mean())
         if not variance > 1e-10 * float(self._mean.square().mean()):
@@ -129,34 +154,35 @@ class Target:
         """Refit on the target's own guessed labels, which neighbouring rows put right."""
         assert self._geometry
         (root, white, graph), trust = self._geometry, self._trust(_ROWS_TO_RETRAIN)
-        offsets = source.class_means - self._mean
+        offsets = (source.class_means - self._mean)[:, : self._width]
         anchors = torch.linalg.solve_triangular(root, offsets, upper=True, left=False)
         first = scores = source.scores(self._rows)
+        share = trust * self._novelty
         for _ in range(_ROUNDS):
             soft = _soft_labels(scores, source.class_shares, graph, _SMOOTHING * trust)
             weight, bias = _discriminant(white, soft, anchors)
             own = product(white, weight.T) + bias
-            scale = trust * first.std() / own.std().clamp(min=1e-12)
-            scores = scale * own + (1 - trust) * first
+            scale = share * first.std() / own.std().clamp(min=1e-12)
+            scores = scale * own + (1 - share) * first
         weight = torch.linalg.solve_triangular(root, weight.T, upper=True).T
+        weight = torch.nn.functional.pad(weight, (0, len(self._mean) - self._width))
         return replace(
             source,
-            weight=scale * weight + (1 - trust) * source.weight,
-            bias=scale * (bias - weight @ self._mean) + (1 - trust) * source.bias,
+            weight=scale * weight + (1 - share) * source.weight,
+            bias=scale * (bias - weight @ self._mean) + (1 - share) * source.bias,
         )
 
 
-def adapted_layer(
-    X: np.ndarray,
-    weight: np.ndarray,
-    bias: np.ndarray,
-    class_means: np.ndarray,
-    class_shares: np.ndarray,
-    way: str,  # Stored layers name the strategy so.
-) -> tuple[np.ndarray, np.ndarray]:
-    if len(X) > MOST_ROWS:
-        X = X[np.random.default_rng(0).choice(len(X), MOST_ROWS, replace=False)]
-    parts = X, weight - weight.mean(0), bias - bias.mean(), class_means, class_shares
-    rows, *source = (torch.from_numpy(np.array(part, weight.dtype, order="C")) for part in parts)
-    adapted = Target(Source(*source), rows).adapted(way)
+class _TargetWithNoMap(Target):
+    """Stored heads with no feature map were cross-validated with this rule, and so keep it."""
+
+    def _shares(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        guessed, distance = _guessed_shares(scores, known := self._source.class_shares)
+        return guessed, known.lerp(guessed, float(np.interp(distance, [0.4, 0.6], [0, 1])))
+
+
+def adapted_layer(X: np.ndarray, way: str, **arrays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    source = Source.of(**arrays)
+    rows = torch.tensor(sample_of(X), dtype=source.weight.dtype)
+    adapted = _TargetWithNoMap(source, rows, X.shape[1]).adapted(way)
     return adapted.weight.numpy(), adapted.bias.numpy()

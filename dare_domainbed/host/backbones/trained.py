@@ -127,7 +127,7 @@ def portable(trained: Trained, input_size: int | None, classes: list[str]) -> Ex
     arguments = original.source.arguments if isinstance(original, TimmFeaturizer) else {}
     model = ExportedModel(Description(kind, architecture, shape, input_size, classes, arguments))
     model.featurizer.load_state_dict({**model.featurizer.state_dict(), **original.state_dict()})
-    model.set_head(trained.head.config, trained.head.arrays)
+    model.set_head(trained.head)
     probe = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
     expected = original(probe)
     if not (model.featurizer(probe) - expected).abs().max() <= 1e-3 * expected.abs().max():

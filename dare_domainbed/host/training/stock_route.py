@@ -18,6 +18,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.predictions import Scorer
 from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.heads.feature_map import PREFIX, FeatureMap
 from dare_domainbed.heads.layer import Layer, LayerConfig
 from dare_domainbed.heads.normalizing import Normalizer
 from dare_domainbed.host import hparams as our_hparams
@@ -35,7 +36,10 @@ def layer_in(state: Mapping[str, Tensor], prefix: str = "head_") -> Layer:
     """Read a checkpoint's head. Its normalizer has whether rows are rooted, and their length."""
     weight, bias = (state[prefix + part].float().cpu().numpy() for part in ("weight", "bias"))
     rooted, length = state.get(prefix + "normalizer", torch.zeros(2)).tolist()
-    return Layer(weight, bias, LayerConfig(Normalizer(bool(rooted), length) if length else None))
+    config = LayerConfig(Normalizer(bool(rooted), length) if length else None)
+    names = [name for name in state if name.startswith(prefix + PREFIX)]
+    arrays = {name.removeprefix(prefix): state[name].float().cpu().numpy() for name in names}
+    return Layer(weight, bias, config, feature_map=FeatureMap.stored(arrays))
 
 
 def _tensors_of(layer: Layer) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Outcomes, Predictions
 from dare_domainbed.files import file_digest
+from dare_domainbed.heads.feature_map import FeatureMap
 from dare_domainbed.heads.layer import Arrays
 from dare_domainbed.heads.normalizing import Normalizer, normalized
 from dare_domainbed.store import features as feature_store
@@ -76,6 +77,9 @@ class JobPredictions:
 
     def _outcomes(self, part: Part) -> Outcomes:
         labels, arrays = self.rows.features.y[self.rows.parts[part]], self.arrays
+        if feature_map := FeatureMap.stored(arrays):
+            logits = feature_map.scores(self.rows.X(part, None), arrays["weight"], arrays["bias"])
+            return Predictions(logits, labels).outcomes()
         if "weight" in arrays:
             with np.errstate(all="ignore"):  # A backbone may have diverged.
                 logits = self.rows.X(part, self.normalizer) @ arrays["weight"].T + arrays["bias"]
