@@ -2,6 +2,7 @@
 
 The names in ``__all__`` are the public Python interface. Every submodule is private.
 """
+# ruff: noqa: F401
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -21,21 +22,6 @@ if TYPE_CHECKING:
     from dare_domainbed.store.features import load_features
 
 __version__ = "0.3.0"
-__all__ = [
-    "AdaptiveProbe",
-    "DAREClassifier",
-    "DARERegressor",
-    "EnsembleProbe",
-    "FitInfo",
-    "Layer",
-    "LinearProbe",
-    "fit_many",
-    "leaderboard",
-    "load_features",
-    "load_model",
-    "load_predictions",
-    "register_head",
-]
 
 # Loaded on first use, so that `status` and `collect` do not wait for torch.
 _HOMES = {
@@ -53,6 +39,7 @@ _HOMES = {
     "load_predictions": "pipeline.predictions.arrays",
     "register_head": "heads.registry",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

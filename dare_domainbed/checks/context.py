@@ -1,16 +1,18 @@
-"""What a piece of work needs in order to succeed."""
+"""What a piece of work is about to do, as the checks see it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from dare_domainbed.checks.folders import Inspection, inspect
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.data.image_folders import Listing
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.store.job import Hparams
 
 
-@dataclass
+@dataclass(frozen=True)
 class Preflight:
     """Every check takes one of these, and finds nothing where it asks for nothing."""
 
@@ -21,28 +23,30 @@ class Preflight:
     overrides: Hparams = field(default_factory=dict)
     sweep: Path = Path()
     slurm: SlurmOptions | None = None
+    """Without these, the jobs run on this machine."""
     networks: Sequence[str] = ()
     """Each is a value for `timm_backbone`, beside the overrides."""
     backbones: Sequence[str] = ()
-    """The algorithms whose networks get heads."""
-    awaiting_heads: Sequence[Path] = ()
-    """The folders of finished jobs that are still to get heads, on these `weights`."""
+    """The algorithms whose networks get heads, on these `weights`."""
     weights: Sequence[str] = ("last",)
     options: Sequence[str] = ()
     """Of `resume` and `needed`, those that the training jobs get."""
     unlabelled: bool = False
     """Whether the jobs' task is domain adaptation."""
+    gpu: bool = False
+    """Whether the jobs must have a GPU."""
+    results: Collection[str] = ()
+    """The folders of the training jobs and their heads, of which some may be finished."""
+    awaiting_heads: Sequence[Path] = ()
+    """The folders of finished jobs that are still to get heads."""
     trains: bool = True
     """False once every training job is finished."""
-    here: bool = False
-    """Whether the jobs run on this machine, and so have its GPUs and no others."""
-    gpu: bool = False
-    """Whether they are to use one of those."""
-    autoload: bool = True
-    """Whether jobs get the plugin whatever DARE_DOMAINBED_AUTOLOAD says, as launched ones do."""
-    read_images: bool = False
-    fetch_weights: bool = False
-    listings: dict[str, Listing | None] = field(default_factory=dict)
-    """What the check of the data saw, kept for later checks. None: sound, but no image folder."""
-    restarting: list[str] = field(default_factory=list)
-    """The algorithms that were found not to resume."""
+
+    @cached_property
+    def inspections(self) -> dict[str, Inspection]:
+        return {name: inspect(name, self.data_dir, self.holdout_fraction) for name in self.datasets}
+
+    @property
+    def listings(self) -> dict[str, Listing | None]:
+        """The datasets that are sound. Those that are no folder of images have no listing."""
+        return {name: one.listing for name, one in self.inspections.items() if one.is_sound}

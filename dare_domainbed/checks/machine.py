@@ -1,8 +1,6 @@
 """Checks of the libraries, the checkout, the plugin and Slurm."""
 
-import importlib.metadata
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -20,6 +18,7 @@ from dare_domainbed.devices import gpu_fault
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
 from dare_domainbed.notices import Finding
+from dare_domainbed.store.launches import versions
 
 _LIBRARIES = ("dare-domainbed", "torch", "torchvision", "timm", "numpy", "scikit-learn", "submitit")
 _FRESH_PROCESS = """
@@ -28,16 +27,11 @@ algorithms.get_algorithm_class("ERM-probe"), datasets.get_dataset_class("DebugDi
 """
 
 
-def versions(*packages: str) -> dict[str, str]:
-    found = {name: importlib.metadata.version(name) for name in packages}
-    return {"python": platform.python_version(), **found}
-
-
-def libraries(preflight: Preflight) -> Iterator[Finding]:
+def libraries(context: Preflight) -> Iterator[Finding]:
     yield Finding("ok", ", ".join(map(" ".join, versions(*_LIBRARIES).items())) + ".")
 
 
-def gpu(preflight: Preflight) -> Iterator[Finding]:
+def gpu(context: Preflight) -> Iterator[Finding]:
     if torch.cuda.device_count() and (fault := gpu_fault()):
         yield Finding(
             "warning",
@@ -50,8 +44,8 @@ def gpu(preflight: Preflight) -> Iterator[Finding]:
     yield Finding("ok", f"GPU: {listed or 'none on this machine, so work done here uses the CPU'}.")
 
 
-def local_gpu(preflight: Preflight) -> Iterator[Finding]:
-    if preflight.gpu and (fault := gpu_fault()):
+def local_gpu(context: Preflight) -> Iterator[Finding]:
+    if context.gpu and not context.slurm and (fault := gpu_fault()):
         yield Finding(
             "error",
             f"torch cannot use a GPU on this machine ({fault}). Install a build of torch that "
@@ -59,7 +53,7 @@ def local_gpu(preflight: Preflight) -> Iterator[Finding]:
         )
 
 
-def domainbed(preflight: Preflight) -> list[Finding]:
+def domainbed(context: Preflight) -> list[Finding]:
     try:
         checkout.require_upstream_layout()
     except UserError as error:
@@ -69,10 +63,10 @@ def domainbed(preflight: Preflight) -> list[Finding]:
     ]
 
 
-def registration(preflight: Preflight) -> list[Finding]:
-    """Import DomainBed as a job will."""
+def registration(context: Preflight, autoload: bool = True) -> list[Finding]:
+    """Import DomainBed as a job will. Without `autoload`, that is left to the user's setting."""
     environment = checkout.worker_environment()
-    if not preflight.autoload:
+    if not autoload:
         del environment["DARE_DOMAINBED_AUTOLOAD"]
     done = subprocess.run(
         [sys.executable, "-c", _FRESH_PROCESS],
@@ -92,11 +86,11 @@ def registration(preflight: Preflight) -> list[Finding]:
     return [Finding("error", text)]
 
 
-def slurm_request(preflight: Preflight) -> list[Finding]:
-    if not preflight.slurm:
+def slurm_request(context: Preflight) -> list[Finding]:
+    if not context.slurm:
         return []
     try:
-        objection = slurm.objection(preflight.sweep, preflight.slurm)
+        objection = slurm.objection(context.sweep, context.slurm)
     except SlurmUnreachable as error:
         return [Finding("error", f"{error} Try on a login node, or pass --cluster local.")]
     if objection:
@@ -106,8 +100,8 @@ def slurm_request(preflight: Preflight) -> list[Finding]:
     return [Finding("ok", "Slurm answers, and would accept the request.")]
 
 
-def slurm_presence(preflight: Preflight) -> Iterator[Finding]:
-    if not preflight.slurm:
+def slurm_presence(context: Preflight) -> Iterator[Finding]:
+    if not context.slurm:
         plain = Preflight(sweep=Path("/"), slurm=SlurmOptions())
         answers = shutil.which("sbatch") and slurm_request(plain)[0].level == "ok"
         absent = "Slurm is absent, or takes no plain request; none was asked of it."

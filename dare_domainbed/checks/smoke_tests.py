@@ -2,8 +2,8 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -24,21 +24,24 @@ def _reason(error: Exception) -> str:
     return textwrap.shorten(f"{kind}{error}", 400).rstrip(".")
 
 
-def _restarts(needs: Preflight, algorithms: list[str], who: str, reason: str) -> Finding:
-    needs.restarting += algorithms
-    return Finding(
-        "warning",
-        f"{who} cannot resume: {reason}. Its jobs will start again at step 0, so the time limit "
-        "must cover a whole one.",
-    )
+@dataclass(frozen=True)
+class CannotResume(Finding):
+    """The jobs of these algorithms must be told to save nothing."""
+
+    algorithms: Sequence[str]
 
 
-def loop(needs: Preflight) -> Iterator[Finding]:
-    if needs.options and needs.algorithms and (fault := train_script.fault()):
-        if "needed" in needs.options:
+def _restarts(algorithms: Sequence[str], who: str, reason: str) -> Finding:
+    text = "Its jobs will start again at step 0, so the time limit must cover a whole one."
+    return CannotResume("warning", f"{who} cannot resume: {reason}. {text}", tuple(algorithms))
+
+
+def loop(context: Preflight) -> Iterator[Finding]:
+    if context.options and context.algorithms and (fault := train_script.fault()):
+        if "needed" in context.options:
             yield Finding("error", f'This DomainBed cannot have evaluate = "needed": {fault}.')
         else:
-            yield _restarts(needs, list(needs.algorithms), "This DomainBed", fault)
+            yield _restarts(context.algorithms, "This DomainBed", fault)
 
 
 def _failure(who: str, case: smoke_test.Case, error: Exception, gpu: bool) -> Finding:
@@ -75,34 +78,38 @@ def _smallest_step(case: smoke_test.Case, resumes: bool) -> tuple[smoke_test.Cas
         raise
 
 
-def _try(case: smoke_test.Case, needs: Preflight) -> Finding:
-    gpu = not needs.here or torch.cuda.is_available()
-    resumes = "resume" in needs.options and case.algorithm not in needs.restarting
+def _try(case: smoke_test.Case, context: Preflight) -> Finding:
+    gpu = bool(context.slurm) or context.gpu or torch.cuda.is_available()
+    resumes = "resume" in context.options and not train_script.fault()
     with smoke_test.aside(gpu):
         try:
             tried, reason = _smallest_step(case, resumes)
         except Exception as error:  # Anyone's algorithm may raise anything.
             return _failure(case.label, case, error, gpu)
         if resumes and (reason := reason or smoke_test.hidden_state(tried)):
-            return _restarts(needs, [case.algorithm], case.algorithm, reason)
+            return _restarts([case.algorithm], case.algorithm, reason)
     return Finding("ok", f"{case.label} takes a step{', and can resume' if resumes else ''}.")
 
 
-def first_steps(needs: Preflight) -> Iterator[Finding]:
-    if not (needs.trains if needs.algorithms else needs.networks):
+def first_steps(context: Preflight) -> Iterator[Finding]:
+    if not (context.trains if context.algorithms else context.networks):
         return
     shapes = {}
-    for dataset in needs.listings:  # These have passed the checks of the data.
+    for dataset in context.listings:  # These have passed the checks of the data.
         try:
             with smoke_test.aside():
-                shapes[dataset] = smoke_test.dataset_shape(dataset, needs.data_dir, needs.overrides)
+                shapes[dataset] = smoke_test.dataset_shape(
+                    dataset, context.data_dir, context.overrides
+                )
         except Exception as error:  # So may the code of a dataset.
             old_pandas = dataset == "WILDSFMoW" and "time data" in str(error)
             hint = " WILDS reads its dates only with pandas 1." if old_pandas else ""
             text = f"{dataset} cannot be built, so every job would fail: {_reason(error)}.{hint}"
             yield Finding("error", text)
-    if needs.algorithms:
-        rest = needs.networks, needs.overrides, needs.unlabelled
-        yield from (_try(case, needs) for case in smoke_test.cases(needs.algorithms, shapes, *rest))
-    elif of_timm := [network for network in needs.networks if not is_custom(network)]:
-        yield from map(_try_network, smoke_test.cases(["ERM"], shapes, of_timm, needs.overrides))
+    if context.algorithms:
+        rest = context.networks, context.overrides, context.unlabelled
+        yield from (
+            _try(case, context) for case in smoke_test.cases(context.algorithms, shapes, *rest)
+        )
+    elif of_timm := [network for network in context.networks if not is_custom(network)]:
+        yield from map(_try_network, smoke_test.cases(["ERM"], shapes, of_timm, context.overrides))

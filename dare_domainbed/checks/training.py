@@ -1,8 +1,7 @@
 """Checks of the algorithms, their hparams, and the weights that they start from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
-from pathlib import Path
 
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.data import digits
@@ -20,7 +19,7 @@ from dare_domainbed.host.backbones.trained import build_algorithm
 from dare_domainbed.networks.custom import is_custom, load_custom
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.networks.weights import timm_source
-from dare_domainbed.notices import Finding, some
+from dare_domainbed.notices import Finding
 from dare_domainbed.store.checkpoint_files import files_of
 from dare_domainbed.store.records import CHECKPOINT
 from dare_domainbed.store.results import read_finished
@@ -28,21 +27,21 @@ from dare_domainbed.store.results import read_finished
 _LARGE = (3, 224, 224)
 
 
-def algorithms(needs: Preflight) -> Iterator[Finding]:
-    for algorithm, dataset in product(needs.algorithms, needs.datasets):
+def algorithms(context: Preflight) -> Iterator[Finding]:
+    for algorithm, dataset in product(context.algorithms, context.datasets):
         try:
             our_hparams.check_algorithm(algorithm)
-            our_hparams.check_job(algorithm, needs.overrides)
+            our_hparams.check_job(algorithm, context.overrides)
             defaults = our_hparams.default_hparams(algorithm, dataset)
-            our_hparams.check_training({**defaults, **needs.overrides})
+            our_hparams.check_training({**defaults, **context.overrides})
         except UserError as error:
             yield Finding("error", str(error))
 
 
-def backbones(needs: Preflight) -> Iterator[Finding]:
+def backbones(context: Preflight) -> Iterator[Finding]:
     """Trace each algorithm on the digits' small network, so that none trains for heads in vain."""
-    own = {k: v for k, v in needs.overrides.items() if k not in our_hparams.FOR_EVERY_ALGORITHM}
-    for name in (name for name in needs.backbones if name != "ERM"):
+    own = {k: v for k, v in context.overrides.items() if k not in our_hparams.FOR_EVERY_ALGORITHM}
+    for name in (name for name in context.backbones if name != "ERM"):
         hparams = {**our_hparams.default_hparams(name, "DebugDigits"), **own}
         try:
             algorithm = build_algorithm(name, hparams, digits.INPUT_SHAPE, digits.N_CLASSES, 3)
@@ -52,32 +51,23 @@ def backbones(needs: Preflight) -> Iterator[Finding]:
             yield Finding("error", str(error))
 
 
-def _lacking(folder: Path, kinds: Sequence[str]) -> Iterator[str]:
-    result = read_finished(folder) if set(kinds) != {"last"} else None
-    for weights in kinds:
+def checkpoints(context: Preflight) -> Iterator[Finding]:
+    lacks = []
+    for folder, weights in product(context.awaiting_heads, context.weights):
         try:
-            if result:
+            if not (folder / CHECKPOINT).is_file():
+                lacks.append(f"{folder} has no {CHECKPOINT}. Restore it, or move the folder away.")
+            elif weights != "last" and (result := read_finished(folder)):
                 files_of(result, weights)
         except UserError as error:
-            yield str(error)
-
-
-def checkpoints(needs: Preflight) -> Iterator[Finding]:
-    if lacks := [
-        lack for folder in needs.awaiting_heads for lack in _lacking(folder, needs.weights)
-    ]:
+            lacks.append(str(error))
+    if lacks:
         yield Finding("error", f"{len(lacks):,} finished job(s) cannot get their heads. {lacks[0]}")
-    elif bare := [folder for folder in needs.awaiting_heads if not (folder / CHECKPOINT).is_file()]:
-        yield Finding(
-            "error",
-            f"Heads are missing on {len(bare):,} finished ERM job(s) with no {CHECKPOINT}: "
-            f"{some(bare, 3)}. Restore the files, or move the folders away to train them again.",
-        )
 
 
-def _weights(dataset: str, network: str, needs: Preflight) -> Finding | None:
+def _weights(dataset: str, network: str, context: Preflight, fetch: bool) -> Finding | None:
     chosen = {"timm_backbone": network} if network else {}
-    hparams = {**our_hparams.default_hparams("ERM", dataset), **needs.overrides, **chosen}
+    hparams = {**our_hparams.default_hparams("ERM", dataset), **context.overrides, **chosen}
     if not has_pretrained_backbone(dataset, hparams):
         return None
     try:
@@ -93,7 +83,7 @@ def _weights(dataset: str, network: str, needs: Preflight) -> Finding | None:
             )
         if name and (source := timm_source(name)).file:
             TimmFeaturizer(source, _LARGE, input_size=hparams.get("timm_input_size"))
-        elif needs.fetch_weights:
+        elif fetch:
             pretrained_featurizer(_LARGE, hparams)
         wanted = needed(hparams)
     except UserError as error:
@@ -107,8 +97,10 @@ def _weights(dataset: str, network: str, needs: Preflight) -> Finding | None:
     return Finding("ok", f"The weights of {' and '.join(wanted)} are on this machine.")
 
 
-def weights(needs: Preflight) -> Iterator[Finding]:
+def weights(context: Preflight, fetch: bool = False) -> Iterator[Finding]:
     # With no dataset named, the weights in question are those for large images.
-    datasets = needs.datasets or (["PACS"] if needs.networks or needs.fetch_weights else [])
-    pairs = product(datasets, needs.networks or [""])
-    return filter(None, dict.fromkeys(_weights(dataset, name, needs) for dataset, name in pairs))
+    datasets = context.datasets or (["PACS"] if context.networks or fetch else [])
+    pairs = product(datasets, context.networks or [""])
+    return filter(
+        None, dict.fromkeys(_weights(dataset, name, context, fetch) for dataset, name in pairs)
+    )

@@ -10,8 +10,8 @@ from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import warnings_kept
 from dare_domainbed.pipeline.diagnose import Request, diagnose
+from dare_domainbed.pipeline.fitting.search import MAX_DRAWS
 from dare_domainbed.sources.file import FileSource
-from dare_domainbed.store.search import MAX_DRAWS
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,9 @@
 import argparse
 import os
 from collections import Counter
+from dataclasses import replace
 
-from dare_domainbed.checks import catalog, datasets, machine
+from dare_domainbed.checks import catalog, folders, machine
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cli import output
 from dare_domainbed.errors import UserError
@@ -29,29 +30,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--fetch_weights", action="store_true", help="download the backbone's weights now")
 
 
-def _needs(args: argparse.Namespace) -> Preflight:
+def _preflight(args: argparse.Namespace) -> Preflight:
     if args.spec:
         spec = read_spec(args.spec, args.data_dir, needs_output=False)
-        preflight = spec.preflight(args.cluster or spec.file.cluster)
+        context = spec.preflight(args.cluster or spec.file.cluster)
     else:
-        on_slurm = (
-            args.cluster == "slurm" if args.cluster else os.environ.get(stock_launcher.CONFIG)
-        )
-        slurm = stock_launcher.configuration()[0] if on_slurm else None
-        preflight = Preflight(data_dir=args.data_dir and args.data_dir.absolute(), slurm=slurm)
-    preflight.datasets = args.datasets or preflight.datasets
-    if not preflight.datasets and not args.spec and machine.domainbed(preflight)[0].level == "ok":
-        preflight.datasets = datasets.present(preflight.data_dir)
-    if args.backbone:
-        preflight.networks = [args.backbone]
-    preflight.read_images, preflight.fetch_weights = args.read_images, args.fetch_weights
-    preflight.autoload = False  # The stock scripts get the user's own setting.
-    return preflight
+        wanted = args.cluster == "slurm" if args.cluster else os.environ.get(stock_launcher.CONFIG)
+        slurm = stock_launcher.configuration()[0] if wanted else None
+        context = Preflight(data_dir=args.data_dir and args.data_dir.absolute(), slurm=slurm)
+    datasets = args.datasets or context.datasets
+    if not datasets and not args.spec and machine.domainbed(context)[0].level == "ok":
+        datasets = folders.present(context.data_dir)
+    networks = [args.backbone] if args.backbone else context.networks
+    return replace(context, datasets=datasets, networks=networks)
 
 
 def run(args: argparse.Namespace) -> int:
     levels: Counter[str] = Counter()
-    for found in catalog.examine(_needs(args)):
+    for found in catalog.examine(_preflight(args), args.read_images, args.fetch_weights):
         levels[found.level] += 1
         line = (
             f"\n{found.text}\n" if found.level == "table" else f"{found.level + ':':9}{found.text}"

@@ -4,18 +4,27 @@ import argparse
 import json
 import shlex
 from functools import partial
+from pathlib import Path
 
-from dare_domainbed.checks.context import Preflight
+from dare_domainbed.checks.catalog import require_data
 from dare_domainbed.cli import output
 from dare_domainbed.devices import choose_device
 from dare_domainbed.errors import UserError
-from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM, check_hparams
+from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import some, suggest
-from dare_domainbed.pipeline.fitting import run as fitting
-from dare_domainbed.pipeline.fitting.request import SplitPlan, check_input_size
+from dare_domainbed.pipeline.fitting.finished_sweeps import requests_on_sweeps
+from dare_domainbed.pipeline.fitting.request import Request, SplitPlan, on_files, on_pretrained
+from dare_domainbed.pipeline.fitting.run import carry_out
+from dare_domainbed.pipeline.fitting.search import (
+    MAX_AUGMENTED_PASSES,
+    MAX_DRAWS,
+    Search,
+    head_rows,
+)
+from dare_domainbed.progress import progress_bar
+from dare_domainbed.store import launches
 from dare_domainbed.store.job import Hparams
-from dare_domainbed.store.search import MAX_AUGMENTED_PASSES, MAX_DRAWS, Search
 
 
 def _json_object(text: str) -> Hparams:
@@ -73,48 +82,55 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--single_test_envs", action="store_true", help="leave out the two-env heads")
 
 
-def _fit(args: argparse.Namespace) -> fitting.Outcome:
+def _requests(args: argparse.Namespace) -> list[tuple[str, Request]]:
+    """Give each with its dataset, unless that is a features file."""
     for flag, sources in _GOES_WITH.items():
         if getattr(args, flag) and not any(getattr(args, source) for source in sources):
             raise UserError(f"--{flag} goes with --{' or --'.join(sources)} only.")
-    columns = output.columns(args)
-    hparams, sweep = dict(args.hparams), args.output_dir.absolute()
+    hparams, sweep, columns = dict(args.hparams), args.output_dir.absolute(), output.columns(args)
     of_backbone = FOR_EVERY_ALGORITHM if args.pretrained else ()
     overrides = {key: hparams.pop(key) for key in of_backbone if key in hparams}
-    search = Search(
-        fitting.head_rows(args.algorithms, hparams),
-        args.n_hparams,
-        augmented_passes=args.augmented_passes,
-        keep_features=not args.discard_features,
-    )
+    rows = head_rows(args.algorithms, hparams)
+    search = Search(rows, args.n_hparams, 1, args.augmented_passes, not args.discard_features)
     if args.input_dir:
         weights = [args.backbone_step or "last", *["averaged"] * args.average_weights]
-        asked = fitting.Backbones(args.input_dir, args.backbones or ["ERM"], weights, args.data_dir)
-        return fitting.fit_on_sweeps(asked, sweep, search)
-    split_plan = SplitPlan(args.n_trials or 3, not args.single_test_envs, args.test_envs or ())
+        backbones = args.backbones or ["ERM"]
+        return list(
+            requests_on_sweeps(args.input_dir, backbones, weights, args.data_dir, search, sweep)
+        )
+    split = SplitPlan(args.n_trials or 3, not args.single_test_envs, args.test_envs or ())
     if args.features:
-        return fitting.fit_on_files(args.features, columns, sweep, search, split_plan)
+        return [
+            ("", Request(str(sweep), search, one))
+            for one in on_files(args.features, columns, split)
+        ]
     if not args.datasets:
         raise UserError("--pretrained needs --datasets.")
-    check_hparams(overrides)
-    check_input_size(args.pretrained, overrides)
-    data_dir = args.data_dir and args.data_dir.absolute()
-    needs = Preflight(
-        args.datasets,
-        data_dir,
-        overrides=overrides,
-        networks=list(map(absolute_name, args.pretrained)),
-    )
-    return fitting.fit_on_pretrained(needs, sweep, search, split_plan)
+    networks = list(map(absolute_name, args.pretrained))
+    data_dir = args.data_dir and str(args.data_dir.absolute())
+    frozen = on_pretrained(args.datasets, networks, overrides, split, sweep)
+    return [(one.dataset, Request(str(sweep), search, one, data_dir)) for one in frozen]
 
 
 def run(args: argparse.Namespace) -> int:
     choose_device(args.device)
-    outcome = _fit(args)
-    print(f"Fitted {outcome.n_heads:,} new head(s) on {outcome.n_backbones:,} backbone(s).")
-    if outcome.problems:
-        problems = some(dict.fromkeys(outcome.problems))
-        raise UserError(f"{len(outcome.problems):,} backbone(s) lack heads: {problems}")
+    requests, n_heads, served, problems = _requests(args), 0, 0, []
+    data = dict.fromkeys((dataset, request.data_dir) for dataset, request in requests)
+    facts = {(name, place): require_data(name, place) for name, place in data}
+    for dataset, request in progress_bar(requests, "Backbones", leave=False):
+        written, problem = carry_out(request)
+        if written:
+            launches.record(Path(request.sweep), facts[dataset, request.data_dir], written)
+        n_heads, served = n_heads + len(written), served + bool(written or not problem)
+        problems += [problem] if problem else []
+    if served:
+        print(f"Fitted {n_heads:,} new head(s) on {served:,} backbone(s).")
+    if len(requests) > 1 and problems:
+        raise UserError(
+            f"{len(problems):,} backbone(s) lack heads: {some(dict.fromkeys(problems))}"
+        )
+    if problems:
+        raise UserError(problems[0])
     folders = shlex.join(dict.fromkeys(map(str, [*(args.input_dir or ()), args.output_dir])))
     suggest(f"Next: dare-domainbed collect --input_dir {folders}")
     return 0

@@ -5,14 +5,11 @@ import shlex
 
 from dare_domainbed.cli import output
 from dare_domainbed.cli.status import print_status
-from dare_domainbed.cluster import slurm
-from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import suggest
-from dare_domainbed.pipeline.sweep import estimate
-from dare_domainbed.pipeline.sweep.launch import Launcher
-from dare_domainbed.pipeline.sweep.plan import Plan, plan
-from dare_domainbed.pipeline.sweep.spec import Spec, read_spec
+from dare_domainbed.pipeline.sweep.estimate import dry_run
+from dare_domainbed.pipeline.sweep.plan import plan
+from dare_domainbed.pipeline.sweep.spec import read_spec
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,34 +23,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--wait", action="store_true", help="follow the Slurm jobs until they end")
 
 
-def _show_plan(spec: Spec, planned: Plan, cluster: str) -> None:
-    ledger = Ledger(spec.output_dir)
-    to_train, to_reuse = estimate.backbones(ledger, planned)
-    n_runs, n_tasks = len(planned.runs), len(slurm.pack(planned.runs, spec.slurm))
-    print(f"Backbones to train: {estimate.counted(to_train)}")
-    print(f"Heads to fit: {planned.n_heads:,}")
-    print(f"Slurm tasks: {n_tasks:,}" if cluster == "slurm" else f"Local runs: {n_runs:,}")
-    done = sum(all(map(ledger.is_finished, run.stages)) for run in planned.runs)
-    print(f"Output: {spec.output_dir} ({done:,} of {n_runs:,} runs are done)")
-    if to_reuse:
-        print(f"Backbones to reuse: {estimate.counted(to_reuse)}")
-    print(planned.storage().summary())
-    if spec.file.resume and to_train:
-        print(estimate.saves(spec, to_train.total(), cluster))
-        print("Resuming: not tried here; doctor and launch name any algorithm that cannot")
-    if cluster == "slurm":
-        print("\n" + slurm.batch_script(spec.output_dir, spec.slurm, n_tasks))
-
-
 def run(args: argparse.Namespace) -> int:
     spec = read_spec(args.spec, args.data_dir, args.output_dir)
     spec.file.device = args.device or spec.file.device
     cluster, planned = args.cluster or spec.file.cluster, plan(spec)
     if args.dry_run:
-        _show_plan(spec, planned, cluster)
+        print(*dry_run(spec, planned, cluster), sep="\n")
         return 0
-    launcher = Launcher(spec, cluster)
-    launched = launcher.launch(planned)
+    launcher = planned.launcher(spec, cluster)
+    launched = launcher.launch(planned.runs)
     print(launched.summary(), flush=True)
     folder = shlex.quote(str(spec.output_dir))
     if (

@@ -64,7 +64,7 @@ class FeatureSource(ABC):
         return json_digest(self.description)
 
     @property
-    def variant(self) -> tuple[str, ...]:
+    def folder_keys(self) -> tuple[str, ...]:
         """What tells its heads' folders from those of another source that serves the same jobs."""
         return (self.description,)
 
@@ -86,6 +86,7 @@ class FeatureSource(ABC):
         """Say whether a stored head was fitted on this source as it was before some change."""
         return False
 
+    @cached_property
     def recorded_inputs(self) -> Inputs:
         sizes = np.bincount(self.features.domain).tolist()
         return Inputs(tuple(self.features.domain_names), tuple(sizes), data=self.digest)

@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dare_domainbed.checks.catalog import require
-from dare_domainbed.checks.context import Preflight
+from dare_domainbed.checks.catalog import require_data
 from dare_domainbed.data.kinds import DEALT_AT_RANDOM
 from dare_domainbed.devices import chosen_device
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, Measures, run_arms
@@ -145,7 +144,7 @@ class _Diagnoser:
             )
             return {}
         if not self._cheater or self._cheater.record is not result.last:
-            self._cheater = CheckpointSource.of_result(result, honest.data_dir, self.cache)
+            self._cheater = CheckpointSource(result, honest.data_dir, self.cache)
         if self._cheater.data_digest != honest.data_digest:
             self.study.notes.append(f"No {CHEATING_FULL}: its job dealt the images out otherwise.")
             return {}
@@ -177,7 +176,7 @@ class _Diagnoser:
         if backbone.weights == "none":
             self._measure(self._case(job, self._pretrained(result.last, data_dir)))
             return
-        source = sources.OF_A_JOB[backbone.weights].of_result(result, data_dir, self.cache)
+        source = sources.OF_A_JOB[backbone.weights](result, data_dir, self.cache)
         measures = self._measure(case := self._case(job, source))
         measures.arms[ERM] = case.score(source.own_head)
         if backbone.kind:
@@ -221,7 +220,7 @@ def diagnose(request: Request) -> list[Study]:
     for name, where in {
         (r.job.dataset, finished.data_dir_of(r, request.data_dir)) for r in with_images
     }:
-        require(Preflight([name], where), "heads")
+        require_data(name, where)
     known = launches.of_results(results)
     cheating = _cheating_jobs({result.folder.parent for result in results})
     warnings.of_launches(results, known)

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from dare_domainbed.checks import datasets
-from dare_domainbed.checks.context import Preflight
+from dare_domainbed.checks.catalog import require_data
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import job_data
 from dare_domainbed.networks.export import save_model
-from dare_domainbed.notices import enforce, warn
+from dare_domainbed.notices import warn, warnings_kept
 from dare_domainbed.pipeline import finished
 from dare_domainbed.sources.catalog import network_behind
 from dare_domainbed.sources.checkpoint import CheckpointSource
@@ -34,9 +33,7 @@ def _own_network(
             f"This is the job's last step, but training-domain selection reports step {step}. For "
             f"that one, pass its {checkpoint_files.step_file(step)} as --checkpoint."
         )
-    return CheckpointSource(
-        result.last, checkpoint or result.folder / CHECKPOINT, data_dir, FeatureCache()
-    )
+    return CheckpointSource(result, data_dir, FeatureCache(), path=checkpoint)
 
 
 def _classes_now(source: NetworkSource, result: JobResult) -> list[str]:
@@ -45,7 +42,7 @@ def _classes_now(source: NetworkSource, result: JobResult) -> list[str]:
         if not (recorded := result.last.inputs.data):
             last = result.folder / CHECKPOINT
             path = last if last.is_file() else Path(source.description)
-            CheckpointSource(result.last, path, source.data_dir, FeatureCache()).load()
+            CheckpointSource(result, source.data_dir, FeatureCache(), path=path).load()
         elif recorded != source.data_digest:
             raise UserError(
                 f"{result.job.dataset} is no longer what this head was fitted on, so the names of "
@@ -62,8 +59,8 @@ def export(folder: Path, output: Path, data_dir: Path | None, checkpoint: Path |
     finished.declare_recorded_folders([result])
     data_dir = finished.data_dir_of(result, data_dir)
     if not finished.is_of_a_file(result):
-        found = datasets.folders(Preflight([result.job.dataset], data_dir))
-        enforce(finding for finding in found if finding.level == "error")
+        with warnings_kept():
+            require_data(result.job.dataset, data_dir)
     if result.last.source:
         source = network_behind(result, data_dir, checkpoint)
         head = head_folders.read_layer(result.folder)

@@ -1,14 +1,13 @@
 """The backbones that finished sweeps offer, and where their data is."""
 
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from dare_domainbed.data import image_folders
 from dare_domainbed.host import declarations
 from dare_domainbed.store import launches
-from dare_domainbed.store.records import CHECKPOINT, DONE
-from dare_domainbed.store.results import JobResult, read_folder
+from dare_domainbed.store.records import CHECKPOINT
+from dare_domainbed.store.results import JobResult
 from dare_domainbed.store.sweeps import Sweeps
 
 
@@ -27,13 +26,6 @@ def data_dir_of(result: JobResult, given: Path | None) -> Path | None:
     where = given or result.last.data_dir
     is_own = result.job.dataset in declarations.own_datasets()
     return Path(where).absolute() if where and not is_own else None
-
-
-def jobs_in(sweep: Path, skipped: Collection[str] = ()) -> Iterator[JobResult]:
-    """Give the finished jobs in a sweep that may not exist yet."""
-    for name in sorted(os.listdir(sweep)) if sweep.is_dir() else ():
-        if name not in skipped and os.path.isfile(sweep / name / DONE):
-            yield from (result for result in read_folder(sweep / name).jobs if result.finished)
 
 
 def trained_by(algorithms: Collection[str], results: Iterable[JobResult]) -> list[JobResult]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,7 @@ from dare_domainbed.host import job_data
 from dare_domainbed.host.backbones.trained import read_checkpoint
 from dare_domainbed.networks.averaging import RunningMean, estimate_batch_norm
 from dare_domainbed.sources.checkpoint import CheckpointSource
-from dare_domainbed.store import checkpoint_files
-from dare_domainbed.store.features import FeatureCache, Origin
-from dare_domainbed.store.records import CHECKPOINT
+from dare_domainbed.store.features import Origin
 from dare_domainbed.store.results import JobResult
 
 _BATCHES, _BATCH_SIZE = 50, 64
@@ -27,15 +24,6 @@ class AveragedSource(CheckpointSource):
     """`path` is the job's last checkpoint, which names it. The weights come from `files`."""
 
     weights = "averaged"
-    files: list[Path]
-
-    @classmethod
-    def of_result(
-        cls, result: JobResult, data_dir: Path | None, cache: FeatureCache, *variant: str
-    ) -> "AveragedSource":
-        source = cls(result.last, result.folder.absolute() / CHECKPOINT, data_dir, cache, variant)
-        source.files = checkpoint_files.files_of(result, cls.weights)
-        return source
 
     @property
     def row_prefix(self) -> str:
@@ -79,7 +67,9 @@ class AveragedSource(CheckpointSource):
     def load(self) -> Features:
         # The job never scored this network, so its last one must show that the data is the same.
         if not self.record.inputs.data and job_data.is_of_files(self.dataset):
-            CheckpointSource(self.record, self.path, self.data_dir, self.cache).load()
+            CheckpointSource(
+                JobResult(self.path.parent, [self.record]), self.data_dir, self.cache
+            ).load()
         return super().load()
 
     def _surplus(self, features: Features) -> Iterator[tuple[int, list[int], int]]:

@@ -1,42 +1,35 @@
-"""Every kind of source, and the one that a job, a backbone's name or a head's record stands for."""
+"""The source that a job, a backbone's name or a head's record stands for."""
 
 import os
 import re
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.sources.averaged import AveragedSource
-from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.sources.checkpoint import CheckpointSource, SelectedSource
 from dare_domainbed.sources.custom import CustomSource
-from dare_domainbed.sources.file import FileSource
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.sources.pretrained import PretrainedSource
-from dare_domainbed.sources.selected import SelectedSource
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.head_folders import HEAD_FILE
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.results import JobResult, read_finished
-from dare_domainbed.store.search import Grid
 
-OF_A_JOB = {kind.weights: kind for kind in (CheckpointSource, SelectedSource, AveragedSource)}
+OF_A_JOB = {
+    source_class.weights: source_class
+    for source_class in (CheckpointSource, SelectedSource, AveragedSource)
+}
 
 
 def pretrained(
     dataset: str, overrides: Hparams, data_dir: Path | None, cache: FeatureCache, place: str = ""
 ) -> PretrainedSource:
-    kind = CustomSource if is_custom(overrides.get("timm_backbone") or "") else PretrainedSource
-    return kind(dataset, overrides, data_dir, cache, place)
-
-
-def of_grid(grid: Grid, data_dir: Path | None, cache: FeatureCache) -> FeatureSource:
-    return (
-        FileSource(Path(grid.file), grid.columns)
-        if grid.file
-        else pretrained(grid.dataset, grid.overrides, data_dir, cache, grid.network)
+    source_class = (
+        CustomSource if is_custom(overrides.get("timm_backbone") or "") else PretrainedSource
     )
+    return source_class(dataset, overrides, data_dir, cache, place)
 
 
 def _place_of_network(head: JobResult, moved_to: Path | None) -> str:
@@ -68,9 +61,9 @@ def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None
             f"{moved_to or provenance.checkpoint} is not there. Name its place with --checkpoint."
         )
     elif provenance.weights != "averaged":
-        source = CheckpointSource(head.last, file, data_dir, FeatureCache())
+        source = CheckpointSource(head, data_dir, FeatureCache(), path=file)
     elif trained := read_finished(file.parent):
-        source = AveragedSource.of_result(trained, data_dir, FeatureCache())
+        source = AveragedSource(trained, data_dir, FeatureCache())
     else:
         raise UserError(
             f"Averaged weights need their job's whole folder, which {file.parent} is not."

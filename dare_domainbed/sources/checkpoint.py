@@ -18,9 +18,10 @@ from dare_domainbed.host.backbones.trained import Trained, read_checkpoint, trai
 from dare_domainbed.host.job_data import DatasetSpec
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.sources.network import NetworkSource
+from dare_domainbed.store import checkpoint_files
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.inputs import Inputs
-from dare_domainbed.store.records import CHECKPOINT, Provenance, Record, accuracy_key
+from dare_domainbed.store.records import Provenance, accuracy_key
 from dare_domainbed.store.results import JobResult
 
 # Rounding on another device flips a few predictions; other data or weights flip many.
@@ -28,44 +29,43 @@ _ACCURACY_TOLERANCE = 0.02
 _FLIPS_BY_ROUNDING = 2
 
 
-def variant_of(weights: str) -> tuple[str, ...]:
+def folder_keys_of(weights: str) -> tuple[str, ...]:
     return () if weights == "last" else (weights,)
 
 
 class CheckpointSource(NetworkSource):
-    """The weights in `path`, of which `record` has the job and the accuracies."""
+    """A job's last weights, or those in another `path`. `record` has their accuracies."""
 
     weights = "last"
 
     def __init__(
         self,
-        record: Record,
-        path: Path,
+        result: JobResult,
         data_dir: Path | None,
         cache: FeatureCache,
-        variant: tuple[str, ...] = (),
+        folder_keys: tuple[str, ...] = (),
+        path: Path | None = None,
     ) -> None:
-        job, self.variant = record.job, (*variant, *variant_of(self.weights))
+        self.files = [path] if path else checkpoint_files.files_of(result, self.weights)
+        record = (
+            checkpoint_files.selected(result.records) if self.weights == "selected" else result.last
+        )
+        path = path or checkpoint_files.file_of(result, record)
+        job, self.folder_keys = record.job, (*folder_keys, *folder_keys_of(self.weights))
         if job.seed is None or record.hparams is None:
             raise UserError(f"The records in {path.parent} lack the job's seed or hparams.")
         data = DatasetSpec(job.dataset, record.hparams, data_dir, job.seed, job.test_envs)
         super().__init__(data, cache)
         self.record, self.path, self.description = record, path, str(path)
-        self.step, self.epoch = record.step, record.epoch or 0
+        self.step, self.epoch = result.last.step, record.epoch or 0
         self.seen_domains = set(range(record.n_envs)) - set(job.test_envs)
         if job.task == "domain_adaptation" and job.algorithm != "ERM":  # It was given their inputs.
             self.seen_domains = set(range(record.n_envs))
 
-    @classmethod
-    def of_result(
-        cls, result: JobResult, data_dir: Path | None, cache: FeatureCache, *variant: str
-    ) -> "CheckpointSource":
-        return cls(result.last, result.folder.absolute() / CHECKPOINT, data_dir, cache, variant)
-
     @property
     def name(self) -> str:
         name = self.record.job.name
-        return json_digest([name, *self.variant]) if self.variant else name
+        return json_digest([name, *self.folder_keys]) if self.folder_keys else name
 
     @property
     def row_prefix(self) -> str:
@@ -94,7 +94,7 @@ class CheckpointSource(NetworkSource):
     def weights_digest(self) -> str:
         return file_digest(self.path)
 
-    def _unlike_data(self, what: str) -> UserError:
+    def _other_data(self, what: str) -> UserError:
         return UserError(
             f"{what}, which is not what the job in {self.path.parent} had, so its splits cannot "
             "be rebuilt. Give the data that it was trained on."
@@ -107,15 +107,15 @@ class CheckpointSource(NetworkSource):
         """
         sizes = list(map(len, self.dataset))
         if (n_classes := self.dataset.num_classes) != len(self.own_head.bias):
-            raise self._unlike_data(f"{self.data.name} now has {n_classes} classes")
+            raise self._other_data(f"{self.data.name} now has {n_classes} classes")
         if len(sizes) != self.record.n_envs:
-            raise self._unlike_data(f"{self.data.name} now has {len(sizes)} domains")
+            raise self._other_data(f"{self.data.name} now has {len(sizes)} domains")
         splits = self.record.job.holdout(np.repeat(range(len(sizes)), sizes)).splits
         for env, split in enumerate(splits):
             for name, rows in (("in", split.in_rows), ("out", split.out_rows)):
                 right = self.record.accuracies.get(accuracy_key(env, name), 0) * len(rows)
                 if abs(right - round(right)) > 1e-4:
-                    raise self._unlike_data(
+                    raise self._other_data(
                         f"Env {env} of {self.data.name} now has {sizes[env]:,} images"
                     )
 
@@ -124,7 +124,7 @@ class CheckpointSource(NetworkSource):
         known = self.record.inputs
         if known.data and known.data != self.data_digest:
             now = job_data.inputs_of(self.data.name, self.dataset, {}, self.data_dir)
-            raise self._unlike_data(f"{self.data.name} now has {now.unlike(known)}")
+            raise self._other_data(f"{self.data.name} now has {now.difference_from(known)}")
 
     def _surplus(self, features: Features) -> Iterator[tuple[int, list[int], int]]:
         """For each test env, give how many more rows of each split are right than were recorded."""
@@ -141,7 +141,7 @@ class CheckpointSource(NetworkSource):
         self._check_record()
         self._check_sizes()
         order, recorded = listing_order(self.dataset), self.record.job.flags.get(LISTING_ORDER)
-        reordered = self._unlike_data(
+        reordered = self._other_data(
             f"The files of {self.data.name} are now listed in another order"
         )
         if recorded and recorded != order:
@@ -161,6 +161,7 @@ class CheckpointSource(NetworkSource):
                 )
         return features
 
+    @cached_property
     def recorded_inputs(self) -> Inputs:
         if self.record.inputs.data:
             return self.record.inputs
@@ -168,3 +169,12 @@ class CheckpointSource(NetworkSource):
 
     def provenance(self) -> Provenance:
         return msgspec.structs.replace(super().provenance(), weights=self.weights)
+
+
+class SelectedSource(CheckpointSource):
+    """The step that the training domains chose. Its heads are paired with the job's own row."""
+
+    weights = "selected"
+
+    def provenance(self) -> Provenance:
+        return msgspec.structs.replace(super().provenance(), step=self.record.step)

@@ -1,5 +1,6 @@
 """Features that the user has already: no images, and no network."""
 
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -34,12 +35,12 @@ class FileSource(FeatureSource):
         return self.digest
 
     @property
-    def variant(self) -> tuple[str, ...]:
+    def folder_keys(self) -> tuple[str, ...]:
         return (self.digest,)
 
     def outdates(self, head: Record) -> bool:
-        assert head.source
-        return head.source.checkpoint == self.description and head.source.origin != self.digest
+        known = head.source or Provenance()
+        return known.checkpoint == self.description and known.origin != self.digest
 
     def require_known_network(self, flag: str) -> None:
         if self._file.seen_domains is None:
@@ -48,13 +49,11 @@ class FileSource(FeatureSource):
                 f"those that it never saw in {flag}."
             )
 
-    def unseen_envs(self) -> list[int]:
-        return [e for e in range(len(self.features.domain_names)) if e not in self.seen_domains]
-
     def provenance(self) -> Provenance:
         return msgspec.structs.replace(
             super().provenance(), backbone=FEATURES_FILE, data=self.digest, columns=self.columns
         )
 
+    @cached_property
     def recorded_inputs(self) -> Inputs:
-        return msgspec.structs.replace(super().recorded_inputs(), warnings=tuple(self._warnings))
+        return msgspec.structs.replace(super().recorded_inputs, warnings=tuple(self._warnings))

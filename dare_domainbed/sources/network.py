@@ -25,7 +25,7 @@ from dare_domainbed.store.records import Provenance
 class NetworkSource(FeatureSource):
     """A network on one of DomainBed's datasets. Everything is loaded on first use."""
 
-    variant: tuple[str, ...] = ()
+    folder_keys: tuple[str, ...] = ()
     can_be_reread = True
 
     def __init__(self, data: job_data.DatasetSpec, cache: FeatureCache) -> None:

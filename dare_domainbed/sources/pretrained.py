@@ -47,14 +47,15 @@ class PretrainedSource(NetworkSource):
     def _located(self) -> Hparams:
         return {**self.hparams, "timm_backbone": self._network}
 
+    @cached_property
     def recorded_inputs(self) -> Inputs:
         return job_data.inputs_of(self.data.name, self.dataset, self._located, self.data_dir)
 
     def outdates(self, head: Record) -> bool:
-        assert head.source
-        same = head.job.dataset == self.data.name and not head.source.fine_tuned
+        if not head.source or head.source.fine_tuned or head.job.dataset != self.data.name:
+            return False
         keys = ("timm_backbone", "timm_input_size", "class_balanced")
-        same = same and all((head.hparams or {}).get(key) == self.hparams.get(key) for key in keys)
+        same = all((head.hparams or {}).get(key) == self.hparams.get(key) for key in keys)
         return same and head.source.origin != self.digest
 
     @cached_property

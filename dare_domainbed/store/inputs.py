@@ -26,7 +26,7 @@ class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
     warnings: tuple[str, ...] = ()
     """What was doubted about the data."""
 
-    def unlike(self, before: "Inputs") -> str:
+    def difference_from(self, before: "Inputs") -> str:
         """Say how this data differs from other data."""
         if self.domains != before.domains:
             return f"the domains {some(self.domains)} in place of {some(before.domains)}"

@@ -1,6 +1,8 @@
 """What a sweep's jobs ran on: the commit, library versions and data counts."""
 
+import importlib.metadata
 import json
+import platform
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -28,6 +30,11 @@ class Launch(msgspec.Struct):
     """A fingerprint of each of those folders."""
     jobs: list[str] = []
     format: int = FORMAT
+
+
+def versions(*packages: str) -> dict[str, str]:
+    found = {name: importlib.metadata.version(name) for name in packages}
+    return {"python": platform.python_version(), **found}
 
 
 def record(sweep: Path, facts: Launch, jobs: Iterable[str]) -> None:

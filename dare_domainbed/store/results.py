@@ -1,8 +1,9 @@
 """The jobs in one results.jsonl, whatever crashes, restarts, other jobs and editors did to it."""
 
 import codecs
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -147,3 +148,10 @@ def read_folder(folder: Path) -> FolderResults:
 def read_finished(folder: Path) -> JobResult | None:
     """Give the job that finished last, and so the one whose checkpoint the folder holds."""
     return next((result for result in read_folder(folder).jobs if result.finished), None)
+
+
+def jobs_in(sweep: Path, skipped: Collection[str] = ()) -> Iterator[JobResult]:
+    """Give the finished jobs in a sweep that may not exist yet."""
+    for name in sorted(os.listdir(sweep)) if sweep.is_dir() else ():
+        if name not in skipped and os.path.isfile(sweep / name / DONE):
+            yield from (result for result in read_folder(sweep / name).jobs if result.finished)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from dare_domainbed.checks import catalog, machine
+from dare_domainbed.checks import machine
 from dare_domainbed.data import image_folders
 from dare_domainbed.data.folder_faults import faults_of
 from dare_domainbed.host import checkout
@@ -11,13 +11,13 @@ from support import data
 from support.commands import cli, python, refusal
 
 pytestmark = pytest.mark.domainbed
-EVERY_CHECK = catalog.CHECKS
+REGISTRATION = machine.registration
 
 
 @pytest.fixture(autouse=True)
 def _no_fresh_process(monkeypatch):
     """It takes seconds, so only the tests that are about it start one."""
-    monkeypatch.setattr(catalog, "CHECKS", {**EVERY_CHECK, machine.registration: ""})
+    monkeypatch.setattr(machine, "registration", lambda *_, **__: [])
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_fetched_weights_count_as_cached():
 
 @pytest.mark.slow
 def test_a_plugin_that_is_switched_off(monkeypatch):
-    monkeypatch.setattr(catalog, "CHECKS", EVERY_CHECK)
+    monkeypatch.setattr(machine, "registration", REGISTRATION)
     os.environ["DARE_DOMAINBED_AUTOLOAD"] = "0"
     assert "Unset DARE_DOMAINBED_AUTOLOAD" in doctor(status=2)
 

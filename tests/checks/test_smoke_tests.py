@@ -10,27 +10,29 @@ import timm
 import torch
 
 from dare_domainbed.allocation import NEEDS_GPU
-from dare_domainbed.checks import catalog, machine, smoke_tests, training
+from dare_domainbed.checks import machine, smoke_tests, training
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cluster.ledger import Ledger
+from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.host.training.resume.saving import RESTARTING
 from support import data, stock
-from support.algorithms import registry
+from support.algorithms import stock_algorithms
 from support.commands import cli, refusal
 
 pytestmark = pytest.mark.domainbed
+ON_SLURM = SlurmOptions()
 
 
 @pytest.fixture(autouse=True)
 def _no_fresh_process(monkeypatch):
-    monkeypatch.setattr(catalog, "CHECKS", {**catalog.CHECKS, machine.registration: ""})
+    monkeypatch.setattr(machine, "registration", lambda *_, **__: [])
 
 
-def tried(algorithm, **more):
-    needs = Preflight(algorithms=[algorithm], listings={"DebugDigits": None}, **more)
-    [finding] = smoke_tests.first_steps(needs)
+def tried(algorithm, slurm=ON_SLURM, **more):
+    context = Preflight(["DebugDigits"], algorithms=[algorithm], slurm=slurm, **more)
+    [finding] = smoke_tests.first_steps(context)
     return finding
 
 
@@ -59,7 +61,7 @@ def own(monkeypatch):
 
 @pytest.mark.slow
 def test_no_algorithm_of_the_registry_is_refused_by_mistake():
-    names = [name for name in registry() if name != "Fishr"]
+    names = [name for name in stock_algorithms() if name != "Fishr"]
     found = (tried(name, options=["resume"], overrides={"mlp_width": 16}) for name in names)
     assert [one.text for one in found if not one.text.endswith("and can resume.")] == []
 
@@ -110,7 +112,7 @@ def test_an_algorithm_gets_more_rows_or_unlabelled_ones_if_it_needs_them(own):
 def test_an_algorithm_that_assumes_a_gpu_is_refused_only_where_jobs_have_none(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    assert (tried("TRM", here=True).level, tried("TRM").level) == ("error", "ok")
+    assert (tried("TRM", slurm=None).level, tried("TRM").level) == ("error", "ok")
 
 
 ON_A_GPU = {

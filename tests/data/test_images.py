@@ -6,8 +6,7 @@ from PIL import Image, ImageFile
 from torch import nn
 from torchvision import datasets, transforms
 
-from dare_domainbed.checks.catalog import require
-from dare_domainbed.checks.context import Preflight
+from dare_domainbed.checks.catalog import require_data
 from dare_domainbed.data import image_folders
 from dare_domainbed.data.images import open_rgb
 from dare_domainbed.errors import UserError
@@ -64,7 +63,7 @@ def test_a_dataset_of_them_is_refused_before_any_job(tmp_path):
     Image.fromarray((RAMP * 4095).astype("u2")).save(root / "a" / "cat" / "0.png")
     image_folders.declare({"Scans": root})
     with pytest.raises(UserError, match=r"0\.png has values from 0 to 4095"):
-        require(Preflight(["Scans"]), "heads")
+        require_data("Scans", None)
 
 
 @pytest.mark.slow

@@ -12,15 +12,14 @@ from sklearn.linear_model import LogisticRegression
 from dare_domainbed import DAREClassifier, register_head
 from dare_domainbed.data.features import Features
 from dare_domainbed.heads import registry
-from dare_domainbed.host import job_data
 from dare_domainbed.host.patches.networks import without_downloads
 from dare_domainbed.networks.weights import load_checkpoint
+from dare_domainbed.pipeline.fitting.search import Search
 from dare_domainbed.report.boards.board import RULES
 from dare_domainbed.sources import network
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.results import read_finished
-from dare_domainbed.store.search import Search
 from support import data, stock
 from support.commands import cli, leaderboard, records, refusal, snapshot, start, table, wait_for
 
@@ -70,7 +69,7 @@ def test_each_record_is_dare_on_a_backbone_that_saw_none_of_its_test_envs(clean)
         r.last for r in jobs(clean) if (r.job.algorithm, *r.job.slot) == ("DARE", 0, 1, {1, 2})
     )
     backbone = read_finished(Path(last.source.checkpoint).parent)
-    features = CheckpointSource.of_result(backbone, None, FeatureCache()).features
+    features = CheckpointSource(backbone, None, FeatureCache()).features
     splits = last.job.holdout(features.domain).splits
     seen = features.take(np.concatenate([splits[0].in_rows, splits[3].in_rows]))
     test = features.take(splits[1].in_rows)
@@ -287,7 +286,6 @@ def test_one_pass_of_a_pretrained_backbone_serves_everything(tmp_path, tiny_back
 
     image = tmp_path / "PACS" / "photo" / "cat" / "0.png"
     shutil.copy(image.with_name("1.png"), image)
-    job_data._files_digest.cache_clear()  # Each real command is a new process.
     extractions.clear()
     assert "fitted on different" not in cli("collect", "--input_dir", tmp_path / "all").err
     fit_pretrained("all")

@@ -23,9 +23,9 @@ from dare_domainbed.heads import registry
 from dare_domainbed.host import modules
 from dare_domainbed.host.training.stock_route import RefittedHead
 from dare_domainbed.networks.weights import load_checkpoint
-from dare_domainbed.pipeline.finished import jobs_in
 from dare_domainbed.sources import checkpoint
 from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.results import jobs_in
 from support import data, stock
 from support.commands import cli, leaderboard, refusal, table
 
@@ -227,8 +227,6 @@ def test_rows_that_rounding_flips_are_not_taken_for_reordered_files(
 ):
     monkeypatch.setattr(checkpoint, "listing_order", lambda dataset: "some order")
     monkeypatch.setattr(checkpoint.CheckpointSource, "_surplus", lambda *_: [(0, moved, 3000)])
-    source = checkpoint.CheckpointSource.of_result(
-        next(jobs_in(digits_sweep)), None, FeatureCache()
-    )
+    source = checkpoint.CheckpointSource(next(jobs_in(digits_sweep)), None, FeatureCache())
     with pytest.raises(UserError, match="another order") if refused else nullcontext():
         assert len(source.load().y) == 1797

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -197,3 +198,32 @@ def test_a_networks_code_includes_the_users_other_modules(tmp_path, monkeypatch)
         (tmp_path / "inner.py").write_text(text.format(factor))
         codes.add(load_custom("outer:f").code)
     assert len(codes) == 2
+
+
+@pytest.mark.parametrize("first", ["flags", "spec"])
+@pytest.mark.parametrize("source", ["features", "pretrained", "trained"])
+def test_flags_and_a_spec_share_their_folders(here, source, first):
+    X, y, domain = data.domains()
+    np.savez("f.npz", X=X, y=y, domain=domain)
+    network = f'datasets = "{here}"\nbackbone = "test_resnet=w.safetensors"\n'
+    split, size = "--single_test_envs --n_trials 1 --test_envs 0", "hparams.timm_input_size = 32\n"
+    text, flags = {
+        "features": ('features = "f.npz"\n', f"--features ./f.npz {split}"),
+        "pretrained": (
+            f"{network}{size}fine_tune = false\n",
+            f"--pretrained test_resnet=./w.safetensors --datasets {here} {split}",
+        ),
+        "trained": (f"{network}{size}hparams.loader_workers = 0\nsteps = 2\n", "--input_dir runs"),
+    }[source]
+    text += 'output_dir = "runs"\nn_trials = 1\nn_hparams = 2\ntest_envs = 0\n'
+    (file := Path("spec.toml")).write_text(f'{text}algorithms = "ERM"')
+    if source == "trained":
+        carry_out_in_this_process(file)
+    file.write_text(f'{text}algorithms = ["DARE", "ERMProbe"]\nhparams.dare_penalty = 2.0')
+    hparams = {"dare_penalty": 2, **({"timm_input_size": 32} if source == "pretrained" else {})}
+    words = ["fit-heads", *flags.split(), "--output_dir", "runs", "--n_hparams", 2]
+    if first == "spec":
+        carry_out_in_this_process(file)
+    fitted = cli(*words, "--hparams", json.dumps(hparams)).out
+    assert f"Fitted {0 if first == 'spec' else 4} new" in fitted
+    assert re.search(r"\((\d) of \1 runs are done\)", cli("launch", file, "--dry_run").out)

@@ -101,7 +101,7 @@ def test_launch_notices_missing_checkpoints(tmp_path):
         marker.with_name("results.jsonl").write_text('{"step": 5000}')
     assert "warning" not in cli("launch", spec).err
     markers[1].unlink()
-    assert "1 finished ERM job(s) with no model.pkl" in refusal("launch", spec)
+    assert "has no model.pkl" in refusal("launch", spec)
 
 
 def test_more_draws_lengthen_no_task(tmp_path):
@@ -163,7 +163,10 @@ def test_ordinary_ways_of_saving_and_paths(tmp_path, save, monkeypatch):
         (BASE + 'backbone = "hf:facebook/dinov2-small"', "cannot be fine-tuned"),
         (BASE + "[draws]\nIRM = 2", "Valid: CORAL, DARE, ERM"),
         (BASE.replace('"DARE", ', "") + "average_weights = true", "is for heads"),
-        ('features = ["a/f.npz", "b/f.npz"]\nalgorithms = ["DARE"]', "both be the dataset f"),
+        (
+            'features = ["a/f.npz", "b/f.npz"]\noutput_dir = "out"\nalgorithms = ["DARE"]',
+            "both be the dataset f",
+        ),
         (BASE + "[hparams]\nweight_decy = 0.1", "Did you mean 'weight_decay'"),
         (BASE + '[hparams]\nlr = "1e-3"', "lr cannot be '1e-3'"),
         (BASE + '[hparams]\nfreeze_bn = "false"', "freeze_bn cannot be"),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dare_domainbed.heads import registry
+from dare_domainbed.pipeline.sweep.estimate import Storage
 from dare_domainbed.pipeline.sweep.plan import plan
 from dare_domainbed.pipeline.sweep.spec import read_spec
 from support import data
@@ -18,7 +19,9 @@ SMALL = "output_dir = 'runs'\nn_trials = 1\nn_hparams = 2\ntest_envs = [0]\nclus
 
 def assert_estimated(folder, text, within=0.1):
     (spec := folder / "spec.toml").write_text(SMALL + text)
-    estimate = plan(read_spec(spec)).storage()
+    estimate = Storage()
+    for search in plan(read_spec(spec)).searches:
+        estimate.add_source(*search)
     carry_out_in_this_process(spec)
     files = [*folder.glob("runs/[!_]*/*"), *folder.glob("runs/_dare/*/*.safetensors")]
     assert estimate.n_files == len(files)

@@ -16,10 +16,10 @@ from dare_domainbed import load_model
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.custom import load_custom
-from dare_domainbed.pipeline.finished import jobs_in
 from dare_domainbed.sources.custom import CustomSource
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.head_folders import read_layer
+from dare_domainbed.store.results import jobs_in
 from support import data
 from support.commands import cli, table
 from support.planned import carry_out_in_this_process

@@ -4,8 +4,8 @@ import pytest
 from dare_domainbed import LinearProbe
 from dare_domainbed.data.features import Features
 from dare_domainbed.host import modules
-from dare_domainbed.pipeline.finished import jobs_in
 from dare_domainbed.store import features as stored
+from dare_domainbed.store.results import jobs_in
 from support import data
 from support.commands import cli, leaderboard, records, refusal, table
 from support.planned import carry_out_in_this_process

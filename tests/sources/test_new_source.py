@@ -6,8 +6,9 @@ import pytest
 from dare_domainbed.data.digits import rotated_digits
 from dare_domainbed.data.features import Features
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.pipeline.fitting.write import fit_source
-from dare_domainbed.store.search import Grid, HeadRow, Search
+from dare_domainbed.pipeline.fitting.request import SplitPlan
+from dare_domainbed.pipeline.fitting.run import Fitting
+from dare_domainbed.pipeline.fitting.search import HeadRow, Search
 from support.commands import leaderboard
 
 
@@ -23,6 +24,6 @@ class Pixels(FeatureSource):
 
 @pytest.mark.domainbed
 def test_a_new_source_gets_a_row_of_the_leaderboard(tmp_path):
-    jobs = Grid("DebugDigits", n_envs=4, overrides={}, n_trials=1, pairs=False).jobs()
-    fit_source(Pixels(), jobs, Search([HeadRow("Pixel-probe", "ERM-probe")], 2), tmp_path)
+    jobs = SplitPlan(n_trials=1, pairs=False).jobs("DebugDigits", {})
+    Fitting(Pixels(), Search([HeadRow("Pixel-probe", "ERM-probe")], 2), tmp_path).run(jobs)
     assert leaderboard(tmp_path)["Pixel-probe", "Avg"] > 60

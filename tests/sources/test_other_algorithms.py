@@ -34,7 +34,7 @@ def stock_algorithms():
 
 def own_head_repeats_the_record(folder):
     result = read_finished(folder)
-    source = CheckpointSource.of_result(result, None, FeatureCache())
+    source = CheckpointSource(result, None, FeatureCache())
     for env, split in enumerate(result.job.holdout(source.features.domain).splits):
         predictions = Predictions.of(source.own_head, source.features.take(split.in_rows))
         assert predictions.accuracy() == pytest.approx(result.last.accuracy(env, "in"), abs=1e-9)

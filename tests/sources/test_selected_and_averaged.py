@@ -13,11 +13,10 @@ from dare_domainbed import load_model
 from dare_domainbed.data import digits
 from dare_domainbed.host import selection
 from dare_domainbed.networks.weights import load_checkpoint
-from dare_domainbed.pipeline.finished import jobs_in
 from dare_domainbed.sources.averaged import AveragedSource
 from dare_domainbed.store import checkpoint_files
 from dare_domainbed.store.features import FeatureCache
-from dare_domainbed.store.results import read_finished
+from dare_domainbed.store.results import jobs_in, read_finished
 from support import stock
 from support.commands import cli, leaderboard, records, refusal, table
 from support.planned import carry_out_in_this_process
@@ -133,7 +132,7 @@ def test_launch_keeps_only_the_best_and_the_mean_and_gives_the_same_heads(
 
 
 def test_the_mean_is_of_the_later_checkpoints_with_the_training_rows_statistics(kept_whole):
-    source = AveragedSource.of_result(kept_whole, None, FeatureCache())
+    source = AveragedSource(kept_whole, None, FeatureCache())
     files = [kept_whole.folder / f"model_step{step}.pkl" for step in range(6, 25, 3)]
     kernels = [load_checkpoint(file)["model_dict"]["featurizer.network.0.weight"] for file in files]
     convolution, norm = source.featurizer.network[:2]

@@ -1,91 +1,154 @@
-"""The trials and held-out sets for sources that no job trains: pretrained networks, and files."""
+"""The one request for fitting: these heads, on that source, with this split.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Flags and specs both build these, and a worker gets one as JSON.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.host import declarations
+from dare_domainbed.host.hparams import check_hparams
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import some
-from dare_domainbed.pipeline import finished
+from dare_domainbed.pipeline.fitting.search import Search
+from dare_domainbed.sources import catalog
 from dare_domainbed.sources.file import FileSource
-from dare_domainbed.store.job import Hparams, env_numbers
-from dare_domainbed.store.search import Grid
+from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.job import Hparams, Job, env_numbers, held_out_sets
+from dare_domainbed.store.results import jobs_in, read_finished
+
+Work = tuple[FeatureSource, list[Job]]  # Each job stands for one trial and held-out set.
 
 
-def _stored_spelling(backbone: str, sweep: Path) -> str:
-    """Give the name by which the sweep's heads know this backbone, if that is a relative path."""
-    if "/" not in backbone:
-        return backbone
-    names = {one.job.overrides.get("timm_backbone") for one in finished.jobs_in(sweep)}
-    relative = sorted(filter(None, names - {backbone}))
-    return next((name for name in relative if absolute_name(name) == backbone), backbone)
-
-
-@dataclass(frozen=True)
-class SplitPlan:
-    """What a spec or the flags say of the splits."""
+class SplitPlan(msgspec.Struct):
+    """The trials and held-out sets."""
 
     n_trials: int
     pairs: bool
     test_envs: Sequence[int | str] = ()
+    """By default, all."""
     holdout_fraction: float = DEFAULT_HOLDOUT
 
-    def envs_of(self, dataset: str) -> tuple[int, list[int]]:
-        """Give the number of domains, and those that are asked for, if not all."""
-        count = declarations.n_environments(dataset)
-        names = declarations.environments(dataset) or list(map(str, range(count)))
-        return count, env_numbers(self.test_envs, names, dataset)
+    def held_out(self, dataset: str, domains: Sequence[str] = ()) -> list[tuple[int, ...]]:
+        if not (domains := domains or declarations.environments(dataset) or ()):
+            domains = list(map(str, range(declarations.n_environments(dataset))))
+        only = env_numbers(self.test_envs, domains, dataset)
+        return list(held_out_sets(len(domains), self.pairs, only))
 
-    def on_network(self, dataset: str, backbone: str, overrides: Hparams, sweep: Path) -> Grid:
-        count, envs = self.envs_of(dataset)
-        kept = {
-            k: v for k, v in overrides.items() if k != "timm_input_size" or not is_custom(backbone)
-        }
-        overrides = {**kept, "timm_backbone": _stored_spelling(backbone, sweep)}
-        return Grid(
-            dataset,
-            count,
-            overrides,
-            self.n_trials,
-            self.pairs,
-            self.holdout_fraction,
-            envs,
-            network=backbone,
-        )
+    def jobs(self, dataset: str, overrides: Hparams, domains: Sequence[str] = ()) -> list[Job]:
+        # Nothing trains these. The names of stored heads hash them as ERM's.
+        settings = {"overrides": overrides, "holdout_fraction": self.holdout_fraction}
+        slots = product(range(self.n_trials), self.held_out(dataset, domains))
+        return [Job.swept(dataset, "ERM", envs, trial, 0, **settings) for trial, envs in slots]
 
-    def on_file(self, source: FileSource) -> Grid:
-        if not self.test_envs:
+
+class OnFile(msgspec.Struct, tag=True):
+    """A features file."""
+
+    path: str
+    columns: Columns
+    split: SplitPlan
+
+    def open(self, data_dir: Path | None, cache: FeatureCache) -> Work:
+        source, split = FileSource(Path(self.path), self.columns), self.split
+        if not split.test_envs:
             source.require_known_network("--test_envs")
-        names, unseen = source.features.domain_names, source.unseen_envs()
-        envs = env_numbers(self.test_envs, names, source.dataset) or unseen
-        if not envs or not set(envs) <= set(unseen):
-            seen = some(names[env] for env in source.seen_domains)
+        names, seen = source.features.domain_names, set(source.seen_domains)
+        unseen = [env for env in range(len(names)) if env not in seen]
+        envs = env_numbers(split.test_envs, names, source.dataset) or unseen
+        if not envs or seen.intersection(envs):
+            trained_on = some(names[env] for env in sorted(seen))
             raise UserError(
-                f"The network behind {source.description} was trained on {seen}. Hold out others."
+                f"The network behind {self.path} was trained on {trained_on}. Hold out others."
             )
-        if int(np.bincount(source.features.domain).min() * self.holdout_fraction) < 1:
-            raise UserError(
-                f"In {source.description}, a domain is too small for this holdout_fraction."
-            )
-        rest = self.n_trials, self.pairs and not source.seen_domains, self.holdout_fraction
-        return Grid(source.dataset, len(names), {}, *rest, envs, source.description, source.columns)
+        if int(np.bincount(source.features.domain).min() * split.holdout_fraction) < 1:
+            raise UserError(f"In {self.path}, a domain is too small for this holdout_fraction.")
+        split = msgspec.structs.replace(split, pairs=split.pairs and not seen, test_envs=envs)
+        return source, split.jobs(source.dataset, {}, names)
 
 
-def check_input_size(backbones: Sequence[str], overrides: Hparams) -> None:
-    if "timm_input_size" in overrides and backbones and all(map(is_custom, backbones)):
-        raise UserError(f"{backbones[0]} has its own preprocessing, so remove timm_input_size.")
+class OnPretrained(msgspec.Struct, tag=True):
+    """A network that is not fine-tuned."""
+
+    dataset: str
+    network: str
+    overrides: Hparams
+    split: SplitPlan
+
+    def open(self, data_dir: Path | None, cache: FeatureCache) -> Work:
+        source = catalog.pretrained(self.dataset, self.overrides, data_dir, cache, self.network)
+        return source, self.split.jobs(self.dataset, self.overrides)
 
 
-def check_stems(files: Sequence[Path]) -> None:
+class OnJob(msgspec.Struct, tag=True):
+    """The "last", "selected" or "averaged" weights of a finished job, with that job's split."""
+
+    folder: str
+    weights: str
+    folder_keys: tuple[str, ...] = ()
+
+    def open(self, data_dir: Path | None, cache: FeatureCache) -> Work:
+        if not (result := read_finished(Path(self.folder))):
+            raise UserError(f"{self.folder} has no finished job. Move it away, and launch again.")
+        source_class = catalog.OF_A_JOB[self.weights]
+        return source_class(result, data_dir, cache, self.folder_keys), [result.job]
+
+
+class Request(msgspec.Struct):
+    """Heads go into the folder `sweep`. Features may be in one of the sweeps `also_in` already."""
+
+    sweep: str
+    search: Search
+    source: OnFile | OnPretrained | OnJob
+    data_dir: str | None = None
+    also_in: Sequence[str] = ()
+
+    def open(self) -> Work:
+        cache = FeatureCache(Path(self.sweep), list(map(Path, self.also_in)))
+        return self.source.open(Path(self.data_dir) if self.data_dir else None, cache)
+
+
+def on_files(paths: Sequence[Path], columns: Columns, split: SplitPlan) -> list[OnFile]:
     by_stem: dict[str, Path] = {}
-    for file in files:
-        if (other := by_stem.setdefault(file.stem, file)) != file:
+    for path in paths:
+        if (other := by_stem.setdefault(path.stem, path)) != path:
             raise UserError(
-                f"{other} and {file} would both be the dataset {file.stem}. Rename one."
+                f"{other} and {path} would both be the dataset {path.stem}. Rename one."
             )
+    return [OnFile(str(path.absolute()), columns, split) for path in by_stem.values()]
+
+
+def _stored_name(network: str, sweep: Path) -> str:
+    """Give the name by which the sweep's heads know this network, which may be a relative path."""
+    jobs = jobs_in(sweep) if "/" in network else ()
+    others = {one.job.overrides.get("timm_backbone") for one in jobs} - {network, None}
+    return next(
+        (name for name in sorted(map(str, others)) if absolute_name(name) == network), network
+    )
+
+
+def on_pretrained(
+    datasets: Sequence[str],
+    networks: Sequence[str],
+    overrides: Hparams,
+    split: SplitPlan,
+    sweep: Path,
+) -> Iterator[OnPretrained]:
+    """The `networks` have absolute paths."""
+    check_hparams(overrides)
+    if "timm_input_size" in overrides and networks and all(map(is_custom, networks)):
+        raise UserError(f"{networks[0]} has its own preprocessing, so remove timm_input_size.")
+    for dataset, network in product(dict.fromkeys(datasets), dict.fromkeys(networks)):
+        own = {**overrides, "timm_backbone": _stored_name(network, sweep)}
+        if is_custom(network):
+            own.pop("timm_input_size", None)
+        yield OnPretrained(dataset, network, own, split)

@@ -1,162 +1,187 @@
-"""Adding heads to a finished sweep, to pretrained backbones, or to features files."""
+"""Carrying out a request, and writing each head as an ordinary DomainBed job.
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import product
+A launched run's worker is this module, with requests as JSON for its arguments.
+"""
+
+import sys
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
-from dare_domainbed.checks.catalog import require
-from dare_domainbed.checks.context import Preflight
-from dare_domainbed.checks.machine import versions
-from dare_domainbed.data.columns import Columns
-from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.data.splits import Holdout
+from dare_domainbed.devices import chosen_device, require_gpu_if_asked_for
+from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.experiments.grouping import settings_of
-from dare_domainbed.files import json_digest
+from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.heads import registry
-from dare_domainbed.host import declarations
-from dare_domainbed.notices import warn
-from dare_domainbed.pipeline import finished
-from dare_domainbed.pipeline.data_folders import data_folders
-from dare_domainbed.pipeline.fitting.request import SplitPlan, check_stems
-from dare_domainbed.pipeline.fitting.write import fit_source, retire_outdated
+from dare_domainbed.locks import locked
+from dare_domainbed.notices import plain_warnings
+from dare_domainbed.pipeline.fitting.request import OnFile, Request
+from dare_domainbed.pipeline.fitting.search import HeadRow, Search
+from dare_domainbed.pipeline.predictions.stored import NO_PROBABILITIES, as_arrays
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.sources.catalog import OF_A_JOB, of_grid
-from dare_domainbed.sources.file import FileSource
-from dare_domainbed.store import launches
-from dare_domainbed.store.features import FeatureCache
-from dare_domainbed.store.job import Hparams, Job
-from dare_domainbed.store.launches import Launch
-from dare_domainbed.store.results import JobResult
-from dare_domainbed.store.search import HeadRow, Search, one_draw_each
-from dare_domainbed.store.sweeps import Sweeps, read_sweeps
+from dare_domainbed.store import failures, features, head_folders
+from dare_domainbed.store.job import Job
+from dare_domainbed.store.records import Provenance, Record, accuracy_key
+from dare_domainbed.store.results import jobs_in
+
+Folders = Mapping[int, Path]  # By draw.
+
+
+def _score(
+    evaluation: Evaluation, holdout: Holdout, n_classes: int, keep: Sequence[bool]
+) -> tuple[list[dict[str, float]], list[dict[str, np.ndarray]]]:
+    """Give each draw's accuracies; and, if it is to `keep` them, its predictions as arrays."""
+    accuracies: list[dict[str, float]] = [{} for _ in keep]
+    kept: list[dict[str, np.ndarray]] = [{} for _ in keep]
+    scored = holdout.scored()
+    whole = head_folders.keeps_logits(sum(map(len, scored.values())), n_classes)
+    for env, split in enumerate(holdout.splits):
+        for draw, pair in enumerate(evaluation.predict(env, split.in_rows, split.out_rows)):
+            for name, predictions in zip(("in", "out"), pair, strict=True):
+                accuracies[draw][accuracy_key(env, name)] = predictions.accuracy()
+                if keep[draw] and (env, name) in scored:
+                    kept[draw].update(as_arrays((env, name), predictions, whole))
+    for arrays, predictor in zip(kept, evaluation.predictors, strict=True):
+        if not predictor.has_probabilities:
+            arrays.update(NO_PROBABILITIES)
+    return accuracies, kept
 
 
 @dataclass
-class Outcome:
-    """What a command has fitted, and what it could not."""
+class Fitting:
+    """The heads of one search on one source: those that were `written`, and what went wrong."""
 
-    n_backbones: int = 0
-    n_heads: int = 0
+    source: FeatureSource
+    search: Search
+    sweep: Path
+    written: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
-    def fit(
-        self, source: FeatureSource, jobs: list[Job], search: Search, sweep: Path, facts: Launch
-    ) -> None:
-        written, problems = fit_source(source, jobs, search, sweep)
-        self.problems += [" ".join(problems)] if problems else []
-        if written:
-            launches.record(sweep, facts, written)
-        self.n_backbones += 1
-        self.n_heads += len(written)
+    @cached_property
+    def _provenance(self) -> Provenance:
+        rows = self.source.features
+        return msgspec.structs.replace(
+            self.source.provenance(),
+            backbone_draws=len(self.search.seeds),
+            diverged=rows.have_diverged() or rows.have_collapsed(),
+            class_balanced=self.source.class_balanced,
+            augmented_passes=self.search.augmented_passes,
+        )
 
+    def _write_row(self, job: Job, row: HeadRow, folders: Folders, evaluation: Evaluation) -> None:
+        source, adapts = self.source, registry.head_spec(row.head).adapts
+        # A layer and its features give the logits again. Any other head must keep its own.
+        again = self.search.keep_features and source.can_be_reread and not adapts
+        keep = [not (again and one.is_layer) for one in evaluation.predictors]
+        holdout = job.holdout(source.features.domain)
+        accuracies, predictions = _score(evaluation, holdout, source.features.n_classes, keep)
+        if any(keep) and not (path := features.rows_path(self.sweep, source.digest)).exists():
+            features.save(path, source.features.without_X(), {})
+        inherited = {k: v for k, v in job.overrides.items() if not k.startswith(registry.PREFIXES)}
+        job = replace(
+            job, algorithm=source.row_prefix + row.label, overrides={**inherited, **row.fixed}
+        )
+        for at, (draw, folder) in enumerate(folders.items()):
+            record = Record(
+                replace(job, hparams_seed=draw),
+                source.step,
+                accuracies[at],
+                len(holdout.splits),
+                evaluation.draws.hparams[at],
+                source.epoch,
+                str(source.data_dir) if source.data_dir else None,
+                msgspec.structs.replace(self._provenance, head=row.head, revision=row.revision),
+                uses_test_inputs=adapts,
+                inputs=source.recorded_inputs,
+                fit=evaluation.fit(at),
+            )
+            if not folder.exists():
+                head_folders.write(folder, record, evaluation.predictors[at].layer, predictions[at])
+                self.written.append(folder.name)
 
-def head_row(label: str, head: str, hparams: Hparams) -> HeadRow:
-    """Make a row that fixes those of `hparams` which its head has."""
-    registry.check_row_name(label)
-    head_spec = registry.head_spec(head)
-    if head_spec.revision and label in declarations.builtin_algorithms():
-        raise UserError(f"Your head {label} would pass for DomainBed's own {label}. Rename it.")
-    fixed = {key: value for key, value in hparams.items() if key in head_spec.space}
-    head_spec.build(fixed)
-    fixed = {key: "inf" if value == float("inf") else value for key, value in fixed.items()}
-    return HeadRow(
-        registry.ALIASES.get(label, label),
-        registry.ALIASES.get(head, head),
-        fixed,
-        head_spec.revision,
-    )
+    def _draws(self, job: Job, row: HeadRow, folders: Folders) -> Draws:
+        # All of a row's draws are solved together, also if some exist, so that a resumed sweep
+        # rounds exactly as an undisturbed one does.
+        drawn = (registry.head_spec(row.head).of_draw(draw, job.trial_seed) for draw in folders)
+        hparams = [{**self.source.hparams, **one, **row.fixed} for one in drawn]
+        return Draws(row.head, hparams, job.trial_seed)
 
-
-def head_rows(algorithms: Iterable[str], hparams: Hparams) -> list[HeadRow]:
-    rows = {row.label: row for row in (head_row(name, name, hparams) for name in algorithms)}
-    valid = {key for row in rows.values() for key in registry.head_spec(row.head).space}
-    for key in sorted(hparams.keys() - valid):
-        raise unknown_name(f"hparam of {', '.join(rows)}:", key, valid)
-    return list(rows.values())
-
-
-@dataclass(frozen=True)
-class Backbones:
-    """The jobs of finished sweeps that get heads, and which of their weights."""
-
-    inputs: Sequence[Path]
-    algorithms: Sequence[str]
-    weights: Sequence[str]
-    data_dir: Path | None
-
-
-def _chosen_jobs(sweeps: Sweeps, asked: Backbones) -> list[JobResult]:
-    trained = [one for one in sweeps.results if not one.last.source and not one.last.is_stock_head]
-    passed_over = Counter(
-        one.job.algorithm for one in trained if one.job.algorithm not in asked.algorithms
-    )
-    if passed_over:
-        listed = ", ".join(f"{count} of {name}" for name, count in sorted(passed_over.items()))
-        warn(f"Jobs passed over: {listed}. --backbones names the algorithms that get heads.")
-    results = finished.with_checkpoints(finished.trained_by(asked.algorithms, trained), sweeps)
-    absent = [name for name in asked.algorithms if not finished.trained_by([name], results)]
-    lack = f"There is no finished {' or '.join(absent)} job with a checkpoint to fit heads on."
-    sweeps.require([] if absent else results, lack)
-    return results
-
-
-def fit_on_sweeps(asked: Backbones, output: Path, search: Search) -> Outcome:
-    sweeps = read_sweeps(asked.inputs, declarations.default_steps)
-    results = _chosen_jobs(sweeps, asked)
-    finished.declare_recorded_folders(results)
-    # Unfinished jobs count too, so that finishing them later moves no draw to another backbone.
-    every = finished.trained_by(asked.algorithms, [*sweeps.results, *sweeps.unfinished])
-    experiment, seeds, namesakes = {}, defaultdict(set), defaultdict(set)
-    for result, one in zip(every, settings_of(every, data_folders(every)), strict=True):
-        experiment[id(result)] = key = json_digest([result.job.dataset, one])
-        seeds[result.job.algorithm, key].add(result.job.hparams_seed)
-        namesakes[result.job.name].add(key)
-    data = {(one.job.dataset, finished.data_dir_of(one, asked.data_dir)) for one in results}
-    facts = {(name, where): require(Preflight([name], where), "heads") for name, where in data}
-
-    outcome, cache = Outcome(), FeatureCache(output, asked.inputs)
-    search.earlier_counts = sorted(one_draw_each(finished.jobs_in(output)))
-    distinct = {(one.job.name, experiment[id(one)]): one for one in reversed(results)}
-    for (name, key), result in progress_bar(distinct.items(), "Backbones", unit="job"):
-        job, where = result.job, finished.data_dir_of(result, asked.data_dir)
-        here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[job.algorithm, key]))
-        # A job's name leaves out a fork's own flags, so two experiments may share one.
-        variant = [key] if len(namesakes[name]) > 1 else []
-        for weights in asked.weights if here.draws_on(job.hparams_seed) else ():
+    def _fit_missing(self, job: Job) -> None:
+        source, wanted = self.source, []
+        outdated: list[Path] = []
+        named = self.search.folders(self.sweep, job, bool(source.seen_domains), *source.folder_keys)
+        for row, names in zip(self.search.rows, named, strict=True):
+            folders = {draw: self.sweep / name for draw, name in names.items()}
+            if stale := [
+                f for f in folders.values() if not head_folders.is_current(f, source.digest)
+            ]:
+                wanted.append((row, folders))
+                outdated += filter(Path.exists, stale)
+        if not wanted:
+            return
+        holdout, searches = (
+            job.holdout(source.features.domain),
+            [self._draws(job, *w) for w in wanted],
+        )
+        evaluations = evaluate(
+            source, holdout, searches, chosen_device(), self.search.augmented_passes
+        )
+        head_folders.retire(outdated)
+        for row, folders in wanted:
+            label, failure = source.row_prefix + row.label, None
             try:
-                source = OF_A_JOB[weights].of_result(result, where, cache, *variant)
-                outcome.fit(source, [job], here, output, facts[job.dataset, where])
-            except UserError as error:
-                outcome.problems.append(str(error))
-    return outcome
+                self._write_row(job, row, folders, evaluations.pop(0))
+            except OSError:
+                raise
+            except Exception as error:  # A row that cannot be fitted must not cost the others.
+                name = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
+                reason = textwrap.shorten(f"{name}{error}", 400)
+                failure = failures.Failure(job.dataset, label, list(job.test_envs), reason)
+                self.problems.append(f"{label} cannot be fitted: {reason}")
+            failures.record(next(iter(folders.values())), failure)
+
+    def run(self, jobs: Sequence[Job]) -> "Fitting":
+        """Fit what is missing for each job's trial and held-out set."""
+        if self.source.hparams.get("nonlinear_classifier"):
+            raise UserError("Heads are linear, so nonlinear_classifier must be false.")
+        with locked(self.sweep / STATE_FOLDER / "locks" / f"{self.source.name}.lock"):
+            for job in progress_bar(jobs, "Heads", leave=False):
+                self._fit_missing(job)
+            if not self.search.keep_features:
+                self.source.discard_features(self.search.augmented_passes)
+        return self
 
 
-def fit_on_pretrained(
-    needs: Preflight, output: Path, search: Search, split_plan: SplitPlan
-) -> Outcome:
-    facts, outcome = require(needs, "heads"), Outcome()
-    cells = product(dict.fromkeys(needs.datasets), dict.fromkeys(needs.networks))
-    for grid in [
-        split_plan.on_network(dataset, name, needs.overrides, output) for dataset, name in cells
-    ]:
-        try:
-            source = of_grid(grid, needs.data_dir, FeatureCache(output))
-            outcome.fit(source, grid.jobs(), search, output, facts)
-        except UserError as error:
-            outcome.problems.append(str(error))
-    return outcome
+def retire_outdated(source: FeatureSource, sweep: Path) -> None:
+    """Set aside the heads of what this source was before, so that they are fitted again."""
+    head_folders.retire([one.folder for one in jobs_in(sweep) if source.outdates(one.last)])
 
 
-def fit_on_files(
-    files: Sequence[Path], columns: Columns, output: Path, search: Search, split_plan: SplitPlan
-) -> Outcome:
-    check_stems(files)
-    facts, outcome = Launch(None, versions("dare-domainbed", "torch"), {}), Outcome()
-    for source in (FileSource(file, columns) for file in dict.fromkeys(files)):
-        retire_outdated([source], output)
-        outcome.fit(source, split_plan.on_file(source).jobs(), search, output, facts)
-    return outcome
+def carry_out(request: Request) -> tuple[list[str], str]:
+    """Give the folders of the new heads, and what went wrong."""
+    try:
+        source, jobs = request.open()
+        if isinstance(request.source, OnFile):  # An edited file's heads get other folders.
+            retire_outdated(source, Path(request.sweep))
+        fitting = Fitting(source, request.search, Path(request.sweep)).run(jobs)
+    except UserError as error:
+        return [], str(error)
+    return fitting.written, " ".join(dict.fromkeys(fitting.problems))
+
+
+if __name__ == "__main__":
+    try:
+        with plain_warnings():
+            require_gpu_if_asked_for()
+            requests = [msgspec.json.decode(text, type=Request) for text in sys.argv[1:]]
+            if problems := " ".join(carry_out(request)[1] for request in requests).strip():
+                raise UserError(problems)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,71 +1,73 @@
-"""Launching a spec: the quick checks, the record of what it ran on, and the submission."""
+"""Launching runs: the checks, the record of what they ran on, and the submission."""
 
 import os
 from collections.abc import Sequence
-from itertools import chain
+from dataclasses import dataclass, replace
 
 from dare_domainbed.allocation import NEEDS_GPU
-from dare_domainbed.checks.catalog import require
-from dare_domainbed.cluster import control, local
-from dare_domainbed.cluster.ledger import Context, Ledger, Run
+from dare_domainbed.checks import catalog, machine, stale
+from dare_domainbed.checks.context import Preflight
+from dare_domainbed.checks.smoke_tests import CannotResume
+from dare_domainbed.cluster import control
+from dare_domainbed.cluster.ledger import Context, Ledger, Run, Stage
+from dare_domainbed.cluster.options import SlurmOptions
+from dare_domainbed.cluster.saves import SAVES
 from dare_domainbed.cluster.status import Survey
-from dare_domainbed.host import checkout
 from dare_domainbed.host.training.resume.saving import RESTARTING
-from dare_domainbed.networks.custom import HF, is_custom
-from dare_domainbed.pipeline.fitting.write import retire_outdated
-from dare_domainbed.pipeline.sweep.plan import Plan
-from dare_domainbed.pipeline.sweep.spec import Spec
-from dare_domainbed.pipeline.sweep.stale import refuse_stale_training
-from dare_domainbed.sources.catalog import of_grid
 from dare_domainbed.store import launches
-from dare_domainbed.store.features import FeatureCache
+from dare_domainbed.store.checkpoint_files import AVERAGED
+from dare_domainbed.store.records import CHECKPOINT, DONE, RESULTS
+
+SCRIPT = "domainbed.scripts.train"
 
 
+def training_module(options: Sequence[str]) -> list[str]:
+    """Give what follows `python -m`. With none of the wrapper's options, it is the script."""
+    return ["dare_domainbed.host.training.wrapper", ",".join(options)] if options else [SCRIPT]
+
+
+def training_stage(argv: list[str], folder: str, last_step: int | None, resumes: bool) -> Stage:
+    names = RESULTS, SAVES, DONE, CHECKPOINT, AVERAGED
+    records, saves, done, *weights = (f"{folder}/{name}" for name in names)
+    return Stage(argv, [done], records, last_step, [done, *weights], saves, resumes)
+
+
+@dataclass
 class Launcher:
-    """Starts and follows a spec's runs on one kind of cluster."""
+    """Starts and follows runs. The `owner` is their spec, unless DomainBed's script made them."""
 
-    def __init__(self, spec: Spec, cluster: str) -> None:
-        self.spec, self.ledger, self.needs = spec, Ledger(spec.output_dir), spec.preflight(cluster)
-        on_cpu = spec.file.device == "cpu"
-        self.options = self.needs.slurm or control.LocalOptions(spec.workers, on_cpu)
-        # `python -m` looks in the working folder first, which must not hold another checkout.
-        self.context = Context(str(checkout.root()), checkout.worker_environment())
-        has_gpu = cluster == "local" and not on_cpu and bool(local.gpus())
-        self.needs.gpu = cluster == "local" and (has_gpu or spec.file.device == "cuda")
-        self.context.environment[NEEDS_GPU] = "1" if has_gpu or spec.file.device == "cuda" else ""
-        if on_cpu:
-            self.context.environment["CUDA_VISIBLE_DEVICES"] = ""
-        if any(is_custom(name) and not name.startswith(HF) for name in spec.networks):
-            # This process may have found the user's module there.
-            self.context.environment["PYTHONPATH"] += os.pathsep + os.getcwd()
+    preflight: Preflight
+    context: Context
+    options: SlurmOptions | control.LocalOptions
+    owner: str = ""
+
+    def __post_init__(self) -> None:
+        self.ledger = Ledger(self.preflight.sweep)
+        self.context.environment[NEEDS_GPU] = "1" if self.preflight.gpu else ""
 
     def _check_and_record(self, runs: Sequence[Run]) -> None:
         sweep, is_finished = self.ledger.sweep, self.ledger.is_finished
-        trained = filter(is_finished, (run.stages[0] for run in runs if len(run.stages) > 1))
-        self.needs.awaiting_heads = [(sweep / stage.markers[0]).parent for stage in trained]
+        training = [run.stages[0] for run in runs if run.stages[0].appends_to]
+        trained = [(sweep / stage.markers[0]).parent for stage in training if is_finished(stage)]
+        context = replace(
+            self.preflight, awaiting_heads=trained, trains=len(trained) < len(training)
+        )
+        checks = [*catalog.BEFORE_LAUNCH, *[machine.registration] * bool(self.owner)]
+        unable = (one for one in catalog.require(context, checks) if isinstance(one, CannotResume))
+        self.context.environment[RESTARTING] = ",".join(n for one in unable for n in one.algorithms)
         unfinished = (
             os.path.dirname(marker)
-            for stage in chain.from_iterable(run.stages for run in runs)
+            for run in runs
+            for stage in run.stages
             for marker in stage.markers
             if not (is_finished(stage) if stage.appends_to else self.ledger.exist([marker]))
         )
-        self.needs.trains = any(
-            run.stages[0].appends_to and not is_finished(run.stages[0]) for run in runs
-        )
-        launches.record(sweep, require(self.needs, "launch"), unfinished)
-        self.context.environment[RESTARTING] = ",".join(self.needs.restarting)
+        launches.record(sweep, catalog.facts_of(context), unfinished)
 
-    def launch(self, planned: Plan) -> control.Launched:
-        runs, sweep = planned.runs, self.ledger.sweep
-        trained = (run for run in runs if run.stages[0].appends_to)
-        markers = (marker for run in trained for stage in run.stages for marker in stage.markers)
-        refuse_stale_training(self.needs, set(map(os.path.dirname, markers)))
-        grids = planned.grids if sweep.exists() else ()
-        retire_outdated(
-            [of_grid(grid, self.spec.data_dir, FeatureCache()) for grid in grids], sweep
-        )
+    def launch(self, runs: Sequence[Run]) -> control.Launched:
+        catalog.require(self.preflight, [stale.finished_jobs])
         return control.launch(
-            self.ledger, runs, self.context, self.options, self._check_and_record, self.spec.name
+            self.ledger, runs, self.context, self.options, self._check_and_record, self.owner
         )
 
     def follow(self, runs: Sequence[Run], left: Sequence[Run]) -> Survey:

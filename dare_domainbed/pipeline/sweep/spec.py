@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dare_domainbed.checks.context import Preflight
-from dare_domainbed.checks.datasets import check_name
+from dare_domainbed.checks.folders import check_name
+from dare_domainbed.cluster import local
+from dare_domainbed.cluster.ledger import MAX_RUNS
 from dare_domainbed.cluster.options import SlurmOptions, slurm_options
 from dare_domainbed.data import image_folders
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
 from dare_domainbed.host import declarations
@@ -16,18 +20,25 @@ from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.networks.weights import timm_source
-from dare_domainbed.pipeline.fitting.request import SplitPlan, check_input_size, check_stems
-from dare_domainbed.pipeline.fitting.run import head_row
+from dare_domainbed.pipeline.fitting.request import (
+    OnFile,
+    OnPretrained,
+    SplitPlan,
+    on_files,
+    on_pretrained,
+)
+from dare_domainbed.pipeline.fitting.search import HeadRow, head_row
 from dare_domainbed.pipeline.sweep.spec_file import (
     LocalKeys,
     SpecFile,
     check_choice,
     read_spec_file,
 )
+from dare_domainbed.store.checkpoint_files import is_averaged
 from dare_domainbed.store.job import Hparams
-from dare_domainbed.store.search import HeadRow
 from dare_domainbed.toml_files import convert, resolve_path
 
+MAX_HEADS = 1_000_000
 _OF_BACKBONES = ("backbones", "backbone_step", "average_weights")
 _OF_TRAINING = ("steps", "checkpoint_freq", "backbone_draws", "cheating", "resume", "evaluate")
 
@@ -63,12 +74,32 @@ class Spec:
             file.n_trials, "leave_one_out" in file.selection, file.test_envs, file.holdout_fraction
         )
 
+    @cached_property
+    def untrained(self) -> list[OnFile | OnPretrained]:
+        """The sources of features that no job of the spec trains."""
+        file, split = self.file, self.split_plan
+        columns = Columns(tuple(file.ignore_columns), tuple(file.feature_columns))
+        networks = [] if file.fine_tune else self.networks
+        frozen = on_pretrained(file.datasets, networks, self.overrides, split, self.output_dir)
+        return [*on_files(self.features, columns, split), *frozen]
+
+    def check_size(self, n_held_out_sets: int) -> None:
+        cells = n_held_out_sets * self.file.n_trials * max(len(self.networks), 1)
+        sources = max(len(self.backbones), 1) * len(self.weights)
+        for what, count, limit in (
+            ("training jobs", cells * sum(map(self.n_draws, self.trained)), MAX_RUNS),
+            ("heads", cells * sources * sum(row.n_hparams for row in self.rows), MAX_HEADS),
+        ):
+            if count > limit:
+                raise UserError(f"The spec asks for {count:,} {what}; the limit is {limit:,}.")
+
     def n_draws(self, algorithm: str) -> int:
         shared = algorithm in ("ERM", *self.backbones) and self.file.backbone_draws
         return self.file.draws.get(algorithm) or shared or self.file.n_hparams
 
     def preflight(self, cluster: str) -> Preflight:
         slurm = self.slurm if cluster == "slurm" else None
+        has_gpu = slurm.asks_for_gpu if slurm else bool(local.gpus())
         return Preflight(
             self.file.datasets,
             self.data_dir,
@@ -81,7 +112,7 @@ class Spec:
             self.backbones,
             weights=self.weights,
             options=self.file.options(),
-            here=cluster == "local",
+            gpu=self.file.device == "cuda" or (self.file.device == "auto" and has_gpu),
         )
 
     def overrides_of(self, algorithm: str) -> Hparams:
@@ -113,7 +144,7 @@ def _rows(file: SpecFile, builtin: list[str]) -> list[HeadRow]:
     return list(rows.values())
 
 
-def _same_kind(value: Any, default: Any) -> bool:
+def _same_type(value: Any, default: Any) -> bool:
     if isinstance(default, bool) or isinstance(value, bool):
         return isinstance(default, bool) and isinstance(value, bool)
     if isinstance(default, int | float):
@@ -156,7 +187,7 @@ def _overrides(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Hpara
     for key, value in overrides.items():
         if not _readers(key, file.datasets):
             check_choice("key in [hparams]:", key, valid)
-        if not _same_kind(value, defaults.get(key, value)):
+        if not _same_type(value, defaults.get(key, value)):
             like = f" Its default is {defaults[key]!r}." if key in defaults else ""
             raise UserError(f"In [hparams], {key} cannot be {value!r}.{like}")
     our_hparams.check_hparams(overrides)
@@ -165,7 +196,6 @@ def _overrides(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Hpara
             raise UserError("backbone and timm_backbone name different networks. Keep one.")
         file.backbone = [named]
     _check_effect(file, overrides, trained)
-    check_input_size(file.backbone, overrides)
     our_hparams.check_training({**defaults, **overrides, "timm_backbone": file.backbone})
     if rows:
         our_hparams.check_linear_head(rows[0].label, overrides)
@@ -215,6 +245,21 @@ def _check_route(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Non
         raise UserError('fine_tune = false needs a backbone, such as "resnet50.a1_in1k".')
 
 
+def _check_dataset(dataset: str, file: SpecFile) -> None:
+    check_name(dataset)
+    if "leave_one_out" in file.selection and (count := declarations.n_environments(dataset)) < 3:
+        raise UserError(f"leave_one_out needs three domains, but {dataset} has {count}.")
+    last = (file.steps or declarations.default_steps(dataset) or 0) - 1
+    every = file.checkpoint_freq or declarations.default_checkpoint_freq(dataset)
+    if (
+        file.average_weights
+        and every
+        and last >= 0
+        and not is_averaged((last - 1) // every * every, last)
+    ):
+        raise UserError(f"{dataset} would have one checkpoint to average. Lower checkpoint_freq.")
+
+
 def read_spec(
     path: Path,
     data_dir: Path | None = None,
@@ -227,8 +272,7 @@ def read_spec(
         {name: resolve_path(text, path.parent) for name, text in file.folders.items()}
     )
     for dataset in file.datasets:
-        check_name(dataset)
-    check_stems(features := [resolve_path(text, path.parent) for text in file.features])
+        _check_dataset(dataset, file)
 
     builtin = declarations.builtin_algorithms()
     rows = _rows(file, builtin)
@@ -257,7 +301,7 @@ def read_spec(
         backbones,
         _overrides(file, trained, rows),
         [_network(name, path.parent, file.fine_tune) for name in file.backbone],
-        features,
+        [resolve_path(text, path.parent) for text in file.features],
         slurm_options(file.slurm, f"[slurm] of {path}"),
         convert(file.local, LocalKeys, f"[local] of {path}").workers,
     )

@@ -8,9 +8,9 @@ import msgspec
 
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.pipeline.fitting.search import MAX_AUGMENTED_PASSES, MAX_DRAWS
 from dare_domainbed.report.boards.board import RULES
 from dare_domainbed.store.job import Hparams
-from dare_domainbed.store.search import MAX_AUGMENTED_PASSES, MAX_DRAWS
 from dare_domainbed.toml_files import convert, read_toml
 
 FORMAT = 1

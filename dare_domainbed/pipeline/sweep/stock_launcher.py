@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dare_domainbed.checks.catalog import require
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cluster import control
 from dare_domainbed.cluster.ledger import Context, Ledger, Run
@@ -18,12 +17,9 @@ from dare_domainbed.cluster.options import SlurmOptions, slurm_options
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout, declarations
-from dare_domainbed.host.training.resume.saving import RESTARTING
 from dare_domainbed.notices import plain_warnings, suggest, warn
+from dare_domainbed.pipeline.sweep.launch import SCRIPT, Launcher, training_module, training_stage
 from dare_domainbed.pipeline.sweep.spec_file import Running
-from dare_domainbed.pipeline.sweep.stale import refuse_stale_training
-from dare_domainbed.pipeline.sweep.training_command import SCRIPT, training_module, training_stage
-from dare_domainbed.store import launches
 from dare_domainbed.toml_files import convert, read_toml
 
 CONFIG = "DARE_SLURM_CONFIG"
@@ -100,41 +96,39 @@ def _left_unfinished() -> list[str]:
     return [job.command_str for job in held_back if Path(job.output_dir).name in unfinished]
 
 
-def _needs(jobs: Sequence[Flags], sweep: Path, options: SlurmOptions) -> Preflight:
+def _preflight(jobs: Sequence[Flags], options: SlurmOptions, running: Running) -> Preflight:
     """The sweep script gives all of its jobs the same data_dir, holdout and `--hparams`."""
+    sweep, *others = {_folder(flags).parent for flags in jobs}
+    if others:
+        raise UserError("The submitit launcher needs all of the jobs' folders side by side.")
     try:
         overrides = dict(json.loads(text := jobs[0].get("hparams") or "{}"))
     except (ValueError, TypeError) as error:
         raise UserError(f"--hparams {text} is not a JSON object: {error}.") from error
     known = {*declarations.builtin_datasets(), *declarations.own_datasets()}
-    datasets = sorted(known & {job.get("dataset", "") for job in jobs})
-    data_dir = Path(jobs[0].get("data_dir", "")).absolute()
-    holdout = float(jobs[0].get("holdout_fraction", DEFAULT_HOLDOUT))
-    algorithms = sorted({job.get("algorithm", "ERM") for job in jobs})
-    return Preflight(datasets, data_dir, holdout, algorithms, overrides, sweep, options)
+    return Preflight(
+        sorted(known & {job.get("dataset", "") for job in jobs}),
+        Path(jobs[0].get("data_dir", "")).absolute(),
+        float(jobs[0].get("holdout_fraction", DEFAULT_HOLDOUT)),
+        sorted({job.get("algorithm", "ERM") for job in jobs}),
+        overrides,
+        sweep,
+        options,
+        options=running.options(),
+        unlabelled=any(job.get("task") == "domain_adaptation" for job in jobs),
+        results={Path(job.output_dir).name for job in _swept()},
+    )
 
 
 def _submit(jobs: Mapping[str, Flags]) -> control.Launched:
-    sweep, *others = {_folder(flags).parent for flags in jobs.values()}
-    if others:
-        raise UserError("The submitit launcher needs all of the jobs' folders side by side.")
     options, running = configuration()
+    preflight = _preflight(list(jobs.values()), options, running)
     if not os.environ.get(CONFIG):
         warn(f"{CONFIG} is not set, so no GPU or time is asked for.")
-
-    def before_starting(runs: Sequence[Run]) -> None:
-        needs = _needs(list(jobs.values()), sweep, options)
-        refuse_stale_training(needs, {Path(job.output_dir).name for job in _swept()})
-        needs.options = running.options()
-        needs.unlabelled = any(job.get("task") == "domain_adaptation" for job in jobs.values())
-        launches.record(sweep, require(needs, "stock"), (run.name for run in runs))
-        context.environment[RESTARTING] = ",".join(needs.restarting)
-
-    runs = [_run(command, flags, running) for command, flags in jobs.items()]
-    context = Context(os.getcwd(), checkout.worker_environment())
-    launched = control.launch(Ledger(sweep), runs, context, options, before_starting)
+    launcher = Launcher(preflight, Context(os.getcwd(), checkout.worker_environment()), options)
+    launched = launcher.launch([_run(command, flags, running) for command, flags in jobs.items()])
     suggest(launched.summary())
-    suggest(f"Follow them with: dare-domainbed status {shlex.quote(str(sweep))}")
+    suggest(f"Follow them with: dare-domainbed status {shlex.quote(str(preflight.sweep))}")
     return launched
 
 
