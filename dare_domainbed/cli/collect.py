@@ -1,11 +1,12 @@
 """Turn DomainBed sweeps into leaderboards."""
 
 import argparse
-from dataclasses import fields
+import inspect
 
 from dare_domainbed.cli import output
 from dare_domainbed.evaluation.metrics import METRICS
-from dare_domainbed.pipeline.leaderboard import Query, build
+from dare_domainbed.notices import warnings_kept
+from dare_domainbed.pipeline.leaderboard import leaderboard
 from dare_domainbed.report.boards.board import RULES
 
 
@@ -27,6 +28,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     output.check_output_flags(args)
-    query = Query(**{flag.name: getattr(args, flag.name) for flag in fields(Query)})
-    output.emit(build(query, by_class=output.style(args) == "html"), args)
+    names = inspect.signature(leaderboard).parameters
+    options = {name: value for name, value in vars(args).items() if name in names}
+    with warnings_kept():  # The document holds them, and they are printed after its tables.
+        found = leaderboard(**options, _by_class=output.style(args) == "html")
+    output.emit(found.document, args)
     return 0

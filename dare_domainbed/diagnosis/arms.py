@@ -81,7 +81,7 @@ def _accuracies(evaluation: Evaluation, env: int, rows: np.ndarray) -> list[floa
 
 
 @dataclass
-class Measures:
+class Scores:
     """All in percent, but for `n_scored` and `geometry`."""
 
     arms: dict[str, float] = field(default_factory=dict)
@@ -110,29 +110,29 @@ def _last_of_the_best(values: np.ndarray) -> int:
     return len(values) - 1 - int(values[::-1].argmax())
 
 
-def run_arms(case: Case, n_hparams: int, curve: bool = True) -> Measures:
+def run_arms(case: Case, n_hparams: int, curve: bool = True) -> Scores:
     if min(len(s.in_rows) + len(s.out_rows) for s in case.splits) < MIN_DOMAIN_ROWS:
         raise UserError(f"The diagnosis needs at least {MIN_DOMAIN_ROWS} rows in every domain.")
     searches = {head: _search(head, n_hparams, case.trial) for head in HEADS}
     probes = searches[PROBE]
-    measures = Measures(chance=case.chance(), n_scored=len(case.splits[case.test_env].out_rows))
+    scores = Scores(chance=case.chance(), n_scored=len(case.splits[case.test_env].out_rows))
     for evaluation in case.evaluate(list(searches.values())):
         best = 0
         if evaluation.draws is probes or len(evaluation.draws.hparams) > 1:
             best = _last_of_the_best(validation := case.validate(evaluation))
         predictor = evaluation.predictors_for(case.test_env)[best]
-        measures.arms[evaluation.draws.head] = case.score(predictor)
+        scores.arms[evaluation.draws.head] = case.score(predictor)
         if evaluation.draws is probes:
-            measures.in_domain, chosen = float(validation[best]), probes.hparams[best]
+            scores.in_domain, chosen = float(validation[best]), probes.hparams[best]
 
     tuning, rest = np.split(case.labelled, [max(int(len(case.labelled) * _TUNING_SHARE), 1)])
     [evaluation] = case.evaluate([probes], rest)
     tuned = probes.hparams[int(np.argmax(_accuracies(evaluation, case.test_env, tuning)))]
     del evaluation  # It holds a copy of the training rows.
-    measures.arms[CHEATING_PROBE] = case.score_with_labels(tuned, case.labelled)
+    scores.arms[CHEATING_PROBE] = case.score_with_labels(tuned, case.labelled)
 
     if curve:  # With few labels there are none to tune on, so ERM-probe's own l2 serves.
-        measures.curve[0] = measures.arms[PROBE]
+        scores.curve[0] = scores.arms[PROBE]
         for count in (count for count in _LABEL_COUNTS if count <= len(case.labelled)):
-            measures.curve[count] = case.score_with_labels(chosen, case.labelled[:count])
-    return measures
+            scores.curve[count] = case.score_with_labels(chosen, case.labelled[:count])
+    return scores

@@ -1,12 +1,15 @@
-"""The diagnosis of anyone's features."""
+"""The diagnosis of features in memory, wherever they came from."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
 
 from dare_domainbed.data.splits import split_domains
 from dare_domainbed.devices import chosen_device
-from dare_domainbed.diagnosis.arms import Case
-from dare_domainbed.diagnosis.study import Study, measure
-from dare_domainbed.errors import unknown_name
+from dare_domainbed.diagnosis.arms import Case, Scores, run_arms
+from dare_domainbed.diagnosis.geometry import measure_geometry
+from dare_domainbed.diagnosis.study import Study
+from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.boards.board import apart_from_the_average
@@ -18,6 +21,25 @@ _NOTES = (
 )
 
 
+def run_cases(cases: Sequence[Case], n_hparams: int) -> Iterator[Scores]:
+    """Run the arms and the geometry on cases that differ only in the domain that they hold out."""
+    geometry = None
+    try:
+        for case in cases:
+            scores = run_arms(case, n_hparams)
+            geometry = geometry or measure_geometry(case)
+            scores.geometry = geometry[case.test_env]
+            yield scores
+    except UserError:
+        raise
+    except ValueError as error:
+        largest = np.maximum(case.features.X.max(0), -case.features.X.min(0))
+        raise UserError(
+            f"The heads cannot be fitted. The largest feature is column {largest.argmax()}, which "
+            f"reaches {largest.max():.3g}. {error}"
+        ) from error
+
+
 def study_features(
     source: FeatureSource,
     title: str,
@@ -27,8 +49,8 @@ def study_features(
 ) -> Study:
     """Hold out each of `test_domains` in turn, or else all that the source has not seen."""
     names = source.features.domain_names
-    for name in sorted(set(test_domains or ()) - set(names)):
-        raise unknown_name("domain", name, names)
+    if unknown := set(test_domains or ()) - set(names):
+        raise unknown_name("domain", min(unknown), names)
     unseen = [name for env, name in enumerate(names) if env not in source.seen_domains]
     held_out = [env for env, name in enumerate(names) if name in (test_domains or unseen or names)]
     columns = [apart_from_the_average(names[env], "domain") for env in held_out]
@@ -37,7 +59,7 @@ def study_features(
         for trial in range(n_trials):
             splits = split_domains(source.features.domain, trial)
             cases = [Case(source, splits, env, trial, chosen_device()) for env in held_out]
-            for column, measures in enumerate(measure(cases, n_hparams)):
-                study.measures[column, trial] = measures
+            for column, scores in enumerate(run_cases(cases, n_hparams)):
+                study.scores[column, trial] = scores
                 progress.update()
     return study

@@ -77,8 +77,8 @@ def run_demo() -> Study:
             for env in envs:
                 rows, head = next(trained)
                 case = Case(GivenFeatures(rows, set(envs) - {env}), splits[trial], env, trial)
-                measures = study.measures[env, trial] = run_arms(case, N_HPARAMS, curve=False)
-                measures.arms[ERM] = case.score(head)
-                measures.arms[CHEATING_FULL] = case.score(its_head, seen_all)
+                scores = study.scores[env, trial] = run_arms(case, N_HPARAMS, curve=False)
+                scores.arms[ERM] = case.score(head)
+                scores.arms[CHEATING_FULL] = case.score(its_head, seen_all)
                 progress.update()
     return study

@@ -44,7 +44,7 @@ def _error_up_to_scale(guess: torch.Tensor, true: torch.Tensor) -> float:
 
 
 def measure_geometry(case: Case) -> list[dict[str, float]]:
-    """Give the measures with each domain held out in turn, since they share nearly all the work.
+    """Give the figures with each domain held out in turn, since they share nearly all the work.
 
     They use each domain's in split, and DARE's default shrinkage.
     """

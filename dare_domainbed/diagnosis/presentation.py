@@ -5,8 +5,7 @@ from dataclasses import asdict, replace
 
 from dare_domainbed.diagnosis import geometry
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, ERM, HEADS
-from dare_domainbed.diagnosis.shares import shares_of
-from dare_domainbed.diagnosis.study import Study
+from dare_domainbed.diagnosis.study import Study, shares_of
 from dare_domainbed.diagnosis.verdict import verdict
 from dare_domainbed.report.boards.board import AVERAGE
 from dare_domainbed.report.render.document import Document, LongRow, Table
@@ -74,7 +73,7 @@ def diagnosis_document(studies: Sequence[Study], warnings: Sequence[str] = ()) -
         own = _measured({arm: study.arm(arm) for arm in _ARMS})
         control = _measured({f"{arm} (pretrained)": study.control(arm) for arm in _ARMS})
         arms = {**own, **control}
-        scoring = _SCORING.format(span(one.n_scored for one in study.measures.values()))
+        scoring = _SCORING.format(span(one.n_scored for one in study.scores.values()))
         notes = [*found.sentences, scoring, *dict.fromkeys(study.notes)]
         table = _table(study, "features or head?", "Arm", arms, notes)
         tables.append(replace(table, breaks=[len(own)] if control else []))

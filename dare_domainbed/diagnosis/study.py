@@ -1,65 +1,77 @@
-"""The measures of every held-out domain and trial of one backbone on one dataset."""
+"""One backbone's results on one dataset, and their gap cut into two shares."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from dare_domainbed.diagnosis.arms import Case, Measures, run_arms
-from dare_domainbed.diagnosis.geometry import measure_geometry
-from dare_domainbed.errors import UserError
+from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, ERM, PROBE, Scores
 from dare_domainbed.report.statistics import Estimate
-
-
-def measure(cases: Sequence[Case], n_hparams: int) -> Iterator[Measures]:
-    """Measure cases that differ only in the domain that they hold out."""
-    geometry = None
-    try:
-        for case in cases:
-            measures = run_arms(case, n_hparams)
-            geometry = geometry or measure_geometry(case)
-            measures.geometry = geometry[case.test_env]
-            yield measures
-    except UserError:
-        raise
-    except ValueError as error:
-        largest = np.maximum(case.features.X.max(0), -case.features.X.min(0))
-        raise UserError(
-            f"The heads cannot be fitted. The largest feature is column {largest.argmax()}, which "
-            f"reaches {largest.max():.3g}. {error}"
-        ) from error
 
 
 @dataclass
 class Study:
-    """The measures of one backbone on one dataset."""
+    """The results of every held-out domain and trial."""
 
     dataset: str
     envs: Sequence[str]
-    measures: dict[tuple[int, int], Measures] = field(default_factory=dict)
+    scores: dict[tuple[int, int], Scores] = field(default_factory=dict)
     """By (test env, trial)."""
     notes: list[str] = field(default_factory=list)
 
-    def estimates(self, pick: Callable[[Measures], float | None]) -> list[Estimate]:
+    def estimates(self, pick: Callable[[Scores], float | None]) -> list[Estimate]:
         """Give one estimate for each held-out domain, and then their average."""
         by_env: list[dict[int, float]] = [{} for _ in self.envs]
-        for (env, trial), measures in self.measures.items():
-            if (value := pick(measures)) is not None:
+        for (env, trial), scores in self.scores.items():
+            if (value := pick(scores)) is not None:
                 by_env[env][trial] = value
         cells = list(map(Estimate.of, by_env))
         return [*cells, Estimate.average(cells)]
 
     def arm(self, name: str) -> list[Estimate]:
-        return self.estimates(lambda measures: measures.arms.get(name))
+        return self.estimates(lambda scores: scores.arms.get(name))
 
     def control(self, name: str) -> list[Estimate]:
-        return self.estimates(lambda measures: measures.control.get(name))
+        return self.estimates(lambda scores: scores.control.get(name))
 
     def curve(self, count: int) -> list[Estimate]:
-        return self.estimates(lambda measures: measures.curve.get(count))
+        return self.estimates(lambda scores: scores.curve.get(count))
 
     def geometry(self, name: str) -> list[Estimate]:
-        return self.estimates(lambda measures: measures.geometry.get(name))
+        return self.estimates(lambda scores: scores.geometry.get(name))
 
     def label_counts(self) -> list[int]:
-        return sorted({count for measures in self.measures.values() for count in measures.curve})
+        return sorted({count for scores in self.scores.values() for count in scores.curve})
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The gap to the cheating arms in points, for each held-out domain and then their average."""
+
+    head: list[Estimate]
+    features: list[Estimate]
+    base: str
+    """The arm at which the gap starts."""
+    rough: bool
+    """Whether the probe's accuracy on the training domains stands in for cheating-full."""
+
+
+def _steps(upper: list[Estimate], lower: list[Estimate]) -> list[Estimate]:
+    return list(map(Estimate.minus, upper[:-1], lower[:-1]))
+
+
+def _at_least_zero(share: Estimate) -> Estimate:
+    return share if (share.mean or 0) >= 0 else Estimate.of(dict.fromkeys(share.by_trial, 0.0))
+
+
+def shares_of(study: Study) -> Shares:
+    base = ERM if any(ERM in scores.arms for scores in study.scores.values()) else PROBE
+    cheating = study.arm(CHEATING_PROBE)
+    head, features = _steps(cheating, study.arm(base)), _steps(study.arm(CHEATING_FULL), cheating)
+    rough = not Estimate.average(features).by_trial
+    if rough:
+        # A bad domain lowers this ceiling whenever it is a training domain. With their signs, those
+        # negative shares would cancel its own in the average.
+        ceiling = study.estimates(lambda scores: scores.in_domain)
+        features = list(map(_at_least_zero, _steps(ceiling, cheating)))
+    return Shares(
+        [*head, Estimate.average(head)], [*features, Estimate.average(features)], base, rough
+    )

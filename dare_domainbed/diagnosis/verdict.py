@@ -1,17 +1,62 @@
-"""What a study means, in plain words."""
+"""What a study means, and which head to try, in plain words."""
 
 from dataclasses import dataclass, field
 
-from dare_domainbed.diagnosis.advice import Advice, advice
-from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, DARE, HEADS, PROBE
-from dare_domainbed.diagnosis.shares import NEGLIGIBLE, Shares, shares_of
-from dare_domainbed.diagnosis.study import Study
+from dare_domainbed.diagnosis.arms import (
+    ADAPTING_HEADS,
+    BLIND_HEADS,
+    CHEATING_FULL,
+    CHEATING_PROBE,
+    DARE,
+    ENSEMBLE,
+    HEADS,
+    PROBE,
+)
+from dare_domainbed.diagnosis.study import Shares, Study, shares_of
 from dare_domainbed.report.statistics import CONFIDENCE, Difference, Estimate, ratio_interval
 
-# No gap is locked to be absent while an interval reaches this many points.
+# Below this many points, a share of a gap is mostly noise.
+NEGLIGIBLE = 1.0
+# No gap is said to be absent while an interval reaches this many points.
 _SIZEABLE = 3.0
 # A probe has learnt little unless it removes this part of the errors of a constant guess.
 _ABOVE_CHANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A head for an unseen domain, and one for a domain whose inputs are at hand, if that pays."""
+
+    head: str
+    gain: float
+    """That head's points over the arm at which the gap starts."""
+    adapting_head: str | None
+
+    def sentence(self) -> str:
+        adapting = (
+            f"If the target's unlabelled inputs are at hand, try {self.adapting_head}."
+            if self.adapting_head
+            else "Adapting to the target's unlabelled inputs gains under a point more."
+        )
+        caveat = ", though no head gains much without the target" if self.gain < NEGLIGIBLE else ""
+        return (
+            f"Try {self.head}{caveat}. {adapting} This advice has seen the held-out domains' "
+            "labels, so a paper on these domains should report every head."
+        )
+
+
+def advice(study: Study, base: str) -> Advice:
+    """Prefer the head that chooses for itself, unless another is clearly ahead."""
+    means = {arm: study.arm(arm)[-1].mean for arm in (base, *BLIND_HEADS, *ADAPTING_HEADS)}
+    scores = {arm: mean for arm, mean in means.items() if mean is not None}
+    head = max(
+        (arm for arm in scores if arm not in ADAPTING_HEADS),
+        key=lambda arm: scores[arm] + NEGLIGIBLE * (arm == ENSEMBLE),
+    )
+    ahead = [arm for arm in ADAPTING_HEADS if scores.get(arm, 0) >= scores[head] + NEGLIGIBLE]
+    return Advice(
+        head, scores[head] - scores[base], max(ahead, key=scores.__getitem__, default=None)
+    )
 
 
 @dataclass(frozen=True)
@@ -44,8 +89,8 @@ def _may_be_sizeable(share: Difference) -> bool:
 
 
 def _near_chance(study: Study) -> str:
-    probe = study.estimates(lambda measures: measures.in_domain)[-1].mean or 0
-    chance = study.estimates(lambda measures: measures.chance)[-1].mean or 0
+    probe = study.estimates(lambda scores: scores.in_domain)[-1].mean or 0
+    chance = study.estimates(lambda scores: scores.chance)[-1].mean or 0
     if not chance or probe - chance >= _ABOVE_CHANCE * (100 - chance):
         return ""
     return (
@@ -123,13 +168,13 @@ def verdict(study: Study) -> Verdict:
     # What a cheating probe loses against the base is no fault of the features.
     if max(head.mean, features.mean + min(head.mean, 0)) < NEGLIGIBLE:
         unsure = _may_be_sizeable(head) or _may_be_sizeable(features)
-        doubt = ", though these trials cannot rule one out" if unsure else ""
-        bottleneck, headline = "neither", f"There is next to no gap to explain{doubt}."
+        caveat = ", though these trials cannot rule one out" if unsure else ""
+        bottleneck, headline = "neither", f"There is next to no gap to explain{caveat}."
         separated = False
     else:
         bottleneck = "head" if head.mean > features.mean else "features"
-        doubt = "" if separated else ", though these trials cannot tell the two shares apart"
-        headline = f"More of the gap lies in the {bottleneck}{doubt}."
+        caveat = "" if separated else ", though these trials cannot tell the two shares apart"
+        headline = f"More of the gap lies in the {bottleneck}{caveat}."
     ceiling = "the probe's accuracy on the training domains" if shares.rough else CHEATING_FULL
     advised = advice(study, shares.base)
     sentences = [

@@ -10,15 +10,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from dare_domainbed.evaluation.predictions import Outcomes, softmax
+from dare_domainbed.evaluation.predictions import Predictions, softmax
 
 _CALIBRATION_BINS = 15
+_ROWS_AT_ONCE, _SPLITS_AT_ONCE = 100_000, 200
 
-
+Key = TypeVar("Key")
 Value = float | str  # A number, or the reason why there is none.
 
 
@@ -26,9 +27,7 @@ def _sklearn() -> Any:
     return importlib.import_module("sklearn.metrics")  # It takes a second, and accuracy needs none.
 
 
-def _over_classes(
-    score: str, reduce: Callable[..., Any], splits: Sequence[Outcomes]
-) -> list[Value]:
+def _by_class(score: str, reduce: Callable[..., Any], splits: Sequence[Predictions]) -> list[Value]:
     """Score all splits in one call, each with classes of its own, since a call alone takes 5 ms."""
     width = 1 + int(max(max(one.labels.max(), one.predicted.max()) for one in splits))
     counts = [np.unique(one.labels * width + one.predicted, return_counts=True) for one in splits]
@@ -40,8 +39,8 @@ def _over_classes(
     return [float(reduce(scores[present // width == at])) for at in range(len(splits))]
 
 
-def _auroc(of: Outcomes) -> Value:
-    if of.logits is None:
+def _auroc(of: Predictions) -> Value:
+    if not of.logits.size:
         return "auroc needs every class's probability, and those were too many to store"
     if len(present := np.unique(of.labels)) < 2:
         return "auroc needs two classes, and a split has only one"
@@ -52,17 +51,19 @@ def _auroc(of: Outcomes) -> Value:
     return float(np.mean([_sklearn().auc(false, true) for false, true, _ in curves]))
 
 
-def _nll(of: Outcomes) -> float:
-    return _sklearn().log_loss(np.ones_like(of.labels), of.likelihood.astype(float), labels=[0, 1])
+def _nll(of: Predictions) -> float:
+    _, likelihood = of.probabilities
+    return _sklearn().log_loss(np.ones_like(of.labels), likelihood.astype(float), labels=[0, 1])
 
 
-def _ece(of: Outcomes) -> float:
-    bins = np.ceil(of.confidence * _CALIBRATION_BINS).astype(int)
-    gaps = np.bincount(bins, (of.predicted == of.labels) - of.confidence)
+def _ece(of: Predictions) -> float:
+    confidence, _ = of.probabilities
+    bins = np.ceil(confidence * _CALIBRATION_BINS).astype(int)
+    gaps = np.bincount(bins, (of.predicted == of.labels) - confidence)
     return float(np.abs(gaps).sum() / len(bins))
 
 
-def _of_probabilities(score: Callable[[Outcomes], Value]) -> Callable[..., list[Value]]:
+def _of_probabilities(score: Callable[[Predictions], Value]) -> Callable[..., list[Value]]:
     lack = "this metric needs probabilities, and the head has no predict_proba"
     return lambda splits: [score(one) if one.has_probabilities else lack for one in splits]
 
@@ -71,36 +72,53 @@ def _of_probabilities(score: Callable[[Outcomes], Value]) -> Callable[..., list[
 class Metric:
     """How a metric is computed, and how it is shown."""
 
+    name: str
     title: str
-    function: Callable[[Sequence[Outcomes]], Iterable[Value]]
+    function: Callable[[Sequence[Predictions]], Iterable[Value]]
     lower_is_better: bool = False
     scale: int = 100
     decimals: int = 1
 
-    def of(self, splits: Sequence[Outcomes]) -> list[Value]:
+    def of(self, splits: Sequence[Predictions]) -> list[Value]:
         """Give each split's value as it is shown, which is NaN for a head that gives NaN."""
-        sound = [not np.isnan(one.confidence).any() for one in splits]
+        sound = [not np.isnan(one.probabilities[0]).any() for one in splits]
         found = iter(self.function(list(compress(splits, sound))) if any(sound) else ())
         values = (next(found) if is_sound else math.nan for is_sound in sound)
         return [value if isinstance(value, str) else self.scale * value for value in values]
 
+    def of_each(self, splits: Iterable[tuple[Key, Predictions | str]]) -> dict[Key, Value]:
+        """Score more splits than fit in memory. A reason in the place of one is passed on."""
+        values: dict[Key, Value] = {}
+        batch: dict[Key, Predictions] = {}
+        for key, split in splits:
+            if isinstance(split, str):
+                values[key] = split
+                continue
+            batch[key] = split
+            n_rows = sum(len(one.labels) for one in batch.values())
+            if n_rows > _ROWS_AT_ONCE or len(batch) == _SPLITS_AT_ONCE:
+                values.update(zip(batch, self.of(list(batch.values())), strict=True))
+                batch.clear()
+        return values | dict(zip(batch, self.of(list(batch.values())), strict=True))
 
-METRICS = {
-    "accuracy": Metric("Accuracy (%)", partial(map, Outcomes.accuracy)),
-    "balanced_accuracy": Metric(
-        "Balanced accuracy (%)", partial(_over_classes, "recall_score", np.mean)
+
+ACCURACY = Metric("accuracy", "Accuracy (%)", partial(map, Predictions.accuracy))
+_EVERY = (
+    ACCURACY,
+    Metric(
+        "balanced_accuracy", "Balanced accuracy (%)", partial(_by_class, "recall_score", np.mean)
     ),
-    "worst_class": Metric(
-        "Worst class's accuracy (%)", partial(_over_classes, "recall_score", np.min)
-    ),
-    "macro_f1": Metric("Macro F1 (%)", partial(_over_classes, "f1_score", np.mean)),
-    "auroc": Metric("AUROC (%)", _of_probabilities(_auroc)),
-    "nll": Metric(
+    Metric("worst_class", "Worst class's accuracy (%)", partial(_by_class, "recall_score", np.min)),
+    Metric("macro_f1", "Macro F1 (%)", partial(_by_class, "f1_score", np.mean)),
+    Metric("auroc", "AUROC (%)", _of_probabilities(_auroc)),
+    Metric(
+        "nll",
         "Negative log-likelihood",
         _of_probabilities(_nll),
         lower_is_better=True,
         scale=1,
         decimals=3,
     ),
-    "ece": Metric("Calibration error (%)", _of_probabilities(_ece), lower_is_better=True),
-}
+    Metric("ece", "Calibration error (%)", _of_probabilities(_ece), lower_is_better=True),
+)
+METRICS = {metric.name: metric for metric in _EVERY}

@@ -1,6 +1,8 @@
 """What a head says of some rows. Every metric is a function of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -21,43 +23,33 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return shifted / shifted.sum(1, keepdims=True)
 
 
-@dataclass(frozen=True)
-class Outcomes:
-    """What the metrics read of each row. Only AUROC needs the logits, which may be too many."""
-
-    labels: np.ndarray
-    predicted: np.ndarray
-    confidence: np.ndarray
-    """The probability of the predicted class."""
-    likelihood: np.ndarray
-    """The probability of the true class."""
-    logits: np.ndarray | None = None
-    has_probabilities: bool = True
-    """Otherwise only `predicted` means anything."""
-
-    def accuracy(self) -> float:
-        return int((self.predicted == self.labels).sum()) / len(self.labels)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Predictions:
-    """Logits (rows, classes), beside the rows' true labels."""
+    """Logits (rows, classes), beside the rows' true labels.
+
+    Where logits were too many to store, they have no columns, and the two cached properties are
+    set to what was stored in their place. Only AUROC needs more.
+    """
 
     logits: np.ndarray
     labels: np.ndarray
+    class_names: Sequence[str] = ()
+    has_probabilities: bool = True
+    """Otherwise only `predicted` means anything."""
 
     @classmethod
     def of(cls, predictor: Scorer, scored: Features) -> "Predictions":
         return cls(predictor.logits(scored.X), scored.y)
 
+    @cached_property
     def predicted(self) -> np.ndarray:
         return self.logits.argmax(1)
 
-    def outcomes(self) -> Outcomes:
-        probabilities, rows = softmax(self.logits), np.arange(len(self.labels))
-        predicted = self.predicted()
-        confidence, likelihood = probabilities[rows, predicted], probabilities[rows, self.labels]
-        return Outcomes(self.labels, predicted, confidence, likelihood, self.logits)
+    @cached_property
+    def probabilities(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's probability of the predicted class, and that of the true one."""
+        every, rows = softmax(self.logits), np.arange(len(self.labels))
+        return every[rows, self.predicted], every[rows, self.labels]
 
     def accuracy(self) -> float:
-        return int((self.predicted() == self.labels).sum()) / len(self.labels)
+        return int((self.predicted == self.labels).sum()) / len(self.labels)

@@ -1,10 +1,16 @@
-"""Differences between jobs that show only beside one another. Unlike jobs are never pooled."""
+"""Differences between jobs that show only beside one another. Jobs that differ share no row."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from dare_domainbed.experiments.settings import Settings, algorithm_name, as_text, own_settings
+from dare_domainbed.experiments.settings import (
+    Settings,
+    algorithm_name,
+    as_text,
+    grouped,
+    own_settings,
+)
 from dare_domainbed.notices import warn
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.results import JobResult
@@ -19,7 +25,7 @@ _INCIDENTAL = re.compile(
     r"|((exp|experiment|run|job|unique|wandb|wandb_run)_?)?(name|id|tag)"
     r"|listing_order|evaluate"  # The latter changes the random stream alone, as workers do.
 )
-# These say what a job logged and saved. A number under such a name may be any kind of setting.
+# These say what a job logged and saved. A number under such a name may be any setting.
 _OF_OUTPUT = re.compile(
     r"(^|_)(wandb|tensorboard|tb|comet|mlflow|logdir|logfile|logger|logging|save)(_|$)"
     r"|^(log|out|output|result|results)(_(dir|file|path|name|level|folder))?$"
@@ -29,10 +35,7 @@ _NUMBERS = re.compile(r"[\[\]\s,e+.\d-]*\d[\[\]\s,e+.\d-]*")
 
 
 def _groups(members: Iterable[Member], key: Callable[[Member], Hashable]) -> Iterable[list[Member]]:
-    groups = defaultdict(list)
-    for member in members:
-        groups[key(member)].append(member)
-    return groups.values()
+    return grouped((key(member), member) for member in members).values()
 
 
 def _row(member: Member) -> Hashable:
@@ -78,7 +81,7 @@ def _follows_the_job(group: Sequence[Member], values: Sequence[str], key: str) -
     return True
 
 
-def _add_if_unlike(group: Sequence[Member], key: str, values: Sequence[str | None]) -> None:
+def _add_if_differing(group: Sequence[Member], key: str, values: Sequence[str | None]) -> None:
     if len(set(values) - {None}) > 1:
         for (_, settings), value in zip(group, values, strict=True):
             settings.update({} if value is None else {key: value})
@@ -95,7 +98,7 @@ def _flags(group: Sequence[Member]) -> None:
     for key in _differing([result.job.flags for result, _ in group]):
         values = [_value(result.job.flags, key) for result, _ in group]
         if not _follows_the_job(group, values, key):
-            _add_if_unlike(group, key, values)
+            _add_if_differing(group, key, values)
 
 
 def _draw(member: Member) -> Hashable:
@@ -118,7 +121,7 @@ def _recorded_hparams(group: Sequence[Member]) -> None:
         cells = _groups(group, lambda member: (member[0].job.trial_seed, member[0].job.test_envs))
         by_draw = ({r.job.hparams_seed: _value(r.last.hparams, key) for r, _ in c} for c in cells)
         if all(len(set(cell.values())) == 1 for cell in by_draw):  # It is not searched over.
-            _add_if_unlike(group, key, values)
+            _add_if_differing(group, key, values)
             continue
         for draw in draws:
             of_draw = [_value(result.last.hparams, key) for result, _ in draw]
@@ -167,7 +170,7 @@ def _complete(members: Sequence[Member], found: Mapping[str, set[str]]) -> None:
                     settings[key] = value
 
 
-def _join_deals(members: Sequence[Member]) -> None:
+def _join_searches(members: Sequence[Member]) -> None:
     """More backbones that each carry their own draw extend a search, and make no new one."""
     for _, settings in members:
         del settings["backbone_draws"]
@@ -184,14 +187,14 @@ def settings_of(results: Sequence[JobResult], data_folders: Mapping[int, str]) -
     members = [(result, own_settings(result)) for result in results]
     for result, settings in members:
         settings.update({"folder": data_folders[id(result)]} if id(result) in data_folders else {})
-    _join_deals([member for member in members if "backbone_draws" in member[1]])
+    _join_searches([member for member in members if "backbone_draws" in member[1]])
     stated, found = [set(settings) for _, settings in members], defaultdict(set)
     for tell_apart in (_flags, _recorded_hparams, _last_steps, _priors):
         for group in _groups(members, _row):
             tell_apart(group)
     for key in _HASHES:
         for group in _groups(members, _row):
-            _add_if_unlike(group, key, [_hash(result, key) for result, _ in group])
+            _add_if_differing(group, key, [_hash(result, key) for result, _ in group])
     for (result, settings), before in zip(members, stated, strict=True):
         found[algorithm_name(result.job.algorithm)].update(settings.keys() - before)
     if any(found.values()):

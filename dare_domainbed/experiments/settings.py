@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from dare_domainbed.data.kinds import SMALL_IMAGES
 from dare_domainbed.store.job import SETTINGS, Hparams, Job, plain
@@ -11,20 +11,30 @@ from dare_domainbed.store.records import Provenance
 from dare_domainbed.store.results import JobResult
 
 Settings = dict[str, str]
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 _BACKBONE_HPARAMS = ("timm_backbone", "resnet18", "resnet50_augmix", "vit", "dinov2", "freeze_bn")
 _TRAINING = (
     *("lr", "weight_decay", "batch_size", "resnet_dropout"),
     *("data_augmentation", "class_balanced", "nonlinear_classifier"),
 )
-NETWORK = ("backbone", "freeze_bn", "timm_input_size", "fine_tuned")
+BACKBONE = {"backbone", "fine_tuned"}  # What a leaderboard's Backbone column says.
+NETWORK = {*BACKBONE, "freeze_bn", "timm_input_size"}
 # What must match between two algorithms for their ranking to be about the algorithms.
-PROTOCOL = (*NETWORK, "folder", "domains", *SETTINGS, *_TRAINING)
-_NO_CHOICE_OF_A_ROW = (*PROTOCOL, "route", "head", "revision", "backbone_draws")
+MUST_MATCH = {*NETWORK, "folder", "domains", *SETTINGS, *_TRAINING}
+_NO_CHOICE_OF_A_ROW = {*MUST_MATCH, "route", "head", "revision", "backbone_draws"}
 
 _UNSTATED = {"backbone_step": "last", "head_rows": "all", "dare_prior": "auto"}
 
 PUBLISHED_BACKBONE = "torchvision ResNet-50"
+
+
+def grouped(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for key, item in pairs:
+        groups[key].append(item)
+    return dict(groups)
 
 
 def algorithm_name(name: str) -> str:
@@ -71,9 +81,10 @@ def own_settings(result: JobResult) -> Settings:
     return {key: as_text(value) for key, value in values.items() if value is not None}
 
 
-def fixed_for(one: Settings, shown: Collection[str]) -> list[str]:
-    """Give the settings that the user fixed for a row, less those `shown` in its label."""
-    return [f"{key}={one[key]}" for key in sorted(one.keys() - {*_NO_CHOICE_OF_A_ROW, *shown})]
+def stated_settings(one: Settings, distinguishing: set[str]) -> Settings:
+    """Give what the user fixed for a row, and what but the backbone tells it from other rows."""
+    keys = (one.keys() - _NO_CHOICE_OF_A_ROW) | (one.keys() & distinguishing)
+    return {key: one[key] for key in sorted(keys - BACKBONE)}
 
 
 def differing(every: Iterable[Settings]) -> set[str]:
@@ -94,11 +105,9 @@ def full_label(name: str, one: Settings, shown: Collection[str]) -> str:
 
 def distinguishing_keys(jobs: Sequence[Job], every: Sequence[Settings]) -> dict[str, set[str]]:
     """Give, for each algorithm, the settings that vary within some dataset."""
-    grouped = defaultdict(list)
-    for job, one in zip(jobs, every, strict=True):
-        grouped[algorithm_name(job.algorithm), job.dataset].append(one)
+    rows = ((algorithm_name(job.algorithm), job.dataset) for job in jobs)
     distinguishing: dict[str, set[str]] = defaultdict(set)
-    for (name, _), group in grouped.items():
+    for (name, _), group in grouped(zip(rows, every, strict=True)).items():
         # The stock route has none of the shared route's settings, and `route` says that already.
         shared = differing(one for one in group if one["route"] == "shared")
         distinguishing[name] |= differing(group) - ({"backbone_draws", "head"} - shared)

@@ -8,19 +8,26 @@ from pathlib import Path
 
 from dare_domainbed.checks.catalog import require
 from dare_domainbed.checks.context import Preflight
-from dare_domainbed.data.kinds import DEALT_AT_RANDOM
+from dare_domainbed.data.unusuals import DEALT_AT_RANDOM
 from dare_domainbed.devices import chosen_device
-from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, Measures, run_arms
-from dare_domainbed.diagnosis.study import Study, measure
+from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, Scores, run_arms
+from dare_domainbed.diagnosis.arrays import run_cases
+from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.experiments.grouping import settings_of
-from dare_domainbed.experiments.settings import Settings, differing, full_label, own_settings
+from dare_domainbed.experiments.settings import (
+    Settings,
+    differing,
+    full_label,
+    grouped,
+    own_settings,
+)
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.host import declarations
 from dare_domainbed.host.backbones.pretrained import has_pretrained_backbone
 from dare_domainbed.host.backbones.trained import BEFORE_2024
-from dare_domainbed.notices import warn
+from dare_domainbed.notices import some, warn
 from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.data_folders import data_folders
 from dare_domainbed.pipeline.sweep.plan import CHEATING_FOLDER
@@ -60,13 +67,11 @@ class _Backbone:
     weights: str = "last"
 
     @property
-    def kind(self) -> Settings:
+    def unusual(self) -> Settings:
         """What sets it apart from ERM's last step, which the diagnosis is about by default."""
         trained_by = "ERM" if self.weights == "none" else self.result.job.algorithm
-        unusual = {"algorithm": trained_by, "weights": self.weights}
-        return {
-            key: value for key, value in unusual.items() if value not in ("ERM", "last", "none")
-        }
+        own = {"algorithm": trained_by, "weights": self.weights}
+        return {key: value for key, value in own.items() if value not in ("ERM", "last", "none")}
 
     def validation(self) -> tuple[float, int]:
         """Rank it by the training domains, at the step that it stands for."""
@@ -88,7 +93,7 @@ def _backbones(sweeps: Sweeps) -> list[_Backbone]:
         elif provenance and (file := provenance.find_checkpoint(head.folder)):
             behind.add((file.parent, provenance.weights))
     for folder, weights in sorted(behind):
-        if (result := read_finished(folder)) and (backbone := _Backbone(result, weights)).kind:
+        if (result := read_finished(folder)) and (backbone := _Backbone(result, weights)).unusual:
             found.append(backbone)
     return found
 
@@ -167,39 +172,38 @@ class _Diagnoser:
             return run_arms(case, self.request.n_hparams, curve=False).arms
         return {}
 
-    def _measure(self, case: Case) -> Measures:
-        [self.study.measures[case.test_env, case.trial]] = measure([case], self.request.n_hparams)
-        return self.study.measures[case.test_env, case.trial]
+    def _run(self, case: Case) -> Scores:
+        [self.study.scores[case.test_env, case.trial]] = run_cases([case], self.request.n_hparams)
+        return self.study.scores[case.test_env, case.trial]
 
     def add(self, backbone: _Backbone) -> None:
         result = backbone.result
         job, data_dir = result.job, finished.data_dir_of(result, self.request.data_dir)
         if backbone.weights == "none":
-            self._measure(self._case(job, self._pretrained(result.last, data_dir)))
+            self._run(self._case(job, self._pretrained(result.last, data_dir)))
             return
         source = sources.OF_A_JOB[backbone.weights].of_result(result, data_dir, self.cache)
-        measures = self._measure(case := self._case(job, source))
-        measures.arms[ERM] = case.score(source.own_head)
-        if backbone.kind:
+        scores = self._run(case := self._case(job, source))
+        scores.arms[ERM] = case.score(source.own_head)
+        if backbone.unusual:
             self.study.notes.append(f"The arm {ERM} is this backbone's own head.")
         else:
-            measures.arms.update(self._cheating_full(case, source))
-            measures.control = self._control(job, source)
+            scores.arms.update(self._cheating_full(case, source))
+            scores.control = self._control(job, source)
 
 
 def _experiments(backbones: Sequence[_Backbone]) -> dict[str, list[_Backbone]]:
     """Group them by dataset, and within it by any setting in which they differ."""
-    by_dataset, results = defaultdict(list), [backbone.result for backbone in backbones]
-    for backbone, settings in zip(
-        backbones, settings_of(results, data_folders(results)), strict=True
-    ):
-        by_dataset[backbone.result.job.dataset].append((backbone, _of_the_backbone(settings)))
+    results = [backbone.result for backbone in backbones]
+    settings = map(_of_the_backbone, settings_of(results, data_folders(results)))
+    pairs = zip(backbones, settings, strict=True)
+    by_dataset = grouped((one.result.job.dataset, (one, own)) for one, own in pairs)
     groups = defaultdict(list)
     for dataset, members in sorted(by_dataset.items()):
         distinguishing = differing(one for _, one in members) - {"route", "backbone_draws"}
         for backbone, one in members:
-            shown = distinguishing | backbone.kind.keys()
-            groups[full_label(dataset, {**one, **backbone.kind}, shown)].append(backbone)
+            shown = distinguishing | backbone.unusual.keys()
+            groups[full_label(dataset, {**one, **backbone.unusual}, shown)].append(backbone)
     return groups
 
 
@@ -209,8 +213,8 @@ def diagnose(request: Request) -> list[Study]:
     lack = "There is no finished ERM job with a checkpoint and one test env to diagnose."
     sweeps.require([backbone.result for backbone in backbones], lack)
     present = {backbone.result.job.dataset for backbone in backbones}
-    for name in sorted(set(request.datasets or ()) - present):
-        raise unknown_name("dataset in these runs:", name, present)
+    if unknown := set(request.datasets or ()) - present:
+        raise unknown_name("dataset in these runs:", min(unknown), present)
     backbones = [
         one for one in backbones if one.result.job.dataset in (request.datasets or present)
     ]
@@ -241,9 +245,8 @@ def diagnose(request: Request) -> list[Study]:
         }
         for key in progress_bar(sorted(best), f"Diagnosing {dataset}", leave=False):
             diagnoser.add(best[key])
-        if absent := [
-            name for env, name in enumerate(study.envs) if all(e != env for _, e in best)
-        ]:
-            study.notes.append(f"X: no finished job holds out {', '.join(absent)} alone.")
+        held_out = {env for _, env in best}
+        if others := [name for env, name in enumerate(study.envs) if env not in held_out]:
+            study.notes.append(f"No finished job has {some(others)} as its test domain.")
         studies += [study] if best else []
     return studies

@@ -58,7 +58,7 @@ class JobResult:
 
 @dataclass
 class FolderResults:
-    """A folder's jobs, the one that wrote last first; and the kinds of line that were no record."""
+    """A folder's jobs, the one that wrote last first; and what was wrong with other lines."""
 
     jobs: list[JobResult] = field(default_factory=list)
     faults: set[str] = field(default_factory=set)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dare_domainbed.diagnosis.arms import HEADS, Measures
+from dare_domainbed.diagnosis.arms import HEADS, Scores
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.diagnosis.verdict import verdict
 from dare_domainbed.report.statistics import Estimate, ratio_interval
@@ -13,13 +13,13 @@ def made_up(dare, cheating_probe, cheating_full):
     study = Study("made up", ["a"])
     for trial, gains in enumerate(zip(dare, cheating_probe, cheating_full, strict=True)):
         arms = dict(zip(("DARE", "cheating-probe", "cheating-full"), gains, strict=True))
-        study.measures[0, trial] = Measures({"ERM": 60, **{k: 60 + v for k, v in arms.items()}})
+        study.scores[0, trial] = Scores({"ERM": 60, **{k: 60 + v for k, v in arms.items()}})
     return study
 
 
 def test_the_shares_and_the_labels_needed_are_the_right_differences():
     study = made_up([5], [20], [24])
-    study.measures[0, 0].curve = {0: 60, 10: 69, 30: 71, 100: 77}
+    study.scores[0, 0].curve = {0: 60, 10: 69, 30: 71, 100: 77}
     text = " ".join(verdict(study).sentences)
     for said in ("cheating-probe: +20.0", "cheating-full: +4.0", "25% of the head", "no interval"):
         assert said in text
@@ -64,7 +64,7 @@ def test_the_words_follow_the_signs_and_the_intervals(dare, probe, full, bottlen
 )
 def test_each_heads_share_is_given_and_one_is_advised(points, head, adapting_head):
     study = made_up([0], [20], [24])
-    study.measures[0, 0].arms.update(zip(HEADS, np.add(60, points), strict=True))
+    study.scores[0, 0].arms.update(zip(HEADS, np.add(60, points), strict=True))
     found = verdict(study)
     assert (found.advice.head, found.advice.adapting_head) == (head, adapting_head)
     doubt = ", though no head gains much" if head == "ERM" else "."

@@ -268,8 +268,8 @@ def test_a_cell_whose_files_are_gone_or_changed_says_so(tmp_path):
     negated = {name: -one for name, one in safetensors.numpy.load_file(layers[1]).items()}
     safetensors.numpy.save_file(negated, layers[1], {"format": "1"})
     printed = cli(*command).out
-    assert re.search(r"on a: .* is damaged", printed)
-    assert "on b: its stored files do not give its recorded accuracy" in printed
+    assert re.search(r"on a, because .* is damaged", printed)
+    assert "on b, because its stored files do not give its recorded accuracy" in printed
     np.savez(sweep / "toy.npz", X=X + 1, y=Y, domain=DOMAIN)
     assert "toy.npz has changed" in cli(*command).out
 

@@ -31,23 +31,23 @@ def write_heads(folder, algorithm, **source):
         ({"backbone_draws": 20}, "rows differ in backbone_draws"),
     ],
 )
-def test_heads_from_unlike_sources_get_a_warning(tmp_path, source, said):
+def test_heads_from_different_sources_get_a_warning(tmp_path, source, said):
     write_heads(tmp_path, "DARE")
     write_heads(tmp_path, "ERM-probe", **source)
     warned = report(tmp_path).err
     assert said in warned if said else not warned
 
 
-def test_unlike_training_gets_a_warning_and_a_rows_own_hparams_a_note(tmp_path):
+def test_different_training_gets_a_warning_and_a_rows_own_hparams_a_note(tmp_path):
     write_row(tmp_path, "ERM", 0.75)
     write_row(tmp_path, "DARE", 0.5, hparams='{"dare_penalty": 0}')
     printed = report(tmp_path)
-    assert ("DARE: dare_penalty=0" in printed.out, printed.err) == (True, "")
+    assert ("runs of DARE have dare_penalty=0." in printed.out, printed.err) == (True, "")
     write_row(tmp_path, "CORAL", 0.5, hparams='{"data_augmentation": false}')
     assert "rows differ in data_augmentation" in report(tmp_path).err
 
 
-def test_an_average_over_unlike_backbones_gets_a_warning(tmp_path):
+def test_an_average_over_different_backbones_gets_a_warning(tmp_path):
     write_row(tmp_path, "ERM", 0.75)
     write_row(tmp_path, "ERM", 0.75, dataset="ColoredMNIST", n_envs=3)
     assert not report(tmp_path).err
@@ -58,12 +58,12 @@ def test_an_average_over_unlike_backbones_gets_a_warning(tmp_path):
 def test_a_difference_over_fewer_trials_than_the_average_says_so(tmp_path):
     for algorithm in ("ERM", "CORAL"):
         write_row(tmp_path, algorithm, 0.7)
-    assert "shared ones only" not in report(tmp_path, "--baseline", "ERM").out
+    assert "only the trials shared" not in report(tmp_path, "--baseline", "ERM").out
     write_row(tmp_path, "ERM", 0.9, trial=1)
-    assert "CORAL: the trials are not those of ERM" in report(tmp_path, "--baseline", "ERM").out
+    assert "CORAL uses only the trials shared" in report(tmp_path, "--baseline", "ERM").out
 
 
-def test_bare_names_that_stand_for_unlike_runs_get_a_warning(tmp_path):
+def test_bare_names_that_stand_for_different_runs_get_a_warning(tmp_path):
     for algorithm, lengths in (("ERM", (101, 201)), ("CORAL", (201, 301))):
         for steps in lengths:
             write_row(tmp_path, algorithm, 0.5, steps=steps)
@@ -72,9 +72,9 @@ def test_bare_names_that_stand_for_unlike_runs_get_a_warning(tmp_path):
 
 def test_a_search_inside_a_draw_is_counted(tmp_path):
     write_heads(tmp_path, "DARE")
-    assert "inside each draw" not in report(tmp_path).out
+    assert "Inside each draw" not in report(tmp_path).out
     write_heads(tmp_path, "Searching", inner_fits=12)
-    assert "inside each draw, on its training rows alone. Searching: 12." in report(tmp_path).out
+    assert "of Searching, the head chooses among 12 candidates" in report(tmp_path).out
 
 
 def test_a_note_says_what_a_head_that_adapts_chose_in_the_selected_runs(tmp_path):
@@ -82,12 +82,12 @@ def test_a_note_says_what_a_head_that_adapts_chose_in_the_selected_runs(tmp_path
         choice = "never selected" if draw else "centre" if env == 2 else "self-train"
         line = record("Adaptive-probe", [env], 0, 0.4 if draw else 0.5, draw=draw)
         write_job(tmp_path, [{**line, "uses_test_inputs": True, "source": {"choice": choice}}])
-    assert report(tmp_path).out.splitlines()[-1] == (
-        "Adaptive-probe chose (self-train) in 3 of 4 selected runs, on A, C, S; and (centre) in 1 "
-        "of 4 selected runs, on P."
-    )
+    assert report(tmp_path).out.splitlines()[-2:] == [
+        'Adaptive-probe chose "self-train" in 3 of 4 selected runs, with test domain A, C, S.',
+        'Adaptive-probe chose "centre" in 1 of 4 selected runs, with test domain P.',
+    ]
 
 
 def test_a_search_inside_a_job_of_the_stock_route_is_counted_too(tmp_path):
     stock.train(tmp_path / "job", "Ensemble-probe", steps=2, hparams={"batch_size": 16})
-    assert f"alone. Ensemble-probe: {EnsembleProbe._candidates}." in report(tmp_path).out
+    assert f"chooses among {EnsembleProbe._candidates} candidates" in report(tmp_path).out

@@ -18,7 +18,7 @@ from support.fake_sweeps import AWKWARD
 
 def written(style, names=AWKWARD):
     estimate = Estimate.of({0: 50.0})
-    rows = [Row(name, name, [Cell(estimate)], estimate, draws=[1]) for name in names]
+    rows = [Row(name, [Cell(estimate, [1])]) for name in names]
     board = Board(Rule("oracle", "an oracle", None, None), "ColoredMNIST", ["+90%"], rows)
     document = leaderboard_document([board], names, View(baseline=names[0]))
     document.tables.append(Table("Selected runs", names, [names], listing=True))

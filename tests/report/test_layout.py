@@ -60,7 +60,7 @@ def test_a_layout_renames_orders_groups_and_hides(sweep):
     ]
     printed = cli(*laid_out(sweep, LAYOUT, "--baseline", "ERM")).out
     assert printed.startswith("Main results\n")
-    assert all(text in printed for text in ("Drawn: S", "vs Plain:", "Avg still counts P."))
+    assert all(text in printed for text in ("Drawn: S", "column vs Plain ", "Avg still counts P,"))
     rows = table(*laid_out(sweep, LAYOUT))
     assert [row["algorithm"] for row in rows[::4]] == ["Plain", "ERM-probe", "Ours"]
     assert [row["test_env"] for row in rows[:4]] == ["Avg", "S", "C", "Art"]
@@ -69,7 +69,7 @@ def test_a_layout_renames_orders_groups_and_hides(sweep):
 def test_a_name_that_serves_in_two_groups_is_told_apart_in_the_notes(sweep):
     write_row(sweep, "CORAL", 0.5, hparams='{"mmd_gamma": 2}')
     text = "rows.rename = { CORAL = 'A', IRM = 'A' }\nrows.groups = { G = 'CORAL', H = 'IRM' }"
-    assert "Fixed settings. G: A: mmd_gamma=2." in cli(*laid_out(sweep, text)).out
+    assert "The runs of G: A have mmd_gamma=2." in cli(*laid_out(sweep, text)).out
 
 
 def test_a_hidden_baseline_is_still_compared_with(sweep):
@@ -220,7 +220,7 @@ def test_a_row_keeps_its_colour_from_plot_to_plot(sweep):
 def test_a_rule_that_the_sweep_has_no_jobs_for_is_left_out_with_one_line(sweep):
     printed = cli("collect", "--input_dir", sweep).out
     assert [line for line in printed.splitlines() if "leave" in line] == [
-        "leave_one_out is left out, since no job holds out two domains."
+        "The selection rule leave_one_out is left out, since no job holds out two domains."
     ]
     assert "X for" in cli("collect", "--input_dir", sweep, "--selection", "leave_one_out").out
     write_job(sweep, [record("ERM", [0, 1], 100, 0.5)])

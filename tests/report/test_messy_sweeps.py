@@ -55,7 +55,7 @@ def test_an_unfinished_run_empties_its_cell_and_the_average(tmp_path):
     (write_row(tmp_path, "ERM", 0.75)[1] / "done").unlink()
     expected = {"A": 75, "C": None, "P": 75, "S": 75, "Avg": None}
     assert leaderboard(tmp_path) == {("ERM", env): mean for env, mean in expected.items()}
-    assert "X for ERM on C: runs are unfinished" in report(tmp_path).out
+    assert "X for ERM on C, because runs are unfinished" in report(tmp_path).out
     assert "1 unfinished run(s) left out" in report(tmp_path).err
     assert leaderboard(tmp_path, flags=["--include_unfinished"])["ERM", "Avg"] == 75
 
@@ -69,8 +69,8 @@ def test_a_restart_that_stopped_short_is_unfinished_despite_an_old_done(tmp_path
 def test_each_empty_cell_says_how_to_fill_it(tmp_path):
     shutil.rmtree(write_row(tmp_path, "ERM", 0.75)[3])
     printed = cli("collect", "--input_dir", tmp_path, "--selection", "leave_one_out").out
-    assert "on A, C, P: leave-one-out needs the two-env runs" in printed
-    assert "on S: no run holds out that domain alone" in printed
+    assert "on A, C, P, because leave-one-out needs the two-env runs" in printed
+    assert "No run has S as its test domain" in printed
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_each_empty_cell_says_how_to_fill_it(tmp_path):
         ({"task": "domain_adaptation"}, "task=domain_adaptation"),
     ],
 )
-def test_unlike_runs_get_their_own_labelled_rows(tmp_path, setting, label):
+def test_different_runs_get_their_own_labelled_rows(tmp_path, setting, label):
     write_row(tmp_path, "ERM", 0.75)
     write_row(tmp_path, "ERM", 0.5, draw=1, **setting)
     averages = {row: mean for (row, env), mean in leaderboard(tmp_path).items() if env == "Avg"}

@@ -31,7 +31,7 @@ def test_rows_are_ranked_marked_and_counted(collect):
     _, _, _, first, second, *notes = cli(*collect).out.splitlines()
     assert first.split() == ["DARE", *["73.7", "+/-", "1.0", "*"] * 5, "3", "1"]
     assert second.split() == ["ERM", *["71.0", "+/-", "0.5"] * 5, "3", "1"]
-    assert "Reduced protocol" in notes[-1]
+    assert "reduced protocol" in notes[-1]
 
 
 def test_the_csv_is_long_and_unrounded(collect):
@@ -62,7 +62,7 @@ def test_filters(collect, tmp_path):
     assert "Did you mean 'PACS'" in refusal(*collect, "--datasets", "pacs")
 
 
-def test_published_rows_are_marked_and_an_unlike_backbone_is_named(collect, tmp_path):
+def test_published_rows_are_marked_and_another_backbone_is_named(collect, tmp_path):
     assert leaderboard(collect[2], flags=["--published"])["CORAL (published)", "Avg"] == 86.2
     assert not cli(*collect, "--published").err
     assert "no runs of MMD" in refusal(*collect, "--published", "--algorithms", "MMD")
@@ -70,7 +70,7 @@ def test_published_rows_are_marked_and_an_unlike_backbone_is_named(collect, tmp_
     assert "Your runs used steps=101" in cli(*collect, "--published").err
     write_row(tmp_path / "sweep", "IRM", 0.5, hparams='{"resnet18": true, "freeze_bn": false}')
     assert (
-        "not frozen (freeze_bn) and steps=101 and the backbone torchvision ResNet-18"
+        "not frozen (freeze_bn), steps=101, the backbone torchvision ResNet-18"
         in cli(*collect, "--published").err
     )
 

@@ -1,1 +1,1 @@
-"""Finished jobs' predictions, and the metrics of those."""
+"""Finished jobs' predictions, for the leaderboard's metrics and for Python."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.pipeline.predictions.stored import PredictionReader, Unavailable
+from dare_domainbed.pipeline.predictions.stored import PredictionReader
 from dare_domainbed.store.results import read_finished
 
 
@@ -44,18 +44,18 @@ def load_predictions(
     try:
         found = reader.read(result, result.last)
         parts = found.rows.parts
-        outcomes = list(map(found.of, parts))
-    except Unavailable as reason:
+        splits = list(map(found.of, parts))
+    except (UserError, OSError) as reason:
         remedy = str(reason).replace(
             "add its output to --input_dir", "pass its output as heads_dir"
         )
-        raise UserError(f"{job_dir} has no predictions: {remedy}.") from reason
+        raise UserError(f"{job_dir} has no predictions: {remedy.rstrip('.')}.") from reason
     rows = found.rows.features.without_X().with_names().take(np.concatenate(list(parts.values())))
-    logits = [one.logits for one in outcomes if one.logits is not None]
+    logits = np.concatenate([one.logits for one in splits])
     assert rows.row_names is not None
     return ScoredPredictions(
-        np.concatenate(logits) if logits else None,
-        np.concatenate([one.predicted for one in outcomes]),
+        logits if logits.size else None,
+        np.concatenate([one.predicted for one in splits]),
         rows.y,
         rows.domain,
         np.repeat([split for _, split in parts], list(map(len, parts.values()))),

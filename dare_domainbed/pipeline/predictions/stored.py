@@ -1,7 +1,10 @@
-"""A finished job's predictions: as it stored them, or again from its layer and its features."""
+"""A finished job's predictions: as it stored them, or again from its layer and its features.
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+A `UserError` here says why they cannot be had, and how to get them, as the end of a sentence.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -10,10 +13,12 @@ import numpy as np
 from dare_domainbed.data.feature_files import reread_features
 from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictions import Outcomes, Predictions
+from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.files import file_digest
 from dare_domainbed.heads.layer import Arrays
 from dare_domainbed.heads.normalizing import Normalizer, normalized
+from dare_domainbed.progress import progress_bar
+from dare_domainbed.report.boards.board import Scored, SplitKey
 from dare_domainbed.store import features as feature_store
 from dare_domainbed.store import head_folders
 from dare_domainbed.store.checkpoint_files import file_of, selected
@@ -22,7 +27,6 @@ from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Part, Provenance, Record, accuracy_key
 from dare_domainbed.store.results import JobResult
 
-_BRIEF = {"predicted": np.int32, "confidence": np.float32, "likelihood": np.float32}
 NO_PROBABILITIES = {"no_probabilities": np.ones(1, bool)}
 _REFIT = "run fit-heads again with a new --output_dir"
 _ALONE = "its records have accuracy alone"
@@ -35,10 +39,6 @@ _KEEP = (
 _FLIPS, _FLIPPED_SHARE = 1, 0.005
 
 
-class Unavailable(UserError):
-    """A job's predictions cannot be had. The message says why, and how to get them."""
-
-
 def _key(part: Part) -> str:
     return f"env{part[0]}_{part[1]}"
 
@@ -47,8 +47,12 @@ def as_arrays(part: Part, predictions: Predictions, with_logits: bool) -> Arrays
     """Give what a head's file of predictions holds for one split."""
     if with_logits:
         return {_key(part): predictions.logits}
-    outcomes = vars(predictions.outcomes())
-    return {f"{_key(part)}.{name}": outcomes[name].astype(kind) for name, kind in _BRIEF.items()}
+    confidence, likelihood = predictions.probabilities
+    return {
+        f"{_key(part)}.predicted": predictions.predicted.astype(np.int32),
+        f"{_key(part)}.confidence": confidence.astype(np.float32),
+        f"{_key(part)}.likelihood": likelihood.astype(np.float32),
+    }
 
 
 class ScoredRows:
@@ -74,30 +78,33 @@ class JobPredictions:
     arrays: Arrays
     normalizer: Normalizer | None = None
 
-    def _outcomes(self, part: Part) -> Outcomes:
-        labels, arrays = self.rows.features.y[self.rows.parts[part]], self.arrays
+    def _unchecked(self, part: Part) -> Predictions:
+        features, arrays, key = self.rows.features, self.arrays, _key(part)
+        labels = features.y[self.rows.parts[part]]
+        logits = arrays.get(key, np.empty((len(labels), 0)))
         if "weight" in arrays:
             with np.errstate(all="ignore"):  # A backbone may have diverged.
                 logits = self.rows.X(part, self.normalizer) @ arrays["weight"].T + arrays["bias"]
-            return Predictions(logits, labels).outcomes()
-        if _key(part) in arrays:
-            return Predictions(arrays[_key(part)], labels).outcomes()
-        predicted, confidence, likelihood = (arrays[f"{_key(part)}.{name}"] for name in _BRIEF)
-        return Outcomes(labels, predicted, confidence, likelihood)
+        has_probabilities = NO_PROBABILITIES.keys().isdisjoint(arrays)
+        found = Predictions(logits, labels, features.class_names, has_probabilities)
+        if not logits.size:
+            found.predicted = arrays[f"{key}.predicted"]
+            found.probabilities = arrays[f"{key}.confidence"], arrays[f"{key}.likelihood"]
+        return found
 
-    def of(self, part: Part) -> Outcomes:
+    def of(self, part: Part) -> Predictions:
         """Give them only if they have the accuracy that the record has."""
         try:
-            found = self._outcomes(part)
-            accuracy, count = found.accuracy(), len(found.labels)
+            found = self._unchecked(part)
+            accuracy, count = found.accuracy(), len(found.probabilities[0])
         except (LookupError, ValueError, ZeroDivisionError) as error:
-            raise Unavailable(f"its stored files do not fit one another; {_REFIT}") from error
+            raise UserError(f"its stored files do not fit one another; {_REFIT}") from error
         # A training job validates on augmented images, so only its test envs can be compared.
         if self.record.source or part[0] in self.record.job.test_envs:
             recorded = self.record.accuracies.get(accuracy_key(*part), accuracy)
             if abs(accuracy - recorded) * count > _FLIPS + _FLIPPED_SHARE * count:
-                raise Unavailable(f"its stored files do not give its recorded accuracy; {_REFIT}")
-        return replace(found, has_probabilities=NO_PROBABILITIES.keys().isdisjoint(self.arrays))
+                raise UserError(f"its stored files do not give its recorded accuracy; {_REFIT}")
+        return found
 
 
 def _own_layer(checkpoint: Path) -> Arrays:
@@ -121,7 +128,7 @@ def _users_file(source: Provenance, sweep: Path) -> Path:
     for path in (recorded, sweep / recorded.name, sweep.absolute().parent / recorded.name):
         if path.exists():
             return path
-    raise Unavailable(f"{recorded} is gone; put it back, or into the sweep's folder")
+    raise UserError(f"{recorded} is gone; put it back, or into the sweep's folder")
 
 
 def _read(path: Path, of_a_file: Provenance | None) -> Features | str:
@@ -135,14 +142,15 @@ def _read(path: Path, of_a_file: Provenance | None) -> Features | str:
     return features or f"{path} has changed since; restore it, or run fit-heads on it again"
 
 
-def reading_order(result: JobResult) -> tuple[object, ...]:
-    """Jobs that are read in this order share each file and each split with their neighbours."""
-    source, job = result.last.source, result.job
-    return (source and source.origin) or str(result.folder), job.trial_seed, job.test_envs
+def _reading_order(split: Scored) -> tuple[object, ...]:
+    """In this order, neighbours share each file, each division into splits, and each layer."""
+    source, job = split.record.source, split.record.job
+    features = (source and source.origin) or str(split.result.folder)
+    return features, job.trial_seed, job.test_envs, id(split.record)
 
 
 class PredictionReader:
-    """Finds features in the given sweeps. It keeps one file in memory: see `reading_order`."""
+    """Finds features in the given sweeps. It keeps one file in memory: see `_reading_order`."""
 
     def __init__(self, sweeps: Iterable[Path] = ()) -> None:
         self._sweeps = list(sweeps)
@@ -154,29 +162,29 @@ class PredictionReader:
         for sweep in (*nearby, *self._sweeps):
             if path := self._index(sweep).get(key or ""):
                 return path
-        raise Unavailable(lack)
+        raise UserError(lack)
 
     def _rows(self, job: Job, path: Path, of_a_file: Provenance | None = None) -> ScoredRows:
         split = job.trial_seed, job.test_envs, job.holdout_fraction, job.uda_holdout_fraction
         if not self._last or self._last[0] != (path, of_a_file, split):
             self._last = None
             if isinstance(features := self._read(path, of_a_file), str):
-                raise Unavailable(features)
+                raise UserError(features)
             self._last = (path, of_a_file, split), ScoredRows(features, job)
         return self._last[1]
 
     def _of_training_job(self, result: JobResult, record: Record) -> JobPredictions:
         checkpoint, is_last = file_of(result, record), record.step == result.last.step
         if record.is_stock_head:
-            raise Unavailable(f"{_ALONE}; fit this head on ERM's backbones with fit-heads")
+            raise UserError(f"{_ALONE}; fit this head on ERM's backbones with fit-heads")
         if not is_last and record.step != selected(result.records).step:
-            raise Unavailable(
+            raise UserError(
                 f"{_ALONE}, and features are stored only for a job's last step and for the one "
                 "that train_domain selects by accuracy; use one of those rules"
             )
         if not checkpoint.is_file() or not result.has_the_checkpoint:
             remedy = "restore its model.pkl" if is_last else _KEEP
-            raise Unavailable(f"{_ALONE}, and the selected step's weights are gone; {remedy}")
+            raise UserError(f"{_ALONE}, and the selected step's weights are gone; {remedy}")
         flags = record.job.algorithm + ("" if is_last else " --backbone_step selected")
         lack = f"{_ALONE}, and the selected step has no features; {_STORE.format(flags)}"
         sweeps = [result.folder.parent]
@@ -191,17 +199,14 @@ class PredictionReader:
         job, sweep = record.job, folder.parent
         if (folder / PREDICTIONS_FILE).exists():
             if not (path := feature_store.rows_path(sweep, source.origin or "")).exists():
-                raise Unavailable(f"its labels, {path}, are gone; restore them, or {_REFIT}")
+                raise UserError(f"its labels, {path}, are gone; restore them, or {_REFIT}")
             arrays = head_folders.read_predictions(folder)
             return JobPredictions(record, self._rows(job, path), arrays)
         if record.uses_test_inputs or not (folder / HEAD_FILE).exists():
-            raise Unavailable(f"it was fitted before such heads kept their predictions; {_REFIT}")
+            raise UserError(f"it was fitted before such heads kept their predictions; {_REFIT}")
         if source.weights == "none":
-            rows = self._rows(
-                job,
-                _users_file(source, sweep),
-                Provenance(origin=source.origin, columns=source.columns),
-            )
+            how_read = Provenance(origin=source.origin, columns=source.columns)
+            rows = self._rows(job, _users_file(source, sweep), how_read)
         else:
             nearby = [sweep, *[Path(source.checkpoint).parent.parent] * source.fine_tuned]
             lack = f"its features are gone from _dare/features; restore them, or {_REFIT}"
@@ -210,9 +215,17 @@ class PredictionReader:
         return JobPredictions(record, rows, layer.arrays, layer.config.normalizer)
 
     def read(self, result: JobResult, record: Record) -> JobPredictions:
-        try:
-            if record.source:
-                return self._of_head(result.folder, record, record.source)
-            return self._of_training_job(result, record)
-        except (UserError, OSError) as error:
-            raise Unavailable(str(error).rstrip(".")) from error
+        if record.source:
+            return self._of_head(result.folder, record, record.source)
+        return self._of_training_job(result, record)
+
+    def predict(self, wanted: Iterable[Scored]) -> Iterator[tuple[SplitKey, Predictions | str]]:
+        """Yield each split's predictions once, or why there are none."""
+        ordered, found = sorted({one.key: one for one in wanted}.values(), key=_reading_order), None
+        for split in progress_bar(ordered, "Predictions", leave=False, unit="split"):
+            try:
+                if not found or found.record is not split.record:
+                    found = self.read(split.result, split.record)
+                yield split.key, found.of(split.part)
+            except (UserError, OSError) as reason:
+                yield split.key, str(reason).rstrip(".")

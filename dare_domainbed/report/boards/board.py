@@ -1,9 +1,12 @@
-"""What a leaderboard is made of: rules, measures, and ranked rows of cells."""
+"""What a leaderboard is made of: selection rules, and ranked rows of cells."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from dare_domainbed.evaluation.predictions import Predictions
+from dare_domainbed.experiments.settings import grouped
 from dare_domainbed.report.boards.rows import Entry
 from dare_domainbed.report.statistics import Estimate
 from dare_domainbed.store.records import Part, Record
@@ -11,9 +14,10 @@ from dare_domainbed.store.results import JobResult
 
 AVERAGE = "Avg"
 RULES = ("train_domain", "leave_one_out", "oracle")
-
+PUBLISHED, USES_TEST_INPUTS = "published", "uses test inputs"  # Why a row is not ranked.
 
 Line = dict[str, Any]  # A record in DomainBed's own layout.
+SplitKey = tuple[int, Part]
 
 
 @dataclass(frozen=True)
@@ -37,51 +41,33 @@ class Scored(NamedTuple):
     record: Record
     part: Part
 
-
-@dataclass(frozen=True)
-class Measure:
-    """What cells show, or what rules validate on."""
-
-    name: str = "accuracy"
-    title: str = "Accuracy (%)"
-    lower_is_better: bool = False
-    decimals: int = 1
-    compute: Callable[[Sequence[Scored]], Sequence[float | str]] | None = None
-    """Gives each split's value, or why it has none. Accuracy needs none: records hold it."""
-
-
-ACCURACY = Measure()
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What a rule selected in one trial."""
-
-    result: JobResult
-    record: Record
-    n_draws: int
-
     @property
-    def of_the_head(self) -> str:
-        """What the head chose for itself, if it tunes itself."""
-        return self.record.fit.choice
+    def key(self) -> SplitKey:
+        return id(self.record), self.part
 
-    def tested_on(self, env: int) -> Scored:
-        return Scored(self.result, self.record, (env, "in"))
+
+# It gives each split's predictions, or why there are none, in the order that suits it.
+Predict = Callable[[Iterable[Scored]], Iterator[tuple[SplitKey, Predictions | str]]]
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One row on one held-out domain, with the choice behind each trial."""
+    """One row's result on one held-out domain, or its average."""
 
-    estimate: Estimate
-    choices: Mapping[int, Choice] = field(default_factory=dict)
+    estimate: Estimate = field(default_factory=Estimate)
+    draws: Sequence[int] = ()
+    """How many draws each selection was made among."""
+    selected: Mapping[int, Scored] = field(default_factory=dict)
+    """By trial, the test split under the model that the rule selected."""
     why_empty: str = ""
 
-    def test_rows(self, env: int) -> set[int]:
-        """Give the size of the split that each trial was scored on, where that is known."""
-        known = (one.record for one in self.choices.values() if one.record.inputs.sizes)
-        return {record.job.n_test_rows(record.inputs.sizes[env]) for record in known}
+    def test_sizes(self) -> set[int]:
+        """Give the size of each trial's test split, where that is recorded."""
+        return {
+            record.job.n_test_rows(record.inputs.sizes[env])
+            for _, record, (env, _) in self.selected.values()
+            if record.inputs.sizes
+        }
 
 
 @dataclass
@@ -89,18 +75,20 @@ class Row:
     """One algorithm, in one setting."""
 
     label: str
-    algorithm: str
     cells: list[Cell]
-    average: Estimate
     unranked: str = ""
     """Why the row stands apart from the ranking, if it does."""
-    draws: Sequence[int] = ()
-    fixed: Sequence[str] = ()
     entries: Sequence[Entry] = ()
     """Its jobs, on each dataset of the board. A published row has none."""
 
-    def estimates(self) -> list[Estimate]:
-        return [*(cell.estimate for cell in self.cells), self.average]
+    @cached_property
+    def average(self) -> Cell:
+        estimate = Estimate.average([cell.estimate for cell in self.cells])
+        why_empty = "" if estimate.n_trials else "an average needs a result in every column"
+        return Cell(estimate, [n for cell in self.cells for n in cell.draws], why_empty=why_empty)
+
+    def with_average(self) -> list[Cell]:
+        return [*self.cells, self.average]
 
 
 @dataclass
@@ -111,33 +99,34 @@ class Board:
     dataset: str
     columns: Sequence[str]
     rows: list[Row]
-    is_averages: bool = False
 
-    def rank(self, lower_is_better: bool = False) -> None:
-        sign = 1 if lower_is_better else -1
-        self.rows.sort(
-            key=lambda r: (r.unranked, r.average.mean is None, sign * (r.average.mean or 0))
-        )
+    @property
+    def is_averages(self) -> bool:
+        return self.dataset == AVERAGE
 
 
-def apart_from_the_average(name: str, kind: str) -> str:
-    return f"{name} ({kind})" if name == AVERAGE else name
+def apart_from_the_average(name: str, noun: str) -> str:
+    return f"{name} ({noun})" if name == AVERAGE else name
 
 
-def average_board(boards: Sequence[Board]) -> Board:
-    by_label = [{row.label: row for row in board.rows} for board in boards]
-    rows = []
-    for label, model in {label: row for found in by_label for label, row in found.items()}.items():
-        cells, draws, entries = [], [], []
-        for found in by_label:
-            if label not in found:
-                cells.append(Cell(Estimate(), why_empty="it has no runs on that dataset"))
-                continue
-            average = found[label].average
-            why = "domains are missing; see that dataset's table" if average.mean is None else ""
-            cells.append(Cell(average, why_empty=why))
-            draws += list(found[label].draws)
-            entries += list(found[label].entries)
-        average = Estimate.average([cell.estimate for cell in cells])
-        rows.append(Row(label, model.algorithm, cells, average, model.unranked, draws, (), entries))
-    return Board(boards[0].rule, AVERAGE, [board.dataset for board in boards], rows, True)
+def _averages(boards: Sequence[Board]) -> Board:
+    datasets, rows = [board.dataset for board in boards], []
+    for label, pairs in grouped((r.label, (b.dataset, r)) for b in boards for r in b.rows).items():
+        found = dict(pairs)
+        cells = [found[name].average if name in found else Cell() for name in datasets]
+        entries = [entry for row in found.values() for entry in row.entries]
+        rows.append(Row(label, cells, pairs[0][1].unranked, entries))
+    return Board(boards[0].rule, AVERAGE, datasets, rows)
+
+
+def ranked_with_averages(boards: Sequence[Board], lower_is_better: bool) -> list[Board]:
+    def rank(row: Row) -> tuple[str, bool, float]:
+        mean = row.average.estimate.mean
+        return row.unranked, mean is None, (mean or 0) * (1 if lower_is_better else -1)
+
+    every = []
+    for of_rule in grouped((board.rule.key, board) for board in boards).values():
+        every += [*of_rule, _averages(of_rule)] if len(of_rule) > 1 else of_rule
+    for board in every:
+        board.rows.sort(key=rank)
+    return every

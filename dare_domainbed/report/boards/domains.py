@@ -1,11 +1,11 @@
 """The names of a table's columns, as its runs recorded them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
 from dare_domainbed.data.label_sets import same_domains
+from dare_domainbed.experiments.settings import grouped
 from dare_domainbed.notices import some, warn
 from dare_domainbed.report.boards.board import apart_from_the_average
 from dare_domainbed.store.launches import Launch
@@ -20,16 +20,13 @@ class DomainNames:
     def __init__(
         self, declared: Callable[[str], Names | None], launches: Mapping[Path, Launch]
     ) -> None:
-        self._declared, self._launches = cache(declared), launches
+        self._declared, self.launches = cache(declared), launches
 
     def _of(self, result: JobResult) -> Names:
-        dataset, launch = result.job.dataset, self._launches.get(result.folder)
+        dataset, launch = result.job.dataset, self.launches.get(result.folder)
         listed = tuple(launch.images.get(dataset, ())) if launch else ()
-        if recorded := result.last.inputs.domains or (
-            launch and dataset in launch.folders and listed
-        ):
-            return recorded
-        return self._declared(dataset) or listed
+        of_own_folder = listed if launch and dataset in launch.folders else ()
+        return result.last.inputs.domains or of_own_folder or self._declared(dataset) or listed
 
     def _distinct(self, results: Sequence[JobResult]) -> list[Names]:
         """Of names that abbreviate others, as A does art_painting, keep the short ones."""
@@ -40,10 +37,8 @@ class DomainNames:
 
     def tables(self, results: Sequence[JobResult]) -> dict[int, str]:
         """Give each run's table by its `id`. Runs whose columns would not match get their own."""
-        by_dataset, titles = defaultdict(list), {}
-        for result in results:
-            by_dataset[result.job.dataset].append(result)
-        for dataset, group in by_dataset.items():
+        titles = {}
+        for dataset, group in grouped((one.job.dataset, one) for one in results).items():
             namings = self._distinct(group)
             for result in group:
                 own = (one for one in namings if same_domains(one, self._of(result)))

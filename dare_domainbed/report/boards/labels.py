@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from dare_domainbed.experiments.settings import Settings, algorithm_name, value_of
+from dare_domainbed.experiments.settings import Settings, algorithm_name, full_label, value_of
 from dare_domainbed.files import json_digest
 from dare_domainbed.store.job import SETTINGS, Job
 from dare_domainbed.store.records import RESULTS
@@ -20,15 +20,14 @@ def short_value(value: str, longest: int = _LONGEST_DETAIL) -> str:
     return value if len(value) <= longest else "..." + value[3 - longest :]
 
 
-def _detail(own: Settings, plain: Settings, keys: Collection[str]) -> str:
-    pairs = {k: value_of(own, k) for k in sorted(keys) if value_of(own, k) != value_of(plain, k)}
-    if len(whole := ", ".join(map("=".join, pairs.items()))) <= _LONGEST_DETAIL:
-        return whole
+def short_label(name: str, own: Settings, keys: Collection[str]) -> str:
+    """A long list of settings is cut to its main one and a hash."""
+    pairs = {key: value_of(own, key) for key in sorted(keys)}
+    if len(", ".join(map("=".join, pairs.items()))) <= _LONGEST_DETAIL:
+        return full_label(name, own, keys)
     key = next(key for key in (*_MOST_DISTINGUISHING, *pairs) if key in pairs)
-    return (
-        f"{key}={short_value(pairs[key], _LONGEST_VALUE)}"[:_LONGEST_DETAIL]
-        + f" #{json_digest(pairs)[:6]}"
-    )
+    main = f"{key}={short_value(pairs[key], _LONGEST_VALUE)}"[:_LONGEST_DETAIL]
+    return f"{name} ({main} #{json_digest(pairs)[:6]})"
 
 
 def short_labels(
@@ -40,9 +39,10 @@ def short_labels(
     """One row of each algorithm has its bare name, and the others say how they differ from it.
 
     That row is in the first folder that has the algorithm. Of several, it fixes the least. On a
-    dataset that it lacks, it takes the first folder's runs if those are all of one kind.
+    dataset that it lacks, it takes the first folder's runs if those are all one experiment.
     """
     names = [algorithm_name(result.job.algorithm) for result in results]
+    keys = {name: sorted(distinguishing[name]) for name in set(names)}
     places = {root: at for at, root in reversed(list(enumerate(roots)))}
 
     def precedence(at: int) -> tuple[object, ...]:
@@ -50,36 +50,31 @@ def short_labels(
         place = next(places[one] for one in (folder, *folder.parents) if one in places)
         n_fixed = len(job.overrides) + sum(getattr(job, k) != getattr(Job, k) for k in SETTINGS)
         # Of a head's revisions, the one that was fitted last is the one that its name stands for.
-        age = -(folder / RESULTS).stat().st_mtime if "revision" in distinguishing[names[at]] else 0
-        return (
-            place,
-            n_fixed,
-            age,
-            len(own),
-            [own.get(key, "") for key in sorted(distinguishing[names[at]])],
-        )
+        age = -(folder / RESULTS).stat().st_mtime if "revision" in keys[names[at]] else 0
+        return place, n_fixed, age, len(own), [own.get(key, "") for key in keys[names[at]]]
 
-    kinds = [
-        (name, *(value_of(own, key) for key in sorted(distinguishing[name])))
+    rows = [
+        (name, *(value_of(own, key) for key in keys[name]))
         for name, own in zip(names, settings, strict=True)
     ]
-    order = sorted((precedence(at), at) for at, name in enumerate(names) if distinguishing[name])
+    order = sorted((precedence(at), at) for at, name in enumerate(names) if keys[name])
     datasets, side_by_side = defaultdict(set), defaultdict(set)
     for (place, *_), at in order:
-        datasets[kinds[at]].add(where := (names[at], results[at].job.dataset))
-        side_by_side[place, where].add(kinds[at])
+        datasets[rows[at]].add(where := (names[at], results[at].job.dataset))
+        side_by_side[place, where].add(rows[at])
     labels: dict[tuple[str, ...], str] = {}
     plain: dict[str, Settings] = {}
     taken: set[tuple[str, str]] = set()
     for (place, *_), at in order:
-        if (kind := kinds[at]) in labels:
+        if (row := rows[at]) in labels:
             continue
-        name, is_first = kind[0], kind[0] not in plain
-        first = plain.setdefault(name, settings[at])
-        is_alone = all(side_by_side[place, where] <= {kind} for where in datasets[kind])
-        if is_first or (is_alone and taken.isdisjoint(datasets[kind])):
-            taken |= datasets[kind]
-            labels[kind] = name
+        name, own = names[at], settings[at]
+        first = plain.setdefault(name, own)
+        is_alone = all(side_by_side[place, where] <= {row} for where in datasets[row])
+        if first is own or (is_alone and taken.isdisjoint(datasets[row])):
+            taken |= datasets[row]
+            labels[row] = name
         else:
-            labels[kind] = f"{name} ({_detail(settings[at], first, distinguishing[name])})"
-    return [labels.get(kind, kind[0]) for kind in kinds]
+            changed = [key for key in keys[name] if value_of(own, key) != value_of(first, key)]
+            labels[row] = short_label(name, own, changed)
+    return [labels.get(row, row[0]) for row in rows]

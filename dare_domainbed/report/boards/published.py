@@ -1,17 +1,16 @@
 """DomainBed's published tables, read from the LaTeX in the user's checkout."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 
-from dare_domainbed.experiments.settings import PUBLISHED_BACKBONE
-from dare_domainbed.notices import warn
-from dare_domainbed.report.boards.board import Board, Cell, Row
+from dare_domainbed.experiments.settings import PUBLISHED_BACKBONE, grouped
+from dare_domainbed.notices import some, warn
+from dare_domainbed.report.boards.board import PUBLISHED, Board, Cell, Row
 from dare_domainbed.report.boards.rows import Entry
 from dare_domainbed.report.statistics import Estimate
 from dare_domainbed.store.job import Job
 
-PUBLISHED = "published"
-_TRIALS, _DRAWS = 3, 20
+FULL_TRIALS, FULL_DRAWS = 3, 20
 _USUAL = {"steps": "5001", "holdout_fraction": str(Job.holdout_fraction), "task": Job.task}
 _NUMBER = re.compile(r"(\d+\.\d+)(?: \$\\pm\$ (\d+\.\d+))?")
 
@@ -25,7 +24,7 @@ def _table(latex: str) -> dict[str, list[Estimate]]:
     for line in latex.partition("\\midrule")[2].partition("\\bottomrule")[0].strip().splitlines():
         name, *cells = line.split("&")
         rows[name.strip()] = [
-            Estimate(float(found[1]), float(found[2]) if found[2] else None, _TRIALS)
+            Estimate(float(found[1]), float(found[2]) if found[2] else None, FULL_TRIALS)
             if (found := _NUMBER.search(cell))
             else Estimate()
             for cell in cells
@@ -37,19 +36,17 @@ def published_algorithms(latex: str) -> set[str]:
     return {name for table in latex.split("\\subsubsection") for name in _table(table)}
 
 
-def published_rows(latex: str, board: Board, algorithms: Collection[str] | None) -> list[Row]:
+def _rows(latex: str, board: Board, algorithms: Collection[str]) -> Iterator[Row]:
     of_rule = _section(latex, "subsection", f"Model selection: {board.rule.title}")
-    rows = []
-    for name, (*cells, average) in _table(
-        _section(of_rule, "subsubsection", board.dataset)
-    ).items():
+    for name, estimates in _table(_section(of_rule, "subsubsection", board.dataset)).items():
+        *cells, average = (Cell(estimate, [FULL_DRAWS]) for estimate in estimates)
         if len(cells) == len(board.columns) and (not algorithms or name in algorithms):
-            label = f"{name} ({PUBLISHED})"
-            rows.append(Row(label, name, list(map(Cell, cells)), average, PUBLISHED, [_DRAWS]))
-    return rows
+            row = Row(f"{name} ({PUBLISHED})", cells, PUBLISHED)
+            row.average = average  # As published, since the cells are rounded.
+            yield row
 
 
-def unlike_published(dataset: str, entries: list[Entry]) -> None:
+def _warn_of_differences(dataset: str, entries: list[Entry]) -> None:
     differences = set()
     for entry in entries:
         settings = entry.settings
@@ -70,5 +67,15 @@ def unlike_published(dataset: str, entries: list[Entry]) -> None:
         warn(
             f"{dataset}: the published rows used DomainBed's default protocol and, on large "
             f"images, a {PUBLISHED_BACKBONE} with frozen batch norm. Your runs used "
-            f"{' and '.join(sorted(differences))}. They are not comparable."
+            f"{some(sorted(differences))}. They are not comparable."
         )
+
+
+def add_published_rows(latex: str, boards: Sequence[Board], algorithms: Collection[str]) -> None:
+    for board in boards:
+        board.rows += _rows(latex, board, algorithms)
+    for dataset, rows in grouped((b.dataset, row) for b in boards for row in b.rows).items():
+        if any(row.unranked == PUBLISHED for row in rows):
+            _warn_of_differences(dataset, [entry for row in rows for entry in row.entries])
+        else:
+            warn(f"DomainBed published no matching rows for {dataset}.")

@@ -2,48 +2,44 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from dare_domainbed.experiments.settings import fixed_for
+from dare_domainbed.evaluation.metrics import Metric, Value
 from dare_domainbed.notices import warn
 from dare_domainbed.report.boards.board import (
+    USES_TEST_INPUTS,
     Board,
     Cell,
-    Choice,
     Line,
-    Measure,
+    Predict,
     Row,
     Rule,
     Scored,
+    SplitKey,
     apart_from_the_average,
 )
 from dare_domainbed.report.boards.rows import Entry
 from dare_domainbed.report.statistics import Estimate
-from dare_domainbed.store.records import Part, accuracy_key
+from dare_domainbed.store.records import accuracy_key
 from dare_domainbed.store.results import JobResult
 
-# What a split validates at, or why it has no value: by the `id` of its record, and its part.
-Validation = Mapping[tuple[int, Part], float | str]
+NOT_HELD_OUT = "no run has that domain as its only test env"
+Values = Mapping[SplitKey, Value]
 
 
-class _Empty(Exception):
-    """A cell can have no number. The message says why."""
-
-
-def is_set_up_for(rule: Rule, results: Iterable[JobResult]) -> bool:
+def is_set_up_for(rule: Rule, entries: Sequence[Entry]) -> bool:
     """Say whether any job has recorded what the rule validates on."""
-    for result in results:
+    for result in (result for entry in entries for result in entry.all_results()):
         parts = rule.validates_on(result, result.last)
         if parts and all(accuracy_key(*part) in result.last.accuracies for part in parts):
             return True
     return False
 
 
-def validate(entries: Iterable[Entry], rules: Sequence[Rule], by: Measure) -> Validation | None:
-    if not by.compute:
-        return None
+def validate(entries: list[Entry], rules: Sequence[Rule], by: Metric, predict: Predict) -> Values:
+    """Give a metric of each split that the rules compare, such that the largest is the best."""
     wanted = [
         Scored(result, record, part)
         for entry in entries
@@ -53,13 +49,11 @@ def validate(entries: Iterable[Entry], rules: Sequence[Rule], by: Measure) -> Va
     ]
 
     def ascending(value: float) -> float:
-        # The rules take the largest, and one of them takes -1 for a run that is missing.
+        # One of the rules takes -1 for a run that is absent.
         return -math.inf if math.isnan(value) else -2 - value if by.lower_is_better else value
 
-    return {
-        (id(one.record), one.part): value if isinstance(value, str) else ascending(value)
-        for one, value in zip(wanted, by.compute(wanted), strict=True)
-    }
+    values = by.of_each(predict(wanted))
+    return {key: one if isinstance(one, str) else ascending(one) for key, one in values.items()}
 
 
 def _lines(result: JobResult) -> list[Line]:
@@ -70,8 +64,8 @@ def _lines(result: JobResult) -> list[Line]:
     return [{**shared, **one.accuracies, "step": one.step, "record": one} for one in result.records]
 
 
-def _revalued(result: JobResult, lines: list[Line], rule: Rule, by: Validation) -> list[Line]:
-    """Put another metric in the place of each accuracy that the rule validates on."""
+def _revalued(result: JobResult, lines: list[Line], rule: Rule, by: Values) -> list[Line] | str:
+    """Put another metric in the place of each accuracy that the rule compares, or say why not."""
     kept, reasons, compared = [], [], False
     for line in lines:
         parts = rule.validates_on(result, line["record"])
@@ -82,7 +76,7 @@ def _revalued(result: JobResult, lines: list[Line], rule: Rule, by: Validation) 
             kept.append({**line, **values})
             compared = compared or bool(parts)
     if reasons and not compared:
-        raise _Empty(reasons[-1])
+        return reasons[-1]
     if reasons:
         warn(
             f"--select_by compares only those steps of {result.job.algorithm} whose features are "
@@ -92,12 +86,13 @@ def _revalued(result: JobResult, lines: list[Line], rule: Rule, by: Validation) 
 
 
 def _why_empty(entry: Entry, env: int, rule: Rule) -> str:
+    held_out = [list(result.job.test_envs) for result in entry.all_results()]
+    if [env] not in held_out + [failure.test_envs for failure in entry.failed]:
+        return NOT_HELD_OUT
     if failure := next((one for one in entry.failed if env in one.test_envs), None):
         return f"its head could not be fitted ({failure.reason})"
     if any(env in result.job.test_envs for result in entry.unfinished):
         return "runs are unfinished; finish them, or pass --include_unfinished"
-    if not any(test_envs == {env} for _, _, test_envs in entry.results):
-        return "no run holds out that domain alone; launch one with it as the only test env"
     if rule.key == "oracle":
         return "the records lack the accuracy on that domain's out split, which the oracle needs"
     return (
@@ -107,74 +102,64 @@ def _why_empty(entry: Entry, env: int, rule: Rule) -> str:
 
 
 def _cell(
-    entry: Entry,
-    jobs: Sequence[tuple[JobResult, list[Line]]],
-    env: int,
-    rule: Rule,
-    validation: Validation | None,
+    entry: Entry, lines_of: Mapping[int, list[Line]], env: int, rule: Rule, validation: Values
 ) -> Cell:
     by_trial: dict[int, list[Line]] = defaultdict(list)
-    for result, lines in jobs:
+    for result in entry.results.values():
         envs = result.job.test_envs
         if env in envs and (rule.uses_pairs or len(envs) == 1):
-            try:
-                revalued = _revalued(result, lines, rule, validation) if validation else lines
-            except _Empty as reason:  # The best of the other draws would pass for the best of all.
-                return Cell(Estimate(), why_empty=str(reason))
+            lines = lines_of[id(result)]
+            revalued = _revalued(result, lines, rule, validation) if validation else lines
+            if isinstance(revalued, str):  # The best of the other draws would pass for the best.
+                return Cell(why_empty=revalued)
             by_trial[result.job.trial_seed] += revalued
-    choices = {}
+    selected, draws = {}, []
     for trial, lines in sorted(by_trial.items()):
-        if selected := rule.select(lines, env):
-            record, n_draws = selected[0]["record"], selected[1]
-            choices[trial] = Choice(entry.results[record.job.slot], record, n_draws)
-    accuracies = {trial: 100 * one.record.accuracy(env, "in") for trial, one in choices.items()}
-    return Cell(Estimate.of(accuracies), choices, "" if choices else _why_empty(entry, env, rule))
+        if found := rule.select(lines, env):
+            record = found[0]["record"]
+            selected[trial] = Scored(entry.results[record.job.slot], record, (env, "in"))
+            draws.append(found[1])
+    if not selected:
+        return Cell(why_empty=_why_empty(entry, env, rule))
+    accuracies = {trial: 100 * one.record.accuracy(*one.part) for trial, one in selected.items()}
+    return Cell(Estimate.of(accuracies), draws, selected)
 
 
-def _row(entry: Entry, cells: list[Cell]) -> Row:
-    average = Estimate.average([cell.estimate for cell in cells])
-    unranked = "uses test inputs" if entry.uses_test_inputs else ""
-    draws = [choice.n_draws for cell in cells for choice in cell.choices.values()]
-    fixed = fixed_for(entry.settings, entry.shown)
-    return Row(entry.label, entry.algorithm, cells, average, unranked, draws, fixed, [entry])
-
-
-def dataset_boards(
-    rules: Sequence[Rule],
-    dataset: str,
-    envs: Sequence[str],
-    entries: Sequence[Entry],
-    validation: Validation | None,
+def select(
+    entries: list[Entry], rules: list[Rule], columns: Mapping[str, list[str]], validation: Values
 ) -> list[Board]:
-    """Give a board of accuracies for each rule."""
-    boards = [Board(rule, apart_from_the_average(dataset, "dataset"), envs, []) for rule in rules]
+    """Give a board of accuracies for each rule and table. `columns` has each table's domains."""
+    boards = {
+        (rule.key, table): Board(rule, apart_from_the_average(table, "dataset"), columns[table], [])
+        for rule, table in product(rules, columns)
+    }
     for entry in entries:
-        jobs = [(result, _lines(result)) for result in entry.results.values()]
-        for board in boards:
-            cells = [_cell(entry, jobs, env, board.rule, validation) for env in range(len(envs))]
-            board.rows.append(_row(entry, cells))
-    return boards
+        lines_of = {id(result): _lines(result) for result in entry.results.values()}
+        unranked = USES_TEST_INPUTS if entry.uses_test_inputs else ""
+        for rule in rules:
+            envs = range(len(columns[entry.table]))
+            cells = [_cell(entry, lines_of, env, rule, validation) for env in envs]
+            boards[rule.key, entry.table].rows.append(Row(entry.label, cells, unranked, [entry]))
+    return list(boards.values())
 
 
-def _measured(cell: Cell, values: Mapping[int, float | str]) -> Cell:
+def _rescored(cell: Cell, values: Values) -> Cell:
     numbers = {}
-    for trial, value in values.items():
-        if isinstance(value, str) or math.isnan(value):
+    for trial, split in cell.selected.items():
+        if isinstance(value := values[split.key], str) or math.isnan(value):
             # A mean over the other trials would pass for the cell's.
             reason = value if isinstance(value, str) else "the selected model gives NaN"
-            return Cell(Estimate(), why_empty=reason)
+            return Cell(why_empty=reason)
         numbers[trial] = value
     return replace(cell, estimate=Estimate.of(numbers))
 
 
-def remeasure(boards: Sequence[Board], measure: Measure) -> None:
+def rescore(boards: Sequence[Board], metric: Metric, predict: Predict) -> None:
     """Give each cell another metric of the same selected runs."""
-    if not measure.compute:
-        return
-    cells = [place for board in boards for row in board.rows for place in enumerate(row.cells)]
-    wanted = [choice.tested_on(env) for env, cell in cells for choice in cell.choices.values()]
-    values = iter(measure.compute(wanted))
+    cells = (cell for board in boards for row in board.rows for cell in row.cells)
+    values = metric.of_each(predict(one for cell in cells for one in cell.selected.values()))
     for board in boards:
-        for at, row in enumerate(board.rows):
-            again = [_measured(one, {t: next(values) for t in one.choices}) for one in row.cells]
-            board.rows[at] = _row(row.entries[0], again)
+        board.rows = [
+            replace(row, cells=[_rescored(cell, values) for cell in row.cells])
+            for row in board.rows
+        ]

@@ -105,10 +105,10 @@ def _html(text: str) -> str:
 
 
 def html_table(table: Table) -> str:
-    kind = ' class="listing"' if table.listing else ""
+    attribute = ' class="listing"' if table.listing else ""
     headers = "".join(f"<th>{_html(header)}</th>" for header in table.flat_headers())
     parts = [
-        f"<h2>{_html(table.title)}</h2><div><table{kind}>",
+        f"<h2>{_html(table.title)}</h2><div><table{attribute}>",
         f"<thead><tr>{headers}</tr></thead><tbody>",
     ]
     for index, row in enumerate(table.rows):

@@ -96,7 +96,7 @@ def _draw(axes: Any, panel: Panel) -> None:
     axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
-def figure_bytes(panels: Sequence[Panel], kind: str) -> bytes:
+def figure_bytes(panels: Sequence[Panel], suffix: str) -> bytes:
     import matplotlib  # Slow to import, and most reports have no plot.
     from matplotlib.figure import Figure
 
@@ -111,5 +111,5 @@ def figure_bytes(panels: Sequence[Panel], kind: str) -> bytes:
         output = io.BytesIO()
         undated: Any = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
         dpi = min(200, _MAX_PIXELS / sum(heights))
-        figure.savefig(output, format=kind, dpi=dpi, metadata={**undated[kind]})
+        figure.savefig(output, format=suffix, dpi=dpi, metadata={**undated[suffix]})
     return output.getvalue()

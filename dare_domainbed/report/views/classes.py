@@ -1,11 +1,13 @@
 """Each class's accuracy, and which classes are taken for which."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from dare_domainbed.report.boards.board import Board, Scored
+from dare_domainbed.evaluation.predictions import Predictions
+from dare_domainbed.experiments.settings import grouped
+from dare_domainbed.report.boards.board import Board, Predict
 from dare_domainbed.report.render.document import Best, Table
 from dare_domainbed.report.views.view import View
 
@@ -15,74 +17,67 @@ _SUMMED = "Counts are summed over the trials. A class that the split lacks has n
 
 
 @dataclass(frozen=True)
-class Confusion:
+class _Confusion:
     """How many rows of each true class were given each predicted class."""
 
     classes: Sequence[str]
     counts: Counter[tuple[int, int]]
 
-    def accuracies(self) -> dict[str, float]:
-        sizes: Counter[int] = Counter()
-        for (true, _), count in self.counts.items():
-            sizes[true] += count
-        return {self.classes[k]: 100 * self.counts[k, k] / sizes[k] for k in sizes}
+    @classmethod
+    def of(cls, found: Predictions) -> "_Confusion":
+        counts = Counter(zip(found.labels.tolist(), found.predicted.tolist(), strict=True))
+        n_classes = max(found.logits.shape[1], 1 + max(map(max, counts)))
+        return cls(found.class_names or list(map(str, range(n_classes))), counts)
 
+    def accuracies(self) -> dict[str, str]:
+        by_class = grouped((true, count) for (true, _), count in self.counts.items())
+        return {
+            self.classes[k]: f"{100 * self.counts[k, k] / sum(by_class[k]):.1f}" for k in by_class
+        }
 
-def _matrix(name: str, confusion: Confusion) -> Table:
-    classes, counts = confusion.classes, confusion.counts
-    if len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
-        every = range(len(classes))
-        rows = [
-            [
-                classes[true],
-                *((Best if said == true else str)(counts[true, said]) for said in every),
+    def table(self, name: str) -> Table:
+        classes, counts, every = self.classes, self.counts, range(len(self.classes))
+        if len(classes) > _MOST_CLASSES_IN_A_MATRIX:
+            rows = [
+                [classes[a], classes[b], str(n)] for (a, b), n in counts.most_common() if a != b
             ]
-            for true in every
+            headers = ["True class", "Predicted as", "Rows"]
+            return Table(f"{name}: the commonest confusions", headers, rows[:_COMMONEST_ERRORS])
+        rows = [
+            [classes[a], *((Best if a == b else str)(counts[a, b]) for b in every)] for a in every
         ]
         return Table(f"{name}: confusion matrix", ["True class, predicted as", *classes], rows)
-    errors = [[classes[a], classes[b], str(n)] for (a, b), n in counts.most_common() if a != b]
-    headers = ["True class", "Predicted as", "Rows"]
-    return Table(f"{name}: the commonest confusions", headers, errors[:_COMMONEST_ERRORS])
 
 
-def _tables(confusions: Mapping[str, Confusion], notes: Sequence[str]) -> Iterator[Table]:
-    columns = [confusion.accuracies() for confusion in confusions.values()]
-    classes = dict.fromkeys(name for one in confusions.values() for name in one.classes)
-    rows = [[k, *(f"{one[k]:.1f}" if k in one else "" for one in columns)] for k in classes]
-    yield Table("Accuracy for each class (%)", ["Class", *confusions], rows, [_SUMMED, *notes])
-    yield from map(_matrix, confusions, confusions.values())
+def _tables(trials_of: Mapping[str, Sequence[_Confusion | str]]) -> list[Table]:
+    summed, notes = {}, [_SUMMED]
+    for name, trials in trials_of.items():
+        known = [one for one in trials if isinstance(one, _Confusion)]
+        if reason := next((one for one in trials if isinstance(one, str)), None):
+            notes.append(f"{name} is left out, because {reason}.")
+        else:
+            names = max((one.classes for one in known), key=len)
+            summed[name] = _Confusion(names, sum((one.counts for one in known), Counter()))
+    columns = [confusion.accuracies() for confusion in summed.values()]
+    classes = dict.fromkeys(name for one in summed.values() for name in one.classes)
+    rows = [[name, *(column.get(name, "") for column in columns)] for name in classes]
+    first = Table("Accuracy for each class (%)", ["Class", *summed], rows, notes)
+    return [first, *(summed[name].table(name) for name in summed)] if summed else []
 
 
-def class_details(
-    boards: Sequence[Board],
-    view: View,
-    confusions_of: Callable[[Sequence[Scored]], Sequence[Confusion | str]],
-) -> dict[str, list[Table]]:
+def class_details(boards: Sequence[Board], view: View, predict: Predict) -> dict[str, list[Table]]:
     """Give tables for each held-out domain, if a row there has predictions."""
-    places, wanted = [], []
-    for board in boards:
-        for column, (row, placed) in product(view.estimates_of(board), view.rows_of(board)):
-            title = f"{board.dataset}, held-out domain {column.name}, by class ({board.rule.title})"
-            for choice in (
-                row.cells[column.at].choices.values() if column.at < len(row.cells) else ()
-            ):
-                places.append((title, view.layout.rows.flat_name(placed)))
-                wanted.append(choice.tested_on(column.at))
-    trials: dict[str, dict[str, list[Confusion | str]]] = defaultdict(lambda: defaultdict(list))
-    for (title, name), found in zip(places, confusions_of(wanted), strict=True):
-        trials[title][name].append(found)
-    details = {}
-    for title, by_row in trials.items():
-        summed, notes = {}, []
-        for name, every in by_row.items():
-            known = [one for one in every if isinstance(one, Confusion)]
-            if reason := next((one for one in every if isinstance(one, str)), None):
-                notes.append(f"{name} is left out: {reason}.")
-            else:
-                summed[name] = Confusion(
-                    max((c.classes for c in known), key=len),
-                    sum((c.counts for c in known), Counter()),
-                )
-        if summed:
-            details[title] = list(_tables(summed, notes))
-    return details
+    runs = [
+        (
+            f"{board.dataset}, held-out domain {column.name}, by class ({board.rule.title})",
+            name,
+            run,
+        )
+        for board in boards
+        for column, (row, name) in product(view.estimates_of(board), view.named_rows(board))
+        for run in row.with_average()[column.at].selected.values()
+    ]
+    predicted = predict(run for *_, run in runs)
+    found = {key: one if isinstance(one, str) else _Confusion.of(one) for key, one in predicted}
+    by_domain = grouped((title, (name, found[run.key])) for title, name, run in runs)
+    return {title: tables for title in by_domain if (tables := _tables(grouped(by_domain[title])))}

@@ -57,19 +57,19 @@ class Axis(msgspec.Struct):
     def placing(self) -> list[str]:
         return [*self.order, *self.hide, *chain(*self.groups.values())]
 
-    def check_known(self, kind: str, known: Collection[str], also: Collection[str] = ()) -> None:
+    def check_known(self, noun: str, known: Collection[str], also: Collection[str] = ()) -> None:
         for name in (*self.placing(), *self.rename):
             if name not in known and name not in also:
-                raise unknown_name(f"{kind} in the layout:", name, known)
+                raise unknown_name(f"{noun} in the layout:", name, known)
 
-    def check_on(self, kind: str, names: Sequence[str]) -> None:
+    def check_on(self, noun: str, names: Sequence[str]) -> None:
         """Refuse what would be ambiguous in a table of these rows or columns."""
         _refuse_repeats(self.order, "is twice in an order")
         _refuse_repeats(chain(*self.groups.values()), "is grouped twice")
         shown = self.arrange(list(dict.fromkeys(names)))
         # Under two groups' titles, one name can serve twice.
         labelled = (f"{one.group}: {one.name}" if one.group else one.name for one in shown)
-        _refuse_repeats(labelled, f"would name two {kind}s")
+        _refuse_repeats(labelled, f"would name two {noun}s")
 
     def name_of(self, name: str) -> str:
         return self.rename.get(name, name)

@@ -1,116 +1,161 @@
-"""What a reader must know about a board, to stand below its table."""
+"""What a reader must know about the tables. Each note is given once, below the last of them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from dare_domainbed.report.boards.board import AVERAGE, Board, Row
-from dare_domainbed.report.boards.published import PUBLISHED
-from dare_domainbed.report.boards.warnings import inner_searches
+from dare_domainbed.experiments.settings import grouped, stated_settings
+from dare_domainbed.notices import some
+from dare_domainbed.report.boards.board import AVERAGE, USES_TEST_INPUTS, Board, Row
+from dare_domainbed.report.boards.labels import short_value
+from dare_domainbed.report.boards.published import FULL_DRAWS, FULL_TRIALS
+from dare_domainbed.report.boards.selection import NOT_HELD_OUT
 from dare_domainbed.report.statistics import CONFIDENCE, span
 from dare_domainbed.report.views.view import View, shared_columns
 
-FULL_TRIALS, FULL_DRAWS = 3, 20
+_MOST_CHOICES = 3
 
 
-def _empty_cells(board: Board) -> Iterator[str]:
-    empty: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for row in board.rows:
-        columns_by_reason = defaultdict(list)
-        for column, cell in zip(board.columns, row.cells, strict=True):
-            if cell.why_empty:
-                columns_by_reason[cell.why_empty].append(column)
-        for reason, columns in columns_by_reason.items():
-            empty[reason, ", ".join(columns)].append(row.label)
-    for (reason, where), labels in empty.items():
-        yield f"X for {', '.join(labels)} on {where}: {reason}."
+class _Note(NamedTuple):
+    """A sentence about a table, or one around a row's name. Rows with the same one share it."""
+
+    start: str
+    row: str = ""
+    end: str = ""
 
 
-def _protocol(ours: Sequence[Row]) -> Iterator[str]:
-    trials = [{cell.estimate.n_trials for cell in row.cells} - {0} for row in ours]
-    draws = [count for row in ours for count in row.draws]
-    if ours and (min(set().union(*trials), default=0) < FULL_TRIALS or min(draws) < FULL_DRAWS):
-        yield (
-            f"Reduced protocol: smaller than DomainBed's {FULL_DRAWS} draws and "
-            f"{FULL_TRIALS} trials."
-        )
-    if ragged := [r.label for r in ours if r.average.n_trials > 1 and r.average.stderr is None]:
-        yield f"{', '.join(ragged)}: cells differ in their trials, so Avg has no error bar."
-    if fixed := [f"{row.label}: {', '.join(row.fixed)}" for row in ours if row.fixed]:
-        yield f"Fixed settings. {'; '.join(fixed)}."
-    yield from inner_searches(ours)
-
-
-def _own_choices(ours: Sequence[Row], columns: Sequence[str]) -> Iterator[str]:
-    """A prior, or how far a head adapted, is part of its result. `--show_hparams` has the rest."""
-    for row in (r for r in ours if r.unranked or not any(e.inner_fits for e in r.entries)):
-        made: dict[str, Counter[str]] = defaultdict(Counter)
-        for column, cell in zip(columns, row.cells, strict=True):
-            for choice in cell.choices.values():
-                made[choice.of_the_head][column] += 1
-        total = sum(where.total() for where in made.values())
-        parts = [
-            f"({what}) in {where.total()} of {total} selected runs, on {', '.join(where)}"
-            for what, where in sorted(made.items(), key=lambda pair: -pair[1].total())
-            if what
-        ]
-        if parts:
-            yield f"{row.label} chose {'; and '.join(parts)}."
-
-
-def _comparison(
-    ours: Sequence[Row], baseline: str, base: Row | None, columns: Sequence[str]
-) -> Iterator[str]:
-    if not base:
-        yield f"The baseline {baseline} has no runs here."
-        return
-    yield (
-        f"vs {baseline}: the difference in Avg, paired by trial, with its {CONFIDENCE:.0%} "
-        "interval and a paired t-test, not corrected for multiple comparisons."
-    )
-    partly = defaultdict(list)
-    for row in (row for row in ours if row.entries is not base.entries):
-        if 0 < len(shared := shared_columns(row, base)) < len(columns):
-            partly[", ".join(columns[at] for at in shared)].append(row.label)
-    for where, labels in partly.items():
-        yield f"For {', '.join(labels)}, it is over {where} alone, which both rows have."
-    trials = base.average.by_trial.keys()
-    uneven = [r.label for r in ours if r.average.by_trial and r.average.by_trial.keys() != trials]
-    if trials and uneven:
-        yield (
-            f"{', '.join(uneven)}: the trials are not those of {baseline}. The difference uses "
-            "the shared ones only, so it is not the gap between the two Avg cells."
-        )
-
-
-def notes_on(board: Board, view: View) -> list[str]:
-    """They speak of the rows that are shown, and use the names that the layout gives."""
-    name_of = view.layout.rows.flat_name
-    rows = [replace(row, label=name_of(placed)) for row, placed in view.rows_of(board)]
-    axis = view.columns_of(board)
-    columns = [axis.name_of(column) for column in board.columns]
-    ours = [row for row in rows if row.draws and row.unranked != PUBLISHED]
-    notes = [*_empty_cells(replace(board, rows=rows, columns=columns)), *_protocol(ours)]
-    sizes = [
-        span(n for row in ours for n in row.cells[at].test_rows(at)) for at in range(len(columns))
+def _empty_cells(rows: Mapping[str, Row], columns: Sequence[str]) -> Iterator[_Note]:
+    left_out = [
+        column
+        for at, column in enumerate(columns)
+        if {row.cells[at].why_empty for row in rows.values()} == {NOT_HELD_OUT}
     ]
-    if known := [
-        f"{name} {size}" for name, size in zip(columns, sizes, strict=True) if size != "0"
-    ]:
-        notes.append(f"Test rows: {', '.join(known)}.")
-    named = {row.label: row.entries[0] for row in rows if row.entries}
-    if full := [f"{n} is {e.long_label}" for n, e in named.items() if e.label != e.long_label]:
-        notes.append(f"In full: {'; '.join(full)}.")
-    if any(row.unranked not in ("", PUBLISHED) for row in rows):
-        notes.append("Rows that use unlabelled test inputs are not domain generalization.")
-    notes += _own_choices(ours, columns)
+    if left_out:
+        yield _Note(f"No run has {some(left_out)} as its test domain, so there is no average.")
+    for name, row in rows.items():
+        reasons = zip((cell.why_empty for cell in row.cells), columns, strict=True)
+        for why, where in grouped(pair for pair in reasons if pair[1] not in left_out).items():
+            if why:
+                yield _Note("There is an X for ", name, f" on {some(where)}, because {why}.")
+
+
+def _extent(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[_Note]:
+    filled = [cell for row in rows for cell in row.cells if cell.selected]
+    if any(len(cell.selected) < FULL_TRIALS or min(cell.draws) < FULL_DRAWS for cell in filled):
+        yield _Note(
+            f"This is a reduced protocol, with fewer than DomainBed's {FULL_DRAWS} hparam draws "
+            f"or {FULL_TRIALS} trials."
+        )
+    sizes = [
+        f"{span(known)} for domain {column}"
+        for at, column in enumerate(columns)
+        if (known := [size for row in rows for size in row.cells[at].test_sizes()])
+    ]
+    if sizes:
+        yield _Note(f"The number of test examples is {some(sizes, 8)}.")
+
+
+def _of_row(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
+    [entry] = row.entries
+    settings = stated_settings(entry.settings, entry.distinguishing)
+    if unsaid := [f"{k}={short_value(v)}" for k, v in settings.items() if f"{k}={v}" not in name]:
+        yield _Note("The runs of ", name, f" have {some(unsaid, 8)}.")
+    if row.unranked == USES_TEST_INPUTS:
+        why = "using the test domain's unlabelled inputs is not domain generalization"
+        yield _Note("There is no rank for ", name, f", because {why}.")
+    if candidates := {result.last.fit.candidates for result in entry.results.values()} - {0}:
+        among = f"chooses among {span(candidates)} candidates, by the training data alone"
+        yield _Note("Inside each draw of ", name, f", the head {among}.")
+    # A prior, or how far a head adapted, is part of its result. `--show_hparams` has the rest.
+    if row.unranked or not candidates:
+        yield from _own_choices(name, row, columns)
+
+
+def _own_choices(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
+    made = [
+        (one.record.fit.choice, column)
+        for column, cell in zip(columns, row.cells, strict=True)
+        for one in cell.selected.values()
+    ]
+    where = grouped(made)
+    for choice, count in Counter(choice for choice, _ in made if choice).most_common(_MOST_CHOICES):
+        domains = some(dict.fromkeys(where[choice]))
+        runs = f"{count} of {len(made)} selected runs, with test domain {domains}"
+        yield _Note("", name, f' chose "{choice}" in {runs}.')
+
+
+def _against(base: Row, name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
+    if row is not base and 0 < len(shared := shared_columns(row, base)) < len(columns):
+        where = some(columns[at] for at in shared)
+        yield _Note("The difference for ", name, f" is over {where} alone, as the baseline's is.")
+    ours, theirs = (one.average.estimate.by_trial.keys() for one in (row, base))
+    if ours and theirs and ours != theirs:
+        yield _Note(
+            "The difference for ",
+            name,
+            " uses only the trials shared with the baseline, so it is not the gap in Avg.",
+        )
+
+
+def _of_board(board: Board, view: View, rows: Mapping[str, Row]) -> Iterator[_Note]:
+    axis, base = view.columns_of(board), view.base_of(board)
+    columns = list(map(axis.name_of, board.columns))
+    if not board.is_averages:
+        yield from _empty_cells(rows, columns)
+        yield from _extent(list(rows.values()), columns)
+    elif any(row.average.why_empty for row in rows.values()):
+        yield _Note("An X means that the row has no average on that dataset.")
+    shortened = view.shortened_labels(board)
+    for name, row in rows.items():
+        if not board.is_averages:
+            yield from _of_row(name, row, columns)
+        if row.label in shortened:
+            yield _Note("To tell backbones apart, notes, --baseline and layouts say ", name, ".")
+        if row.average.estimate.n_trials > 1 and row.average.estimate.stderr is None:
+            yield _Note("The Avg of ", name, " has no error bar, as its cells differ in trials.")
+        if base:
+            yield from _against(base, name, row, columns)
+    if view.baseline and not base:
+        yield _Note("The baseline has no runs to compare with.")
+    if hidden := [name for name in board.columns if name in axis.hide]:
+        yield _Note(f"{axis.name_of(AVERAGE)} still counts {some(hidden)}, which the layout hides.")
+
+
+def _scope(found: Sequence[Board], possible: Sequence[Board]) -> str:
+    """Name the tables that a note is true of, unless those are all that it could be."""
+    n_rules, datasets = len({one.rule.key for one in possible}), {one.dataset for one in possible}
+    rules_of = grouped((board.dataset, board.rule.key) for board in found)
+    places = []
+    for rules, names in grouped((tuple(keys), name) for name, keys in rules_of.items()).items():
+        words = [] if datasets <= set(names) else [some(names)]
+        words += [] if len(rules) == n_rules else [f"{' and '.join(rules)} selection"]
+        places.append(", ".join(words))
+    return f"{'; '.join(places)}: " if any(places) else ""
+
+
+def notes_on(boards: Sequence[Board], view: View) -> list[str]:
+    """They speak of the rows that are shown, and use the names that the layout gives."""
+    notes, showing = [], []
+    for board in boards:
+        rows = {name: row for row, name in view.named_rows(board) if row.entries}
+        notes += [(note, board) for note in _of_board(board, view, rows)]
+        showing += [] if board.is_averages else [(name, board) for name in ("", *rows)]
+    possible = grouped(showing)
+    shared = grouped(
+        ((_scope(found, possible[note.row]), note.start, note.end), note.row)
+        for note, found in grouped(notes).items()
+    )
+    sentences = [
+        f"{scope}{start}{some(shared[scope, start, end], 4)}{end}"
+        for scope, start, end in sorted(shared, key=lambda key: key[0])
+    ]
     if view.baseline:
-        notes += _comparison(
-            ours, view.layout.rows.name_of(view.baseline), view.base_of(board), columns
+        sentences.append(
+            f"The column vs {view.layout.rows.name_of(view.baseline)} is the difference in Avg, "
+            f"paired by trial, with its {CONFIDENCE:.0%} interval and a paired t-test that is not "
+            "corrected for multiple comparisons."
         )
     if view.metric.lower_is_better:
         gain = ", so a negative difference is a gain" if view.baseline else ""
-        notes.append(f"Lower is better{gain}.")
-    if hidden := [name for name in board.columns if name in axis.hide]:
-        notes.append(f"{axis.name_of(AVERAGE)} still counts {', '.join(hidden)}.")
-    return notes
+        sentences.append(f"Lower is better{gain}.")
+    return sentences

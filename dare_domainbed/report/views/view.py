@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from dare_domainbed.errors import unknown_name
-from dare_domainbed.experiments.settings import algorithm_name
+from dare_domainbed.evaluation.metrics import ACCURACY, Metric
+from dare_domainbed.experiments.settings import algorithm_name, grouped
 from dare_domainbed.notices import warn
-from dare_domainbed.report.boards.board import ACCURACY, AVERAGE, Board, Measure, Row
-from dare_domainbed.report.boards.published import PUBLISHED
+from dare_domainbed.report.boards.board import AVERAGE, PUBLISHED, Board, Row
+from dare_domainbed.report.boards.labels import short_value
 from dare_domainbed.report.statistics import Difference, Estimate
 from dare_domainbed.report.views.layout import Axis, Layout, Placed
 from dare_domainbed.store.records import FEATURES_FILE
@@ -23,7 +24,7 @@ def backbones(board: Board) -> dict[str, str]:
         for entry in row.entries:
             name = entry.settings["backbone"]
             frozen = entry.settings["fine_tuned"] == "false" and name != FEATURES_FILE
-            found[row.label][entry.dataset] = name + " (frozen)" * frozen
+            found[row.label][entry.table] = name + " (frozen)" * frozen
     pairs = {pair for names in found.values() for pair in names.items()}
     if len(pairs) == len(dict(pairs)):
         return {}
@@ -38,13 +39,13 @@ def shared_columns(row: Row, base: Row) -> list[int]:
 
 @dataclass(frozen=True)
 class View:
-    """The flags that change no cell."""
+    """How the boards are shown, and in which metrics."""
 
     baseline: str | None = None
     show_hparams: bool = False
     layout: Layout = field(default_factory=Layout)
-    metric: Measure = ACCURACY
-    select_by: Measure = ACCURACY
+    metric: Metric = ACCURACY
+    select_by: Metric = ACCURACY
 
     def on(self, boards: Sequence[Board]) -> "View":
         """Refuse names that the boards lack, and know each row by its short label."""
@@ -89,6 +90,19 @@ class View:
         placed = self.layout.rows.arrange([row.label for row in board.rows])
         return [(board.rows[one.at], one) for one in placed]
 
+    def named_rows(self, board: Board) -> list[tuple[Row, str]]:
+        """Give the rows with names that need no group's title."""
+        return [(row, self.layout.rows.flat_name(placed)) for row, placed in self.rows_of(board)]
+
+    def shortened_labels(self, board: Board) -> dict[str, str]:
+        """Map each label that would repeat the Backbone column to what a table shows instead."""
+        networks = {} if "Backbone" in self.columns_of(board).hide else backbones(board)
+        entries = (row.entries[0] for row in board.rows if row.label in networks)
+        alike = grouped(((e.algorithm, short_value(networks[e.label])), e) for e in entries)
+        shown = {e.label: e.label_beside_backbone(same) for same in alike.values() for e in same}
+        renamed = self.layout.rows.rename
+        return {old: new for old, new in shown.items() if new != old and old not in renamed}
+
     def columns_of(self, board: Board) -> Axis:
         axis = self.layout.columns.within(board.dataset)
         if self.baseline:
@@ -97,7 +111,7 @@ class View:
         return axis
 
     def estimates_of(self, board: Board) -> list[Placed]:
-        """Give the columns that stand for a row's `estimates`."""
+        """Give the columns that stand for a row's cells and its average."""
         return self.columns_of(board).arrange([*board.columns, AVERAGE])
 
     def base_of(self, board: Board) -> Row | None:
