@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
-from dare_domainbed.diagnosis import geometry
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, CHEATING_PROBE, ERM, HEADS
 from dare_domainbed.diagnosis.study import Study, shares_of
 from dare_domainbed.diagnosis.verdict import verdict
@@ -14,13 +13,6 @@ from dare_domainbed.report.statistics import Estimate, span
 
 Series = Mapping[str, Sequence[Estimate]]
 _ARMS = (ERM, *HEADS, CHEATING_PROBE, CHEATING_FULL)
-_GEOMETRY = (
-    geometry.ALIGNED_RAW,
-    geometry.ALIGNED_POOLED,
-    geometry.ALIGNED_WHITENED,
-    geometry.GUESS_ERROR,
-    geometry.IDENTITY_ERROR,
-)
 _SCORING = (
     "All arms are scored on the held-out domain's out split ({} rows), which none was fitted or "
     "tuned on. T3A-probe and Adaptive-probe saw the inputs of its in split. The cheating arms saw "
@@ -98,7 +90,8 @@ def diagnosis_document(studies: Sequence[Study], warnings: Sequence[str] = ()) -
             axis = "Labelled rows of the held-out domain"
             panels.append(Panel(tables[-1].title, axis, list(curve), lines, counts))
 
-        if shape := _measured({name: study.geometry(name) for name in _GEOMETRY}):
+        names = dict.fromkeys(name for one in study.scores.values() for name in one.geometry)
+        if shape := {name: study.geometry(name) for name in names}:
             title = "does whitening align the domains?"
             tables.append(_table(study, title, "Measure", shape, [_GEOMETRY_NOTE], digits=3))
             rows += _long_rows(study, "geometry", shape)

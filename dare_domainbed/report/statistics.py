@@ -72,15 +72,14 @@ class Difference:
     @classmethod
     def of(cls, gap: Estimate) -> "Difference":
         values = [gap.by_trial[trial] for trial in sorted(gap.by_trial)]
-        if not values:
-            return cls(None, 0)
+        mean = Estimate.of(gap.by_trial).mean
         if len(values) < 2 or np.ptp(values) < 1e-9:
-            return cls(float(np.mean(values)), len(values))
+            return cls(mean, len(values))
         from scipy import stats  # It takes most of a second to import.
 
         test = stats.ttest_1samp(values, 0)
         low, high = map(float, test.confidence_interval(CONFIDENCE))
-        return cls(float(np.mean(values)), len(values), low, high, float(test.pvalue))
+        return cls(mean, len(values), low, high, float(test.pvalue))
 
     def text(self, digits: int = 1) -> str:
         if self.mean is None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from dare_domainbed.store.records import RESULTS
 from dare_domainbed.store.results import DefaultSteps, JobResult, cut_short, read_folder
 
 MAX_RUNS = 2_000_000
-UNFINISHED = "unfinished run(s) left out"
+_UNFINISHED = "unfinished run(s) left out"
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Sweeps:
     def require(self, wanted: Sequence[JobResult], lack: str, if_unfinished: str = "") -> None:
         """Give the remarks as warnings; or, if they explain why `wanted` is empty, as an error."""
         lines = [
-            f"{len(paths)} {remark}{if_unfinished * (remark == UNFINISHED)}: {some(paths, 3)}."
+            f"{len(paths)} {remark}{if_unfinished * (remark == _UNFINISHED)}: {some(paths, 3)}."
             for remark, paths in self.remarks.items()
         ]
         if not wanted:
@@ -109,6 +110,7 @@ def read_sweeps(
             sweeps.remarks[remark].append(result.folder)
     for sweep in {*roots, *(folder.parent for folder in by_real_path.values())}:
         for path, failure in failures.of_sweep(sweep).items():
+            failure.reason = textwrap.shorten(failure.reason, 200)
             sweeps.failed.append(failure)
             row = f"{failure.algorithm} on {failure.dataset}"
             sweeps.remarks[f"fit(s) of {row} failed ({failure.reason})"].append(path)
@@ -133,4 +135,4 @@ def _sort_in(
         yield "unfinished run(s) included"
     else:
         sweeps.unfinished.append(result)
-        yield UNFINISHED
+        yield _UNFINISHED

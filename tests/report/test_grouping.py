@@ -1,4 +1,4 @@
-"""Jobs are known by their records, and only finished and like ones share a row."""
+"""Jobs are known by their records, and only finished ones of one experiment share a row."""
 
 import json
 import random

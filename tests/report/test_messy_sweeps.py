@@ -70,7 +70,7 @@ def test_each_empty_cell_says_how_to_fill_it(tmp_path):
     shutil.rmtree(write_row(tmp_path, "ERM", 0.75)[3])
     printed = cli("collect", "--input_dir", tmp_path, "--selection", "leave_one_out").out
     assert "on A, C, P, because leave-one-out needs the two-env runs" in printed
-    assert "No run has S as its test domain" in printed
+    assert "No run tests on S," in printed
 
 
 @pytest.mark.parametrize(

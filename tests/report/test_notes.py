@@ -48,7 +48,7 @@ def test_domains_that_no_run_holds_out_are_not_called_missing(tmp_path):
     for dataset in ("PACS", "VLCS"):
         for job in write_row(tmp_path, "ERM", 0.5, dataset=dataset)[:2]:
             shutil.rmtree(job)
-    assert "PACS: No run has A, C as its test domain, so there is no average." in notes(tmp_path)
+    assert "PACS: No run tests on A, C, so there is no result there and no Avg." in notes(tmp_path)
     for style in ("text", "csv"):
         printed = cli("collect", "--input_dir", tmp_path, "--format", style)
         assert not re.search("missing|X for|launch", printed.out + printed.err)

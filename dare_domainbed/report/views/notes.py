@@ -1,4 +1,4 @@
-"""What a reader must know about the tables. Each note is given once, below the last of them."""
+"""What a reader must know about the tables. Each note is given once, after the last table."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +22,8 @@ class _Note(NamedTuple):
     start: str
     row: str = ""
     end: str = ""
+    of_the_row: bool = False
+    """Whether it describes the row, and so needs no table's name if it holds wherever that is."""
 
 
 def _empty_cells(rows: Mapping[str, Row], columns: Sequence[str]) -> Iterator[_Note]:
@@ -31,7 +33,7 @@ def _empty_cells(rows: Mapping[str, Row], columns: Sequence[str]) -> Iterator[_N
         if {row.cells[at].why_empty for row in rows.values()} == {NOT_HELD_OUT}
     ]
     if left_out:
-        yield _Note(f"No run has {some(left_out)} as its test domain, so there is no average.")
+        yield _Note(f"No run tests on {some(left_out)}, so there is no result there and no Avg.")
     for name, row in rows.items():
         reasons = zip((cell.why_empty for cell in row.cells), columns, strict=True)
         for why, where in grouped(pair for pair in reasons if pair[1] not in left_out).items():
@@ -59,13 +61,13 @@ def _of_row(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
     [entry] = row.entries
     settings = stated_settings(entry.settings, entry.distinguishing)
     if unsaid := [f"{k}={short_value(v)}" for k, v in settings.items() if f"{k}={v}" not in name]:
-        yield _Note("The runs of ", name, f" have {some(unsaid, 8)}.")
+        yield _Note("The runs of ", name, f" have {some(unsaid, 5)}.", of_the_row=True)
     if row.unranked == USES_TEST_INPUTS:
         why = "using the test domain's unlabelled inputs is not domain generalization"
-        yield _Note("There is no rank for ", name, f", because {why}.")
+        yield _Note("There is no rank for ", name, f", because {why}.", of_the_row=True)
     if candidates := {result.last.fit.candidates for result in entry.results.values()} - {0}:
         among = f"chooses among {span(candidates)} candidates, by the training data alone"
-        yield _Note("Inside each draw of ", name, f", the head {among}.")
+        yield _Note("Inside each draw of ", name, f", the head {among}.", of_the_row=True)
     # A prior, or how far a head adapted, is part of its result. `--show_hparams` has the rest.
     if row.unranked or not candidates:
         yield from _own_choices(name, row, columns)
@@ -87,7 +89,7 @@ def _own_choices(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]
 def _against(base: Row, name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
     if row is not base and 0 < len(shared := shared_columns(row, base)) < len(columns):
         where = some(columns[at] for at in shared)
-        yield _Note("The difference for ", name, f" is over {where} alone, as the baseline's is.")
+        yield _Note("The difference for ", name, f" is over {where} alone, which both rows have.")
     ours, theirs = (one.average.estimate.by_trial.keys() for one in (row, base))
     if ours and theirs and ours != theirs:
         yield _Note(
@@ -110,7 +112,8 @@ def _of_board(board: Board, view: View, rows: Mapping[str, Row]) -> Iterator[_No
         if not board.is_averages:
             yield from _of_row(name, row, columns)
         if row.label in shortened:
-            yield _Note("To tell backbones apart, notes, --baseline and layouts say ", name, ".")
+            start = "Notes, --baseline and layouts name a row with its backbone, as in "
+            yield _Note(start, name, ".", of_the_row=True)
         if row.average.estimate.n_trials > 1 and row.average.estimate.stderr is None:
             yield _Note("The Avg of ", name, " has no error bar, as its cells differ in trials.")
         if base:
@@ -124,7 +127,7 @@ def _of_board(board: Board, view: View, rows: Mapping[str, Row]) -> Iterator[_No
 def _scope(found: Sequence[Board], possible: Sequence[Board]) -> str:
     """Name the tables that a note is true of, unless those are all that it could be."""
     n_rules, datasets = len({one.rule.key for one in possible}), {one.dataset for one in possible}
-    rules_of = grouped((board.dataset, board.rule.key) for board in found)
+    rules_of = grouped(("Averages" if b.is_averages else b.dataset, b.rule.key) for b in found)
     places = []
     for rules, names in grouped((tuple(keys), name) for name, keys in rules_of.items()).items():
         words = [] if datasets <= set(names) else [some(names)]
@@ -142,7 +145,10 @@ def notes_on(boards: Sequence[Board], view: View) -> list[str]:
         showing += [] if board.is_averages else [(name, board) for name in ("", *rows)]
     possible = grouped(showing)
     shared = grouped(
-        ((_scope(found, possible[note.row]), note.start, note.end), note.row)
+        (
+            (_scope(found, possible[note.row if note.of_the_row else ""]), note.start, note.end),
+            note.row,
+        )
         for note, found in grouped(notes).items()
     )
     sentences = [
