@@ -147,7 +147,9 @@ class CheckpointSource(NetworkSource):
         if recorded and recorded != order:
             raise reordered
         features = super().load()
-        for env, moved, n_rows in self._surplus(features):
+        # A network that has diverged answers at random, and its heads are marked as such.
+        sound = not features.have_diverged() and not features.have_collapsed()
+        for env, moved, n_rows in self._surplus(features) if sound else ():
             # With no order on record, a change shows as right answers that went between the splits.
             least = min(map(abs, moved))
             if order and not recorded and least > max(2 * abs(sum(moved)), _FLIPS_BY_ROUNDING):
