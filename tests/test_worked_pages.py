@@ -12,7 +12,7 @@ import pytest
 
 from dare_domainbed import leaderboard
 from support import data
-from support.commands import REPOSITORY, cli
+from support.commands import REPOSITORY, cli, python
 from support.fake_sweeps import write_row
 
 pytestmark = [pytest.mark.domainbed, pytest.mark.slow]
@@ -58,6 +58,29 @@ def test_from_images_to_a_paper(tiny_backbone):
     assert [row["label"] for row in rows] == 6 * ["cat"] + 6 * ["dog"]
 
 
+def test_adding_a_head():
+    features, plain, adapting = blocks("adding-a-head.md", "python")
+    exec(features, {})
+    Path("my_heads.py").write_text(plain + adapting)
+    [[_, *variables], *rest] = commands("".join(blocks("adding-a-head.md", "sh")))
+    os.environ.update(one.replace("$PWD", os.getcwd()).split("=") for one in variables)
+    for _, *words in rest:
+        if words[0] == "fit-heads":  # A fresh process, since it imports the module.
+            python("-m", "dare_domainbed", *words, "--n_trials", 1, "--n_hparams", 2)
+        else:
+            printed = cli(*words).out
+    assert "CentredMean (unranked)" in printed
+    train = ["-m", "domainbed.scripts.train", "--dataset", "DebugDigits", "--steps", 30]
+    python(*train, "--algorithm", "NearestMean", "--output_dir", "stock/job")
+
+    shared, stock = (
+        {(r["algorithm"], r["test_env"]): r["mean"] for r in leaderboard(one, selection="oracle")}
+        for one in ("runs/digits", "stock")
+    )
+    assert shared["CentredMean", "Avg"] > shared["NearestMean", "Avg"] > 60
+    assert stock["NearestMean", "0"] > 30
+
+
 @pytest.mark.pacs
 def test_on_a_rare_class_balanced_accuracy_picks_other_heads():
     Path("pacs_resnet18.npz").symlink_to(data.REAL / "pacs_resnet18.npz")
@@ -81,7 +104,7 @@ def test_on_a_rare_class_balanced_accuracy_picks_other_heads():
 def test_the_example_layout_fits_a_sweep():
     for name in ("ERM", "IRM", "ERM-probe", "DARE"):
         write_row(Path("runs/pacs"), name, 0.5)
-    Path("layout.toml").write_text(*blocks("tables.md", "toml"))
-    [[_, *collect]] = commands(*blocks("tables.md", "sh"))
+    Path("layout.toml").write_text(*blocks("leaderboard.md", "toml"))
+    [[_, *collect]] = commands(blocks("leaderboard.md", "sh")[1])
     cli(*collect)
     assert r"Method & Avg & C & S & Art & P \\" in Path("table.tex").read_text()
