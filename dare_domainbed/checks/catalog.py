@@ -49,7 +49,7 @@ def facts_of(context: Preflight) -> Launch:
     own, listings = declarations.own_datasets(), context.listings
     return Launch(
         checkout.commit(),
-        versions("dare-domainbed", "torch", "torchvision", "timm", "pillow"),
+        versions("torch", "torchvision", "timm", "pillow"),
         {name: listing.counts() for name, listing in listings.items() if listing},
         {name: str(own[name]) for name in context.datasets if name in own},
         {name: one.fingerprint() for name, one in listings.items() if one and name in own},
@@ -59,7 +59,7 @@ def facts_of(context: Preflight) -> Launch:
 def require_data(dataset: str, data_dir: str | Path | None) -> Launch:
     """Check a dataset that heads are to be fitted on. A features file is none."""
     if not dataset:
-        return Launch(None, versions("dare-domainbed", "torch"), {})
+        return Launch(None, versions("torch"), {})
     context = Preflight([dataset], Path(data_dir) if data_dir else None)
     require(context, _OF_DATA)
     return facts_of(context)

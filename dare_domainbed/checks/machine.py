@@ -20,7 +20,7 @@ from dare_domainbed.host import checkout
 from dare_domainbed.notices import Finding
 from dare_domainbed.store.launches import versions
 
-_LIBRARIES = ("dare-domainbed", "torch", "torchvision", "timm", "numpy", "scikit-learn", "submitit")
+_LIBRARIES = ("torch", "torchvision", "timm", "numpy", "scikit-learn", "submitit")
 _FRESH_PROCESS = """
 from domainbed import algorithms, datasets, hparams_registry
 algorithms.get_algorithm_class("ERM-probe"), datasets.get_dataset_class("DebugDigits")

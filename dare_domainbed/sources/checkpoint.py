@@ -26,7 +26,7 @@ from dare_domainbed.store.results import JobResult
 
 # Rounding on another device flips a few predictions; other data or weights flip many.
 _ACCURACY_TOLERANCE = 0.02
-_FLIPS_BY_ROUNDING = 2
+_FLIPPED_BY_ROUNDING = 0.001
 
 
 def folder_keys_of(weights: str) -> tuple[str, ...]:
@@ -151,8 +151,8 @@ class CheckpointSource(NetworkSource):
         sound = not features.have_diverged() and not features.have_collapsed()
         for env, moved, n_rows in self._surplus(features) if sound else ():
             # With no order on record, a change shows as right answers that went between the splits.
-            least = min(map(abs, moved))
-            if order and not recorded and least > max(2 * abs(sum(moved)), _FLIPS_BY_ROUNDING):
+            least, rounding = min(map(abs, moved)), max(_FLIPPED_BY_ROUNDING * n_rows, 1)
+            if order and not recorded and least > max(2 * abs(sum(moved)), rounding):
                 raise reordered
             if abs(moved[0]) > _ACCURACY_TOLERANCE * n_rows + 1:
                 accuracy = self.record.accuracy(env, "in")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from dare_domainbed import __version__
 from dare_domainbed.files import STATE_FOLDER, write_text
 from dare_domainbed.notices import warn
 from dare_domainbed.store.results import JobResult
@@ -33,8 +34,9 @@ class Launch(msgspec.Struct):
 
 
 def versions(*packages: str) -> dict[str, str]:
+    """Ours is that of the code, since an editable install's metadata may be older."""
     found = {name: importlib.metadata.version(name) for name in packages}
-    return {"python": platform.python_version(), **found}
+    return {"python": platform.python_version(), "dare-domainbed": __version__, **found}
 
 
 def record(sweep: Path, facts: Launch, jobs: Iterable[str]) -> None:

@@ -93,6 +93,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The default value for `spmatrix`")
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_rows(tmp_path, name):

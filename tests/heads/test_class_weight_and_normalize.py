@@ -27,11 +27,9 @@ def test_a_weighted_probe_is_scikit_learns(class_weight, weights):
     ours = LinearProbe(0.05, class_weight=class_weight, tol=1e-12).fit(rows, y, None, weights)
     # Our loss is a weighted mean, and theirs a weighted sum.
     given = np.ones(len(y)) if weights is None else weights
-    total = (
-        given.sum()
-        if class_weight == "balanced"
-        else given @ compute_sample_weight(class_weight, y)
-    )
+    if class_weight == "balanced":  # Before 1.7, theirs counted rows and not their weights.
+        class_weight = dict(enumerate(given.sum() / 3 / np.bincount(y, given)))
+    total = given @ compute_sample_weight(class_weight, y)
     theirs = LogisticRegression(C=1 / 0.05 / total, class_weight=class_weight, tol=1e-12)
     theirs.fit(rows, y, weights)
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-5)
