@@ -129,6 +129,6 @@ def sources_behind(*values: Any) -> list[str]:
     ]
     parts += _parts(constants)
     named = [part if isinstance(part, str) else part.__qualname__ for part in parts]
-    methods = {id(_code_in(one)) for kind in code.classes for one in vars(kind).values()}
+    methods = {id(_code_in(one)) for cls in code.classes for one in vars(cls).values()}
     functions = [one for one in code.functions if id(one) not in methods]
     return [*named, *map(source_of, [*code.classes, *functions])]

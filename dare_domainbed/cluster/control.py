@@ -120,9 +120,10 @@ def launch(
             if not missing:
                 return Launched(*counts, 0)
             if isinstance(options, SlurmOptions):
-                sent = slurm.submit(ledger, missing, context, options, found.slurm_jobs, topping_up)
-                started = len(missing) - len(sent.left)
-                return Launched(*counts, started, sent.jobs, sent.left, sent.limit)
+                jobs, left, limit = slurm.submit(
+                    ledger, missing, context, options, found.slurm_jobs, topping_up
+                )
+                return Launched(*counts, len(missing) - len(left), jobs, left, limit)
             submission = pool.enter_context(local.hold(ledger, missing, context))
         local.run_pool(ledger, submission, options.workers, options.on_cpu)
     return Launched(*counts, len(missing))

@@ -39,11 +39,9 @@ class Stage(msgspec.Struct, omit_defaults=True):
 
     @property
     def last_steps(self) -> dict[str, int]:
-        return (
-            {}
-            if not self.appends_to or self.last_step is None
-            else {self.appends_to: self.last_step}
-        )
+        if self.appends_to and self.last_step is not None:
+            return {self.appends_to: self.last_step}
+        return {}
 
 
 class Run(msgspec.Struct):
@@ -129,11 +127,13 @@ class Slice(_Versioned):
 Stored = TypeVar("Stored", bound=_Versioned)
 
 
-def _read(path: Path, kind: type[Stored]) -> Stored:
-    content = path.read_bytes()
+def _read(path: Path, cls: type[Stored]) -> Stored | None:
     try:
+        content = path.read_bytes()
         check_version(path, msgspec.json.decode(content, type=_Versioned).format, FORMAT)
-        return msgspec.json.decode(content, type=kind)
+        return msgspec.json.decode(content, type=cls)
+    except FileNotFoundError:
+        return None
     except msgspec.DecodeError as error:
         raise UserError(
             f"{path} is damaged ({error}). It holds no results: once none of this sweep's jobs "
@@ -144,6 +144,12 @@ def _read(path: Path, kind: type[Stored]) -> Stored:
 def _write(path: Path, value: _Versioned) -> None:
     with atomic_path(path) as temporary:
         temporary.write_bytes(msgspec.json.encode(value))
+
+
+def last_lines(path: str | Path) -> list[str]:
+    with open(path, "rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        return file.read().decode(errors="replace").splitlines()
 
 
 class Ledger:
@@ -161,13 +167,11 @@ class Ledger:
 
     def _reaches(self, records: str, step: int) -> bool:
         try:
-            with open(os.path.join(self.sweep, records), "rb") as file:
-                file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-                lines = file.read().splitlines()
+            lines = last_lines(os.path.join(self.sweep, records))
         except OSError:
             return False
-        whole = (line for line in reversed(lines) if line.rstrip().endswith(b"}"))
-        steps = re.findall(rb'"step": ?(\d+)', next(whole, b""))
+        whole = (line for line in reversed(lines) if line.rstrip().endswith("}"))
+        steps = re.findall(r'"step": ?(\d+)', next(whole, ""))
         return bool(steps) and int(steps[-1]) >= step
 
     def is_finished(self, work: Stage | Planned) -> bool:
@@ -183,8 +187,8 @@ class Ledger:
         return self.is_finished(work)
 
     def plan(self) -> dict[str, Planned]:
-        path = self.folder / "plan.json"
-        return _read(path, _Plan).runs if path.exists() else {}
+        stored = _read(self.folder / "plan.json", _Plan)
+        return stored.runs if stored else {}
 
     def save_plan(self, runs: dict[str, Planned]) -> None:
         _write(self.folder / "plan.json", _Plan(runs))
@@ -192,18 +196,13 @@ class Ledger:
     def submission_folder(self, token: str) -> Path:
         return self.folder / "submissions" / token
 
-    def submission(self, token: str) -> Submission:
+    def submission(self, token: str) -> Submission | None:
         return _read(self.submission_folder(token) / "tasks.json", Submission)
 
     def submissions(self) -> list[Submission]:
-        """Give them oldest first."""
-        found = []
-        for path in sorted(self.folder.glob("submissions/*/tasks.json")):
-            try:
-                found.append(_read(path, Submission))
-            except FileNotFoundError:  # Slurm has just refused it.
-                continue
-        return found
+        """Give them oldest first. One that Slurm refuses is removed, perhaps as we read."""
+        paths = sorted(self.folder.glob("submissions/*/tasks.json"))
+        return [found for path in paths if (found := _read(path, Submission))]
 
     def new_submission(
         self,
@@ -231,10 +230,7 @@ class Ledger:
         return self.has_moved(submission) or self.sweep.samefile(submission.sweep)
 
     def slice(self, token: str, index: int) -> Slice | None:
-        try:
-            return _read(self.submission_folder(token) / f"slice{index}.json", Slice)
-        except FileNotFoundError:
-            return None
+        return _read(self.submission_folder(token) / f"slice{index}.json", Slice)
 
     def save_slice(self, token: str, index: int, state: Slice) -> None:
         _write(self.submission_folder(token) / f"slice{index}.json", state)
@@ -248,14 +244,11 @@ class Ledger:
         path = self.folder / "cancellations"
         return len(path.read_text().splitlines()) if path.exists() else 0
 
-    def run_file(self, name: str, kind: Literal["json", "lock", "log"]) -> Path:
-        return self.folder / "runs" / f"{name}.{kind}"
+    def run_file(self, name: str, suffix: Literal["json", "lock", "log"]) -> Path:
+        return self.folder / "runs" / f"{name}.{suffix}"
 
     def attempt(self, name: str) -> Attempt | None:
-        try:
-            return _read(self.run_file(name, "json"), Attempt)
-        except FileNotFoundError:
-            return None
+        return _read(self.run_file(name, "json"), Attempt)
 
     def save_attempt(self, name: str, attempt: Attempt) -> None:
         _write(self.run_file(name, "json"), attempt)

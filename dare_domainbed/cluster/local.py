@@ -1,12 +1,11 @@
 """A bounded pool of workers on this machine, one GPU each where there are GPUs."""
 
 import os
-import queue
 import signal
 import subprocess
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -62,29 +61,22 @@ def hold(ledger: Ledger, runs: Sequence[Run], context: Context) -> Iterator[Subm
 
 def run_pool(ledger: Ledger, submission: Submission, workers: int | None, on_cpu: bool) -> None:
     environments = worker_environments(workers, on_cpu)
-    free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
-    for environment in environments:
-        free.put(environment)
-    stop = threading.Event()
+    interrupted, waiting = threading.Event(), iter(submission.tasks)
     progress = progress_bar(total=len(submission.tasks), desc="Runs", unit="run")
 
-    def work(run: Run) -> None:
-        if not stop.is_set():
-            environment = free.get()
-            try:
-                execute(ledger, submission, run, stop.is_set, environment)
-                progress.update()
-            finally:
-                free.put(environment)
+    def stopping() -> bool:
+        return interrupted.is_set() or _cancel_path(ledger, submission.token).exists()
+
+    def work(environment: dict[str, str]) -> None:
+        while not stopping() and (task := next(waiting, None)):
+            execute(ledger, submission, task[0], stopping, environment)
+            progress.update()
 
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     with progress, ThreadPoolExecutor(len(environments)) as pool:
         try:
-            for future in [pool.submit(work, run) for [run] in submission.tasks]:
-                while wait([future], timeout=0.3).not_done:
-                    if _cancel_path(ledger, submission.token).exists():
-                        stop.set()
-                future.result()
+            for worker in as_completed([pool.submit(work, one) for one in environments]):
+                worker.result()
         finally:
-            stop.set()
+            interrupted.set()
             signal.signal(signal.SIGTERM, previous)

@@ -86,7 +86,6 @@ def slurm_options(table: Mapping[str, Any], where: str) -> SlurmOptions:
     passed_on.update({k.lstrip("-").replace("-", "_"): v for k, v in options.sbatch.items()})
     sbatch = {k: _sbatch_value(k, v, where) for k, v in passed_on.items() if v is not False}
     if passed_on.get("requeue") is False:
-        return msgspec.structs.replace(
-            options, sbatch={**sbatch, "no_requeue": True}, max_requeues=0
-        )
+        sbatch["no_requeue"] = True
+        options = msgspec.structs.replace(options, max_requeues=0)
     return msgspec.structs.replace(options, sbatch=sbatch)

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -34,16 +33,6 @@ _NO_ANSWER = re.compile(r"timed out|Zero Bytes|Unexpected missing socket", re.IG
 # sbatch's own words, or the bare id that some sites' wrappers print.
 _ACCEPTED = re.compile(r"batch job (\d+)(?: on cluster (\S+))?|^(\d+)(?:;(\S+))?\s*$", re.MULTILINE)
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
-
-
-@dataclass(frozen=True)
-class Submitted:
-    """The ids of the arrays that Slurm took, and the runs that it did not."""
-
-    jobs: list[str]
-    left: list[Run]
-    limit: str = ""
-    """What Slurm said, if a submit limit left runs over."""
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -203,10 +192,11 @@ def submit(
     options: SlurmOptions,
     alive: Mapping[Array, int],
     topping_up: bool = False,
-) -> Submitted:
-    """Submit as many runs as Slurm takes. `alive` counts the tasks of this sweep's live arrays.
+) -> tuple[list[str], list[Run], str]:
+    """Give the ids of the arrays that Slurm took, the runs that a limit left, and its message.
 
-    `topping_up` sends only what fits under the cap. More would wait in a chain of tiny arrays.
+    `alive` counts the tasks of this sweep's live arrays. `topping_up` sends only what fits under
+    the cap, since more would wait in a chain of tiny arrays.
     """
     site, cap, n_alive = _site(options), options.max_concurrent, sum(alive.values())
     asked = options.asks_for_gpu and context.environment.get("CUDA_VISIBLE_DEVICES") != ""
@@ -238,4 +228,4 @@ def submit(
                     "same command again."
                 ) from error
     left = [run for task in (*tasks, *beyond) for run in task]
-    return Submitted(jobs, left, limit if tasks else "")
+    return jobs, left, limit if tasks else ""

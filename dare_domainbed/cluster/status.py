@@ -8,13 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dare_domainbed.cluster import local, scheduler
-from dare_domainbed.cluster.ledger import Ledger, Planned, Run, Submission
+from dare_domainbed.cluster.ledger import Ledger, Planned, Run, Submission, last_lines
 from dare_domainbed.cluster.scheduler import Array, QueuedTask
 from dare_domainbed.locks import this_node
 
 STATES = ("done", "running", "queued", "failed", "stopped", "unknown")
 ALIVE = ("running", "queued")
-_TAIL_BYTES = 8192
 _SECONDS_TO_SHOW = 90  # NFS may take a minute to show a file that another node wrote.
 
 
@@ -46,10 +45,7 @@ class Survey:
 
 
 def log_tail(path: Path, n_lines: int) -> list[str]:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        lines = file.read().decode(errors="replace").splitlines()
-    printable = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    printable = ("".join(c if c.isprintable() else " " for c in one) for one in last_lines(path))
     return [line for line in printable if line.strip()][-n_lines:]
 
 
@@ -141,12 +137,12 @@ def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
             state = RunState("done")
         elif name in on_slurm and result.unreachable:
             state = RunState("unknown")
+        elif name not in latest:
+            state = RunState("stopped")
         else:
-            state = (
-                inspector.state(planned, *latest[name]) if name in latest else RunState("stopped")
-            )
+            state = inspector.state(planned, *latest[name])
             # It may have finished between the first look and the queue's answer.
-            if name in latest and state.state not in ALIVE and ledger.is_finished_now(planned):
+            if state.state not in ALIVE and ledger.is_finished_now(planned):
                 state = RunState("done")
         result.runs[name] = replace(state, logs=tuple(filter(os.path.exists, state.logs)))
     return result

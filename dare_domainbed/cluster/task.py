@@ -24,13 +24,14 @@ def _give_up(ledger: Ledger, submission: Submission, runs: list[Run], reason: st
 
 
 def run_task(sweep: str, token: str, index: int) -> None:
-    """Queued tasks name this function and its arguments, so they are part of the stored format."""
+    """Take the runs of the task at `index` of the submission `token`."""
     # These replace submitit's handlers, which would not bound the requeues after preemptions.
     received: set[int] = set()
     for number in (signal.SIGUSR2, signal.SIGTERM):
         signal.signal(number, lambda caught, frame: received.add(caught))
     ledger = Ledger(Path(sweep))
-    submission = ledger.submission(token)
+    if not (submission := ledger.submission(token)):
+        sys.exit(f"The sweep in {sweep} has been moved or removed.")
     slices = Slices(ledger, submission, index, int(os.environ.get("SLURM_RESTART_COUNT", 0)))
 
     def open_runs() -> list[Run]:
@@ -44,7 +45,7 @@ def run_task(sweep: str, token: str, index: int) -> None:
 
     if (reason := slices.reason_not_to_start()) and open_runs():
         _give_up(ledger, submission, open_runs(), reason)
-    outcomes = [
+    finished = [
         not received and execute(ledger, submission, run, lambda: bool(received))
         for run in open_runs()
     ]
@@ -61,5 +62,5 @@ def run_task(sweep: str, token: str, index: int) -> None:
             if reason := slices.reason_not_to_requeue(left[0], timed_out):
                 _give_up(ledger, submission, left, reason)
             scheduler.call("scontrol", "requeue", job)
-    if not all(outcomes):
+    if not all(finished):
         sys.exit(f"Not every run finished. `dare-domainbed status` on {sweep} says why.")

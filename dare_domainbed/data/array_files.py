@@ -1,6 +1,7 @@
 """The named arrays in a file, whichever library wrote it. No file can make these run code."""
 
 import json
+import pickle
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -67,8 +68,6 @@ def _of_torch(value: Any) -> np.ndarray:
 
 
 def _pt(path: Path, wanted: Collection[str]) -> Arrays:
-    import pickle
-
     import torch
 
     try:
@@ -85,8 +84,8 @@ def _pt(path: Path, wanted: Collection[str]) -> Arrays:
 
 def _safetensors(path: Path, wanted: Collection[str]) -> Arrays:
     with safetensors.safe_open(path, "np") as file:
-        kinds = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-    with safetensors.safe_open(path, "pt" if "BF16" in kinds else "np") as file:
+        dtypes = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    with safetensors.safe_open(path, "pt" if "BF16" in dtypes else "np") as file:
         names, metadata = file.keys(), file.metadata() or {}
         arrays: dict[str, Any] = {
             n: _of_torch(file.get_tensor(n)) if n in wanted else None for n in names
@@ -139,5 +138,5 @@ def read_arrays(path: Path, wanted: Collection[str]) -> Arrays:
     except UserError:
         raise
     except Exception as error:  # A damaged file can raise almost anything in these libraries.
-        kinds = ", ".join([*READERS, ".csv"])
-        raise UserError(f"{path} cannot be read as features ({kinds}): {error}") from error
+        known = ", ".join([*READERS, ".csv"])
+        raise UserError(f"{path} cannot be read as features ({known}): {error}") from error

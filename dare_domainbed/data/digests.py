@@ -16,7 +16,7 @@ Labelled = Sequence[tuple[str, int]]
 
 
 def _stamps(files: Labelled) -> str:
-    # Unlike the time of modification, that of the last change cannot be set back by a copy.
+    # A copy can set the time of modification back, but not that of the last change.
     stats = ((path, label, os.stat(path)) for path, label in files)
     return json_digest([[path, int(label), s.st_size, s.st_ctime_ns] for path, label, s in stats])
 

@@ -172,11 +172,11 @@ def _read_folder(folder: Path, columns: Columns, by_name: bool) -> Arrays:
 
 
 def _names(
-    path: Path, kind: str, labels: np.ndarray, arrays: Arrays
+    path: Path, what: str, labels: np.ndarray, arrays: Arrays
 ) -> tuple[list[str], np.ndarray]:
     """Give the names of the classes or the domains, in order, and each row's place among them."""
     values, firsts, codes = np.unique(labels, return_index=True, return_inverse=True)
-    if (given := arrays.get(f"{kind}_names")) is not None and values.dtype.kind in "iub":
+    if (given := arrays.get(f"{what}_names")) is not None and values.dtype.kind in "iub":
         given, numbers = given.ravel(), values.astype(np.int64)
         if len(given) == len(codes) and (given[firsts][codes] == given).all():
             values = given[firsts]
@@ -184,7 +184,7 @@ def _names(
             values = given
         elif len(given) != len(codes) and 0 <= numbers[0] <= numbers[-1] < len(given):
             values = given[numbers]
-        elif kind == "domain":
+        elif what == "domain":
             raise UserError(
                 f"In {path}, domain_names has {len(given):,} name(s), which do not match the "
                 f"{len(numbers)} domains. Give one for each, in the order of their numbers."
@@ -192,7 +192,7 @@ def _names(
     names = [
         v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.tolist()
     ]
-    if kind == "domain" and len(set(names)) < len(names):
+    if what == "domain" and len(set(names)) < len(names):
         raise UserError(f"In {path}, two domains have the same name: {', '.join(names)}.")
     return names, codes.astype(np.int64)
 

@@ -13,7 +13,7 @@ from dare_domainbed.data.tables import Table, open_table
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warn
 
-# Release 2 dropped every column with such a name. Its stored heads depend on this pattern.
+# Some stored heads were fitted without every column of such a name, so this must not change.
 _ROW_NAMES = re.compile(
     r"|#|unnamed: \d+|(.*[ _])?(id|idx|index|path|file(name)?|name)"
     r"|(row|sample|image)[ _]?(id|no|num|number)?"
@@ -94,25 +94,25 @@ def _names_the_rows(
 
 
 def read_table(path: Path, with_domains: bool, columns: Columns, by_name: bool) -> dict[str, Any]:
-    """With `by_name`, drop every column that is named like an id, as release 2 did."""
+    """With `by_name`, drop every column that is named like an id, as some stored heads did."""
     table = open_table(path, ["label", "domain"] if with_domains else ["label"])
     labelling = [name for name in ("label", "domain") if name in table.columns]
     names = [name or f"Unnamed: {at}" for at, name in enumerate(table.as_written)]
     others = [at for at, name in enumerate(table.columns) if name not in labelling]
     ignored, stated = among(names, columns.ignore), among(names, columns.features)
     places = [at for at in others if not ignored[at]]
-    doubtful = [at for at in places if _ROW_NAMES.fullmatch(table.columns[at]) and not stated[at]]
+    like_ids = [at for at in places if _ROW_NAMES.fullmatch(table.columns[at]) and not stated[at]]
     texts = [
-        [table.text(line, row, name) for name in labelling] + [row[at].strip() for at in doubtful]
+        [table.text(line, row, name) for name in labelling] + [row[at].strip() for at in like_ids]
         for line, row in table.rows()
     ]
     if not texts:
         raise UserError(f"{path} has no rows below its header.")
-    cells = dict(zip([*labelling, *doubtful], zip(*texts, strict=True), strict=True))
+    cells = dict(zip([*labelling, *like_ids], zip(*texts, strict=True), strict=True))
     y = _labels(cells["label"])
     domain = _labels(cells["domain"]) if "domain" in cells else np.zeros(len(y), int)
     arrays: dict[str, Any] = {"y": y, "domain": domain, "offered": [names[at] for at in others]}
-    for at in doubtful:
+    for at in like_ids:
         if by_name or _names_the_rows(path, names[at], cells[at], y, domain):
             places.remove(at)
             if any(cells[at]):

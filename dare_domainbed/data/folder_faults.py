@@ -39,24 +39,22 @@ def _all_deeper(listing: Listing, domains: Sequence[str]) -> bool:
     )
 
 
-def _one_domain(dataset: str, listing: Listing) -> Iterator[Finding]:
-    if len(listing.images) < 2:
-        yield _error(f"{dataset}: {listing.root} must list images of two or more domains.")
-
-
-def _nesting(dataset: str, listing: Listing) -> Iterator[Finding]:
+def _nesting(listing: Listing) -> Iterator[Finding]:
     domains = [name for name in listing.images if not is_clutter(name)]
     remedy = "The layout must be domain/class/image."
-    if len(domains) == 1:
+    if is_manifest(listing.root):
+        if len(listing.images) < 2:
+            yield _error(f"{listing.root} must list images of two or more domains.")
+    elif len(domains) == 1:
         yield _error(
-            f"{dataset}: {listing.root} holds only the folder {domains[0]}, which would be the "
+            f"{listing.root} holds only the folder {domains[0]}, which would be the "
             f"only domain. If it is an extra level, move its contents up. {remedy}"
         )
     elif not any(listing.counts().values()):
-        yield _error(f"{dataset}: {listing.root} has no images at the right depth. {remedy}")
+        yield _error(f"{listing.root} has no images at the right depth. {remedy}")
     elif {name.lower() for name in domains} <= _SPLIT_NAMES and _all_deeper(listing, domains):
         yield _error(
-            f"{dataset}: {some(domains)} in {listing.root} would be the domains, and the folders "
+            f"{some(domains)} in {listing.root} would be the domains, and the folders "
             f"inside them the classes. Point to one of them instead. {remedy}"
         )
     else:
@@ -69,18 +67,18 @@ def _nesting(dataset: str, listing: Listing) -> Iterator[Finding]:
                 wrapped.append(f"{domain}/{classes[0]}")
         if wrapped:
             yield _error(
-                f"{dataset}: there is an extra level between domains and classes, at "
+                "there is an extra level between domains and classes, at "
                 f"{some(wrapped)} in {listing.root}. Move the class folders up. {remedy}"
             )
         elif _all_deeper(listing, domains):
             yield Finding(
                 "warning",
-                f"{dataset}: the classes would be {some(listing.classes)}, but their images lie in "
+                f"the classes would be {some(listing.classes)}, but their images lie in "
                 f"further subfolders. If those are the classes, remove a level. {remedy}",
             )
 
 
-def _clutter(dataset: str, listing: Listing) -> Iterator[Finding]:
+def _clutter(listing: Listing) -> Iterator[Finding]:
     stray = [name for name in listing.images if is_clutter(name)]
     for domain in sorted(listing.images.keys() - set(stray)):
         for name, paths in listing.images[domain].items():
@@ -91,16 +89,16 @@ def _clutter(dataset: str, listing: Listing) -> Iterator[Finding]:
                 stray += [path[start:] for path in paths if f"{os.sep}." in path[start:]]
     if stray:
         yield _error(
-            f"{dataset}: DomainBed would take {some(stray)} for a domain, a class or an image. "
+            f"DomainBed would take {some(stray)} for a domain, a class or an image. "
             f"Move that out of {listing.root}."
         )
 
 
-def _domains(dataset: str, listing: Listing, expected: Sequence[str]) -> Iterator[Finding]:
+def _domains(listing: Listing, expected: Sequence[str]) -> Iterator[Finding]:
     found = list(listing.images)
     if len(found) != len(expected):
         yield _error(
-            f"{dataset} has the {len(expected)} domains {', '.join(expected)}, but DomainBed "
+            f"it has the {len(expected)} domains {', '.join(expected)}, but DomainBed "
             f"would take each of the {len(found)} folders in {listing.root} for one: "
             f"{some(found, 12)}. Move stray folders out, or restore the missing ones."
         )
@@ -112,34 +110,34 @@ def _domains(dataset: str, listing: Listing, expected: Sequence[str]) -> Iterato
         )
         yield Finding(
             "error" if misplaced else "warning",
-            f"{dataset}: the folders {', '.join(found)} do not match DomainBed's names "
+            f"the folders {', '.join(found)} do not match DomainBed's names "
             f"{', '.join(expected)}, which its own collector prints in that order. Rename them.",
         )
 
 
-def _classes(dataset: str, listing: Listing, own: bool) -> Iterator[Finding]:
+def _classes(listing: Listing, own: bool) -> Iterator[Finding]:
     if clash := lookalikes(listing.images) or lookalikes({"the domains": listing.images}):
         yield _error(
-            f"{dataset}: in {listing.root}, names differ only by case, Unicode form or spaces: "
-            f"{clash}. Rename them to match."
+            f"in {listing.root}, names differ only by case, Unicode form or spaces: {clash}. "
+            "Rename them to match."
         )
         return
     classes = listing.classes
     filled = {d: [name for name in of if of[name]] for d, of in listing.images.items()}
     if own and (mismatch := label_mismatch(filled)):
-        yield _error(f"{dataset}: the domains' labels do not match. {mismatch} {RELABEL}")
+        yield _error(f"the domains' labels do not match. {mismatch} {RELABEL}")
     elif own and (fault := naming_fault(filled)):
-        yield _error(f"{dataset}: {fault}")
+        yield _error(fault)
     if len(classes) < 2:
-        yield _error(f"{dataset}: {listing.root} has fewer than two classes. Add their folders.")
+        yield _error(f"{listing.root} has fewer than two classes. Add their folders.")
     for domain, images in listing.images.items():
         if not any(images.values()):
             yield _error(
-                f"{dataset}: {listing.root / domain} would be a domain, but has no class folder "
+                f"{listing.root / domain} would be a domain, but has no class folder "
                 "with images. Move it out, or fill it."
             )
         elif absent := [name for name in classes if not images.get(name)]:
-            lacks = f"{dataset}: the domain {domain} has no images of {some(absent)}."
+            lacks = f"the domain {domain} has no images of {some(absent)}."
             if own:
                 yield Finding("warning", f"{lacks} Check that it is meant.")
             else:
@@ -149,12 +147,11 @@ def _classes(dataset: str, listing: Listing, own: bool) -> Iterator[Finding]:
                 )
 
 
-def _copies(dataset: str, listing: Listing) -> Iterator[Finding]:
+def _copies(listing: Listing) -> Iterator[Finding]:
     try:
-        for finding in copied_images(listing):
-            yield Finding(finding.level, f"{dataset}: {finding.text}")
+        yield from copied_images(listing)
     except OSError as error:
-        yield _error(f"{dataset}: {error.filename} cannot be read: {error.strerror}.")
+        yield _error(f"{error.filename} cannot be read: {error.strerror}.")
 
 
 def _published(dataset: str, listing: Listing) -> Iterator[Finding]:
@@ -166,7 +163,7 @@ def _published(dataset: str, listing: Listing) -> Iterator[Finding]:
             remedy = "That is what today's download yields; say so beside your results."
         yield Finding(
             "warning",
-            f"{dataset} has {found[0]:,} images in {found[1]} classes here, but {images:,} in "
+            f"it has {found[0]:,} images in {found[1]} classes here, but {images:,} in "
             f"{classes} in the published results. {remedy}",
         )
 
@@ -175,16 +172,14 @@ def faults_of(
     dataset: str, listing: Listing, *, own: bool, domains: Sequence[str] | None = None
 ) -> list[Finding]:
     """Report the outermost fault alone, since the inner ones follow from it."""
-    layers = [
-        _one_domain(dataset, listing) if is_manifest(listing.root) else _nesting(dataset, listing)
-    ]
-    layers += [] if own else [_clutter(dataset, listing)]
-    layers += [_domains(dataset, listing, domains)] if domains else []
-    layers += [_classes(dataset, listing, own)]
-    layers += [_copies(dataset, listing)] if own else []
+    layers = [_nesting(listing)]
+    layers += [] if own else [_clutter(listing)]
+    layers += [_domains(listing, domains)] if domains else []
+    layers += [_classes(listing, own)]
+    layers += [_copies(listing)] if own else []
     findings: list[Finding] = []
     for layer in (*layers, _published(dataset, listing)):
-        findings += layer
+        findings += [Finding(one.level, f"{dataset}: {one.text}") for one in layer]
         if any(finding.level == "error" for finding in findings):
             break
     return findings

@@ -57,37 +57,36 @@ def normal(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def subfolders(folder: Path, *, clutter: bool = False) -> list[str]:
+def _contents(folder: str | Path, clutter: bool) -> list[tuple[os.DirEntry, bool]]:
+    """Give each entry, and whether it is a folder."""
     try:
         with os.scandir(folder) as entries:
-            names = [e.name for e in entries if e.is_dir() and (clutter or not is_clutter(e.name))]
+            return [(one, one.is_dir()) for one in entries if clutter or not is_clutter(one.name)]
     except OSError as error:
         raise UserError(f"The folder {folder} cannot be read: {error.strerror}.") from error
+
+
+def subfolders(folder: Path, *, clutter: bool = False) -> list[str]:
+    names = [entry.name for entry, is_folder in _contents(folder, clutter) if is_folder]
     return sorted(names, key=None if clutter else normal)
 
 
-def _images(
-    folder: str, clutter: bool, above: frozenset[str], every_file: bool = False
-) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in above:  # A symlink leads back up.
-        return
-    with os.scandir(folder) as found:
-        entries = [entry for entry in found if clutter or not is_clutter(entry.name)]
-    for entry in entries:
-        if entry.is_dir():
-            yield from _images(entry.path, clutter, above | {real}, every_file)
-        elif every_file:
-            yield entry.path
-        elif is_image(entry.name):
-            if entry.is_symlink() and not os.path.exists(entry.path):
-                raise UserError(f"{entry.path} is a link to nothing. Restore or remove it.")
-            yield entry.path
+def _walk(folder: str, clutter: bool, above: frozenset[str] = frozenset()) -> Iterator[os.DirEntry]:
+    if (real := os.path.realpath(folder)) not in above:  # A symlink may lead back up.
+        for entry, is_folder in _contents(folder, clutter):
+            yield from _walk(entry.path, clutter, above | {real}) if is_folder else [entry]
+
+
+def _images(folder: Path, clutter: bool) -> list[str]:
+    found = [entry for entry in _walk(str(folder), clutter) if is_image(entry.name)]
+    if dead := [one.path for one in found if one.is_symlink() and not os.path.exists(one.path)]:
+        raise UserError(f"{dead[0]} is a link to nothing. Restore or remove it.")
+    return sorted((entry.path for entry in found), key=normal)
 
 
 def files_under(folder: Path) -> list[str]:
     """Give all but clutter, dead links too."""
-    return sorted(_images(str(folder), False, frozenset(), every_file=True), key=normal)
+    return sorted((entry.path for entry in _walk(str(folder), clutter=False)), key=normal)
 
 
 @dataclass(frozen=True)
@@ -129,11 +128,6 @@ def list_images(root: Path, *, clutter: bool = False) -> Listing:
     """List a dataset. With `clutter`, see it as DomainBed's own datasets do: hidden files too."""
     images: dict[str, dict[str, list[str]]] = {}
     for domain in subfolders(root, clutter=clutter):
-        images[domain] = {}
-        for name in subfolders(root / domain, clutter=clutter):
-            try:
-                paths = _images(str(root / domain / name), clutter, frozenset())
-                images[domain][name] = sorted(paths, key=normal)
-            except OSError as error:
-                raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
+        classes = subfolders(root / domain, clutter=clutter)
+        images[domain] = {name: _images(root / domain / name, clutter) for name in classes}
     return Listing(root, images)

@@ -46,8 +46,9 @@ def _uses_the_range(folder: Path, mode: str) -> bool:
     return False
 
 
-def _checked_white(image: Image.Image, values: np.ndarray, name: str) -> int:
-    """Give the value that stands for white, unless the image is on some other scale."""
+def _as_8_bits(image: Image.Image, name: str) -> Image.Image:
+    """Pillow would clip at 255. Stretching each image by itself would hide which is brighter."""
+    values = np.asarray(image)
     low, high = values.min(), values.max()
     white = _white(image, high)
     found = f"{name or 'The image'} has values from {low:g} to {high:g} out of {white:,}"
@@ -59,18 +60,10 @@ def _checked_white(image: Image.Image, values: np.ndarray, name: str) -> int:
             f"{found}, so it would turn nearly flat in 8 bits. Save the images with 8 bits, or "
             "scale them to the full range: 0 to 65,535 for 16 bits, and 0 to 1 for floats."
         )
-    return white
-
-
-def _as_8_bits(image: Image.Image, name: str) -> Image.Image:
-    """Pillow would clip at 255. Stretching each image by itself would hide which is brighter."""
-    values = np.asarray(image)
-    white = _checked_white(image, values, name)
     if image.mode == "RGB":
         return image
-    return Image.fromarray(
-        (values >> 8 if white > 255 else values * (255 / white)).astype(np.uint8)
-    )
+    scaled = values >> 8 if white > 255 else values * (255 / white)
+    return Image.fromarray(scaled.astype(np.uint8))
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -132,11 +132,11 @@ def _splits_of_one(domains: Collection[str]) -> list[str]:
 def naming_fault(classes_by_domain: Mapping[str, Collection[str]]) -> str:
     """Name a class or a domain that is none, with the remedy."""
     counts = Counter(name for names in classes_by_domain.values() for name in names)
-    for kind, names in (("label", counts), ("domain", classes_by_domain)):
+    for what, names in (("label", counts), ("domain", classes_by_domain)):
         if marks := _missing_marks(names):
             return (
-                f"The {kind} {marks[0]!r} seems to mark a missing value. Fill it in, or leave "
-                f"those examples out. If it is a real {kind}, rename it."
+                f"The {what} {marks[0]!r} seems to mark a missing value. Fill it in, or leave "
+                f"those examples out. If it is a real {what}, rename it."
             )
     numbers = set(map(_spelling, counts))
     if len(counts) > 2 and -1 in numbers and -2 not in numbers:

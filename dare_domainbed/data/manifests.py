@@ -40,9 +40,8 @@ def listed_paths(manifest: Path) -> list[str]:
 
 
 def _list_manifest(manifest: Path) -> Listing:
-    images: dict[str, dict[str, list[str]]] = {}
     first: dict[tuple[int, int], tuple[int, str]] = {}
-    missing, repeated = [], []
+    listed, missing, repeated = [], [], []
     for line, written, label, domain in _entries(manifest):
         if not os.path.isfile(path := _locate(manifest, written)):
             missing.append(f"{written} (line {line})")
@@ -51,21 +50,17 @@ def _list_manifest(manifest: Path) -> Listing:
         before, where = first.setdefault((status.st_dev, status.st_ino), (line, domain))
         if before != line:
             repeated.append(f"{written} (line {line} in {domain}, and line {before} in {where})")
-        images.setdefault(domain, {}).setdefault(label, []).append(path)
+        listed.append((domain, label, path))
     faults = [f"lists {len(missing):,} missing file(s): {some(missing)}"] if missing else []
     if repeated:
         faults.append(f"lists {len(repeated):,} image(s) twice, which would leak: {some(repeated)}")
     if faults:
         raise UserError(f"{manifest} {', and '.join(faults)}. Paths start at {manifest.parent}.")
     # Sorted as a folder is, so that the order of the lines changes no split.
-    ordered = {
-        domain: {
-            name: sorted(images[domain][name], key=normal)
-            for name in sorted(images[domain], key=normal)
-        }
-        for domain in sorted(images, key=normal)
-    }
-    return Listing(manifest, ordered)
+    images: dict[str, dict[str, list[str]]] = {}
+    for domain, label, path in sorted(listed, key=lambda names: list(map(normal, names))):
+        images.setdefault(domain, {}).setdefault(label, []).append(path)
+    return Listing(manifest, images)
 
 
 def _refuse_other_lists(place: Path) -> None:

@@ -63,23 +63,20 @@ def builtin_datasets() -> dict[str, Declared]:
         if isinstance(node, ast.ClassDef):
             bases = [base.id for base in node.bases if isinstance(base, ast.Name)]
             inherited = next((classes[base] for base in bases if base in classes), Declared())
-            names = _constants(node.body).get("ENVIRONMENTS") or inherited.environments
+            constants = _constants(node.body)
+            names = constants.get("ENVIRONMENTS") or inherited.environments
             is_folder = "MultipleEnvironmentImageFolder" in bases
             classes[node.name] = Declared(
                 tuple(map(str, names)) if names else None,
                 _image_folder(node) if is_folder else inherited.folder,
                 "Debug" not in node.name,
-                _constants(node.body).get("N_STEPS", inherited.n_steps),
-                _constants(node.body).get("CHECKPOINT_FREQ", inherited.checkpoint_freq),
+                constants.get("N_STEPS", inherited.n_steps),
+                constants.get("CHECKPOINT_FREQ", inherited.checkpoint_freq),
             )
     listed = _constants(body).get("DATASETS", classes)
     found = {name: classes.get(name, Declared()) for name in listed}
-    return {
-        "DebugDigits": Declared(
-            digits.DOMAIN_NAMES, None, False, digits.N_STEPS, digits.CHECKPOINT_FREQ
-        ),
-        **found,
-    }
+    ours = Declared(digits.DOMAIN_NAMES, None, False, digits.N_STEPS, digits.CHECKPOINT_FREQ)
+    return {"DebugDigits": ours, **found}
 
 
 def _schedule(dataset: str) -> Declared:
@@ -110,13 +107,13 @@ def builtin_algorithms() -> list[str]:
 
 def own_datasets() -> dict[str, Path]:
     own = image_folders.declared()
-    for name in own.keys() & builtin_datasets().keys():
+    if name := min(own.keys() & builtin_datasets().keys(), default=""):
         raise UserError(f"DomainBed already has a dataset named {name}. Give yours another name.")
     return own
 
 
 def image_folder(dataset: str, data_dir: Path | None) -> Path | None:
-    """Give the dataset's domain/class/image folder, if it is of that kind."""
+    """Give the dataset's domain/class/image folder, if it has one."""
     if dataset in own_datasets():
         return own_datasets()[dataset]
     folder = builtin_datasets().get(dataset, Declared()).folder
@@ -135,10 +132,6 @@ def n_environments(dataset: str) -> int:
     return len(environments(dataset) or ()) or modules.load("datasets").num_environments(dataset)
 
 
-def _keys_in(source: str) -> set[str]:
-    return set(re.findall(r"""hparams(?:\[|\.get\()['"](\w+)""", source))
-
-
 @cache
 def _definitions() -> dict[str, str]:
     found = (n for n in _parse("algorithms.py") if isinstance(n, ast.ClassDef | ast.FunctionDef))
@@ -154,4 +147,5 @@ def hparams_read(algorithm: str) -> set[str]:
     package = checkout.root() / "domainbed"
     shared = (package / name for name in ("networks.py", "datasets.py", "scripts/train.py"))
     texts = [file.read_text(errors="replace") for file in shared]
-    return _keys_in(" ".join([*texts, *(sources.get(name, "") for name in reached)]))
+    texts += [sources.get(name, "") for name in reached]
+    return set(re.findall(r"""hparams(?:\[|\.get\()['"](\w+)""", " ".join(texts)))

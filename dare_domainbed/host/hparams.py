@@ -46,10 +46,6 @@ def _keys_of_heads() -> set[str]:
     return {name for head_spec in registry.head_specs().values() for name in head_spec.space}
 
 
-def our_keys() -> set[str]:
-    return {"timm_backbone", *_WHOLE_NUMBERS, *_keys_of_heads()}
-
-
 def of_other_heads(head: str, hparams: Hparams) -> list[str]:
     """These are no mistake, since the stock sweep gives one `--hparams` to every algorithm."""
     return sorted((hparams.keys() & _keys_of_heads()) - set(registry.head_spec(head).space))
@@ -57,7 +53,7 @@ def of_other_heads(head: str, hparams: Hparams) -> list[str]:
 
 def check_hparams(hparams: Hparams) -> None:
     """Refuse a mistyped or impossible hparam of ours, which DomainBed would silently accept."""
-    valid = our_keys()
+    valid = {"timm_backbone", *_WHOLE_NUMBERS, *_keys_of_heads()}
     for key in hparams.keys() - valid - host_keys:
         theirs = key.startswith("dare_") and _is_someone_elses("DARE")
         if key.lower().replace("-", "_").startswith(_OUR_PREFIXES) and not theirs:

@@ -1,10 +1,12 @@
 """Rebuilding the dataset that a job saw, and naming its content."""
 
 import hashlib
+import os
 import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -41,22 +43,30 @@ class DatasetSpec:
     def build(self, augment: bool = False) -> Any:
         datasets = modules.load("datasets")
         add_own_datasets(datasets)  # A sweep may have declared one since the import.
-        kind = datasets.get_dataset_class(self.name)
+        cls = datasets.get_dataset_class(self.name)
         # The MNIST and Debug datasets are dealt out from the random state that the job began with.
         random.seed(self.seed)
         np.random.seed(self.seed)
         torch.default_generator.manual_seed(self.seed)
         root = str(self.data_dir) if self.data_dir else None
-        return kind(root, list(self.test_envs), {**self.hparams, "data_augmentation": augment})
+        return cls(root, list(self.test_envs), {**self.hparams, "data_augmentation": augment})
+
+
+def _files(env: Any) -> list[tuple[str, int]]:
+    """Give its files and labels, if it lists them as ImageFolder does. A fork's may not."""
+    match getattr(env, "samples", None):
+        case [(str() | Path() as first, Integral()), *_] if os.path.isfile(first):
+            return [(str(path), label) for path, label in env.samples]
+    return []
 
 
 def data_digest(dataset: Any) -> str:
-    """Hash every image and label, in order; of a kind that hides its files, a sample of them."""
+    """Hash every image and label, in order; of a dataset that hides its files, a sample."""
     digest = hashlib.sha256()
     for env in dataset:
         digest.update(f"{len(env)} rows".encode())
-        if hasattr(env, "samples"):
-            digest.update(files_digest(env.samples))
+        if files := _files(env):
+            digest.update(files_digest(files))
             continue
         rows = range(0, len(env), max(len(env) // _SAMPLED_ROWS, 1))
         parts = getattr(env, "tensors", None) or (part for row in rows for part in env[row])
@@ -82,8 +92,7 @@ def class_names(dataset: Any) -> list[str]:
 
 def row_names(env: Any, domain: str) -> list[str]:
     """Name an image by its path, and any other row by its domain and number."""
-    samples = getattr(env, "samples", None)
-    return [path for path, _ in samples] if samples else [f"{domain}/{n}" for n in range(len(env))]
+    return [path for path, _ in _files(env)] or [f"{domain}/{n}" for n in range(len(env))]
 
 
 def domain_names(dataset: Any) -> list[str]:
@@ -96,7 +105,7 @@ def domain_names(dataset: Any) -> list[str]:
 
 
 def is_of_files(dataset: Any) -> bool:
-    return all(hasattr(env, "samples") for env in dataset)
+    return all(map(_files, dataset))
 
 
 def _folder_warnings(name: str, data_dir: Path | None) -> tuple[str, ...]:

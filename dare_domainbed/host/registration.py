@@ -3,7 +3,9 @@
 No patch imports DomainBed while it loads itself, so the order of imports never matters.
 """
 
+import functools
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,20 @@ def unsupported(package: Path, reason: str) -> str:
 def package_of(module: Any) -> Path:
     file = Path(module.__file__)
     return file.parents[1] if file.name == "__init__.py" else file.parent
+
+
+def wrapping(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Put the decorated function in the place of `owner.name`. It is given the original first."""
+    original = getattr(owner, name)
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+    return install
 
 
 def extend(module: Any) -> None:

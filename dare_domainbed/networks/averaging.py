@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from dare_domainbed.devices import chosen_device
 
@@ -38,8 +39,7 @@ class RunningMean:
 def estimate_batch_norm(network: nn.Module, batches: Iterable[Tensor]) -> None:
     """The mean of the statistics is not the statistics of the mean. Frozen layers keep theirs."""
     network.to(chosen_device()).train()
-    kind = nn.modules.batchnorm._BatchNorm
-    norms = [module for module in network.modules() if isinstance(module, kind) and module.training]
+    norms = [one for one in network.modules() if isinstance(one, _BatchNorm) and one.training]
     network.eval()  # Dropout stays off, as it is when features are extracted.
     for norm in norms:
         norm.reset_running_stats()

@@ -88,10 +88,9 @@ def _load(place: str | None, config: Any, **options: Any) -> tuple[Any, list[str
     transformers, saved_as = library(), "".join(config.architectures or ())
     # A classifier made of CLIP or its kin has only the vision tower.
     tower = hasattr(config, "vision_config") and saved_as.endswith("ForImageClassification")
-    kinds = (
-        transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING if tower else transformers.MODEL_MAPPING
-    )
-    load = partial(kinds[type(config)].from_pretrained, place, output_loading_info=True, **options)
+    of_classifiers = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    cls = (of_classifiers if tower else transformers.MODEL_MAPPING)[type(config)]
+    load = partial(cls.from_pretrained, place, output_loading_info=True, **options)
     model, report = load(config=config)
     left_out = any("pooler." in key for key in report["unexpected_keys"])
     if left_out and getattr(model, "pooler", True) is None:  # data2vec's is built on request.
@@ -126,7 +125,7 @@ def from_hub(name: str) -> TransformersFeaturizer:
         with torch.random.fork_rng([]):  # An unused pooler's random weights count in the hash.
             torch.default_generator.manual_seed(0)
             model, lacking, pooled = _load(place, config, revision=options["revision"])
-    except Exception as error:  # The hub's clients raise many kinds.
+    except Exception as error:  # The hub's clients raise errors of many classes.
         reason = " ".join(str(error).split())[:300]
         raise UserError(
             f"hf:{name} cannot be loaded as a vision model, with none of its own code run: {reason}"
@@ -148,12 +147,11 @@ def _processor(name: str, settings: Mapping[str, Any], written_by: str) -> Any:
         name += "Pil" if Version(written_by) < Version("5.4") else "Fast"
     if name.endswith("Pil") == (Version(transformers.__version__) < Version("5.4")):
         name = bare
-    kind: Any = getattr(transformers, name, None) or getattr(transformers, bare, None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.ImageProcessingMixin)):
+    cls: Any = getattr(transformers, name, None) or getattr(transformers, bare, None)
+    if not (isinstance(cls, type) and issubclass(cls, transformers.ImageProcessingMixin)):
         raise ValueError(f"there is no image processor named {bare}")
     of_timm = {"pretrained_cfg": settings["data_config"]} if "data_config" in settings else {}
-    processor: Any = kind
-    return processor.from_dict({**settings, **of_timm})
+    return cls.from_dict({**settings, **of_timm})  # type: ignore[attr-defined]
 
 
 def _harmless(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -186,7 +184,7 @@ def rebuild(
     try:
         model = _restored(_harmless(described["config"]), tensors, as_saved)
         processor = _processor(described["processor_class"], described["processor"], theirs)
-    except Exception as error:  # transformers raises many kinds.
+    except Exception as error:  # transformers raises errors of many classes.
         raise UserError(
             f"transformers {ours} cannot read this model ({str(error)[:300]}). Unless the file is "
             f"damaged, transformers {theirs} can."

@@ -121,9 +121,7 @@ def timm_source(value: str) -> TimmSource:
             raise UserError(f"{config_path} is not timm's: it names no architecture.") from error
     if not timm.is_model(path.stem):
         saved = load_checkpoint(path)
-        if isinstance(saved, dict) and isinstance(
-            saved.get("arch"), str
-        ):  # timm's script notes it.
+        if isinstance(saved, dict) and isinstance(saved.get("arch"), str):  # As timm saves it.
             return TimmSource(_check_architecture(saved["arch"]), path)
         raise UserError(f"The architecture of {path} is unknown. Write it as 'resnet18={value}'.")
     tagged = path.stem in timm.list_pretrained(f"{path.stem}*")

@@ -13,8 +13,8 @@ from support.commands import cli, refusal, start, wait_for
 
 def test_the_pool_is_bounded_and_gives_each_worker_its_own_gpu(tmp_path):
     os.environ["CUDA_VISIBLE_DEVICES"] = "3,5,"
-    claim = 'mkdir "gpu$CUDA_VISIBLE_DEVICES" && sleep 0.3 && rmdir "gpu$CUDA_VISIBLE_DEVICES"'
-    runs = cheap.runs(6, f"echo $CUDA_VISIBLE_DEVICES >> used; {claim}")
+    occupy = 'mkdir "gpu$CUDA_VISIBLE_DEVICES" && sleep 0.3 && rmdir "gpu$CUDA_VISIBLE_DEVICES"'
+    runs = cheap.runs(6, f"echo $CUDA_VISIBLE_DEVICES >> used; {occupy}")
     cheap.launch(tmp_path, runs, LocalOptions(workers=8))
     assert_whole(tmp_path, runs)
     assert set((tmp_path / "used").read_text().split()) == {"3", "5"}

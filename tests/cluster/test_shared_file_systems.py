@@ -52,8 +52,8 @@ def test_nodes_take_turns_at_a_run_that_outlasts_the_lease(tmp_path, nodes):
 
 @pytest.mark.parametrize("children_write", [False, True])
 def test_a_child_that_is_left_over_keeps_the_lock_only_if_it_writes(tmp_path, children_write):
-    with locks.locked(tmp_path / "lock", children_write=children_write) as claim:
-        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[claim.descriptor])
+    with locks.locked(tmp_path / "lock", children_write=children_write) as lock:
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[lock.descriptor])
     with child:
         assert locks.is_held(tmp_path / "lock") == children_write
 
@@ -74,8 +74,8 @@ def test_nodes_extract_features_once(tmp_path, nodes):
 def test_a_node_that_died_long_ago_is_not_waited_for(tmp_path, age, taken):
     (tmp_path / "a.lock.holder").mkdir()
     (tmp_path / "a.lock.holder" / "elsewhere").write_text(str(time.time() - age))
-    with locks.locked(tmp_path / "a.lock", stopping=iter([False, True]).__next__) as claim:
-        assert bool(claim) == taken
+    with locks.locked(tmp_path / "a.lock", stopping=iter([False, True]).__next__) as lock:
+        assert bool(lock) == taken
 
 
 @pytest.fixture
@@ -102,8 +102,8 @@ def test_the_lock_of_a_killed_holder_is_taken_at_once_on_beegfs(tmp_path, beegfs
         (folder / f"{locks.this_node()}-0").write_text(str(time.time()))
     elif left != "empty":
         (folder / "elsewhere-0").write_text(str(time.time() - 1000))
-    with locks.locked(tmp_path / "a.lock", tries(1)) as claim:
-        assert claim
+    with locks.locked(tmp_path / "a.lock", tries(1)) as lock:
+        assert lock
         assert locks.is_held(tmp_path / "a.lock")
     assert not capsys.readouterr().err
 
@@ -132,8 +132,8 @@ def test_a_waiter_says_once_that_it_waits(tmp_path, capsys, in_the_way):
             fcntl.flock(file, fcntl.LOCK_EX)
         else:
             (tmp_path / "a.lock.holder" / in_the_way).write_text(str(time.time()))
-        with locks.locked(tmp_path / "a.lock", tries(2)) as claim:
-            assert not claim
+        with locks.locked(tmp_path / "a.lock", tries(2)) as lock:
+            assert not lock
     assert capsys.readouterr().err.count("Waiting for another process") == 1
 
 

@@ -49,9 +49,9 @@ def table(path, rows=slice(None), y=Y, domain=DOMAIN, **more):
 
 
 @pytest.mark.parametrize("rows", [slice(None), SHUFFLED], ids=["sorted", "shuffled"])
-@pytest.mark.parametrize("kind", GIVEAWAYS)
-def test_a_column_that_gives_the_label_away_is_refused(tmp_path, kind, rows):
-    path = table(tmp_path / "t.csv", rows, Patient=GIVEAWAYS[kind])
+@pytest.mark.parametrize("giveaway", GIVEAWAYS)
+def test_a_column_that_gives_the_label_away_is_refused(tmp_path, giveaway, rows):
+    path = table(tmp_path / "t.csv", rows, Patient=GIVEAWAYS[giveaway])
     with pytest.raises(UserError, match=r"'Patient'.*--ignore_columns.*--feature_columns"):
         read_features(path)
     np.testing.assert_array_equal(

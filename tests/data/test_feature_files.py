@@ -50,8 +50,8 @@ def tensors():
 def with_a_matlab_string(path, **arrays):
     """MATLAB writes a string as an opaque object, which SciPy cannot write."""
 
-    def element(kind, body):
-        return struct.pack("<II", kind, len(body)) + body + bytes(-len(body) % 8)
+    def element(code, body):
+        return struct.pack("<II", code, len(body)) + body + bytes(-len(body) % 8)
 
     plain, inner = io.BytesIO(), io.BytesIO()
     scipy.io.savemat(plain, arrays)

@@ -51,7 +51,7 @@ def test_a_dark_image_among_bright_ones_is_merely_dark(tmp_path):
         assert np.asarray(open_rgb(tmp_path / "dark.png")).max() == 15
 
 
-def test_a_bright_image_of_another_kind_vouches_for_nothing(tmp_path):
+def test_a_bright_image_of_another_mode_vouches_for_nothing(tmp_path):
     Image.fromarray(RAMP.astype("f4")).save(tmp_path / "float.tif")
     Image.fromarray((RAMP * 4095).astype("u2")).save(tmp_path / "scan.tif")
     with pytest.raises(UserError, match=r"scan\.tif has values from"):

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import struct
@@ -26,7 +27,7 @@ def _transparent(grey):
 
 
 def make_messy(root, elsewhere):
-    kinds = [
+    formats = [
         (".PNG", lambda grey: grey),
         (".png", lambda grey: grey.convert("P")),
         (".TIF", lambda grey: grey.convert("CMYK")),
@@ -34,7 +35,7 @@ def make_messy(root, elsewhere):
         (".png", lambda grey: Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)),
     ]
     for number, path in enumerate(sorted(root.glob("*/*/*"))):
-        suffix, change = kinds[number % len(kinds)]
+        suffix, change = formats[number % len(formats)]
         grey = open_rgb(path).convert("L")
         path.unlink()
         change(grey).save(path.with_suffix(suffix))
@@ -76,6 +77,10 @@ def test_a_messy_folder_gives_the_clean_ones_numbers_through_every_command(tmp_p
         board, jobs = leaderboard(sweep), records(sweep)
         heads = [line for lines in jobs.values() for line in lines if "source" in line]
         file_hashes.update(line["source"].pop("data") for line in heads)
+        for line in (line for lines in jobs.values() for line in lines):
+            for holder in (line, line["args"]):  # These say which files were read.
+                holder.get("dare_inputs", {}).update(data="", folder="")
+        jobs = {json.dumps(lines[0]["args"], sort_keys=True): lines for lines in jobs.values()}
         outcomes.append((jobs, board, diagnosis.out))
     assert outcomes[0] == outcomes[1]
     assert len(file_hashes) == 2  # The same pixels, in other bytes.

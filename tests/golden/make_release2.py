@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+from dare_domainbed.host.resume.saving import Saving
 from timm.models._hub import save_for_hf
 
 from dare_domainbed import (
@@ -25,7 +26,6 @@ from dare_domainbed import (
     load_model,
 )
 from dare_domainbed.host import checkout, keeping
-from dare_domainbed.host.resume.saving import Saving
 from dare_domainbed.patching import swapped
 from support import data, stock
 from support.commands import cli, python

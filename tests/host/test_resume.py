@@ -122,8 +122,8 @@ def _counted_by_a_helper(calls=[]):  # noqa: B006
 def own(monkeypatch):
     algorithms = modules.load("algorithms")
 
-    def register(kind):
-        monkeypatch.setattr(algorithms, "Mine", kind, raising=False)
+    def register(cls):
+        monkeypatch.setattr(algorithms, "Mine", cls, raising=False)
 
     return algorithms.ERM, register
 

@@ -94,6 +94,18 @@ def test_a_fork_with_another_interface_runs_as_before_and_says_why_ours_is_missi
 
 @pytest.mark.domainbed
 @pytest.mark.slow
+def test_a_fork_may_decorate_accuracy_and_keep_anything_in_samples(fork):
+    with (fork / "lib" / "misc.py").open("a") as file:
+        file.write("\naccuracy = torch.no_grad()(accuracy)\n")
+    with (fork / "datasets.py").open("a") as file:
+        file.write("\nTensorDataset.samples = [('relative.png', 0, 'site')]\n")
+    words = ["--algorithm", "DARE", "--dataset", "DebugDigits", "--steps", 1, "--output_dir", "job"]
+    python("-m", "domainbed.scripts.train", *words, cwd=fork.parent)
+    assert (fork.parent / "job" / "done").exists()
+
+
+@pytest.mark.domainbed
+@pytest.mark.slow
 def test_a_fork_that_lacks_what_a_patch_needs_still_imports(fork):
     with (fork / "command_launchers.py").open("a") as file:
         file.write("\nLAUNCHERS = REGISTRY\ndel REGISTRY\n")

@@ -88,8 +88,8 @@ def test_the_test_domain_changes_nothing_that_is_fitted(tmp_path, monkeypatch, a
 
 def build(algorithm="DARE", **overrides):
     drawn = modules.load("hparams_registry").default_hparams(algorithm, "DebugDigits")
-    kind = modules.load("algorithms").get_algorithm_class(algorithm)
-    return kind(digits.INPUT_SHAPE, 10, 3, {**drawn, **overrides})
+    cls = modules.load("algorithms").get_algorithm_class(algorithm)
+    return cls(digits.INPUT_SHAPE, 10, 3, {**drawn, **overrides})
 
 
 @pytest.mark.parametrize(
@@ -266,8 +266,8 @@ def test_our_splits_are_the_training_scripts(tmp_path):
     images = torch.cat([env.tensors[0] for env in envs])
     domain = np.repeat(range(4), list(map(len, envs)))
     for env, split in enumerate(split_domains(domain, 3, 0.3, [1, 2], 0.25)):
-        for rows, kind in ((split.in_rows, "in_splits"), (split.out_rows, "out_splits")):
-            theirs = job[kind][env][0]
+        for rows, variable in ((split.in_rows, "in_splits"), (split.out_rows, "out_splits")):
+            theirs = job[variable][env][0]
             assert torch.equal(
                 images[rows], torch.stack([theirs[i][0] for i in range(len(theirs))])
             )
@@ -287,3 +287,15 @@ def test_dare_is_well_above_chance_on_real_images(tmp_path):
     stock.train(tmp_path, "DARE", "PACS", small, data_dir=data.REAL, test_envs=2, steps=2)
     last = json.loads((tmp_path / "results.jsonl").read_text().splitlines()[-1])
     assert last["env2_in_acc"] > 0.45
+
+
+def test_batches_from_a_worker_leave_no_files_open():
+    """With 1,024 allowed, as is usual, a job would stop after a few hundred steps."""
+    modules.load("datasets")
+    rows = [(torch.zeros(1), 0)] * 4
+    batches = iter(modules.load("lib.fast_data_loader").InfiniteDataLoader(rows, None, 2, 1))
+    next(batches)
+    before = len(os.listdir("/dev/fd"))
+    for _ in range(50):
+        next(batches)
+    assert len(os.listdir("/dev/fd")) < before + 10

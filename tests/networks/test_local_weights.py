@@ -86,7 +86,7 @@ def test_a_saved_folder_keeps_its_arguments_and_so_does_its_export(tmp_path):
     torch.testing.assert_close(load_model(tmp_path / "export").featurizer(images), expected)
 
 
-def test_every_kind_of_batch_norm_is_frozen():
+def test_every_class_of_batch_norm_is_frozen():
     network = TimmFeaturizer(
         timm_source("levit_128s"), (3, 64, 64), freeze_bn=True, pretrained=False
     )

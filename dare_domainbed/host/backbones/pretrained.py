@@ -61,7 +61,7 @@ def pretrained_featurizer(input_shape: tuple[int, ...], hparams: Hparams) -> Any
         return modules.load("networks").Featurizer(input_shape, hparams)
     except UserError:
         raise
-    except Exception as error:  # The download clients raise many kinds.
+    except Exception as error:  # The download clients raise errors of many classes.
         raise UserError(
             f"The weights of {' and '.join(needed(hparams))} could not be fetched ({error}). "
             "Try where there is a network, or choose a timm backbone."

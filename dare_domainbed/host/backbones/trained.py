@@ -105,7 +105,7 @@ def own_head(path: Path) -> Layer:
     return trained_of(read_checkpoint(path, None), path).head
 
 
-def _kind_and_architecture(featurizer: Any) -> tuple[Any, str]:
+def _family_and_architecture(featurizer: Any) -> tuple[Any, str]:
     if isinstance(featurizer, TimmFeaturizer):
         return "timm", featurizer.network.pretrained_cfg["architecture"]
     if isinstance(featurizer, DigitsNetwork):
@@ -123,9 +123,9 @@ def portable(trained: Trained, input_size: int | None, classes: list[str]) -> Ex
     original: Any = trained.featurizer.cpu()
     original.eval()
     shape: Any = trained.input_shape
-    kind, architecture = _kind_and_architecture(original)
+    family, architecture = _family_and_architecture(original)
     arguments = original.source.arguments if isinstance(original, TimmFeaturizer) else {}
-    model = ExportedModel(Description(kind, architecture, shape, input_size, classes, arguments))
+    model = ExportedModel(Description(family, architecture, shape, input_size, classes, arguments))
     model.featurizer.load_state_dict({**model.featurizer.state_dict(), **original.state_dict()})
     model.set_head(trained.head.config, trained.head.arrays)
     probe = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))

@@ -1,6 +1,5 @@
 """Our heads among DomainBed's algorithms."""
 
-import functools
 import inspect
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from dare_domainbed.devices import require_gpu_if_asked_for
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
 from dare_domainbed.host import job_data
-from dare_domainbed.host.registration import foreign_layout, package_of, unsupported
+from dare_domainbed.host.registration import foreign_layout, package_of, unsupported, wrapping
 from dare_domainbed.host.training import train_script
 from dare_domainbed.host.training.stock_route import RefittedHead
 from dare_domainbed.networks.small import DigitsNetwork
@@ -38,10 +37,9 @@ def _incompatibility(algorithms: Any) -> str | None:
 
 def explain_absence(algorithms: Any) -> None:
     """Make the lookup of a head that is not registered say why, and not just "not found"."""
-    lookup = algorithms.get_algorithm_class
 
-    @functools.wraps(lookup)
-    def get_algorithm_class(algorithm_name: str) -> type:
+    @wrapping(algorithms, "get_algorithm_class")
+    def get_algorithm_class(lookup: Any, algorithm_name: str) -> type:
         if registry.is_head(algorithm_name) and not hasattr(algorithms, algorithm_name):
             raise UserError(
                 _incompatibility(algorithms)
@@ -50,32 +48,23 @@ def explain_absence(algorithms: Any) -> None:
             )
         return lookup(algorithm_name)
 
-    algorithms.get_algorithm_class = get_algorithm_class
-
-
-def _note_inputs() -> None:
-    script = train_script.variables()
-    if (dataset := script.get("dataset")) and job_data.is_of_files(dataset):
-        args = script["args"]
-        data_dir = Path(args.data_dir) if args.data_dir else None
-        inputs = job_data.inputs_of(args.dataset, dataset, script["hparams"], data_dir)
-        train_script.note_in_records(INPUTS, inputs)
-
 
 def prepare_job(algorithms: Any) -> None:
     """Stop a task that lacks the GPU that it asked for, and record what a job is trained on.
 
     The script looks its algorithm up just after it has built its dataset.
     """
-    lookup = algorithms.get_algorithm_class
 
-    @functools.wraps(lookup)
-    def get_algorithm_class(algorithm_name: str) -> type:
+    @wrapping(algorithms, "get_algorithm_class")
+    def get_algorithm_class(lookup: Any, algorithm_name: str) -> type:
         require_gpu_if_asked_for()
-        _note_inputs()
+        script = train_script.variables()
+        if (dataset := script.get("dataset")) and job_data.is_of_files(dataset):
+            args = script["args"]
+            data_dir = Path(args.data_dir) if args.data_dir else None
+            inputs = job_data.inputs_of(args.dataset, dataset, script["hparams"], data_dir)
+            train_script.note_in_records(INPUTS, inputs)
         return lookup(algorithm_name)
-
-    algorithms.get_algorithm_class = get_algorithm_class
 
 
 def admit_to_urm(algorithms: Any) -> None:

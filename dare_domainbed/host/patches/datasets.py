@@ -1,9 +1,8 @@
 """DebugDigits and users' own folders as DomainBed datasets, and the hparams that datasets obey."""
 
-import functools
 import importlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,6 +16,7 @@ from dare_domainbed.host import declarations
 from dare_domainbed.host.hparams import check_hparams
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.host.patches import own_datasets
+from dare_domainbed.host.registration import wrapping
 from dare_domainbed.host.training import loaders
 from dare_domainbed.host.training.train_script import note_in_records
 from dare_domainbed.store.job import Hparams
@@ -70,10 +70,9 @@ def obey_loader_workers(datasets: Any) -> None:
 
 def watch_image_folders(datasets: Any) -> None:
     """Refuse labels that shift between domains, and load images at `timm_input_size`."""
-    original = datasets.MultipleEnvironmentImageFolder.__init__
 
-    @functools.wraps(original)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    @wrapping(datasets.MultipleEnvironmentImageFolder, "__init__")
+    def init(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if len({tuple(environment.classes) for environment in self.datasets}) > 1:
             raise UserError(
@@ -88,8 +87,6 @@ def watch_image_folders(datasets: Any) -> None:
                     if isinstance(step, transforms.Resize | transforms.RandomResizedCrop):
                         step.size = (size, size)
 
-    datasets.MultipleEnvironmentImageFolder.__init__ = init
-
 
 def draw_from_small_domains(datasets: Any) -> None:
     """Give weights to a domain with fewer rows than a batch, or its loader would wait for ever.
@@ -97,47 +94,50 @@ def draw_from_small_domains(datasets: Any) -> None:
     It draws with replacement anyway, and does fill a batch if it is given weights.
     """
     loader = importlib.import_module("domainbed.lib.fast_data_loader").InfiniteDataLoader
-    original = loader.__init__
+    if list(inspect.signature(loader).parameters)[:3] != ["dataset", "weights", "batch_size"]:
+        return
 
-    @functools.wraps(original)
-    def init(self: Any, dataset: Any, weights: Any, batch_size: int, *args: Any, **kw: Any) -> None:
+    @wrapping(loader, "__init__")
+    def init(
+        original: Any, self: Any, dataset: Any, weights: Any, batch_size: int, *args: Any, **kw: Any
+    ) -> None:
         if weights is None and 0 < len(dataset) < batch_size:
             weights = [1.0] * len(dataset)
         original(self, dataset, weights, batch_size, *args, **kw)
-
-    if list(inspect.signature(original).parameters)[1:4] == ["dataset", "weights", "batch_size"]:
-        loader.__init__ = init
 
 
 def watch_loaders(datasets: Any) -> None:
     """Let a head learn the training rows, and use the pass that scores them for its own fit."""
     fast = importlib.import_module("domainbed.lib.fast_data_loader")
-    misc: Any = importlib.import_module("domainbed.lib.misc")
-    if hasattr(misc.accuracy, "__wrapped__"):  # `datasets` has been reloaded.
+    if hasattr(fast.InfiniteDataLoader, "dare_rows"):  # `datasets` has been reloaded.
         return
-    loaders.remember_rows(fast.InfiniteDataLoader)
-    loaders.remember_rows(fast.FastDataLoader)
-    loaders.watch_batches(fast.InfiniteDataLoader)
-    original = misc.accuracy
+    for cls in (fast.InfiniteDataLoader, fast.FastDataLoader):
+        cls.dare_rows = None
 
-    @functools.wraps(original)
-    def accuracy(network: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        @wrapping(cls, "__init__")
+        def init(original: Any, self: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, dataset, *args, **kwargs)
+            self.dare_rows = dataset
+
+    @wrapping(fast.InfiniteDataLoader, "__iter__")
+    def iterate(original: Any, self: Any) -> Iterator[Any]:
+        for batch in original(self):
+            loaders.note_labels(self, batch[1])
+            yield batch
+
+    @wrapping(importlib.import_module("domainbed.lib.misc"), "accuracy")
+    def accuracy(original: Any, network: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         with getattr(network, "dare_scoring", nullcontext)(loader) as batches:
             return original(network, batches, *args, **kwargs)
-
-    misc.accuracy = accuracy
 
 
 def note_listing_order(datasets: Any) -> None:
     """Record the order of Spawrious's files. It is the directory's, so a copy has other splits."""
-    original = datasets.SpawriousBenchmark.__init__
 
-    @functools.wraps(original)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    @wrapping(datasets.SpawriousBenchmark, "__init__")
+    def init(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         note_in_records(LISTING_ORDER, listing_order(self))
-
-    datasets.SpawriousBenchmark.__init__ = init
 
 
 def add_own_datasets(datasets: Any) -> None:

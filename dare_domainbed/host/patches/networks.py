@@ -1,10 +1,10 @@
 """The opt-in backbones behind DomainBed's `Featurizer`."""
 
-import functools
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import timm
@@ -13,6 +13,7 @@ import torchvision
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.host.hparams import DIGITS_NETWORK, check_hparams
+from dare_domainbed.host.registration import wrapping
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.timm_network import TimmFeaturizer, resize
 from dare_domainbed.networks.weights import timm_source
@@ -22,24 +23,19 @@ from dare_domainbed.store.job import Hparams
 _pretrained = ContextVar("pretrained", default=True)
 
 
+def _untrained(build: Any, *args: Any, **kwargs: Any) -> Any:
+    return build(*args, **{k: v for k, v in kwargs.items() if k not in ("pretrained", "weights")})
+
+
 @contextmanager
 def without_downloads() -> Iterator[None]:
     """Build featurizers with random weights, for a checkpoint that is about to replace them."""
-
-    def untrained(build: Any) -> Any:
-        def build_untrained(*args: Any, **kwargs: Any) -> Any:
-            kept = {k: v for k, v in kwargs.items() if k not in ("pretrained", "weights")}
-            return build(*args, **kept)
-
-        return build_untrained
-
     with ExitStack() as stack:
         stack.callback(_pretrained.reset, _pretrained.set(False))
         builders = (torchvision.models, "resnet18"), (torchvision.models, "resnet50")
         for owner, name in (*builders, (timm, "create_model")):
-            stack.enter_context(swapped(owner, name, untrained(getattr(owner, name))))
-        from_hub = functools.partial(torch.hub.load, pretrained=False)
-        stack.enter_context(swapped(torch.hub, "load", from_hub))
+            stack.enter_context(swapped(owner, name, partial(_untrained, getattr(owner, name))))
+        stack.enter_context(swapped(torch.hub, "load", partial(torch.hub.load, pretrained=False)))
         yield
 
 
@@ -60,11 +56,12 @@ def _refusals_reach_stderr() -> Iterator[None]:
 
 def add_backbones(networks: Any) -> None:
     """Make `Featurizer` obey our hparams, so that every algorithm can train any timm model."""
-    original = networks.Featurizer
 
-    @functools.wraps(original)
+    @wrapping(networks, "Featurizer")
     @_refusals_reach_stderr()
-    def featurizer(input_shape: Sequence[int], hparams: Hparams, *args: Any, **kwargs: Any) -> Any:
+    def featurizer(
+        original: Any, input_shape: Sequence[int], hparams: Hparams, *args: Any, **kwargs: Any
+    ) -> Any:
         check_hparams(hparams)
         size = hparams.get("timm_input_size")
         if hparams.get("timm_backbone"):
@@ -83,10 +80,8 @@ def add_backbones(networks: Any) -> None:
             return DigitsNetwork(input_shape[0])
         network = original(input_shape, hparams, *args, **kwargs)
         if size:
-            network.register_forward_pre_hook(functools.partial(_resize_input, size))
+            network.register_forward_pre_hook(partial(_resize_input, size))
         return network
-
-    networks.Featurizer = featurizer
 
 
 PATCHES = {add_backbones: "Featurizer"}

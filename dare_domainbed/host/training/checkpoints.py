@@ -1,4 +1,4 @@
-"""Keeping only a job's best checkpoint so far, or the running mean of its checkpoints."""
+"""Writing only a job's best checkpoint so far, or the running mean of its checkpoints."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -14,7 +14,6 @@ from dare_domainbed.store import checkpoint_files
 from dare_domainbed.store.results import read_folder
 
 FORMAT = 1
-KINDS = ("selected", "averaged")
 
 
 def drop_outdone(job: Path) -> None:
@@ -30,8 +29,8 @@ def drop_outdone(job: Path) -> None:
 class CheckpointWriter:
     """Stands in for `torch.save`, which the script calls just after it has written a record."""
 
-    def __init__(self, kinds: Collection[str], mean: RunningMean) -> None:
-        self.kinds, self.save, self.mean = kinds, torch.save, mean
+    def __init__(self, options: Collection[str], mean: RunningMean) -> None:
+        self.options, self.save, self.mean = options, torch.save, mean
 
     def _write(self, content: Mapping[str, Any], path: Path) -> None:
         with atomic_path(path) as temporary, temporary.open("wb") as file:
@@ -43,12 +42,12 @@ class CheckpointWriter:
         path = Path(place) if isinstance(place, str) else Path()
         if path.name != checkpoint_files.step_file(step):
             return self.save(content, place, *args, **kwargs)
-        if "averaged" in self.kinds and checkpoint_files.is_averaged(step, last_step):
+        if "averaged" in self.options and checkpoint_files.is_averaged(step, last_step):
             self.mean.add(content["model_dict"])
             if step == last_step:
                 averaged = {**content, "model_dict": self.mean.mean(), "format": FORMAT}
                 self._write(averaged, path.with_name(checkpoint_files.AVERAGED))
-        if "selected" in self.kinds:
+        if "selected" in self.options:
             best = checkpoint_files.selected(read_folder(path.parent).jobs[0].records)
             if best.step == step != last_step:  # The last is model.pkl.
                 self._write(content, path)

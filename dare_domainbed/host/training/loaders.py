@@ -1,9 +1,9 @@
 """What DomainBed's loaders read. An algorithm is told nothing of that."""
 
-import functools
+import copy
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,27 +13,9 @@ _MOST_LOADERS = 1_000
 _given: deque[tuple[weakref.ref, torch.Tensor]] = deque(maxlen=_MOST_LOADERS)
 
 
-def remember_rows(loader: type) -> None:
-    """Make loaders of this class keep their dataset as `dare_rows`."""
-    original = vars(loader)["__init__"]
-
-    @functools.wraps(original)
-    def init(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, dataset, *args, **kwargs)
-        self.dare_rows = dataset
-
-    loader.__init__ = init  # type: ignore[misc]
-
-
-def watch_batches(loader: type) -> None:
-    original = vars(loader)["__iter__"]
-
-    def iterate(self: Any) -> Iterator[Any]:
-        for batch in original(self):
-            _given.append((weakref.ref(self), batch[1]))
-            yield batch
-
-    loader.__iter__ = iterate  # type: ignore[attr-defined]
+def note_labels(loader: Any, labels: torch.Tensor) -> None:
+    """Keep a copy, since a tensor from a loader's worker holds a file open while it lives."""
+    _given.append((weakref.ref(loader), copy.deepcopy(labels)))
 
 
 def rows_behind(labels: Sequence[torch.Tensor], n_unlabelled: int) -> list[Any]:

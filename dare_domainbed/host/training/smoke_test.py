@@ -1,7 +1,6 @@
 """An algorithm built as a job builds it, and tried on a few made-up inputs, on the CPU."""
 
 import io
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import (
     AbstractContextManager,
@@ -15,10 +14,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from dare_domainbed.data import digits
+from dare_domainbed.data.kinds import SMALL_IMAGES
+from dare_domainbed.devices import random_state_kept
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.backbones.cuda_on_cpu import CudaOnCpu
@@ -30,12 +30,6 @@ from dare_domainbed.host.training.resume.state import State
 from dare_domainbed.notices import warnings_kept
 from dare_domainbed.store.job import Hparams
 
-_SMALL_SHAPES = {
-    "ColoredMNIST": (2, 28, 28),
-    "RotatedMNIST": (1, 28, 28),
-    "Debug28": (3, 28, 28),
-    "DebugDigits": digits.INPUT_SHAPE,
-}
 _LARGE = (3, 224, 224)
 _MOST_DOMAINS = 3
 _USUAL_BATCH = 32
@@ -88,13 +82,13 @@ class Case:
         return batches[0][0]
 
     def offline(self) -> AbstractContextManager[None]:
-        """Weights that are not here yet are not fetched for a trial."""
+        """Weights that are not here yet are not fetched for a smoke test."""
         return nullcontext() if self.has_its_weights else without_downloads()
 
     def build(self) -> Any:
-        kind = modules.load("algorithms").get_algorithm_class(self.algorithm)
+        cls = modules.load("algorithms").get_algorithm_class(self.algorithm)
         with self.offline():
-            return kind(self.shape, self.size, self.n_domains, dict(self.hparams))
+            return cls(self.shape, self.size, self.n_domains, dict(self.hparams))
 
 
 def cases(
@@ -121,14 +115,9 @@ def cases(
 @contextmanager
 def aside(gpu: bool = True) -> Iterator[None]:
     """Leave no mark on this process. With `gpu`, jobs will have one, so naming it is no fault."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        with CudaOnCpu() if gpu else nullcontext(), torch.random.fork_rng([]):  # noqa: SIM117
-            with redirect_stdout(io.StringIO()), warnings_kept():
-                yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+    on_cpu = CudaOnCpu() if gpu else nullcontext()
+    with random_state_kept(), on_cpu, redirect_stdout(io.StringIO()), warnings_kept():
+        yield
 
 
 def first_step(case: Case, resumes: bool) -> str | None:
@@ -154,7 +143,7 @@ def first_step(case: Case, resumes: bool) -> str | None:
 
 
 def with_a_whole_batch(case: Case) -> Case | None:
-    """If `case` fails only for having fewer rows than a job, give a trial that does not."""
+    """If `case` fails only for having fewer rows than a job, give a case that does not."""
 
     def steps(one: Case) -> bool:
         with suppress(Exception):
@@ -173,7 +162,7 @@ def _weights_after(algorithm: Any, case: Case, n_steps: int) -> list[torch.Tenso
 
 
 def hidden_state(case: Case) -> str | None:
-    """Rehearse a resume on the digits' small network, which shows state that no walk reaches."""
+    """Stop and resume on the digits' small network, which shows state that a save misses."""
     small = case.on_digits()
     try:
         state = State({"algorithm": (algorithm := small.build())}, ["algorithm"])
@@ -192,8 +181,8 @@ def hidden_state(case: Case) -> str | None:
         if all(map(torch.equal, unbroken, _weights_after(algorithm, small, 2))):
             return None
     except Exception as error:  # A user's code, on state that is not whole.
-        return f"a trial that was stopped and resumed failed with {error!r}"
-    return "a trial that was stopped and resumed ended with other weights, so some state is hidden"
+        return f"a test that was stopped and resumed failed with {error!r}"
+    return "a test that was stopped and resumed ended with other weights, so some state is hidden"
 
 
 def save_bytes(case: Case, averaged: bool) -> int | None:
@@ -210,12 +199,12 @@ def save_bytes(case: Case, averaged: bool) -> int | None:
 
 
 def usual_shape(dataset: str) -> tuple[int, ...]:
-    return _SMALL_SHAPES.get(dataset, _LARGE)
+    return SMALL_IMAGES.get(dataset, _LARGE)
 
 
 def dataset_shape(dataset: str, data_dir: Path | None, overrides: Hparams) -> tuple[int, ...]:
     """Build a dataset that is not known to be a folder of images or of digits, and read a row."""
-    if dataset in _SMALL_SHAPES or declarations.image_folder(dataset, data_dir):
+    if dataset in SMALL_IMAGES or declarations.image_folder(dataset, data_dir):
         return usual_shape(dataset)
     hparams = {**our_hparams.default_hparams("ERM", dataset), **overrides}
     built = DatasetSpec(dataset, hparams, data_dir).build()

@@ -63,14 +63,14 @@ class _Range:
 
 
 def _run_script(options: Collection[str], arguments: list[str], saving: Saving | None) -> None:
-    mean, kinds = RunningMean(), [kind for kind in checkpoints.KINDS if kind in options]
-    flags = ["--save_model_every_checkpoint"] if kinds else []
+    mean, more_weights = RunningMean(), "selected" in options or "averaged" in options
+    flags = ["--save_model_every_checkpoint"] if more_weights else []
     with ExitStack() as stack:
         stack.enter_context(swapped(sys, "argv", ["train", *arguments, *flags]))
         for stream in ("stdout", "stderr"):  # The script wraps them, and may run a second time.
             stack.enter_context(swapped(sys, stream, getattr(sys, stream)))
-        if kinds:
-            stack.enter_context(swapped(torch, "save", checkpoints.CheckpointWriter(kinds, mean)))
+        if more_weights:
+            stack.enter_context(swapped(torch, "save", checkpoints.CheckpointWriter(options, mean)))
         if saving:
             loaders = modules.load("lib.fast_data_loader")
             stack.enter_context(swapped(loaders, "_InfiniteSampler", saving.batches))

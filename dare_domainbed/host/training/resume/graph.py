@@ -18,7 +18,8 @@ import numpy as np
 import torch
 
 from dare_domainbed.files import json_digest
-from dare_domainbed.host.training.resume import kinds
+from dare_domainbed.host.training.resume import handlers
+from dare_domainbed.host.training.resume.handlers import handler_of
 
 _PLAIN = (type(None), bool, int, float, str)
 _BASIC = (
@@ -41,8 +42,8 @@ class Snapshot:
     tensors: list[torch.Tensor]
 
 
-def _name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+def _name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 class _Reader:
@@ -52,25 +53,25 @@ class _Reader:
         self.inventory = inventory
         self.found: list[tuple[Any, str]] = []
         self.classes: set[type] = set()
-        self._numbers: dict[int, int] = {}
+        self.numbers: dict[int, int] = {}
         self._tensors: list[torch.Tensor] = []
         named = {name: self._value(value, name) for name, value in roots.items()}
         nodes = [self._node(*one) for one in self.found]  # The list grows as it is read.
         self.snapshot = Snapshot({"roots": named, "nodes": nodes}, self._tensors)
 
-    def _class(self, kind: type, path: str) -> str:
-        self.classes.add(kind)
-        if self.inventory and self.inventory.class_named(_name(kind)) is not kind:
-            raise CannotSave(f"{path} is a {kind.__qualname__}, which a save cannot make again")
-        return _name(kind)
+    def _class(self, cls: type, path: str) -> str:
+        self.classes.add(cls)
+        if self.inventory and self.inventory.class_named(_name(cls)) is not cls:
+            raise CannotSave(f"{path} is a {cls.__qualname__}, which a save cannot make again")
+        return _name(cls)
 
     def _value(self, value: Any, path: str) -> Any:
         if type(value) in _PLAIN:
             return value
         if isinstance(value, enum.Enum):  # A copy would not equal the member.
             return ["member", self._class(type(value), path), value.name]
-        for name, (kind, arguments, _) in kinds.VALUES.items():
-            if isinstance(value, kind):
+        for name, (cls, arguments, _) in handlers.VALUES.items():
+            if isinstance(value, cls):
                 return [name, *arguments(value)]
         if isinstance(value, tuple | frozenset):
             items = (self._value(item, f"{path}[{at}]") for at, item in enumerate(value))
@@ -79,10 +80,10 @@ class _Reader:
             return ["method", *(self._value(v, path) for v in (value.__func__, value.__self__))]
         if isinstance(value, type):
             return ["class", self._class(value, path)]
-        if id(value) not in self._numbers:
-            self._numbers[id(value)] = len(self.found)
+        if id(value) not in self.numbers:
+            self.numbers[id(value)] = len(self.found)
             self.found.append((value, path))
-        return ["node", self._numbers[id(value)]]
+        return ["node", self.numbers[id(value)]]
 
     def _content(self, thing: Any, content: tuple, path: str) -> list[Any]:
         def place(at: int, item: Any) -> str:
@@ -97,12 +98,12 @@ class _Reader:
         ]
 
     def _node(self, thing: Any, path: str) -> dict[str, Any]:
-        known = self.inventory.number_of(thing) if self.inventory else self._numbers[id(thing)]
+        known = (self.inventory or self).numbers.get(id(thing))
         node: dict[str, Any] = {} if known is None else {"known": known}
-        if known is not None and isinstance(thing, kinds.STATELESS):
+        if known is not None and isinstance(thing, handlers.STATELESS):
             return node
-        kind, what = kinds.kind_of(type(thing)), f"{path} is a {type(thing).__qualname__}"
-        if kind is None or (isinstance(thing, np.ndarray) and thing.dtype.kind in "OV"):
+        handler, what = handler_of(type(thing)), f"{path} is a {type(thing).__qualname__}"
+        if handler is None or (isinstance(thing, np.ndarray) and thing.dtype.kind in "OV"):
             raise CannotSave(f"{what}, whose state cannot be read")
         if isinstance(thing, torch.Tensor):
             if known is None and thing._backward_hooks:
@@ -112,13 +113,13 @@ class _Reader:
         elif isinstance(thing, np.ndarray):
             node["array"] = len(self._tensors), thing.dtype.str, thing.shape
             self._tensors.append(torch.from_numpy(thing.flatten().view(np.uint8)))
-        elif known is None and kind.blank is None:
+        elif known is None and handler.blank is None:
             raise CannotSave(f"{what} that was made in training")
         if known is None or not self.inventory:
             node["class"] = self._class(type(thing), path)
-        attributes = kinds.read_attributes(thing).items()
+        attributes = handlers.read_attributes(thing).items()
         node["attributes"] = {k: self._value(v, f"{path}.{k}") for k, v in attributes}
-        node["content"] = self._content(thing, kind.read(thing), path)
+        node["content"] = self._content(thing, handler.read(thing), path)
         return node
 
 
@@ -131,41 +132,38 @@ class Inventory:
     def __init__(self, roots: Mapping[str, Any], packages: Collection[str]) -> None:
         first = _Reader(roots, None)
         self._things = {number: thing for number, (thing, _) in enumerate(first.found)}
-        self._numbers = {id(thing): number for number, thing in self._things.items()}
-        self._classes = {_name(kind): kind for kind in (*_BASIC, *first.classes)}
+        self.numbers = {id(thing): number for number, thing in self._things.items()}
+        self._classes = {_name(cls): cls for cls in (*_BASIC, *first.classes)}
         self._packages = tuple(f"{name}." for name in (*packages, *_OF_TORCH))
         places = [[path, _name(type(thing))] for thing, path in first.found]
         names = [sorted(node.get("attributes", ())) for node in first.snapshot.graph["nodes"]]
         self.layout = json_digest([sorted(roots), places, names])
         """A save fits only an inventory of the same layout."""
 
-    def number_of(self, thing: Any) -> int | None:
-        return self._numbers.get(id(thing))
-
     def class_named(self, name: str) -> Any:
         if name in self._classes:
             return self._classes[name]
         module, _, inner = name.partition(":")
-        kind = reduce(lambda o, n: getattr(o, n, None), inner.split("."), sys.modules.get(module))
-        if not isinstance(kind, type) or _name(kind) != name:
+        cls = reduce(lambda o, n: getattr(o, n, None), inner.split("."), sys.modules.get(module))
+        if not isinstance(cls, type) or _name(cls) != name:
             return None
         admitted = f"{module}.".startswith(self._packages) or name.startswith(_GENERATORS)
-        return kind if admitted or issubclass(kind, torch.nn.Module) else None
+        return cls if admitted or issubclass(cls, torch.nn.Module) else None
 
     def capture(self, roots: Mapping[str, Any]) -> Snapshot:
         reader = _Reader(roots, self)
         # Let go of what training has dropped, such as the moments of an optimizer that it rebuilt.
         reached = {id(thing) for thing, _ in reader.found}
-        for key in self._numbers.keys() - reached:
-            if not isinstance(self._things[self._numbers[key]], types.FunctionType):
-                del self._things[self._numbers.pop(key)]
+        for key in self.numbers.keys() - reached:
+            if not isinstance(self._things[self.numbers[key]], types.FunctionType):
+                del self._things[self.numbers.pop(key)]
         return reader.snapshot
 
     def _admitted(self, name: str, *bases: type) -> Any:
-        kind = self.class_named(name)
-        if kind is None or not issubclass(kind, bases or object):
+        cls = self.class_named(name)
+        if cls is None or not issubclass(cls, bases or object):
             raise LookupError(f"the class {name} is not one that a save may name")
-        return kind
+        return cls
 
     def _shell(self, node: dict[str, Any], tensors: list[torch.Tensor]) -> Any:
         """Give the object that a node stands for, with its numbers but not yet its references."""
@@ -183,8 +181,8 @@ class Inventory:
                 return torch.nn.Parameter(data, requires_grad=False) if is_parameter else data
             thing.data = data  # Unlike a copy, this keeps what memory the saved tensors shared.
         elif "known" not in node:
-            kind = self._admitted(node["class"])
-            return kinds.kind_of(kind).blank(kind)  # type: ignore[misc, union-attr]
+            cls = self._admitted(node["class"])
+            return handler_of(cls).blank(cls)  # type: ignore[misc, union-attr]
         return thing
 
     def _decoded(self, value: Any, things: list[Any]) -> Any:
@@ -196,12 +194,12 @@ class Inventory:
             case ["member", name, member]:
                 return self._admitted(name, enum.Enum)[member]
             case ["tuple", name, *items]:
-                kind = self._admitted(name, tuple, frozenset)
-                return getattr(kind, "_make", kind)([self._decoded(i, things) for i in items])
+                cls = self._admitted(name, tuple, frozenset)
+                return getattr(cls, "_make", cls)([self._decoded(i, things) for i in items])
             case ["method", *parts]:
                 return types.MethodType(*(self._decoded(part, things) for part in parts))
             case [name, *arguments]:
-                return kinds.VALUES[name][2](*arguments)
+                return handlers.VALUES[name][2](*arguments)
         return value
 
     def restore(self, snapshot: Snapshot) -> dict[str, Any]:
@@ -211,9 +209,9 @@ class Inventory:
         filled = [(t, node) for t, node in zip(things, nodes, strict=True) if "content" in node]
         for thing, node in filled:
             attributes = {k: self._decoded(v, things) for k, v in node["attributes"].items()}
-            kinds.write_attributes(thing, attributes)
-        writers: list[Any] = [(kinds.kind_of(type(t)), t, node["content"]) for t, node in filled]
+            handlers.write_attributes(thing, attributes)
+        writers: list[Any] = [(handler_of(type(t)), t, node["content"]) for t, node in filled]
         # Keys need their attributes to be hashed, and a generator's state is made of containers.
-        for kind, thing, content in sorted(writers, key=lambda one: not one[0].is_container):
-            kind.write(thing, *(self._decoded(item, things) for item in content))
+        for handler, thing, content in sorted(writers, key=lambda one: not one[0].is_container):
+            handler.write(thing, *(self._decoded(item, things) for item in content))
         return {k: self._decoded(v, things) for k, v in snapshot.graph["roots"].items()}

@@ -1,6 +1,7 @@
 """One attempt at a job: going on from a save, and saving at each checkpoint."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ from dare_domainbed.cluster.saves import SAVES, UNABLE
 from dare_domainbed.files import set_aside, write_text
 from dare_domainbed.host.training import train_script
 from dare_domainbed.host.training.resume import files
-from dare_domainbed.host.training.resume.batches import Batch, Batches
 from dare_domainbed.host.training.resume.graph import CannotSave
 from dare_domainbed.host.training.resume.state import State
 from dare_domainbed.notices import warn
@@ -19,13 +19,43 @@ from dare_domainbed.store.records import RESULTS
 
 # The algorithms that the launch found not to resume exactly, with commas between.
 RESTARTING = "DARE_DOMAINBED_RESTARTING"
-_INPUTS = "data or the file of weights"  # Older saves do not state these.
+_INPUTS = "data or the file of weights"  # Some stored saves do not state these.
 
 Script = MutableMapping[str, Any]
+Batch = list[int]
 
 
 class Unusable(Exception):
     """A sound save does not fit this job. The script must start over, since it is half restored."""
+
+
+class Batches:
+    """Takes the place of DomainBed's endless sampler, and gives the very same batches.
+
+    Torch's samplers take all that they need from the global random state as a pass begins, so a
+    pass can be drawn whole at that moment.
+    """
+
+    def __init__(self, sampler: Iterable[Batch], waiting: Iterable[Batch] = ()) -> None:
+        self._sampler, self._waiting = sampler, deque(waiting)
+        self._with_workers: deque[Batch] = deque()
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Batch:
+        self._waiting = self._waiting or deque(self._sampler)
+        if not self._waiting:
+            raise ValueError("A split has too few rows for one batch.")
+        self._with_workers.append(batch := self._waiting.popleft())
+        return batch
+
+    def begin(self) -> None:
+        """Workers have by now taken as many batches as they will always be ahead by."""
+        self._with_workers = deque(self._with_workers, len(self._with_workers))
+
+    def unused(self) -> list[Batch]:
+        return [*self._with_workers, *self._waiting]
 
 
 def _identity(script: Script, options: Iterable[str], layout: str) -> dict[str, Any]:

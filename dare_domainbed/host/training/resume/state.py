@@ -37,7 +37,7 @@ class State:
     def __init__(self, variables: MutableMapping[str, Any], names: Collection[str]) -> None:
         self._variables, self._names = variables, sorted(names)
         algorithm = type(variables["algorithm"])
-        packages = {package_of(kind.__module__) for kind in algorithm.__mro__} - LIBRARIES
+        packages = {package_of(cls.__module__) for cls in algorithm.__mro__} - LIBRARIES
         self._code = Code([algorithm], packages)
         self._owners = {_label(one): one for one in (*self._code.classes, *self._code.modules)}
         self._left_out = set(getattr(algorithm, "derived_state", ()))

@@ -1,4 +1,4 @@
-"""The kinds of object whose whole state can be read, and written back."""
+"""For each class whose whole state is within reach, how to read it and write it back."""
 
 import logging
 import random
@@ -44,7 +44,7 @@ VALUES: dict[str, tuple[type, Callable[[Any], tuple], Callable[..., Any]]] = {
 
 
 @dataclass(frozen=True)
-class Kind:
+class Handler:
     """How to read and write what an object holds besides its attributes."""
 
     read: Callable[[Any], tuple] = lambda thing: ()
@@ -66,8 +66,8 @@ def _write_defaultdict(thing: Any, factory: Any, *items: tuple[Any, Any]) -> Non
 
 
 def _write_cell(cell: Any, *content: Any) -> None:
-    for value in content:
-        cell.cell_contents = value
+    if content:
+        [cell.cell_contents] = content
 
 
 def _read_cell(cell: Any) -> tuple:
@@ -79,72 +79,74 @@ def _write_tensor(tensor: torch.Tensor, needs_gradient: bool, gradient: Any) -> 
         tensor.requires_grad_(needs_gradient).grad = gradient
 
 
-def _dict_kind(base: Any) -> Kind:
-    return Kind(lambda d: tuple(base.items(d)), partial(_write_dict, base), base.__new__, True)
+def _dict_handler(base: Any) -> Handler:
+    return Handler(lambda d: tuple(base.items(d)), partial(_write_dict, base), base.__new__, True)
 
 
-def _flat_kind(base: Any) -> Kind:
-    return Kind(tuple, lambda thing, *items: base.__init__(thing, items), base.__new__, True)
+def _flat_handler(base: Any) -> Handler:
+    return Handler(tuple, lambda thing, *items: base.__init__(thing, items), base.__new__, True)
 
 
 # A gradient counts, since an algorithm may add to it over several steps.
-_TENSOR = Kind(lambda t: (t.requires_grad, t.grad) if t.is_leaf else (False, None), _write_tensor)
-_KINDS: dict[type, Kind] = {
-    object: Kind(blank=object.__new__),
-    types.SimpleNamespace: Kind(blank=types.SimpleNamespace.__new__),
-    list: _flat_kind(list),
-    set: _flat_kind(set),
-    dict: _dict_kind(dict),
-    OrderedDict: _dict_kind(OrderedDict),
-    defaultdict: Kind(
+_TENSOR = Handler(
+    lambda t: (t.requires_grad, t.grad) if t.is_leaf else (False, None), _write_tensor
+)
+_HANDLERS: dict[type, Handler] = {
+    object: Handler(blank=object.__new__),
+    types.SimpleNamespace: Handler(blank=types.SimpleNamespace.__new__),
+    list: _flat_handler(list),
+    set: _flat_handler(set),
+    dict: _dict_handler(dict),
+    OrderedDict: _dict_handler(OrderedDict),
+    defaultdict: Handler(
         lambda d: (d.default_factory, *d.items()), _write_defaultdict, defaultdict.__new__, True
     ),
-    deque: Kind(lambda d: (tuple(d), d.maxlen), deque.__init__, deque.__new__, True),
-    partial: Kind(
+    deque: Handler(lambda d: (tuple(d), d.maxlen), deque.__init__, deque.__new__, True),
+    partial: Handler(
         lambda p: (p.func, p.args, p.keywords),
         lambda p, *state: p.__setstate__((*state, vars(p))),
-        lambda kind: partial.__new__(kind, int),
+        lambda cls: partial.__new__(cls, int),
     ),
-    types.FunctionType: Kind(
+    types.FunctionType: Handler(
         lambda f: (f.__closure__, f.__defaults__, f.__kwdefaults__), lambda f, *inner: None
     ),
-    types.CellType: Kind(_read_cell, _write_cell),
-    random.Random: Kind(
+    types.CellType: Handler(_read_cell, _write_cell),
+    random.Random: Handler(
         lambda r: (r.getstate(),), random.Random.setstate, lambda _: random.Random()
     ),
-    np.random.RandomState: Kind(
+    np.random.RandomState: Handler(
         lambda r: (r.get_state(legacy=False),),
         np.random.RandomState.set_state,
         lambda _: np.random.RandomState(),
     ),
-    np.random.Generator: Kind(
+    np.random.Generator: Handler(
         lambda r: (r.bit_generator.state,),
         lambda r, state: setattr(r.bit_generator, "state", state),
         lambda _: np.random.default_rng(),
     ),
-    torch.Generator: Kind(
+    torch.Generator: Handler(
         lambda r: (r.get_state(),), torch.Generator.set_state, lambda _: torch.Generator()
     ),
 }
-_EXACTLY = {torch.Tensor: _TENSOR, torch.nn.Parameter: _TENSOR, np.ndarray: Kind()}
+_EXACTLY = {torch.Tensor: _TENSOR, torch.nn.Parameter: _TENSOR, np.ndarray: Handler()}
 
 
-def _is_written_in_python(kind: type) -> bool:
+def _is_written_in_python(cls: type) -> bool:
     """Any other class may keep state where no attribute shows it, as a file or a generator does."""
-    compiled = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
-    is_heap_type = kind.__flags__ & 1 << 9
+    compiled = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    is_heap_type = cls.__flags__ & 1 << 9
     return bool(is_heap_type) and not compiled
 
 
-def kind_of(kind: type) -> Kind | None:
-    if kind in _EXACTLY:
-        return _EXACTLY[kind]
-    base = next(one for one in kind.__mro__ if one in _KINDS or not _is_written_in_python(one))
-    return _KINDS.get(base)
+def handler_of(cls: type) -> Handler | None:
+    if cls in _EXACTLY:
+        return _EXACTLY[cls]
+    base = next(one for one in cls.__mro__ if one in _HANDLERS or not _is_written_in_python(one))
+    return _HANDLERS.get(base)
 
 
-def _slots(kind: type) -> dict[str, Any]:
-    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+def _slots(cls: type) -> dict[str, Any]:
+    members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
     return {k: v for one in members for k, v in one if isinstance(v, types.MemberDescriptorType)}
 
 
