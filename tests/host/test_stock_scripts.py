@@ -13,6 +13,7 @@ from dare_domainbed import DAREClassifier, load_model
 from dare_domainbed.data import digits
 from dare_domainbed.data.splits import seed_hash, split_domains
 from dare_domainbed.errors import UserError
+from dare_domainbed.heads import registry
 from dare_domainbed.host import checkout, modules
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.weights import load_checkpoint
@@ -250,9 +251,9 @@ def test_urm_bounds_the_features_of_our_networks(tmp_path, tiny_backbone, backbo
 @pytest.mark.slow
 def test_both_routes_draw_the_same_head_on_erms_backbone_hparams(tmp_path, algorithm, draw):
     job = stock.train(tmp_path, algorithm, hparams_seed=draw, trial_seed=2, steps=30)
-    registry = modules.load("hparams_registry")
-    erm = registry.random_hparams("ERM", "DebugDigits", seed_hash(draw, 2))
-    erm = erm if draw else registry.default_hparams("ERM", "DebugDigits")
+    theirs = modules.load("hparams_registry")
+    erm = theirs.random_hparams("ERM", "DebugDigits", seed_hash(draw, 2))
+    erm = erm if draw else theirs.default_hparams("ERM", "DebugDigits")
     assert (
         job["hparams"].items() >= {**erm, **registry.head_spec(algorithm).of_draw(draw, 2)}.items()
     )

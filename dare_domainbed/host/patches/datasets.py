@@ -131,6 +131,13 @@ def watch_loaders(datasets: Any) -> None:
             return original(network, batches, *args, **kwargs)
 
 
+def allow_progress_bars(datasets: Any) -> None:
+    """Give the script's stand-in for stderr the `isatty` that a head's own pass asks it for."""
+    tee = getattr(importlib.import_module("domainbed.lib.misc"), "Tee", None)
+    if tee and not hasattr(tee, "isatty"):
+        tee.isatty = lambda self: False
+
+
 def note_listing_order(datasets: Any) -> None:
     """Record the order of Spawrious's files. It is the directory's, so a copy has other splits."""
 
@@ -156,6 +163,7 @@ PATCHES = {
     add_digits: "MultipleDomainDataset DATASETS",
     draw_from_small_domains: "MultipleDomainDataset",
     watch_loaders: "MultipleDomainDataset",
+    allow_progress_bars: "",
     note_listing_order: "SpawriousBenchmark",
     add_own_datasets: "MultipleEnvironmentImageFolder DATASETS",
 }
