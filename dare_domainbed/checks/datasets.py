@@ -12,10 +12,10 @@ from PIL import Image, ImageFile
 from tabulate import tabulate
 
 from dare_domainbed.checks.context import Preflight
+from dare_domainbed.data.digits import MNIST_DATASETS
 from dare_domainbed.data.folder_faults import faults_of
 from dare_domainbed.data.image_folders import VARIABLE, Listing, list_images, subfolders
 from dare_domainbed.data.images import open_rgb
-from dare_domainbed.data.kinds import MNIST_DATASETS
 from dare_domainbed.data.manifests import is_manifest, list_own
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.host import declarations

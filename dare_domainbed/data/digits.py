@@ -1,4 +1,7 @@
-"""scikit-learn's handwritten digits as four rotated domains. No image is in two of them."""
+"""The datasets that are no folders of large images: DomainBed's of digits and of noise, and ours.
+
+Ours, DebugDigits, is scikit-learn's digits as four rotated domains. No image is in two of them.
+"""
 
 import numpy as np
 
@@ -7,6 +10,17 @@ DOMAIN_NAMES = tuple(str(angle) for angle in ANGLES)
 N_CLASSES = 10
 N_STEPS, CHECKPOINT_FREQ = 301, 100
 INPUT_SHAPE = (1, 28, 28)
+
+MNIST_DATASETS = ("ColoredMNIST", "RotatedMNIST")
+# With the shape of an input.
+SMALL_IMAGES = {
+    "ColoredMNIST": (2, 28, 28),
+    "RotatedMNIST": (1, 28, 28),
+    "Debug28": (3, 28, 28),
+    "DebugDigits": INPUT_SHAPE,
+}
+# In these, the job's seed decides which image lies in which domain.
+DEALT_AT_RANDOM = (*MNIST_DATASETS, "Debug28", "Debug224")
 
 
 def rotated_digits() -> list[tuple[np.ndarray, np.ndarray]]:

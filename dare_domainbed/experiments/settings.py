@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from dare_domainbed.data.kinds import SMALL_IMAGES
+from dare_domainbed.data.digits import SMALL_IMAGES
 from dare_domainbed.store.job import SETTINGS, Hparams, Job, plain
 from dare_domainbed.store.records import Provenance
 from dare_domainbed.store.results import JobResult

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dare_domainbed.checks.catalog import require
 from dare_domainbed.checks.context import Preflight
-from dare_domainbed.data.kinds import DEALT_AT_RANDOM
+from dare_domainbed.data.digits import DEALT_AT_RANDOM
 from dare_domainbed.devices import chosen_device
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, Measures, run_arms
 from dare_domainbed.diagnosis.study import Study, measure

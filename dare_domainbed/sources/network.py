@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dare_domainbed.data.digits import DEALT_AT_RANDOM
 from dare_domainbed.data.features import Features
-from dare_domainbed.data.kinds import DEALT_AT_RANDOM
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host import job_data

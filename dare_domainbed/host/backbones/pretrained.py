@@ -7,7 +7,7 @@ import timm
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from dare_domainbed.data.kinds import SMALL_IMAGES
+from dare_domainbed.data.digits import SMALL_IMAGES
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import modules
 from dare_domainbed.networks.weights import TimmSource, timm_source

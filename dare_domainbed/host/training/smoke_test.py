@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from dare_domainbed.data import digits
-from dare_domainbed.data.kinds import SMALL_IMAGES
+from dare_domainbed.data.digits import SMALL_IMAGES
 from dare_domainbed.devices import random_state_kept
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.host import hparams as our_hparams

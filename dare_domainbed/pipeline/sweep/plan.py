@@ -11,7 +11,7 @@ import msgspec
 
 from dare_domainbed.cluster.ledger import MAX_RUNS, Run, Stage
 from dare_domainbed.data.columns import Columns
-from dare_domainbed.data.kinds import DEALT_AT_RANDOM
+from dare_domainbed.data.digits import DEALT_AT_RANDOM
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, json_digest
 from dare_domainbed.host import declarations

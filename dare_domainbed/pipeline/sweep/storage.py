@@ -10,8 +10,8 @@ from typing import Any
 import timm
 
 from dare_domainbed.data import digits, image_folders
+from dare_domainbed.data.digits import SMALL_IMAGES
 from dare_domainbed.data.folder_faults import PUBLISHED
-from dare_domainbed.data.kinds import SMALL_IMAGES
 from dare_domainbed.data.manifests import list_own
 from dare_domainbed.heads import registry
 from dare_domainbed.host import declarations

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from dare_domainbed.data.kinds import SMALL_IMAGES
+from dare_domainbed.data.digits import SMALL_IMAGES
 from dare_domainbed.experiments.grouping import differing_flags
 from dare_domainbed.experiments.settings import NETWORK, PROTOCOL, differing
 from dare_domainbed.files import file_digest
