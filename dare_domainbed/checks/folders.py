@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from dare_domainbed.data.digits import MNIST_DATASETS
 from dare_domainbed.data.folder_faults import faults_of
 from dare_domainbed.data.image_folders import VARIABLE, Listing, list_images, subfolders
-from dare_domainbed.data.kinds import MNIST_DATASETS
 from dare_domainbed.data.manifests import list_own
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.host import declarations

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dare_domainbed.checks.catalog import require_data
-from dare_domainbed.data.kinds import DEALT_AT_RANDOM
+from dare_domainbed.data.digits import DEALT_AT_RANDOM
 from dare_domainbed.devices import chosen_device
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, Case, Scores, run_arms
 from dare_domainbed.diagnosis.arrays import run_cases

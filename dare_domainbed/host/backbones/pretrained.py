@@ -7,7 +7,7 @@ import timm
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from dare_domainbed.data.kinds import SMALL_IMAGES
+from dare_domainbed.data.digits import SMALL_IMAGES
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import modules
 from dare_domainbed.networks.weights import TimmSource, timm_source
@@ -61,7 +61,7 @@ def pretrained_featurizer(input_shape: tuple[int, ...], hparams: Hparams) -> Any
         return modules.load("networks").Featurizer(input_shape, hparams)
     except UserError:
         raise
-    except Exception as error:  # The download clients raise many kinds.
+    except Exception as error:  # The download clients raise errors of many classes.
         raise UserError(
             f"The weights of {' and '.join(needed(hparams))} could not be fetched ({error}). "
             "Try where there is a network, or choose a timm backbone."
