@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dare_domainbed.data.digits import DEALT_AT_RANDOM
 from dare_domainbed.data.features import Features
-from dare_domainbed.data.kinds import DEALT_AT_RANDOM
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host import job_data
@@ -25,7 +25,7 @@ from dare_domainbed.store.records import Provenance
 class NetworkSource(FeatureSource):
     """A network on one of DomainBed's datasets. Everything is loaded on first use."""
 
-    variant: tuple[str, ...] = ()
+    folder_keys: tuple[str, ...] = ()
     can_be_reread = True
 
     def __init__(self, data: job_data.DatasetSpec, cache: FeatureCache) -> None:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -44,12 +45,17 @@ def _metadata(layer: Layer) -> dict[str, str]:
     return {"format": "3" if layer.feature_map else "2", "form": config}
 
 
-def write(folder: Path, record: Record, layer: Layer | None, predictions: Arrays) -> None:
-    """Build the folder out of sight, and move it in whole."""
+def write(
+    folder: Path, record: Record, layer: Layer | None, predictions: Arrays, twin: Path | None = None
+) -> None:
+    """Build the folder out of sight, and move it in whole. The folder `twin` has the same layer."""
     draft = folder.parent / STATE_FOLDER / "drafts" / folder.name
     shutil.rmtree(draft, ignore_errors=True)
     write_text(draft / RESULTS, record.as_line(folder))
-    if layer:
+    if layer and layer.feature_map and twin:  # A feature map takes megabytes.
+        with suppress(OSError):  # Some file systems have no hard links.
+            (draft / HEAD_FILE).hardlink_to(twin / HEAD_FILE)
+    if layer and not (draft / HEAD_FILE).exists():
         save_arrays(draft / HEAD_FILE, layer.arrays, _metadata(layer))
     if predictions:
         save_arrays(draft / PREDICTIONS_FILE, predictions, {"format": "1"})

@@ -1,6 +1,8 @@
 """What a sweep's jobs ran on: the commit, library versions and data counts."""
 
+import importlib.metadata
 import json
+import platform
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from dare_domainbed import __version__
 from dare_domainbed.files import STATE_FOLDER, write_text
 from dare_domainbed.notices import warn
 from dare_domainbed.store.results import JobResult
@@ -28,6 +31,12 @@ class Launch(msgspec.Struct):
     """A fingerprint of each of those folders."""
     jobs: list[str] = []
     format: int = FORMAT
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """Ours is that of the code, since an editable install's metadata may be older."""
+    found = {name: importlib.metadata.version(name) for name in packages}
+    return {"python": platform.python_version(), "dare-domainbed": __version__, **found}
 
 
 def record(sweep: Path, facts: Launch, jobs: Iterable[str]) -> None:

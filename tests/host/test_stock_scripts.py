@@ -13,6 +13,7 @@ from dare_domainbed import DAREClassifier, load_model
 from dare_domainbed.data import digits
 from dare_domainbed.data.splits import seed_hash, split_domains
 from dare_domainbed.errors import UserError
+from dare_domainbed.heads import registry
 from dare_domainbed.host import checkout, modules
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.weights import load_checkpoint
@@ -88,8 +89,8 @@ def test_the_test_domain_changes_nothing_that_is_fitted(tmp_path, monkeypatch, a
 
 def build(algorithm="DARE", **overrides):
     drawn = modules.load("hparams_registry").default_hparams(algorithm, "DebugDigits")
-    kind = modules.load("algorithms").get_algorithm_class(algorithm)
-    return kind(digits.INPUT_SHAPE, 10, 3, {**drawn, **overrides})
+    cls = modules.load("algorithms").get_algorithm_class(algorithm)
+    return cls(digits.INPUT_SHAPE, 10, 3, {**drawn, **overrides})
 
 
 @pytest.mark.parametrize(
@@ -250,9 +251,9 @@ def test_urm_bounds_the_features_of_our_networks(tmp_path, tiny_backbone, backbo
 @pytest.mark.slow
 def test_both_routes_draw_the_same_head_on_erms_backbone_hparams(tmp_path, algorithm, draw):
     job = stock.train(tmp_path, algorithm, hparams_seed=draw, trial_seed=2, steps=30)
-    registry = modules.load("hparams_registry")
-    erm = registry.random_hparams("ERM", "DebugDigits", seed_hash(draw, 2))
-    erm = erm if draw else registry.default_hparams("ERM", "DebugDigits")
+    theirs = modules.load("hparams_registry")
+    erm = theirs.random_hparams("ERM", "DebugDigits", seed_hash(draw, 2))
+    erm = erm if draw else theirs.default_hparams("ERM", "DebugDigits")
     assert (
         job["hparams"].items() >= {**erm, **registry.head_spec(algorithm).of_draw(draw, 2)}.items()
     )
@@ -266,8 +267,8 @@ def test_our_splits_are_the_training_scripts(tmp_path):
     images = torch.cat([env.tensors[0] for env in envs])
     domain = np.repeat(range(4), list(map(len, envs)))
     for env, split in enumerate(split_domains(domain, 3, 0.3, [1, 2], 0.25)):
-        for rows, kind in ((split.in_rows, "in_splits"), (split.out_rows, "out_splits")):
-            theirs = job[kind][env][0]
+        for rows, variable in ((split.in_rows, "in_splits"), (split.out_rows, "out_splits")):
+            theirs = job[variable][env][0]
             assert torch.equal(
                 images[rows], torch.stack([theirs[i][0] for i in range(len(theirs))])
             )
@@ -287,3 +288,15 @@ def test_dare_is_well_above_chance_on_real_images(tmp_path):
     stock.train(tmp_path, "DARE", "PACS", small, data_dir=data.REAL, test_envs=2, steps=2)
     last = json.loads((tmp_path / "results.jsonl").read_text().splitlines()[-1])
     assert last["env2_in_acc"] > 0.45
+
+
+def test_batches_from_a_worker_leave_no_files_open():
+    """With 1,024 allowed, as is usual, a job would stop after a few hundred steps."""
+    modules.load("datasets")
+    rows = [(torch.zeros(1), 0)] * 4
+    batches = iter(modules.load("lib.fast_data_loader").InfiniteDataLoader(rows, None, 2, 1))
+    next(batches)
+    before = len(os.listdir("/dev/fd"))
+    for _ in range(50):
+        next(batches)
+    assert len(os.listdir("/dev/fd")) < before + 10

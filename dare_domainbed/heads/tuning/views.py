@@ -8,9 +8,7 @@ from dare_domainbed.heads.feature_map import NORMALIZED, RANKS, FeatureMap
 from dare_domainbed.heads.training_set import TrainingSet
 from dare_domainbed.heads.tuning.cross_validation import NARROW, row_hashes
 
-MOST_CENTRES = 1_000
-# The linear members of an embedding are quick to fit if it has few classes, and so must these be.
-_CENTRES_A_CLASS = 125
+_MOST_CENTRES, _CENTRES_A_CLASS = 1_000, 125
 _N_KNOTS = 33
 # Sizes, as multiples of the size that three quarters of the columns stay under.
 _OUTLYING, _IN_ANOTHER_UNIT = 6, 30
@@ -65,6 +63,11 @@ def _of_columns(X: np.ndarray, weights: np.ndarray) -> FeatureMap:
     return found.astype(X.dtype)
 
 
+def n_centres(n_classes: int) -> int:
+    """An embedding gets fewer with few classes, so that the kernel is no dearer than the probes."""
+    return min(_CENTRES_A_CLASS * n_classes, _MOST_CENTRES)
+
+
 def centre_rows(data: TrainingSet, count: int) -> np.ndarray:
     """Choose distinct rows at random, but the same ones in whatever order they come."""
     return np.unique(row_hashes(data), return_index=True)[1][:count]
@@ -87,7 +90,6 @@ def fit_feature_map(data: TrainingSet) -> tuple[FeatureMap, np.ndarray]:
     columns += shift
     # On an embedding, a second set of radial basis features would cost much and add nothing.
     places = list(views.values())[: None if RANKS in views else 1]
-    count = MOST_CENTRES if RANKS in views else _CENTRES_A_CLASS * len(data.classes)
-    rows = centre_rows(data, min(count, MOST_CENTRES))
+    rows = centre_rows(data, _MOST_CENTRES if RANKS in views else n_centres(len(data.classes)))
     centres = np.stack([columns[rows, at] for at in places])
     return replace(found, stretch=stretch, shift=shift, centres=centres), columns

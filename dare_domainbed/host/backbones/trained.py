@@ -44,7 +44,7 @@ def read_checkpoint(path: Path, job: Job | None) -> Any:
         or not (theirs := Job.of_args(saved["args"]))
     ):
         raise UserError(f"{path} is not a checkpoint as DomainBed's training script saves them.")
-    if job and (key := theirs.unlike(job)):
+    if job and (key := theirs.difference_from(job)):
         raise UserError(
             f"{path} is another job's: its {key} is {theirs.as_args()[key]}, not "
             f"{job.as_args()[key]}. Restore the right file."
@@ -105,7 +105,7 @@ def own_head(path: Path) -> Layer:
     return trained_of(read_checkpoint(path, None), path).head
 
 
-def _kind_and_architecture(featurizer: Any) -> tuple[Any, str]:
+def _family_and_architecture(featurizer: Any) -> tuple[Any, str]:
     if isinstance(featurizer, TimmFeaturizer):
         return "timm", featurizer.network.pretrained_cfg["architecture"]
     if isinstance(featurizer, DigitsNetwork):
@@ -123,9 +123,9 @@ def portable(trained: Trained, input_size: int | None, classes: list[str]) -> Ex
     original: Any = trained.featurizer.cpu()
     original.eval()
     shape: Any = trained.input_shape
-    kind, architecture = _kind_and_architecture(original)
+    family, architecture = _family_and_architecture(original)
     arguments = original.source.arguments if isinstance(original, TimmFeaturizer) else {}
-    model = ExportedModel(Description(kind, architecture, shape, input_size, classes, arguments))
+    model = ExportedModel(Description(family, architecture, shape, input_size, classes, arguments))
     model.featurizer.load_state_dict({**model.featurizer.state_dict(), **original.state_dict()})
     model.set_head(trained.head)
     probe = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
