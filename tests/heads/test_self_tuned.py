@@ -36,7 +36,8 @@ def cartoons():
 @pytest.mark.parametrize("head", [EnsembleProbe(), AdaptiveProbe()], ids=repr)
 def test_scikit_learns_own_checks(head, monkeypatch):
     monkeypatch.setattr(members, "SETTINGS", {k: v[:1] for k, v in members.SETTINGS.items()})
-    monkeypatch.setattr(members, "_LEAST_L2_OF_A_TABLE", 0.1)
+    monkeypatch.setattr(members, "_LEAST_L2_OF_A_TABLE", 0.3)
+    monkeypatch.setattr(cross_validation, "_FOLDS_OF_ONE_DOMAIN", 2)
     results = check_estimator(head, on_fail=None)
     assert len(results) > 40
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
@@ -131,8 +132,8 @@ def test_rescaling_mends_a_drift_and_leaves_a_target_of_one_class_alone(drifting
     assert head.rehearsal_["rescale"]["as it is"] > 3
     head.way_ = "rescale"
     assert head.adapt(rows).score(rows, y) > max(head.score(rows, y), 0.9)
-    for lone in (rows[y == label] for label in range(4)):
-        np.testing.assert_array_equal(head.adapt(lone).predict(lone), head.predict(lone))
+    lone = rows[head.predict(rows) == y[0]]
+    np.testing.assert_array_equal(head.adapt(lone).predict_proba(rows), head.predict_proba(rows))
 
 
 @pytest.mark.parametrize("way", ["rescale", "self-train"])

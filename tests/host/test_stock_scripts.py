@@ -172,7 +172,7 @@ def test_a_checkpoint_with_random_hparams_round_trips(tmp_path):
 def test_a_head_that_normalizes_is_saved_and_exported_whole(tmp_path, algorithm, hparams):
     job = stock.train(tmp_path / "job", algorithm, hparams=hparams, steps=20)
     saved, x = load_checkpoint(tmp_path / "job" / "model.pkl"), job["dataset"][0].tensors[0]
-    assert saved["model_dict"]["head_normalizer"].all()
+    assert saved["model_dict"]["head_normalizer" if hparams else "head_map_rooted"].all()
     reloaded = build(algorithm, **saved["model_hparams"])
     reloaded.load_state_dict(saved["model_dict"])
     expected = job["algorithm"].eval().predict(x)

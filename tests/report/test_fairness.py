@@ -4,7 +4,6 @@ from itertools import product
 
 import pytest
 
-from dare_domainbed import EnsembleProbe
 from support import stock
 from support.commands import cli
 from support.fake_sweeps import record, write_job, write_row
@@ -90,4 +89,4 @@ def test_a_note_says_what_a_head_that_adapts_chose_in_the_selected_runs(tmp_path
 
 def test_a_search_inside_a_job_of_the_stock_route_is_counted_too(tmp_path):
     stock.train(tmp_path / "job", "Ensemble-probe", steps=2, hparams={"batch_size": 16})
-    assert f"chooses among {EnsembleProbe._candidates} candidates" in report(tmp_path).out
+    assert "chooses among 14 candidates" in report(tmp_path).out
