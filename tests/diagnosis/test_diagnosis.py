@@ -25,7 +25,7 @@ def test_scored_rows_are_never_fitted_or_tuned_on(monkeypatch):
         real_fit(heads, data, *rest)
 
     def score(case, predictor):
-        layers.append(adapter.layer_of(predictor.head, 3).weight)
+        layers.append(adapter.layer_of(predictor.head, 3).logits(X))
         return real_score(case, predictor)
 
     monkeypatch.setattr(adapter, "fit_all", fit_all)
