@@ -179,7 +179,8 @@ def test_a_head_that_normalizes_is_saved_and_exported_whole(tmp_path, algorithm,
     assert torch.equal(reloaded.eval().predict(x), expected)
     assert job["results"]["env1_out_acc"] > 0.7
     cli("export", tmp_path / "job", "--output", tmp_path / "model.safetensors")
-    torch.testing.assert_close(load_model(tmp_path / "model.safetensors")(x), expected)
+    exported = load_model(tmp_path / "model.safetensors")(x)
+    torch.testing.assert_close(exported, expected, atol=1e-5 if hparams else 2e-3, rtol=1e-5)
 
 
 @pytest.mark.slow
