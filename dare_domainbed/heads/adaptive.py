@@ -4,17 +4,18 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dare_domainbed.heads.ensemble import EnsembleProbe
 from dare_domainbed.heads.feature_map import RANKS, FeatureMap
-from dare_domainbed.heads.layer import Layer, LayerConfig
+from dare_domainbed.heads.layer import Layer, LayerConfig, places_among
 from dare_domainbed.heads.training_set import TrainingSet
 from dare_domainbed.heads.tuning import adapting
 from dare_domainbed.heads.tuning.blending import Blend
 from dare_domainbed.heads.tuning.rescaling import rescaled_domains
 from dare_domainbed.heads.tuning.strategies import StrategyGains, adapting_layer
-from dare_domainbed.heads.validation import check_features
+from dare_domainbed.heads.validation import as_labels, check_features
 
 # Adapting holds a covariance and its root.
 MAX_FEATURES = 16_384
@@ -73,14 +74,26 @@ class AdaptiveProbe(EnsembleProbe):
         known = self._adapting_layer()
         return replace(super().to_layer(), config=known.config, state=known.state)
 
-    def adapt(self, X: Any) -> "AdaptiveProbe":
+    def suggest(self, X: Any, n: int) -> np.ndarray:
+        """Give the numbers of the `n` rows of `X` that are most worth labelling, the best first.
+
+        They are no random sample, so the accuracy on them says little of the other rows.
+        """
+        check_is_fitted(self)
+        return adapting.suggested(self._adapting_layer(), check_features(self, X), n)
+
+    def adapt(self, X: Any, labelled: tuple[Any, Any] | None = None) -> "AdaptiveProbe":
         """Give a copy of this head for the domain of the unlabelled rows `X`.
 
+        `labelled` is `(X_known, y_known)`: a few rows of that domain, which may be among `X`.
         The copy scores each row by itself. Adapting it again starts from the training domains.
         """
         check_is_fitted(self)
-        X, layer, adapted = check_features(self, X), self._adapting_layer(), copy.deepcopy(self)
-        layer = adapting.adapted(layer, X) if layer.feature_map else layer.adapt(X)
+        if labelled is not None:
+            known = check_features(self, labelled[0], min_rows=0)
+            labelled = known, places_among(self.classes_, as_labels(labelled[1]), len(known))
+        layer = adapting.adapted(self._adapting_layer(), check_features(self, X), labelled)
+        adapted = copy.deepcopy(self)
         adapted.normalizer_ = layer.feature_map or self.normalizer_
         adapted._set_layer(layer.weight, layer.bias)
         return adapted

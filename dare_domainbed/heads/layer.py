@@ -22,11 +22,26 @@ _ADAPTERS = {
 }
 
 Arrays = Mapping[str, np.ndarray]
+Labelled = tuple[np.ndarray, np.ndarray]
 
 
 def for_each_class(rows: np.ndarray) -> np.ndarray:
     """Give two classes a row each, where scikit-learn keeps their difference."""
     return rows if len(rows) > 1 else np.r_[-rows, rows] / 2
+
+
+def places_among(classes: np.ndarray, labels: Any, n_rows: int) -> np.ndarray:
+    """Give each label's place among a head's classes."""
+    places = {name: at for at, name in enumerate(classes.tolist())}
+    if len(labels := np.ravel(labels).tolist()) != n_rows:
+        raise ValueError(f"There are {n_rows} labelled rows, but {len(labels)} labels.")
+    if unknown := [label for label in labels if label not in places]:
+        raise ValueError(f"The label {unknown[0]!r} is not a class that the head was fitted on.")
+    return np.array([places[label] for label in labels], int)
+
+
+def _module(adapter: str) -> Any:
+    return importlib.import_module(f"{__package__}.{_ADAPTERS[adapter]}")
 
 
 class LayerConfig(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -98,12 +113,25 @@ class Layer:
         rows, weight, bias = map(torch.from_numpy, (X, self.weight, self.bias))
         return torch.addmm(bias, rows.float(), weight.T).numpy()
 
-    def adapt(self, X: np.ndarray) -> "Layer":
-        """Give the layer for the domain of the unlabelled rows `X`."""
-        module = importlib.import_module(f"{__package__}.{_ADAPTERS[self.config.adapter or '']}")
-        known = self.of_classes(seen := np.flatnonzero(self.bias > NEVER / 2))
-        if self.feature_map:
-            return module.adapted(known, X).spread(seen, len(self.bias))
+    @property
+    def _seen(self) -> np.ndarray:
+        return np.flatnonzero(self.bias > NEVER / 2)
+
+    def suggest(self, X: np.ndarray, n: int) -> np.ndarray:
+        """Give the numbers of the `n` rows of `X` that are most worth labelling, the best first."""
+        return _module("strategies").suggested(self.of_classes(self._seen), X, n)
+
+    def adapt(self, X: np.ndarray, labelled: Labelled | None = None) -> "Layer":
+        """Give the layer for the domain of the unlabelled rows `X`.
+
+        `labelled` has some rows of that domain, and each one's class as a row of `weight`.
+        """
+        known = self.of_classes(seen := self._seen)
+        if labelled is not None:
+            labelled = labelled[0], places_among(seen, labelled[1], len(labelled[0]))
+        if self.feature_map or labelled is not None:
+            return _module("strategies").adapted(known, X, labelled).spread(seen, len(self.bias))
+        module = _module(self.config.adapter or "")
         weight, bias = self.weight.copy(), self.bias.copy()
         rows = normalized(X, self.config.normalizer)
         weight[seen], bias[seen] = module.adapted_layer(

@@ -33,5 +33,6 @@ class Normalizer:
         return result
 
 
-def normalized(X: np.ndarray, normalizer: Normalizer | None) -> np.ndarray:
+def normalized(X: np.ndarray, normalizer: Any) -> np.ndarray:
+    """`normalizer` is a `Normalizer`, a `FeatureMap` or None."""
     return normalizer.array(X) if normalizer else X

@@ -1,5 +1,8 @@
 """The heads of exported models that are more than a linear layer."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,14 +39,28 @@ class NormalizingHead(nn.Module):
 class AdaptingHead(NormalizingHead):
     """Until `adapt`, it is the layer that the training domains gave."""
 
-    @torch.no_grad()
-    def adapt(self, features: Tensor) -> nn.Module:
-        """Give a head for the domain of these unlabelled rows."""
-        if not len(features) or not features.isfinite().all():
-            raise UserError("This head cannot adapt: it got no features, or some are NaN.")
+    def _layer(self) -> Layer:
         arrays = {name: one.float().cpu().numpy() for name, one in self.state_dict().items()}
-        layer = Layer.stored(self.config, arrays).adapt(features.detach().float().cpu().numpy())
-        return head_of(layer).to(self.weight)
+        return Layer.stored(self.config, arrays)
+
+    def suggest(self, features: Tensor, n: int) -> Tensor:
+        """Give the numbers of the `n` rows that are most worth labelling, the best first."""
+        return torch.from_numpy(self._layer().suggest(_checked(features), n))
+
+    @torch.no_grad()
+    def adapt(self, features: Tensor, labelled: tuple[Tensor, Any] | None = None) -> nn.Module:
+        """Give a head for the domain of these unlabelled rows.
+
+        `labelled` has the features of a few rows of that domain, and their classes' numbers.
+        """
+        known = labelled and (_checked(labelled[0]), torch.as_tensor(labelled[1]).cpu().numpy())
+        return head_of(self._layer().adapt(_checked(features), known)).to(self.weight)
+
+
+def _checked(features: Tensor) -> np.ndarray:
+    if not len(features) or not features.isfinite().all():
+        raise UserError("This head cannot adapt: it got no features, or some are NaN.")
+    return features.detach().float().cpu().numpy()
 
 
 def has_feature_map(state: Shapes) -> bool:

@@ -38,19 +38,27 @@ def _domainnet():
     return _search(heads, *_like_domainnet(400_000))
 
 
-def _adapting():
-    """Only adapting and scoring are timed, in the boldest way, whatever the fit chose."""
+def _on_a_large_target(work):
+    """Only `work` is timed. The head self-trains, whatever the fit chose."""
     X, y, _ = _like_domainnet(170_000)
     head = AdaptiveProbe(max_iter=2).fit(X[:2000], y[:2000])
     head.way_ = "self-train"
-    return len(X), timed(lambda: head.adapt(X).predict(X))[0]
+    X += 0.3 * np.random.default_rng(1).random(X.shape[1], np.float32)  # A new domain.
+    return len(X), timed(lambda: work(head, X, y))[0]
+
+
+def _labelling(head, X, y):
+    rows = head.suggest(X, 345)
+    rows = rows[np.isin(y[rows], head.classes_)]
+    return head.adapt(X, labelled=(X[rows], y[rows]))
 
 
 PARTS = {
     "pacs": lambda: _search(*_times_pacs(1)),
     "ten_times_pacs": lambda: _search(*_times_pacs(10)),
     "domainnet": _domainnet,
-    "adapting": _adapting,
+    "adapting": lambda: _on_a_large_target(lambda head, X, _: head.adapt(X).predict(X)),
+    "labelling": lambda: _on_a_large_target(_labelling),
 }
 
 

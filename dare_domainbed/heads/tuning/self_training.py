@@ -5,19 +5,23 @@ Nothing here holds a rows-by-rows matrix, and past `MOST_ROWS` the cost stops gr
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from dare_domainbed.heads.linalg import product
+from dare_domainbed.heads.tuning.labelling import Corrector
 
 NONE, CENTRE, SELF_TRAIN = "none", "centre", "self-train"
 MOST_ROWS = 30_000
 _SHRINKAGE = 0.5
 _ROUNDS = 4
 _NEIGHBOURS, _SMOOTHING, _SMOOTHING_STEPS = 5, 0.8, 15
+_STEPS_FOR_ROWS = 3
 _SPREAD_OF_SCORES, _SHARPENING = 3, 4
 _PULL_TO_SHARES = 0.5
 # With this many target rows a class, each counts as much as what was learnt before.
@@ -59,7 +63,7 @@ def _guessed_shares(scores: Tensor, known: Tensor) -> tuple[Tensor, float]:
 
 def _neighbour_graph(rows: Tensor, count: int) -> sparse.csr_matrix:
     """Join each row to its nearest by cosine, with symmetric and normalized weights."""
-    units, found = torch.nn.functional.normalize(rows), []
+    units, found = normalize(rows), []
     step = max(_SIMILARITIES_AT_ONCE // len(rows), 1)
     for start in range(0, len(rows), step):
         cosines = product(units[start : start + step], units.T)
@@ -74,14 +78,21 @@ def _neighbour_graph(rows: Tensor, count: int) -> sparse.csr_matrix:
     return scale @ graph @ scale
 
 
+def _smoothed(
+    values: Tensor, graph: sparse.csr_matrix, pull: float, steps: int = _SMOOTHING_STEPS
+) -> Tensor:
+    seed = smooth = values.numpy()
+    for _ in range(steps):
+        smooth = pull * (graph @ smooth) + (1 - pull) * seed
+    return torch.from_numpy(smooth)
+
+
 def _soft_labels(scores: Tensor, shares: Tensor, graph: sparse.csr_matrix, pull: float) -> Tensor:
     own = (scores * _SPREAD_OF_SCORES / scores.std().clamp(min=1e-12)).softmax(1)
     floor = 0.01 / len(shares)
     own *= ((shares + floor) / (own.mean(0) + floor)) ** _PULL_TO_SHARES
-    seed = smooth = (own / own.sum(1, keepdim=True)).numpy()
-    for _ in range(_SMOOTHING_STEPS):
-        smooth = pull * (graph @ smooth) + (1 - pull) * seed
-    return (_SHARPENING * torch.from_numpy(smooth).clamp(min=1e-6).log()).softmax(1)
+    smooth = _smoothed(own / own.sum(1, keepdim=True), graph, pull)
+    return (_SHARPENING * smooth.clamp(min=1e-6).log()).softmax(1)
 
 
 def _discriminant(white: Tensor, soft: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,6 +107,33 @@ def _discriminant(white: Tensor, soft: Tensor, anchors: Tensor) -> tuple[Tensor,
     return weight - weight.mean(0), bias - bias.mean()
 
 
+class Geometry(NamedTuple):
+    """The root of a target's shrunk covariance, its whitened rows, and their graph."""
+
+    root: Tensor
+    white: Tensor
+    graph: sparse.csr_matrix
+
+    @classmethod
+    def of(cls, rows: Tensor, n_classes: int) -> "Geometry | None":
+        """Rows that are all alike have none."""
+        spread = rows - (mean := rows.mean(0))
+        covariance = product(spread.T, spread) / len(spread)
+        variance = float(covariance.diagonal().mean())
+        if not variance > 1e-10 * float(mean.square().mean()):
+            return None
+        covariance *= 1 - _SHRINKAGE
+        covariance.diagonal().add_(_SHRINKAGE * variance)
+        root = torch.linalg.cholesky(covariance, upper=True)
+        white = torch.linalg.solve_triangular(root, spread, upper=True, left=False).contiguous()
+        count = int(np.clip(len(rows) / n_classes / 3, 1, _NEIGHBOURS))
+        return cls(root, white, _neighbour_graph(white, count))
+
+    def directions(self) -> Tensor:
+        """Give each row a unit vector, which is near those of the other rows in its cluster."""
+        return normalize(_smoothed(normalize(self.white), self.graph, _SMOOTHING, _STEPS_FOR_ROWS))
+
+
 class Target:
     """Unlabelled rows of one domain. Self-training refits the weights of the first `width` columns.
 
@@ -107,13 +145,14 @@ class Target:
         self._width, self._novelty = width, novelty
         self._rows_a_class = len(rows) / len(source.bias)
 
-    def adapted(self, strategy: str) -> Source:
+    def adapted(self, strategy: str, labels: Tensor | None = None) -> Source:
+        """Self-training learns from the one-hot `labels` of the first rows, if there are any."""
         if strategy == NONE:
             return self._source
         centred = self._centred()
-        return (
-            centred if strategy == CENTRE or self._geometry is None else self._self_trained(centred)
-        )
+        if strategy == CENTRE or self._geometry is None:
+            return centred
+        return self._self_trained(centred, labels)
 
     def _trust(self, rows_for_half: float) -> float:
         return self._rows_a_class / (self._rows_a_class + rows_for_half)
@@ -136,21 +175,10 @@ class Target:
         return Source(source.weight, bias, source.class_means + shift, shares)
 
     @cached_property
-    def _geometry(self) -> tuple[Tensor, Tensor, sparse.csr_matrix] | None:
-        """Give the shrunk covariance's root, the whitened rows and their graph, if rows differ."""
-        spread = self._rows[:, : self._width] - self._mean[: self._width]
-        covariance = product(spread.T, spread) / len(spread)
-        variance = float(covariance.diagonal().mean())
-        if not variance > 1e-10 * float(self._mean.square().mean()):
-            return None
-        covariance *= 1 - _SHRINKAGE
-        covariance.diagonal().add_(_SHRINKAGE * variance)
-        root = torch.linalg.cholesky(covariance, upper=True)
-        white = torch.linalg.solve_triangular(root, spread, upper=True, left=False).contiguous()
-        count = int(np.clip(self._rows_a_class / 3, 1, _NEIGHBOURS))
-        return root, white, _neighbour_graph(white, count)
+    def _geometry(self) -> Geometry | None:
+        return Geometry.of(self._rows[:, : self._width], len(self._source.bias))
 
-    def _self_trained(self, source: Source) -> Source:
+    def _self_trained(self, source: Source, labels: Tensor | None) -> Source:
         """Refit on the target's own guessed labels, which neighbouring rows put right."""
         assert self._geometry
         (root, white, graph), trust = self._geometry, self._trust(_ROWS_TO_RETRAIN)
@@ -158,14 +186,15 @@ class Target:
         anchors = torch.linalg.solve_triangular(root, offsets, upper=True, left=False)
         first = scores = source.scores(self._rows)
         share = trust * self._novelty
+        corrected = None if labels is None else Corrector.of(self._geometry.directions(), labels)
         for _ in range(_ROUNDS):
             soft = _soft_labels(scores, source.class_shares, graph, _SMOOTHING * trust)
-            weight, bias = _discriminant(white, soft, anchors)
+            weight, bias = _discriminant(white, corrected(soft) if corrected else soft, anchors)
             own = product(white, weight.T) + bias
             scale = share * first.std() / own.std().clamp(min=1e-12)
             scores = scale * own + (1 - share) * first
         weight = torch.linalg.solve_triangular(root, weight.T, upper=True).T
-        weight = torch.nn.functional.pad(weight, (0, len(self._mean) - self._width))
+        weight = pad(weight, (0, len(self._mean) - self._width))
         return replace(
             source,
             weight=scale * weight + (1 - share) * source.weight,

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import stats
 
 from dare_domainbed.heads.layer import Layer
+from dare_domainbed.heads.normalizing import normalized
 from dare_domainbed.heads.training_set import TrainingSet
 from dare_domainbed.heads.tuning.adapting import RESCALE, adapted_layers, novelty
 from dare_domainbed.heads.tuning.blending import Blend
@@ -73,7 +74,7 @@ def _guesses(
     """Give the classes that each strategy names, once it has adapted to these rows."""
     for one in adapted_layers(layer, mapped, strategies):
         is_rescaled = one.feature_map is not layer.feature_map
-        rows = one.feature_map.array(X) if one.feature_map and is_rescaled else mapped
+        rows = normalized(X, one.feature_map) if is_rescaled else mapped
         yield (rows @ one.weight.T + one.bias).argmax(1)
 
 
