@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dare_domainbed.heads.layer import Layer
     from dare_domainbed.heads.registry import register_head
     from dare_domainbed.heads.regressor import DARERegressor
+    from dare_domainbed.host.own_algorithms import register_algorithm
     from dare_domainbed.networks.export import load_model
     from dare_domainbed.pipeline.leaderboard import leaderboard
     from dare_domainbed.pipeline.predictions.arrays import load_predictions
@@ -37,6 +38,7 @@ _HOMES = {
     "load_features": "store.features",
     "load_model": "networks.export",
     "load_predictions": "pipeline.predictions.arrays",
+    "register_algorithm": "host.own_algorithms",
     "register_head": "heads.registry",
 }
 __all__ = sorted(_HOMES)

@@ -28,7 +28,10 @@ def package_of(module: str) -> str:
 
 def _is_the_users(module: str) -> bool:
     """Say whether it lies outside Python and what is installed, as a helper beside a fork does."""
-    if package_of(module) in {*LIBRARIES, *sys.stdlib_module_names} or module not in sys.modules:
+    if (
+        package_of(module) in {*LIBRARIES, "domainbed", *sys.stdlib_module_names}
+        or module not in sys.modules
+    ):
         return False
     known = vars(sys.modules[module])
     places = [known["__file__"]] if known.get("__file__") else list(known.get("__path__", ()))
@@ -117,10 +120,10 @@ def source_of(thing: Any) -> str:
     return ""
 
 
-def sources_behind(*values: Any) -> list[str]:
+def sources_behind(*values: Any, packages: Collection[str] = ()) -> list[str]:
     """Give all that the user wrote and that these depend on: code, constants and arguments."""
     parts = list(_parts(values))
-    code = Code(parts)
+    code = Code(parts, packages)
     constants = [
         (name, vars(module)[name])
         for module, names in code.modules.items()

@@ -59,7 +59,7 @@ def test_from_images_to_a_paper(tiny_backbone):
 
 
 def test_adding_a_head():
-    features, plain, adapting = blocks("adding-a-head.md", "python")
+    features, plain, adapting, *_ = blocks("adding-a-head.md", "python")
     exec(features, {})
     Path("my_heads.py").write_text(plain + adapting)
     [[_, *variables], *rest] = commands("".join(blocks("adding-a-head.md", "sh")))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+from dare_domainbed import plugins
 from dare_domainbed.checks import datasets, machine, smoke_tests, training
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.host import checkout, declarations
@@ -53,6 +54,8 @@ def facts_of(context: Preflight) -> Launch:
         {name: listing.counts() for name, listing in listings.items() if listing},
         {name: str(own[name]) for name in context.datasets if name in own},
         {name: one.fingerprint() for name, one in listings.items() if one and name in own},
+        plugins.names(),
+        plugins.folders(),
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from dare_domainbed import plugins
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cluster import slurm
 from dare_domainbed.cluster.options import SlurmOptions
@@ -22,8 +23,11 @@ from dare_domainbed.store.launches import versions
 
 _LIBRARIES = ("torch", "torchvision", "timm", "numpy", "scikit-learn", "submitit")
 _FRESH_PROCESS = """
+import sys
 from domainbed import algorithms, datasets, hparams_registry
-algorithms.get_algorithm_class("ERM-probe"), datasets.get_dataset_class("DebugDigits")
+datasets.get_dataset_class("DebugDigits")
+for name in sys.argv[1:]:
+    algorithms.get_algorithm_class(name)
 """
 
 
@@ -69,7 +73,7 @@ def registration(context: Preflight, autoload: bool = True) -> list[Finding]:
     if not autoload:
         del environment["DARE_DOMAINBED_AUTOLOAD"]
     done = subprocess.run(
-        [sys.executable, "-c", _FRESH_PROCESS],
+        [sys.executable, "-c", _FRESH_PROCESS, "ERM-probe", *context.algorithms],
         env={**os.environ, **environment},
         cwd=checkout.root(),
         capture_output=True,
@@ -78,6 +82,8 @@ def registration(context: Preflight, autoload: bool = True) -> list[Finding]:
     if not done.returncode:
         return [Finding("ok", "The plugin is registered in a fresh process.")]
     cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+    if any(repr(name) in cause for name in plugins.names()):
+        return [Finding("error", f"A job would fail. {cause.partition('UserError: ')[2]}")]
     text = (
         f"A fresh process does not get DomainBed with the plugin ({cause}). Unset "
         "DARE_DOMAINBED_AUTOLOAD if it is 0; else install dare-domainbed again with pip, and "

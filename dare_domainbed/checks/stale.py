@@ -5,7 +5,7 @@ from functools import cache
 from itertools import islice
 
 from dare_domainbed.checks.context import Preflight
-from dare_domainbed.host import job_data
+from dare_domainbed.host import job_data, own_algorithms
 from dare_domainbed.host.hparams import default_hparams
 from dare_domainbed.networks.names import local_weights_digest
 from dare_domainbed.notices import Finding
@@ -29,6 +29,9 @@ def _changes(context: Preflight, results: list[JobResult]) -> Iterator[tuple[str
         name, known, launch = result.job.dataset, result.last.inputs, facts.get(result.folder)
         if known.weights and known.network in networks and weights(known.network) != known.weights:
             yield f"The weights in {known.network} have changed", str(result.folder)
+        added = own_algorithms.added(result.job.algorithm)
+        if added and known.code not in ("", added.digest):
+            yield f"The code of {result.job.algorithm} has changed", str(result.folder)
         if not (listing := context.listings.get(name)):
             continue
         if known.data and inputs(name).data != known.data:

@@ -23,7 +23,7 @@ BACKBONE = {"backbone", "fine_tuned"}  # What a leaderboard's Backbone column sa
 NETWORK = {*BACKBONE, "freeze_bn", "timm_input_size"}
 # What must match between two algorithms for their ranking to be about the algorithms.
 MUST_MATCH = {*NETWORK, "folder", "domains", *SETTINGS, *_TRAINING}
-_NO_CHOICE_OF_A_ROW = {*MUST_MATCH, "route", "head", "revision", "backbone_draws"}
+_NO_CHOICE_OF_A_ROW = {*MUST_MATCH, "route", "head", "revision", "code", "backbone_draws"}
 
 _UNSTATED = {"backbone_step": "last", "head_rows": "all", "dare_prior": "auto"}
 
@@ -76,6 +76,7 @@ def own_settings(result: JobResult) -> Settings:
         revision=source.revision or last.fit.revision or None,
         backbone_draws=source.backbone_draws,
         head_rows="recent batches" if last.saw_recent_inputs else None,
+        code=last.inputs.code[:6] or None,
         augmented_passes=source.augmented_passes or None,
     )
     return {key: as_text(value) for key, value in values.items() if value is not None}

@@ -3,18 +3,17 @@
 Both routes read this table, so they cannot drift apart.
 """
 
-import importlib
 import inspect
 import math
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dare_domainbed import plugins
 from dare_domainbed.data.splits import seed_hash
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.files import json_digest
@@ -33,16 +32,11 @@ _DRAWS_HASHED = 20
 
 
 @dataclass(frozen=True)
-class HeadSpec:
-    """How a sweep makes one kind of head."""
+class Searched:
+    """Something with a search space."""
 
-    estimator: Callable[..., Any]
     space: Mapping[str, tuple[Any, Draw | None]]
-    """hparam -> (default, random draw). Less its prefix, an hparam is the estimator's argument."""
-    adapts: bool = False
-    """Whether the head sees unlabelled inputs of the test domain."""
-    revision: str = ""
-    """It changes when the head's results would, and is part of the name of each one's folder."""
+    """hparam -> (default, random draw)."""
 
     def defaults(self) -> Mapping[str, Any]:
         return {name: default for name, (default, _) in self.space.items() if default is not ...}
@@ -60,6 +54,21 @@ class HeadSpec:
         }
         # NumPy's scalars would break DomainBed's JSON dump.
         return {k: v.item() if isinstance(v, np.generic) else v for k, v in drawn.items()}
+
+    def first_draws(self) -> list[Mapping[str, Any]]:
+        """These stand for the space in a digest."""
+        return [self.of_draw(draw, trial=0) for draw in range(_DRAWS_HASHED)]
+
+
+@dataclass(frozen=True)
+class HeadSpec(Searched):
+    """How a sweep makes a head. Less its prefix, an hparam is an argument of the estimator."""
+
+    estimator: Callable[..., Any]
+    adapts: bool = False
+    """Whether the head sees unlabelled inputs of the test domain."""
+    revision: str = ""
+    """It changes when the head's results would, and is part of the name of each one's folder."""
 
     def own(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in hparams.items() if name in self.space}
@@ -91,16 +100,15 @@ def _argument(hparam: str) -> str:
 
 def check_row_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z][\w.+-]*", name):
-        raise UserError(f"The head name {name!r} must be a letter, then letters, digits or _.+-")
+        raise UserError(f"The name {name!r} must be a letter, then letters, digits or _.+-")
 
 
 def _revision(spec: HeadSpec) -> str:
     """Digest the user's code and constants behind the estimator, and the first draws."""
-    draws = [spec.of_draw(draw, trial=0) for draw in range(_DRAWS_HASHED)]
     own = source_of(spec.estimator)
     named = getattr(spec.estimator, "__qualname__", "") if own else ""
     rest = [text for text in sources_behind(spec.estimator) if text not in (own, named)]
-    return json_digest([own, draws, *rest, *["adapts"] * spec.adapts])[:6]
+    return json_digest([own, spec.first_draws(), *rest, *["adapts"] * spec.adapts])[:6]
 
 
 def register_head(
@@ -134,7 +142,7 @@ def register_head(
         ) from error
     except ValueError:
         pass  # A compiled class may show no signature.
-    spec = HeadSpec(estimator, dict(search_space), adapts)
+    spec = HeadSpec(dict(search_space), estimator, adapts)
     _SPECS[name] = replace(spec, revision=_revision(spec) if version is None else str(version))
 
 
@@ -175,20 +183,8 @@ _ours("Adaptive-probe", AdaptiveProbe, _SELF_TUNED, adapts=True)
 _ours("T3A-probe", T3AProbe, _T3A, adapts=True)
 
 
-@cache
-def _import_user_heads() -> None:
-    for module in os.environ.get("DARE_DOMAINBED_HEADS", "").replace(",", " ").split():
-        try:
-            importlib.import_module(module)
-        except Exception as error:  # A user's module may raise anything.
-            raise UserError(
-                f"DARE_DOMAINBED_HEADS names {module!r}, which cannot be imported: {error!r}. "
-                "Give a module's name, and put its folder on PYTHONPATH."
-            ) from error
-
-
 def head_specs() -> Mapping[str, HeadSpec]:
-    _import_user_heads()
+    plugins.load()
     return _SPECS
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import _dare_domainbed_hook as hook
 
+from dare_domainbed import plugins
 from dare_domainbed.data import image_folders
 from dare_domainbed.errors import UserError
 from dare_domainbed.host.registration import foreign_layout
@@ -56,6 +57,6 @@ def worker_environment() -> dict[str, str]:
     return {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
         "DARE_DOMAINBED_AUTOLOAD": "1",
-        "DARE_DOMAINBED_HEADS": os.environ.get("DARE_DOMAINBED_HEADS", ""),
+        plugins.VARIABLE: ",".join(plugins.names()),
         image_folders.VARIABLE: os.pathsep.join(f"{name}={path}" for name, path in own.items()),
     }

@@ -5,6 +5,7 @@ No patch imports DomainBed while it loads itself, so the order of imports never 
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,8 @@ def extend(module: Any) -> None:
     # A reload keeps the module's attributes but makes a new spec, and must be extended again.
     if name not in EXTENDED or vars(module).get("_dare_extended") is module.__spec__:
         return
+    # Python sets this only once we return, but a user's plugin may ask for it before.
+    setattr(sys.modules["domainbed"], name, module)
     # Only `algorithms` has something to say in a foreign fork: why our names are missing.
     if name == "algorithms" or not foreign_layout(package_of(module)):
         patches = importlib.import_module(f"dare_domainbed.host.patches.{name}").PATCHES

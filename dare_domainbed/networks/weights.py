@@ -79,7 +79,8 @@ def _check_architecture(name: str) -> str:
     family = name.split(".")[0]
     if name.startswith("hf:") or re.fullmatch(r"[\w.]+:\w+", name):
         raise UserError(
-            f"{name} cannot be fine-tuned. Use fit-heads --pretrained, or fine_tune = false."
+            f"{name} cannot be fine-tuned. Use fit-heads --pretrained, or fine_tune = false. "
+            "timm's networks do fine-tune, and its DINOv2 is vit_small_patch14_dinov2.lvd142m."
         )
     if not timm.is_model(family):
         raise UserError(

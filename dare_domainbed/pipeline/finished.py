@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from dare_domainbed import plugins
 from dare_domainbed.data import image_folders
 from dare_domainbed.host import declarations
 from dare_domainbed.store import launches
@@ -12,13 +13,20 @@ from dare_domainbed.store.sweeps import Sweeps
 
 
 def declare_recorded_folders(results: Sequence[JobResult]) -> None:
-    """Know the own datasets that these jobs were launched with, unless they are declared anew."""
+    """Know the own datasets and the plugins that these jobs were launched with."""
     declared = image_folders.declared()
     facts = {id(launch): launch for launch in launches.of_results(results).values()}
     recorded = {name: Path(path) for one in facts.values() for name, path in one.folders.items()}
     recorded.update(
         {r.job.dataset: Path(r.last.inputs.folder) for r in results if r.last.inputs.folder}
     )
+    # A plugin is the user's code, so it runs only where a job's algorithm needs it.
+    if any(
+        result.last.inputs.code and not result.job.algorithm.startswith("LP-FT")
+        for result in results
+    ):
+        for launch in facts.values():
+            plugins.declare(launch.plugins, launch.plugin_folders)
     image_folders.declare({name: path for name, path in recorded.items() if name not in declared})
 
 

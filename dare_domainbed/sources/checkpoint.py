@@ -167,7 +167,8 @@ class CheckpointSource(NetworkSource):
     def recorded_inputs(self) -> Inputs:
         if self.record.inputs.data:
             return self.record.inputs
-        return job_data.inputs_of(self.data.name, self.dataset, {}, self.data_dir)
+        now = job_data.inputs_of(self.data.name, self.dataset, {}, self.data_dir)
+        return msgspec.structs.replace(now, code=self.record.inputs.code)
 
     def provenance(self) -> Provenance:
         return msgspec.structs.replace(super().provenance(), weights=self.weights)

@@ -24,7 +24,9 @@ class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
     weights: str = ""
     """A digest of those weights."""
     warnings: tuple[str, ...] = ()
-    """What was doubted about the data."""
+    """What was said of the data."""
+    code: str = ""
+    """A digest of the code and the search space of an algorithm that was added to DomainBed."""
 
     def difference_from(self, before: "Inputs") -> str:
         """Say how this data differs from other data."""

@@ -29,6 +29,8 @@ class Launch(msgspec.Struct):
     """Where the user's own datasets lay."""
     contents: dict[str, str] = {}
     """A fingerprint of each of those folders."""
+    plugins: list[str] = []
+    plugin_folders: list[str] = []
     jobs: list[str] = []
     format: int = FORMAT
 

@@ -31,17 +31,12 @@ def equal(a, b):
     return all(torch.equal(a[name], b[name]) for name in a)
 
 
-def checkout_files():
-    files = (checkout.root() / "domainbed").rglob("*.*")
-    return {file: file.stat().st_mtime_ns for file in files if "__pycache__" not in file.parts}
-
-
 @pytest.mark.slow
 def test_the_stock_sweep_and_the_stock_collector_give_both_rows(tmp_path, tiny_backbone):
     images = data.image_folder(tmp_path / "images", "ab", ["ant", "bee", "cow"], each=10)
     os.environ["DARE_DOMAINBED_DATASETS"] = f"Bugs={images}"
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    code = checkout_files()
+    code = stock.checkout_files()
     python(
         *("-m", "domainbed.scripts.sweep", "launch", "--algorithms", "DARE", "ERM-probe"),
         *("--datasets", "Bugs", "--data_dir", ".", "--output_dir", "out", "--steps", 10),
@@ -55,7 +50,7 @@ def test_the_stock_sweep_and_the_stock_collector_give_both_rows(tmp_path, tiny_b
         cells = tables["training-domain validation set", "Bugs", algorithm]
         assert len(cells) == 3
         assert all(float(cell.split()[0]) > 50 for cell in cells)
-    assert checkout_files() == code != {}
+    assert stock.checkout_files() == code != {}
 
 
 @pytest.mark.parametrize("backbone", ["digits", "timm"])
@@ -148,10 +143,8 @@ def test_augmentation_leaves_the_backbone_erms_too(tmp_path, tiny_backbone, more
 
 
 def test_batches_from_no_loader_of_domainbeds_are_refused():
-    algorithm = build()
-    algorithm.update([(torch.randn(5, 1, 28, 28), torch.arange(5))] * 3)
     with pytest.raises(UserError, match="cannot find its training rows"):
-        algorithm.predict(torch.randn(5, 1, 28, 28))
+        build().update([(torch.randn(5, 1, 28, 28), torch.arange(5))] * 3)
 
 
 def test_a_checkpoint_with_random_hparams_round_trips(tmp_path):

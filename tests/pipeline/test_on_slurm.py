@@ -62,7 +62,7 @@ def test_a_job_in_three_slices_and_killed_while_saving_ends_as_an_undisturbed_on
     foreseen = cli("launch", spec, "--output_dir", sweep, "--dry_run").out
     assert "to train: 2 (1 ERM, 1 cheating-full)" in foreseen
     assert "to reuse: 3 (3 ERM)" in foreseen
-    environment = {**checkout.worker_environment(), "DARE_DOMAINBED_HEADS": "interruptions"}
+    environment = {**checkout.worker_environment(), "DARE_DOMAINBED_PLUGINS": "interruptions"}
     environment["PYTHONPATH"] += os.pathsep + os.path.dirname(data.__file__)
     with swapped(checkout, "worker_environment", environment.copy):
         assert "2 run(s) launched" in cli("launch", spec, "--output_dir", sweep).out

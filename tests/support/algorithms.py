@@ -1,4 +1,4 @@
-"""Running every algorithm of the stock_algorithms cheaply, on the CPU."""
+"""Running every algorithm of DomainBed's, and ours, cheaply, on the CPU."""
 
 from functools import cache, partial
 
@@ -24,7 +24,7 @@ EARLY = {
 def stock_algorithms():
     try:
         heads = (name for name, head_spec in registry.head_specs().items() if not head_spec.adapts)
-        return [*declarations.builtin_algorithms(), *heads]
+        return [*declarations.builtin_algorithms(), "LP-FT", *heads]
     except UserError:
         return ["ERM"]  # The test then skips.
 

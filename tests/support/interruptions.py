@@ -1,4 +1,4 @@
-"""A job imports this as a module of heads. It logs each step, and waits twice to be stopped."""
+"""A job imports this as a plugin. It logs each step, and waits twice to be stopped."""
 
 import time
 from pathlib import Path

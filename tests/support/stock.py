@@ -9,7 +9,7 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
-from dare_domainbed.host import modules
+from dare_domainbed.host import checkout, modules
 
 
 def script(name, *words):
@@ -57,3 +57,8 @@ def parse_tables(text):
 
 def collect(folder):
     return parse_tables(script("collect_results", "--input_dir", folder)[1])
+
+
+def checkout_files():
+    files = (checkout.root() / "domainbed").rglob("*.*")
+    return {file: file.stat().st_mtime_ns for file in files if "__pycache__" not in file.parts}

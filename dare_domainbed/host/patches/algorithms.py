@@ -4,17 +4,20 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from dare_domainbed.devices import require_gpu_if_asked_for
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
-from dare_domainbed.host import job_data
+from dare_domainbed.host import job_data, own_algorithms
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported, wrapping
 from dare_domainbed.host.training import train_script
+from dare_domainbed.host.training.lp_ft import SEARCH_SPACE, ProbeFirst
 from dare_domainbed.host.training.stock_route import RefittedHead
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.patching import swapped
-from dare_domainbed.store.inputs import INPUTS
+from dare_domainbed.store.inputs import INPUTS, Inputs
 
 
 def _incompatibility(algorithms: Any) -> str | None:
@@ -40,6 +43,7 @@ def explain_absence(algorithms: Any) -> None:
 
     @wrapping(algorithms, "get_algorithm_class")
     def get_algorithm_class(lookup: Any, algorithm_name: str) -> type:
+        add_heads(algorithms)  # A plugin may have imported DomainBed before it registered any.
         if registry.is_head(algorithm_name) and not hasattr(algorithms, algorithm_name):
             raise UserError(
                 _incompatibility(algorithms)
@@ -59,10 +63,14 @@ def prepare_job(algorithms: Any) -> None:
     def get_algorithm_class(lookup: Any, algorithm_name: str) -> type:
         require_gpu_if_asked_for()
         script = train_script.variables()
+        inputs = Inputs()
         if (dataset := script.get("dataset")) and job_data.is_of_files(dataset):
             args = script["args"]
             data_dir = Path(args.data_dir) if args.data_dir else None
             inputs = job_data.inputs_of(args.dataset, dataset, script["hparams"], data_dir)
+        if added := own_algorithms.added(algorithm_name):
+            inputs = msgspec.structs.replace(inputs, code=added.digest)
+        if inputs != Inputs():
             train_script.note_in_records(INPUTS, inputs)
         return lookup(algorithm_name)
 
@@ -81,13 +89,28 @@ def admit_to_urm(algorithms: Any) -> None:
         algorithms.URM._modify_generator_output = modify
 
 
+def _is_free(algorithms: Any, name: str) -> bool:
+    """What we added before the module was reloaded may be replaced."""
+    return issubclass(getattr(algorithms, name, RefittedHead), RefittedHead | ProbeFirst)
+
+
+def add_lp_ft(algorithms: Any) -> None:
+    if not _incompatibility(algorithms) and _is_free(algorithms, "LP-FT"):
+        vars(algorithms).pop("LP-FT", None)
+        lp_ft = type("LP-FT", (ProbeFirst, algorithms.ERM), {"__module__": algorithms.__name__})
+        own_algorithms.add_to(algorithms, "LP-FT", lp_ft, SEARCH_SPACE)
+
+
 def add_heads(algorithms: Any) -> None:
     """Add each head as a subclass of the checkout's ERM, unless the checkout has that name."""
     if _incompatibility(algorithms):
         return
     for name, head_spec in registry.head_specs().items():
-        existing = getattr(algorithms, name, None)
-        if not head_spec.adapts and (existing is None or hasattr(existing, "head_name")):
+        if (
+            not head_spec.adapts
+            and name not in algorithms.ALGORITHMS
+            and _is_free(algorithms, name)
+        ):
             members = {"head_name": name, "__module__": algorithms.__name__}
             setattr(algorithms, name, type(name, (RefittedHead, algorithms.ERM), members))
             algorithms.ALGORITHMS.append(name)
@@ -100,5 +123,6 @@ PATCHES = {
     explain_absence: "get_algorithm_class",
     prepare_job: "get_algorithm_class",
     admit_to_urm: "URM",
+    add_lp_ft: "",
     add_heads: "",
 }

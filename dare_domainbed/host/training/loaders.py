@@ -1,12 +1,25 @@
-"""What DomainBed's loaders read. An algorithm is told nothing of that."""
+"""The rows that an algorithm trains on, of which DomainBed tells it nothing, and heads on them."""
 
 import copy
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.splits import Holdout, Split
+from dare_domainbed.devices import random_state_kept
+from dare_domainbed.errors import UserError
+from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
+from dare_domainbed.evaluation.source import GivenFeatures
+from dare_domainbed.host.training import train_script
+from dare_domainbed.networks.extraction import extract
+from dare_domainbed.store.job import Hparams
 
 _MOST_LOADERS = 1_000
 # The training loaders' latest batches, as each one's loader and labels.
@@ -18,15 +31,50 @@ def note_labels(loader: Any, labels: torch.Tensor) -> None:
     _given.append((weakref.ref(loader), copy.deepcopy(labels)))
 
 
-def rows_behind(labels: Sequence[torch.Tensor], n_unlabelled: int) -> list[Any]:
-    """Give the datasets that one step's labelled batches came from, or none if that is not known.
+def training_rows(name: str, minibatches: Sequence[Any], unlabelled: Any) -> list[Any]:
+    """Give the datasets that one step's labelled batches came from.
 
     These are the very rows that the backbone trains on, so no held-out one can be among them.
     """
-    latest = list(_given)[-len(labels) - n_unlabelled :][: len(labels)]
+    latest = list(_given)[-len(minibatches) - len(unlabelled or ()) :]
     rows = [
         getattr(loader(), "dare_rows", None)
-        for (loader, theirs), ours in zip(latest, labels, strict=False)
+        for (loader, theirs), (_, ours) in zip(latest, minibatches, strict=False)
         if torch.equal(theirs, ours.cpu())
     ]
-    return rows if len(rows) == len(labels) and None not in rows else []
+    if len(rows) < len(minibatches) or None in rows:
+        raise UserError(
+            f"{name} cannot find its training rows, since its batches do not come from "
+            "DomainBed's InfiniteDataLoader. Train ERM, and then use fit-heads."
+        )
+    return rows
+
+
+@contextmanager
+def evaluating(network: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def features_of(network: torch.nn.Module, domains: Sequence[Any], hparams: Hparams) -> Features:
+    """Make a pass that leaves no mark on the training."""
+    workers, device = hparams.get("loader_workers"), next(network.parameters()).device
+    with evaluating(network), random_state_kept():
+        return extract(network, dict(enumerate(domains)), workers=workers, device=device)
+
+
+def fit_head(
+    head: str, rows: Features, n_classes: int, hparams: Hparams, device: Any
+) -> Evaluation:
+    """The rows are the training domains' in splits alone, so nothing is left to hold out."""
+    source = GivenFeatures(replace(rows, class_names=list(map(str, range(n_classes)))), ())
+    source.hparams = hparams
+    holdout = Holdout([Split(np.arange(len(rows.y)), np.arange(0))], test_envs=())
+    trial = getattr(train_script.variables().get("args"), "trial_seed", 0)
+    return evaluate(source, holdout, [Draws(head, [hparams], trial)], device)[0]

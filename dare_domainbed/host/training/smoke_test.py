@@ -25,6 +25,7 @@ from dare_domainbed.host.backbones.cuda_on_cpu import CudaOnCpu
 from dare_domainbed.host.backbones.pretrained import has_pretrained_backbone, needed
 from dare_domainbed.host.job_data import DatasetSpec
 from dare_domainbed.host.patches.networks import without_downloads
+from dare_domainbed.host.training import loaders
 from dare_domainbed.host.training.resume.graph import CannotSave, Snapshot
 from dare_domainbed.host.training.resume.state import State
 from dare_domainbed.notices import warnings_kept
@@ -33,6 +34,13 @@ from dare_domainbed.store.job import Hparams
 _LARGE = (3, 224, 224)
 _MOST_DOMAINS = 3
 _USUAL_BATCH = 32
+
+
+class _Loader:
+    """Stands for DomainBed's loader of a domain whose rows are one batch."""
+
+    def __init__(self, batch: tuple[torch.Tensor, torch.Tensor]) -> None:
+        self.dare_rows = torch.utils.data.TensorDataset(*batch)
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,9 @@ class Case:
     def step(self, algorithm: Any) -> torch.Tensor:
         """Give some inputs that it saw."""
         batches = self.batches()
+        sources = list(map(_Loader, batches))  # They must live through the step.
+        for loader in [*sources, *sources[: self.unlabelled]]:
+            loaders.note_labels(loader, loader.dare_rows.tensors[1])
         algorithm.update(batches, [batches[0][0]] if self.unlabelled else None)
         return batches[0][0]
 

@@ -12,18 +12,13 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from dare_domainbed.data.features import Features
-from dare_domainbed.data.splits import Holdout, Split
-from dare_domainbed.devices import random_state_kept
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.predictions import Scorer
-from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads.layer import Layer, LayerConfig
 from dare_domainbed.heads.normalizing import Normalizer
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.hparams import MOST_ROWS
 from dare_domainbed.host.training import loaders, train_script
-from dare_domainbed.networks.extraction import extract
 from dare_domainbed.notices import warn
 from dare_domainbed.store.inputs import FIT
 from dare_domainbed.store.job import Hparams
@@ -85,8 +80,7 @@ class RefittedHead(nn.Module):
 
     def update(self, minibatches: Batches, unlabeled: Any = None, *args: Any, **kw: Any) -> Any:
         if not self._domains:
-            labels = [y for _, y in minibatches]
-            self._domains = loaders.rows_behind(labels, len(unlabeled or ()))
+            self._domains = loaders.training_rows(self.head_name, minibatches, unlabeled)
         self._stale, self._training_step, self._scored = True, True, {}
         try:
             return super().update(minibatches, unlabeled, *args, **kw)  # type: ignore[misc]
@@ -132,17 +126,6 @@ class RefittedHead(nn.Module):
     def _device(self) -> torch.device:
         return next(self.parameters()).device
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.featurizer.modules()}
-        self.featurizer.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
-
     def _fit_while_scoring(self, every: Sequence[Any]) -> None:
         """Make the script's passes up to the last training domain's now, and keep their features.
 
@@ -150,10 +133,10 @@ class RefittedHead(nn.Module):
         """
         places = {id(getattr(one, "dare_rows", None)): at for at, one in enumerate(every)}
         needed = [places[id(rows)] for rows in self._domains if id(rows) in places]
-        if len(needed) < max(len(self._domains), 1) or self._head_hparams.get(MOST_ROWS):
+        if len(needed) < len(self._domains) or self._head_hparams.get(MOST_ROWS):
             return
         device = self._device
-        with self._evaluating():
+        with loaders.evaluating(self.featurizer):
             for loader in every[: max(needed) + 1]:
                 # A tensor that a loader's worker made holds a file open, so copy the labels.
                 batches = [(self.featurizer(x.to(device)).cpu(), y.clone()) for x, y in loader]
@@ -165,29 +148,16 @@ class RefittedHead(nn.Module):
 
     def _refit_if_stale(self) -> None:
         """Make a pass of our own, where the script's cannot serve."""
-        if not self._stale:
-            return
-        if not self._domains:
-            raise UserError(
-                f"{self.head_name} cannot find its training rows, since its batches do not come "
-                "from DomainBed's InfiniteDataLoader. Train ERM, and then use fit-heads."
-            )
-        most = self._head_hparams.get(MOST_ROWS)
-        domains = dict(enumerate(_capped(self._domains, most) if most else self._domains))
-        workers, device = self._head_hparams.get("loader_workers"), self._device
-        with self._evaluating(), random_state_kept():
-            self._fit(extract(self.featurizer, domains, workers=workers, device=device))
+        if self._stale:
+            most = self._head_hparams.get(MOST_ROWS)
+            domains = _capped(self._domains, most) if most else self._domains
+            self._fit(loaders.features_of(self.featurizer, domains, self._head_hparams))
 
     @torch.no_grad()
     def _fit(self, rows: Features) -> None:
-        rows = replace(rows, class_names=list(map(str, range(self._n_classes))))
-        source = GivenFeatures(rows, seen_domains=range(len(self._domains)))
-        source.hparams = self._head_hparams
-        # These are the training domains' in splits alone, so nothing is left to hold out.
-        holdout = Holdout([Split(np.arange(len(rows.y)), np.arange(0))], test_envs=())
-        trial = getattr(train_script.variables().get("args"), "trial_seed", 0)
-        draws = Draws(self.head_name, [self._head_hparams], trial)
-        [evaluation] = evaluate(source, holdout, [draws], self._device)
+        evaluation = loaders.fit_head(
+            self.head_name, rows, self._n_classes, self._head_hparams, self._device
+        )
         [predictor] = evaluation.predictors
         train_script.note_in_records(FIT, evaluation.fit(0))
         self._stale, self._layer = False, predictor.layer

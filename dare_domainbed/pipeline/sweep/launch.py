@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from dare_domainbed import plugins
 from dare_domainbed.allocation import NEEDS_GPU
 from dare_domainbed.checks import catalog, machine, stale
 from dare_domainbed.checks.context import Preflight
@@ -52,7 +53,8 @@ class Launcher:
         context = replace(
             self.preflight, awaiting_heads=trained, trains=len(trained) < len(training)
         )
-        checks = [*catalog.BEFORE_LAUNCH, *[machine.registration] * bool(self.owner)]
+        afresh = bool(self.owner or plugins.names())
+        checks = [*catalog.BEFORE_LAUNCH, *[machine.registration] * afresh]
         unable = (one for one in catalog.require(context, checks) if isinstance(one, CannotResume))
         self.context.environment[RESTARTING] = ",".join(n for one in unable for n in one.algorithms)
         unfinished = (

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dare_domainbed import plugins
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.checks.folders import check_name
 from dare_domainbed.cluster import local
@@ -15,7 +16,7 @@ from dare_domainbed.data import image_folders
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
-from dare_domainbed.host import declarations
+from dare_domainbed.host import declarations, own_algorithms
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.names import absolute_name
@@ -159,8 +160,8 @@ def _defaults(algorithms: list[str], datasets: list[str]) -> Hparams:
 
 def _readers(key: str, datasets: list[str]) -> list[str]:
     """Code may read a key in a way that we cannot see. Then the registry says whose it is."""
-    every = declarations.builtin_algorithms()
-    readers = [name for name in every if key in declarations.hparams_read(name)]
+    every = own_algorithms.known_algorithms(())
+    readers = [name for name in every if key in own_algorithms.hparams_read(name)]
     return readers or [name for name in every if key in _defaults([name], datasets)]
 
 
@@ -274,7 +275,8 @@ def read_spec(
     for dataset in file.datasets:
         _check_dataset(dataset, file)
 
-    builtin = declarations.builtin_algorithms()
+    plugins.declare(file.plugins, [str(path.parent.resolve())] if file.plugins else [])
+    builtin = own_algorithms.known_algorithms([*file.algorithms, *(file.backbones or ())])
     rows = _rows(file, builtin)
     trained = [name for name in file.algorithms if name in builtin]
     _check_route(file, trained, rows)

@@ -27,6 +27,7 @@ _LISTS = (
     "test_envs",
     "ignore_columns",
     "feature_columns",
+    "plugins",
 )
 
 
@@ -52,6 +53,7 @@ class SpecFile(Running):
     ignore_columns: list[str] = []
     feature_columns: list[str] = []
     algorithms: list[str] = []
+    plugins: list[str] = []
     format: int = FORMAT
     data_dir: str | None = None
     output_dir: str | None = None

@@ -68,6 +68,7 @@ def _identity(script: Script, options: Iterable[str], layout: str) -> dict[str, 
         "choice of weights and splits": sorted(options),
         "number of rows": [len(rows) for rows, _ in script["in_splits"]],
         _INPUTS: [inputs.get("data"), inputs.get("weights")],
+        "algorithm's code": inputs.get("code"),
         "device": str(script["device"]),
         "algorithm's or torch's code": layout,
     }

@@ -1,0 +1,171 @@
+"""Algorithms that are added from outside DomainBed: the manual's example, and LP-FT."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from dare_domainbed import LinearProbe, register_algorithm
+from dare_domainbed.errors import UserError
+from dare_domainbed.host import modules, own_algorithms
+from dare_domainbed.host.training import loaders, lp_ft
+from support import data, stock
+from support.commands import REPOSITORY, leaderboard, python, records, refusal, wait_for
+
+pytestmark = pytest.mark.domainbed
+PAGE = (REPOSITORY / "docs" / "adding-a-head.md").read_text()
+*_, ALGORITHM, SLOW_ERM = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+[SPEC] = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
+
+
+def command(*words, **options):
+    """A plugin stays imported, so it gets a process of its own."""
+    return python("-m", "dare_domainbed", *words, **options)
+
+
+@pytest.fixture
+def algorithms(monkeypatch):
+    """Forget what a test registers."""
+    module = modules.load("algorithms")
+    before = set(vars(module))
+    monkeypatch.setattr(module, "ALGORITHMS", list(module.ALGORITHMS))
+    monkeypatch.setattr(own_algorithms, "_SPECS", dict(own_algorithms._SPECS))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield module
+    for name in vars(module).keys() - before:
+        delattr(module, name)
+
+
+@pytest.mark.slow
+def test_the_stock_sweep_runs_a_plugins_algorithm(tmp_path, tiny_backbone):
+    (tmp_path / "my_algorithm.py").write_text(ALGORITHM)
+    images = data.image_folder(tmp_path / "images", "ab")
+    os.environ.update(
+        DARE_DOMAINBED_PLUGINS="my_algorithm",
+        DARE_DOMAINBED_DATASETS=f"Pets={images}",
+        PYTHONPATH=str(tmp_path),
+        PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    )
+    before = stock.checkout_files()
+    python(
+        *("-m", "domainbed.scripts.sweep", "launch", "--algorithms", "Smoothed", "--steps", 3),
+        *("--datasets", "Pets", "--data_dir", ".", "--output_dir", tmp_path / "out"),
+        *("--n_trials", 1, "--n_hparams", 1, "--single_test_envs", "--skip_confirmation"),
+        *("--command_launcher", "local", "--hparams", json.dumps(tiny_backbone)),
+    )
+    del os.environ["DARE_DOMAINBED_PLUGINS"]
+    assert leaderboard(tmp_path / "out").keys() == {("Smoothed", e) for e in ("a", "b", "Avg")}
+    assert {job[0]["hparams"]["smoothing"] for job in records(tmp_path / "out").values()} == {0.1}
+    assert stock.checkout_files() == before
+
+
+@pytest.mark.slurm
+def test_a_plugins_algorithm_is_preempted_and_gets_its_heads(slurm, tmp_path):
+    assert len(ALGORITHM.splitlines()) < 20
+    plugin, spec, sweep = tmp_path / "my_algorithm.py", tmp_path / "spec.toml", tmp_path / "sweep"
+    plugin.write_text(ALGORITHM)
+    shutil.copy(Path(data.__file__).with_name("interruptions.py"), tmp_path)
+    spec.write_text(SPEC + "test_envs = [0]\nsteps = 41\ncheckpoint_freq = 15\n")
+    os.environ["DARE_DOMAINBED_PLUGINS"] = "interruptions"
+    before = stock.checkout_files()
+    assert "1 run(s) launched" in command("launch", spec, "--output_dir", sweep).out
+    del os.environ["DARE_DOMAINBED_PLUGINS"]
+    job = wait_for(lambda: list(sweep.glob("*/training")))[0].parent
+    slurm.preempt()
+    slurm.drain()
+    assert list(map(int, (job / "steps").read_text().split())) == [*range(21), *range(16, 41)]
+    scores = leaderboard(sweep)
+    assert {name for name, _ in scores} == {"Smoothed", "Smoothed+DARE"}
+    assert scores["Smoothed+DARE", "0"] > 50
+    assert stock.checkout_files() == before
+
+    more = ["--input_dir", sweep, "--output_dir", sweep, "--backbones", "Smoothed"]
+    command("fit-heads", *more, "--algorithms", "ERM-probe", "--n_hparams", 1)
+    assert leaderboard(sweep)["Smoothed+ERM-probe", "0"] > 50
+
+    plugin.write_text(ALGORITHM.replace("loss.backward()", "(2 * loss).backward()"))
+    edited = command("launch", spec, "--output_dir", sweep, status=2).err
+    assert "The code of Smoothed has changed" in edited
+
+
+def test_a_search_space_replaces_one_range_and_keeps_the_other_draws(algorithms):
+    exec(SLOW_ERM, {"register_algorithm": register_algorithm, "ERM": algorithms.ERM})
+    register_algorithm("MyIRM", type("MyIRM", (algorithms.IRM,), {}), {})
+    registry = modules.load("hparams_registry")
+    assert registry.default_hparams("ERM-slow", "PACS")["lr"] == 1e-5
+    rates = set()
+    for seed in range(20):
+        ours, plain = (registry.random_hparams(one, "PACS", seed) for one in ("ERM-slow", "ERM"))
+        assert ours == {**plain, "lr": ours["lr"]}
+        rates.add(ours["lr"])
+    assert len(rates) == 20
+    assert 1e-6 <= min(rates) < max(rates) <= 10**-4.5
+    assert registry.random_hparams("MyIRM", "PACS", 1) == registry.random_hparams("IRM", "PACS", 1)
+
+
+@pytest.mark.parametrize("name", ["CORAL", "DARE", "Adaptive-probe", "LP-FT", "torch"])
+def test_a_name_that_is_taken_is_refused(algorithms, name):
+    with pytest.raises(UserError, match=f"'{name}' is taken"):
+        register_algorithm(name, algorithms.ERM, {})
+
+
+def test_what_is_no_algorithm_or_no_space_is_refused(algorithms):
+    with pytest.raises(UserError, match="must be a subclass"):
+        register_algorithm("Mine", torch.nn.Linear, {})
+    with pytest.raises(UserError, match="hparam lr of Mine"):
+        register_algorithm("Mine", algorithms.ERM, {"lr": 0.1})
+    assert "Mine" not in algorithms.ALGORITHMS
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("divides", "ZeroDivisionError"), ("absent", "PYTHONPATH")]
+)
+def test_a_plugin_that_fails_is_refused_by_name(algorithms, tmp_path, name, cause):
+    (tmp_path / "divides.py").write_text("1 / 0")
+    (tmp_path / "spec.toml").write_text(SPEC.replace("my_algorithm", name))
+    text = refusal("launch", tmp_path / "spec.toml", "--output_dir", tmp_path / "sweep")
+    assert f"The plugin '{name}' cannot be imported" in text
+    assert cause in text
+    assert not (tmp_path / "sweep").exists()
+
+
+@pytest.mark.slow
+def test_a_plugin_that_only_the_launching_process_finds_is_refused(tmp_path):
+    (tmp_path / "my_algorithm.py").write_text(ALGORITHM)  # `python -m` looks in its own folder.
+    (tmp_path / "specs").mkdir()
+    (tmp_path / "specs" / "spec.toml").write_text(SPEC)
+    words = ["launch", "specs/spec.toml", "--output_dir", "sweep", "--cluster", "local"]
+    text = command(*words, cwd=tmp_path, status=2).err
+    assert "A job would fail. The plugin 'my_algorithm' cannot be imported" in text
+    assert not list(tmp_path.glob("sweep/[!_]*"))
+
+
+def test_lp_ft_starts_as_the_probe_of_the_training_rows_alone(tmp_path, monkeypatch):
+    fitted, fit_head = [], loaders.fit_head
+    monkeypatch.setattr(
+        loaders, "fit_head", lambda *all_: fitted.append(all_[1]) or fit_head(*all_)
+    )
+    monkeypatch.setattr(modules.load("algorithms").ERM, "update", lambda *_: {})
+    script = stock.train(tmp_path, "LP-FT", test_envs=[1], steps=2)
+    algorithm = script["algorithm"].eval()
+    rows = [row for env in (0, 2, 3) for row in script["in_splits"][env][0]]
+    with torch.no_grad():
+        features = algorithm.featurizer(torch.stack([x for x, _ in rows]))
+        probabilities = algorithm.classifier(features).softmax(1)
+    [seen] = fitted
+    np.testing.assert_allclose(seen.X, features, atol=1e-5)
+
+    l2, _ = lp_ft.SEARCH_SPACE["probe_l2"]
+    probe = LinearProbe(l2=l2).fit(features.numpy(), [int(y) for _, y in rows], seen.domain)
+    np.testing.assert_allclose(probabilities, probe.predict_proba(features.numpy()), atol=0.01)
+
+
+def test_lp_ft_trains_on_the_batches_that_erm_gets(tmp_path):
+    erm, ours = (stock.train(tmp_path / one, one)["minibatches_device"] for one in ("ERM", "LP-FT"))
+    torch.testing.assert_close(ours, erm, rtol=0, atol=0)
