@@ -1,19 +1,23 @@
 """The user's own code behind a class or a function, and a digest that changes when it is edited."""
 
+import ast
 import enum
 import hashlib
 import inspect
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 LIBRARIES = {"builtins", "abc", "typing", "torch", "dare_domainbed"}
+_WHOLE_FILE = range(sys.maxsize)
 
 
 def _names_used(code: CodeType) -> Iterator[str]:
@@ -26,16 +30,17 @@ def package_of(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _is_the_users(module: str) -> bool:
+def _lies_outside(module: str, places: Iterable[str]) -> bool:
     """Say whether it lies outside Python and what is installed, as a helper beside a fork does."""
-    if (
-        package_of(module) in {*LIBRARIES, "domainbed", *sys.stdlib_module_names}
-        or module not in sys.modules
-    ):
+    if package_of(module) in {*LIBRARIES, "domainbed", *sys.stdlib_module_names}:
         return False
-    known = vars(sys.modules[module])
-    places = [known["__file__"]] if known.get("__file__") else list(known.get("__path__", ()))
     return any(not {"site-packages", "dist-packages"} & {*Path(one).parts} for one in places)
+
+
+def _is_the_users(module: str) -> bool:
+    known = vars(sys.modules[module]) if module in sys.modules else {}
+    places = [known["__file__"]] if known.get("__file__") else known.get("__path__", ())
+    return _lies_outside(module, places)
 
 
 def _is_code(value: Any) -> bool:
@@ -91,47 +96,99 @@ def is_data(name: str, value: Any) -> bool:
     return not (code or inspect.isdatadescriptor(value) or name.startswith(("__", "_abc_")))
 
 
-def _parts(value: Any) -> Iterator[Any]:
+def _parts(value: Any, inside: tuple[int, ...] = ()) -> Iterator[Any]:
     """Give the classes and functions in a value, and its other parts as text."""
+    if id(value) in inside:
+        return
+    inside = (*inside, id(value))
+    if _is_code(value := _code_in(value)):
+        yield value
+        return
     if isinstance(value, partial):
-        value = [value.func, *value.args, *sorted(value.keywords.items())]
+        value = [value.func, *value.args, value.keywords]
+    elif hasattr(value, "get_params"):
+        value = [type(value), value.get_params(deep=False)]
+    elif _is_the_users(type(value).__module__) and not isinstance(value, enum.Enum | Collection):
+        value = [type(value), getattr(value, "__dict__", None) or repr(value)]
     if isinstance(value, dict | set | frozenset):
         value = sorted(value.items() if isinstance(value, dict) else value, key=repr)
     if isinstance(value, list | tuple):
         for item in value:
-            yield from _parts(item)
-    elif inspect.isfunction(value):
-        yield value
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        yield from _parts(
-            [one for one in (*cells, *(value.__defaults__ or ())) if is_data("", one)]
-        )
-    elif hasattr(value, "get_params") and not inspect.isclass(value):
-        yield from _parts([type(value), value.get_params(deep=False)])
-    elif hasattr(value, "tobytes") and not inspect.isclass(value):
+            yield from _parts(item, inside)
+    elif hasattr(value, "tobytes"):
         yield hashlib.sha256(value.tobytes()).hexdigest()
     else:
-        yield value if inspect.isclass(value) else re.sub(r" at 0x\w+", "", repr(value))
+        yield re.sub(r" at 0x\w+", "", repr(value))
 
 
-def source_of(thing: Any) -> str:
-    with suppress(OSError, TypeError):  # It was typed at a prompt, or is no class or function.
-        return inspect.getsource(thing)
-    return ""
+def _values_held(code: Code) -> Iterator[Any]:
+    """Give the constants, class attributes, defaults and closures that the code can read."""
+    scopes = [(one, vars(one).keys()) for one in code.classes]
+    for owner, names in [*scopes, *code.modules.items()]:
+        used = {name: vars(owner)[name] for name in names & vars(owner).keys()}
+        yield {name: value for name, value in used.items() if is_data(name, value)}
+    for function in code.functions:
+        yield function.__defaults__, function.__kwdefaults__
+        with suppress(ValueError):  # A cell may be empty.
+            held = [cell.cell_contents for cell in function.__closure__ or ()]
+            yield [one for one in held if not inspect.ismodule(one)]
+
+
+def _found(name: str) -> Iterator[ModuleSpec]:
+    """Find a module of the user's and the packages above it, and run none of them."""
+    spec, (_, *rest) = find_spec(package_of(name)), name.split(".")
+    while spec and _lies_outside(spec.name, spec.submodule_search_locations or [spec.origin or ""]):
+        yield spec
+        if not (rest and (folders := spec.submodule_search_locations)):
+            return
+        spec = PathFinder.find_spec(f"{spec.name}.{rest.pop(0)}", list(folders))
+
+
+def _imported(file: str, package: str | None, lines: range) -> Iterator[ModuleSpec]:
+    """Find the user's modules that these lines of a file import."""
+    for node in ast.walk(ast.parse(Path(file).read_bytes())):
+        if not isinstance(node, ast.Import | ast.ImportFrom) or node.lineno not in lines:
+            continue
+        names = [alias.name for alias in node.names]
+        if isinstance(node, ast.ImportFrom):
+            module = "." * node.level + (node.module or "")
+            names = [module, *(f"{module}{'.' * bool(node.module)}{name}" for name in names)]
+        for name in names:
+            with suppress(ImportError, ValueError):  # The import is optional, or is never reached.
+                yield from _found(resolve_name(name, package))
+
+
+def files_imported(module: ModuleType, lines: range = _WHOLE_FILE) -> list[str]:
+    """Give the user's files that a module, or some lines of it, imports, and so on from those."""
+    files: list[str] = []
+    waiting = [(getattr(module, "__file__", None) or "", module.__package__, lines)]
+    for file, package, part in waiting:  # The list grows as it is read.
+        for found in _imported(file, package, part) if file.endswith(".py") else ():
+            if found.has_location and found.origin and found.origin not in files:
+                files.append(found.origin)
+                waiting.append((found.origin, found.parent, _WHOLE_FILE))
+    return files
+
+
+def _imported_inside(thing: Any) -> list[str]:
+    """What a function imports when it runs is no global, so those files count whole."""
+    text, first = inspect.getsourcelines(thing)
+    files = files_imported(sys.modules[thing.__module__], range(first, first + len(text)))
+    return [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files]
 
 
 def sources_behind(*values: Any, packages: Collection[str] = ()) -> list[str]:
     """Give all that the user wrote and that these depend on: code, constants and arguments."""
+    roots: list[Any] = []
     parts = list(_parts(values))
-    code = Code(parts, packages)
-    constants = [
-        (name, vars(module)[name])
-        for module, names in code.modules.items()
-        for name in sorted(names & vars(module).keys())
-        if is_data(name, vars(module)[name])
-    ]
-    parts += _parts(constants)
-    named = [part if isinstance(part, str) else part.__qualname__ for part in parts]
-    methods = {id(_code_in(one)) for cls in code.classes for one in vars(cls).values()}
-    functions = [one for one in code.functions if id(one) not in methods]
-    return [*named, *map(source_of, [*code.classes, *functions])]
+    while found := [one for one in parts if _is_code(one) and one not in roots]:
+        roots += found
+        parts = list(_parts([values, *_values_held(Code(roots, packages))]))
+    code = Code(roots, packages)
+    texts = [part if isinstance(part, str) else part.__qualname__ for part in parts]
+    things: list[Any] = [*code.classes, *code.functions]
+    for thing in things:
+        with suppress(OSError, TypeError, KeyError):  # It was typed at a prompt.
+            texts += [source := inspect.getsource(thing)]
+            texts += _imported_inside(thing) if "import " in source else []
+    return texts

@@ -39,7 +39,11 @@ class Predictions:
 
     @classmethod
     def of(cls, predictor: Scorer, scored: Features) -> "Predictions":
-        return cls(predictor.logits(scored.X), scored.y)
+        if not hasattr(predictor, "answers"):
+            return cls(predictor.logits(scored.X), scored.y)
+        logits, predicted = predictor.answers(scored.X)
+        (found := cls(logits, scored.y)).predicted = predicted
+        return found
 
     @cached_property
     def predicted(self) -> np.ndarray:

@@ -63,6 +63,13 @@ def _takes(head: Any, keyword: str) -> bool:
     parameters = inspect.signature(head.fit).parameters.values()
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return False
+    inner = head.get_params().values() if hasattr(head, "get_params") else ()
+    if not any(hasattr(one, "fit") for one in inner):
+        # It wraps no estimator, so its keywords go to its parent, if that is scikit-learn's.
+        parents = [one for one in type(head).__mro__ if one.__module__.startswith("sklearn.")]
+        return not any(
+            hasattr(one, "fit") and not has_fit_parameter(one, keyword) for one in parents
+        )
     routing = get_routing_for_object(head)
     return not isinstance(routing, MetadataRouter) or bool(routing.consumes("fit", [keyword]))
 
@@ -105,18 +112,18 @@ def fit_many(
     return heads
 
 
-def _adapt_alone(head: Any, X: np.ndarray) -> Any:
-    # On a copy, so that a head which adapts in place takes nothing along to the next domain.
-    adapted = (own := copy.deepcopy(head)).adapt(X.copy())
-    return own if adapted is None else adapted
-
-
 def adapt_all(heads: Sequence[Any], X: np.ndarray, seed: int) -> list[Any]:
     """The heads are draws of one class. One with no `adapt` may adapt inside its `predict`."""
+    in_one_batch = _stands_for(heads[0], "adapt_batch", "adapt")
+    if not (in_one_batch and heads[0].adapt_batch.__module__.startswith(__package__)):
+        # On copies, so that a head which adapts in place takes nothing along to the next domain.
+        # Our own batches are known to change nothing, and may be large.
+        heads, X = copy.deepcopy((heads, X))
     with _seeded(seed):
-        if _stands_for(heads[0], "adapt_batch", "adapt"):
+        if in_one_batch:
             return heads[0].adapt_batch(heads, X)
-        return [_adapt_alone(head, X) if hasattr(head, "adapt") else head for head in heads]
+        adapted = [head.adapt(X.copy()) if hasattr(head, "adapt") else None for head in heads]
+    return [head if new is None else new for head, new in zip(heads, adapted, strict=True)]
 
 
 def fit_info(head: Any) -> FitInfo:
@@ -124,24 +131,33 @@ def fit_info(head: Any) -> FitInfo:
 
 
 def _layer_of_attributes(head: Any) -> Layer:
-    name = type(head).__name__
     if missing := [one for one in ("classes_", "coef_", "intercept_") if not hasattr(head, one)]:
-        raise UserError(f"{name}.fit must set {' and '.join(missing)}.")
+        raise UserError(f"{type(head).__name__}.fit must set {' and '.join(missing)}.")
     weight = np.atleast_2d(head.coef_)
-    if len(weight) != len(head.classes_) and (len(head.classes_), len(weight)) != (2, 1):
-        raise UserError(
-            f"{name}.coef_ has {len(weight)} rows. It needs one for each of its classes."
-        )
-    bias = np.broadcast_to(head.intercept_, len(weight))
-    return Layer.of_coefficients(weight, bias)
+    return Layer(weight, np.broadcast_to(head.intercept_, len(weight)))
 
 
 def layer_of(head: Any, n_classes: int) -> Layer:
     """Give the layer that the head states, with a row for each of a dataset's classes."""
     layer = (hasattr(head, "to_layer") and head.to_layer()) or _layer_of_attributes(head)
+    name = type(head).__name__
+    if (len(head.classes_), len(layer.weight)) == (2, 1):
+        layer = Layer.of_coefficients(layer.weight, np.ravel(layer.bias))
+    if len(layer.weight) != len(head.classes_):
+        raise UserError(
+            f"{name}.coef_ has {len(layer.weight)} rows. It needs one for each of its classes."
+        )
     if not (np.isfinite(layer.weight).all() and np.isfinite(layer.bias).all()):
-        raise UserError(f"{type(head).__name__}.fit left NaN or infinity in coef_ or intercept_.")
+        raise UserError(f"{name}.fit left NaN or infinity in coef_ or intercept_.")
     return layer.spread(head.classes_, n_classes)
+
+
+def _on_top(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Give the scores, with each row's label raised above the rest."""
+    logits, overruled = scores.copy(), scores.argmax(1) != labels
+    above = np.nextafter(scores[overruled].max(1).clip(0), np.float32(np.inf))
+    logits[overruled, labels[overruled]] = above
+    return logits
 
 
 @dataclass(frozen=True)
@@ -174,7 +190,7 @@ class Predictor:
         # Easy rows would agree under a wrong layer too, so try blends of two rows as well.
         rows = np.concatenate([rows, (rows + np.roll(rows, len(rows) // 3 + 1, 0)) / 2])
         try:
-            return np.mean(self._stated.logits(rows).argmax(1) == self._ask(rows).argmax(1)) > 0.999
+            return np.mean(self._stated.logits(rows).argmax(1) == self._ask(rows)[1]) > 0.999
         except (ValueError, RuntimeError):
             return False
 
@@ -196,28 +212,25 @@ class Predictor:
             return np.stack([0 * scores, scores], 1) if scores.ndim == 1 else scores
         return None
 
-    def _ask(self, rows: np.ndarray) -> np.ndarray:
-        """Give the head's scores, with its own `predict` on top in each row."""
+    def _ask(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        name = type(self.head).__name__
         with _seeded(self.seed):
             labels, scores = np.asarray(self.head.predict(rows.copy())).ravel(), self._scores(rows)
         if len(labels) != len(rows) or not np.isin(labels, range(self.n_classes)).all():
-            raise UserError(
-                f"{type(self.head).__name__}.predict must give a label of y for each row."
-            )
+            raise UserError(f"{name}.predict must give a label of y for each row.")
         logits = np.full((len(rows), self.n_classes), NEVER, np.float32)
-        classes = getattr(self.head, "classes_", ())
+        classes, labels = getattr(self.head, "classes_", range(self.n_classes)), labels.astype(int)
         if scores is not None and scores.shape == (len(rows), len(classes)):
             logits[:, classes] = np.nan_to_num(scores, nan=NEVER)
-        overruled = logits.argmax(1) != labels
-        above = np.nextafter(logits[overruled].max(1).clip(0), np.float32(np.inf))
-        logits[overruled, labels[overruled].astype(int)] = above
-        return logits
+        elif self.has_probabilities:
+            raise UserError(f"{name}.predict_proba needs a column for each of the head's classes_.")
+        return logits if self.has_probabilities else _on_top(logits, labels), labels
 
     def _check_rows_are_independent(self, rows: np.ndarray, logits: np.ndarray) -> None:
         """Ask again with most rows swapped for one other. The rest must get the same answers."""
         kept = np.arange(len(rows)) % _ONE_KEPT_ROW_IN == 0
         farthest = rows[np.abs(rows - rows.mean(0)).sum(1).argmax()]
-        again = self._ask(np.where(kept[:, None], rows, farthest))
+        again = _on_top(*self._ask(np.where(kept[:, None], rows, farthest)))
         if not np.allclose(again[kept], logits[kept], rtol=_ROUNDING, atol=_ROUNDING):
             raise UserError(
                 f"{type(self.head).__name__}'s answer for a row depends on the other rows that it "
@@ -225,12 +238,16 @@ class Predictor:
                 "or score each row by itself."
             )
 
-    def logits(self, X: np.ndarray) -> np.ndarray:
+    def answers(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give scores and labels. A head with a threshold may not name its likeliest class."""
         if self.is_layer:
-            return self._stated.logits(X)
-        logits = np.full((len(X), self.n_classes), NEVER, np.float32)
+            return (scores := self._stated.logits(X)), scores.argmax(1)
+        scores, labels = np.full((len(X), self.n_classes), NEVER, np.float32), np.zeros(len(X), int)
         if (usable := np.isfinite(X).all(1)).any():  # A backbone may have diverged.
-            logits[usable] = self._ask(X[usable])
+            scores[usable], labels[usable] = found = self._ask(X[usable])
             if not self.adapts:
-                self._check_rows_are_independent(X[usable], logits[usable])
-        return logits
+                self._check_rows_are_independent(X[usable], _on_top(*found))
+        return scores, labels
+
+    def logits(self, X: np.ndarray) -> np.ndarray:
+        return _on_top(*self.answers(X))

@@ -7,8 +7,8 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,12 @@ from dare_domainbed.heads.classifiers import DAREClassifier, GroupDROProbe, IRMP
 from dare_domainbed.heads.ensemble import EnsembleProbe
 from dare_domainbed.heads.t3a import T3AProbe
 from dare_domainbed.heads.validation import SettingError
-from dare_domainbed.user_code import source_of, sources_behind
+from dare_domainbed.user_code import sources_behind
 
 Draw = Callable[[np.random.RandomState], Any]
 ALIASES = {"ERMProbe": "ERM-probe"}
 PREFIXES = ("dare_", "head_")
-_DRAWS_HASHED = 20
+_DRAWS_HASHED, _DRAWS_CHECKED = 20, 5
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,18 @@ class Searched:
         # NumPy's scalars would break DomainBed's JSON dump.
         return {k: v.item() if isinstance(v, np.generic) else v for k, v in drawn.items()}
 
+    def check_space(self, name: str) -> None:
+        for key, entry in self.space.items():
+            if not (isinstance(entry, tuple | list) and len(entry) == 2):
+                raise UserError(f"The hparam {key} of {name} must be (default, function or None).")
+        if any(
+            repr(self.random(seed)) != repr(self.random(seed)) for seed in range(_DRAWS_CHECKED)
+        ):
+            raise UserError(
+                f"The search space of {name} gives other values each time. Draw only from the "
+                "RandomState that each function is given."
+            )
+
     def first_draws(self) -> list[Mapping[str, Any]]:
         """These stand for the space in a digest."""
         return [self.of_draw(draw, trial=0) for draw in range(_DRAWS_HASHED)]
@@ -67,8 +79,14 @@ class HeadSpec(Searched):
     estimator: Callable[..., Any]
     adapts: bool = False
     """Whether the head sees unlabelled inputs of the test domain."""
-    revision: str = ""
-    """It changes when the head's results would, and is part of the name of each one's folder."""
+    version: str | None = None
+
+    @cached_property
+    def revision(self) -> str:
+        """It changes when the head's results would, and is part of each one's folder name."""
+        if self.version is not None:
+            return self.version
+        return json_digest([sources_behind(self.estimator), self.first_draws(), self.adapts])[:6]
 
     def own(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in hparams.items() if name in self.space}
@@ -77,17 +95,16 @@ class HeadSpec(Searched):
         """Make the unfitted head, or refuse hparams that it could not be fitted with."""
         values = {**self.defaults(), **self.own(hparams)}
         # JSON has no infinity.
-        head = self.estimator(
-            **{_argument(k): math.inf if v == "inf" else v for k, v in values.items()}
-        )
-        adapter.configure(head, device, seed)
+        arguments = {_argument(k): math.inf if v == "inf" else v for k, v in values.items()}
         try:
+            head = self.estimator(**arguments)
+            adapter.configure(head, device, seed)
             adapter.check_params(head)
         except SettingError as error:
             name = next((key for key in values if _argument(key) == error.argument), error.argument)
             raise UserError(f"The hparam {name} {error.problem}") from error
         except ValueError as error:
-            raise UserError(f"{type(head).__name__} refuses its hparams: {error}") from error
+            raise UserError(f"The head refuses its hparams: {error}") from error
         return head
 
 
@@ -101,14 +118,6 @@ def _argument(hparam: str) -> str:
 def check_row_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z][\w.+-]*", name):
         raise UserError(f"The name {name!r} must be a letter, then letters, digits or _.+-")
-
-
-def _revision(spec: HeadSpec) -> str:
-    """Digest the user's code and constants behind the estimator, and the first draws."""
-    own = source_of(spec.estimator)
-    named = getattr(spec.estimator, "__qualname__", "") if own else ""
-    rest = [text for text in sources_behind(spec.estimator) if text not in (own, named)]
-    return json_digest([own, spec.first_draws(), *rest, *["adapts"] * spec.adapts])[:6]
 
 
 def register_head(
@@ -142,8 +151,12 @@ def register_head(
         ) from error
     except ValueError:
         pass  # A compiled class may show no signature.
-    spec = HeadSpec(dict(search_space), estimator, adapts)
-    _SPECS[name] = replace(spec, revision=_revision(spec) if version is None else str(version))
+    spec = HeadSpec(
+        dict(search_space), estimator, adapts, None if version is None else str(version)
+    )
+    if version != "":  # Our own need no check at every start.
+        spec.check_space(name)
+    _SPECS[name] = spec
 
 
 def _log_uniform(low: float, high: float) -> Draw:
@@ -194,5 +207,8 @@ def is_head(name: str) -> bool:
 
 def head_spec(name: str) -> HeadSpec:
     if not is_head(name):
-        raise unknown_name("head", name, head_specs())
-    return head_specs()[ALIASES.get(name, name)]
+        hint = f"For a head of your own, name its module in {plugins.VARIABLE}."
+        raise UserError(f"{unknown_name('head', name, head_specs())} {hint}")
+    for spec in _SPECS.values():
+        _ = spec.revision  # By now its whole module has run, and no fit has changed what it holds.
+    return _SPECS[ALIASES.get(name, name)]

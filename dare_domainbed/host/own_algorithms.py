@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from dare_domainbed import plugins
@@ -18,7 +19,12 @@ class AlgorithmSpec(registry.Searched):
     """Its space is laid over that of `parent`, its nearest base among DomainBed's algorithms."""
 
     parent: str
-    sources: list[str]
+    algorithm: type
+
+    @cached_property
+    def sources(self) -> list[str]:
+        own = {package_of(self.algorithm.__module__)} - {"domainbed", "dare_domainbed"}
+        return sources_behind(self.algorithm, packages=own)
 
     @property
     def digest(self) -> str:
@@ -36,13 +42,10 @@ def add_to(
         raise UserError(f"The name {name!r} is taken. Register your algorithm under another.")
     if not (isinstance(algorithm, type) and issubclass(algorithm, algorithms.Algorithm)):
         raise UserError(f"{name} must be a subclass of domainbed.algorithms.Algorithm.")
-    for key, entry in space.items():
-        if not (isinstance(entry, tuple) and len(entry) == 2):
-            raise UserError(f"The hparam {key} of {name} must be (default, function or None).")
     bases = [one for one in algorithm.__mro__ if vars(algorithms).get(one.__name__) is one]
     parent = next((one.__name__ for one in bases if one.__name__ in algorithms.ALGORITHMS), "ERM")
-    own = {package_of(algorithm.__module__)} - {"domainbed", "dare_domainbed"}
-    _SPECS[name] = AlgorithmSpec(dict(space), parent, sources_behind(algorithm, packages=own))
+    (spec := AlgorithmSpec(dict(space), parent, algorithm)).check_space(name)
+    _SPECS[name] = spec
     setattr(algorithms, name, algorithm)
     algorithms.ALGORITHMS.append(name)
 

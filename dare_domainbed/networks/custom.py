@@ -15,7 +15,7 @@ from torch import nn
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import file_digest
 from dare_domainbed.networks import transformers_models
-from dare_domainbed.user_code import Code
+from dare_domainbed.user_code import Code, files_imported
 
 HF = "hf:"
 
@@ -27,7 +27,7 @@ class CustomNetwork:
     module: nn.Module
     transform: Callable[[Image.Image], torch.Tensor] | None
     code: str = ""
-    """A digest of the files that define it."""
+    """The digests of the files that define it, end to end, with the function's own first."""
 
 
 def is_custom(name: str) -> bool:
@@ -48,9 +48,10 @@ def find_function(name: str) -> Callable[[], Any]:
 def _digest(function: Callable[[], Any], module: nn.Module, transform: Any) -> str:
     """Hash the function's file, and each other file of the user's that its network uses."""
     code = Code([function, transform, type(transform), *map(type, module.modules())])
-    scopes = [inspect.getmodule(function), *code.modules]
-    files = dict.fromkeys(filter(None, (getattr(one, "__file__", None) for one in scopes)))
-    return "".join(file_digest(Path(file)) for file in files)
+    scopes = [one for one in (inspect.getmodule(function), *code.modules) if one]
+    files = [getattr(one, "__file__", None) for one in scopes]
+    files += [file for one in scopes for file in files_imported(one)]
+    return "".join(file_digest(Path(file)) for file in dict.fromkeys(files) if file)
 
 
 def from_function(function: Callable[[], Any], name: str) -> CustomNetwork:

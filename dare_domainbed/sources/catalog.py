@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
@@ -17,6 +18,7 @@ from dare_domainbed.store.head_folders import HEAD_FILE
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.results import JobResult, read_finished
 
+_DIGEST_LENGTH = 64
 OF_A_JOB = {
     source_class.weights: source_class
     for source_class in (CheckpointSource, SelectedSource, AveragedSource)
@@ -68,6 +70,9 @@ def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None
         raise UserError(
             f"Averaged weights need their job's whole folder, which {file.parent} is not."
         )
+    if isinstance(source, CustomSource) and not head.last.fit.rows:
+        # Such a record knows only the function's own file.
+        source.network = replace(source.network, code=source.network.code[:_DIGEST_LENGTH])
     # These two depend on more than one file: on the other checkpoints and the data, or on code.
     rebuilt = isinstance(source, AveragedSource | CustomSource)
     if source.weights_digest != provenance.sha256 or (

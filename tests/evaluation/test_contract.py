@@ -11,6 +11,8 @@ import pytest
 import sklearn
 from scipy.special import entr, softmax
 from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.linear_model import LogisticRegression, RidgeClassifierCV
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import normalize
@@ -51,7 +53,7 @@ def evaluation(estimator, seed=0, **options):
 
 def predicted(estimator, env=2, **options):
     [[predictions]] = evaluation(estimator, **options).predict(env, HOLDOUT.splits[env].in_rows)
-    return predictions.logits.argmax(1)
+    return predictions.predicted
 
 
 class ShiftsItsLabels(LinearProbe):
@@ -119,11 +121,76 @@ class AdaptsInPlace(LinearProbe):
         self.intercept_ -= self.coef_ @ X.mean(0)
 
 
-def test_adapting_to_one_domain_leaves_no_trace_in_the_next():
-    fitted, rows = evaluation(AdaptsInPlace, adapts=True), HOLDOUT.splits[2].in_rows
+class AdaptsItsBatchInPlace(AdaptsInPlace):
+    @classmethod
+    def adapt_batch(cls, heads, X):
+        return [head.adapt(X) or head for head in heads]
+
+
+@pytest.mark.parametrize("kind", [AdaptsInPlace, AdaptsItsBatchInPlace])
+def test_adapting_to_one_domain_leaves_no_trace_in_the_next(kind):
+    fitted, rows = evaluation(kind, adapts=True), HOLDOUT.splits[2].in_rows
     [[first]], [[second]] = list(fitted.predict(2, rows)), list(fitted.predict(2, rows))
     np.testing.assert_array_equal(first.logits, second.logits)
     assert not np.allclose(first.logits, fitted.predictors[0].logits(ROWS.X[rows]))
+
+
+def test_adapting_inside_predict_leaves_no_trace_either():
+    class Remembers(LogisticRegression):
+        shift = 0
+
+        def predict(self, X):
+            self.shift = self.shift + X.mean(0)
+            return super().predict(X - self.shift)
+
+    fitted, rows = evaluation(Remembers, adapts=True), HOLDOUT.splits[2].in_rows
+    [[first]], [[second]] = list(fitted.predict(2, rows)), list(fitted.predict(2, rows))
+    np.testing.assert_array_equal(first.predicted, second.predicted)
+
+
+class NamesNoClasses:
+    def fit(self, X, y):
+        self.model = LogisticRegression().fit(X, y)
+
+    def predict(self, X):
+        return self.model.predict(X)
+
+    def predict_proba(self, X):
+        return self.model.predict_proba(X)
+
+
+class StatesOneRow(LogisticRegression):
+    def to_layer(self):
+        return Layer(self.coef_, self.intercept_)
+
+
+class PassesKeywordsOn(LogisticRegression):
+    def fit(self, X, y, **keywords):
+        return super().fit(X, y, **keywords)
+
+
+@pytest.mark.domainbed
+def test_wrappers_of_one_classifier_get_its_metrics(fit, tmp_path):
+    np.savez(tmp_path / "f.npz", X=X, y=Y == 1, domain=DOMAIN)
+    threshold = partial(FixedThresholdClassifier, LogisticRegression(), threshold=0.05)
+    heads = [LogisticRegression, NamesNoClasses, StatesOneRow, PassesKeywordsOn, threshold]
+    for name, head in zip("ABCDE", heads, strict=True):
+        register_head(name, head, {})
+    fit(*"ABCDE")
+    for metric in ("auroc", "nll", "accuracy"):
+        rows = leaderboard(tmp_path / "out", selection="oracle", metric=metric)
+        means = {row["algorithm"]: row["mean"] for row in rows if row["test_env"] == "Avg"}
+        alike = "".join(name for name in "ABCDE" if abs(means[name] - means["A"]) < 1e-3)
+        assert alike == ("ABCD" if metric == "accuracy" else "ABCDE")
+
+
+def test_a_classifier_that_routes_its_keywords_is_a_head():
+    assert np.mean(predicted(RidgeClassifierCV) == predicted(LinearProbe)) > 0.7
+
+
+def test_a_space_that_draws_from_the_global_state_is_refused():
+    with pytest.raises(UserError, match="other values each time"):
+        register_head("Mine", LogisticRegression, {"head_C": (1, lambda _: np.random.rand())})
 
 
 class DrawsFromNumpy:
@@ -174,15 +241,31 @@ def test_the_optional_members_serve_a_users_head():
 
 MODULE = """from functools import partial
 from sklearn.neighbors import KNeighborsClassifier
-from helper import scale
+from dare_domainbed import register_head
+from helper import scale, NAME, VERSION
 POWER = 2
 def unused(): return 1
 def weights(distances): return scale(distances) ** POWER
 class Base(KNeighborsClassifier):
     level = 1
-class Mine(Base):
-    pass
+DEFAULT, ATTRIBUTE = 10, 20
+class Config: pass
+CONFIG = Config()
+CONFIG.size, CONFIG.itself = 30, CONFIG
+def listed(): return 40
+TABLE = {"one": listed}
+def closing_over(size):
+    class Made:
+        def size(self): return size
+    return Made
+class Mine(Base, closing_over(50)):
+    attribute = ATTRIBUTE
+    def other(self, size=DEFAULT):
+        from late import SIZE
+        return CONFIG.size, TABLE["one"](), below(), SIZE
 estimator = partial(Mine, n_neighbors=3, weights=weights)
+register_head(NAME, estimator, {}, version=VERSION)
+def below(): return 60
 """
 
 
@@ -193,19 +276,24 @@ estimator = partial(Mine, n_neighbors=3, weights=weights)
         ("POWER = 2", "POWER = 3", True),
         ("level = 1", "level = 2", True),
         ("1 / x", "2 / x", True),
+        *((f"{size}", "99", True) for size in range(10, 80, 10)),
         ("return 1\n", "return 2\n", False),
     ],
 )
 def test_a_revision_follows_all_that_the_user_wrote(tmp_path, monkeypatch, old, new, matters):
-    def revision(folder, edit, **options):
+    def revision(folder, edit, version=None):
         folder.mkdir()
+        names = f"NAME, VERSION = {folder.name!r}, {version}\n"
         (folder / "own.py").write_text(edit(MODULE))
-        (folder / "helper.py").write_text(edit("def scale(x): return 1 / x\n"))
+        (folder / "helper.py").write_text(edit("def scale(x): return 1 / x\n") + names)
+        (folder / "late.py").write_text("from sizes import SIZE\n")
+        (folder / "sizes.py").write_text(edit("SIZE = 70\n"))
         with monkeypatch.context() as patch:
             patch.syspath_prepend(folder)
-            register_head(folder.name, importlib.import_module("own").estimator, {}, **options)
+            importlib.import_module("own")
+            found = registry.head_spec(folder.name).revision
         del sys.modules["own"], sys.modules["helper"]
-        return registry.head_spec(folder.name).revision
+        return found
 
     first, edit = revision(tmp_path / "a", str), lambda text: text.replace(old, new)
     assert revision(tmp_path / "b", str) == first

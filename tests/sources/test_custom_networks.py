@@ -236,3 +236,13 @@ def test_dinov2_from_the_hub(tmp_path, images):
     expected = model(**processor(images=Image.open(images[0]), return_tensors="pt")).pooler_output
     [file] = tmp_path.rglob("*-0.safetensors")
     np.testing.assert_allclose(read_features(file).features.X[0], expected[0].detach(), atol=1e-3)
+
+
+def test_a_constant_in_another_file_is_part_of_a_networks_code(tmp_path, monkeypatch):
+    (tmp_path / "scaled_network.py").write_text("from my_scale import SCALE\n" + MINE)
+    monkeypatch.syspath_prepend(tmp_path)
+    codes = set()
+    for scale in (1, 0, 1):
+        (tmp_path / "my_scale.py").write_text(f"SCALE = {scale}\n")
+        codes.add(load_custom("scaled_network:build").code)
+    assert len(codes) == 2

@@ -45,11 +45,13 @@ def _key(part: Part) -> str:
 
 def as_arrays(part: Part, predictions: Predictions, with_logits: bool) -> Arrays:
     """Give what a head's file of predictions holds for one split."""
+    predicted = {f"{_key(part)}.predicted": predictions.predicted.astype(np.int32)}
     if with_logits:
-        return {_key(part): predictions.logits}
+        follows = np.array_equal(predictions.predicted, predictions.logits.argmax(1))
+        return {_key(part): predictions.logits, **({} if follows else predicted)}
     confidence, likelihood = predictions.probabilities
     return {
-        f"{_key(part)}.predicted": predictions.predicted.astype(np.int32),
+        **predicted,
         f"{_key(part)}.confidence": confidence.astype(np.float32),
         f"{_key(part)}.likelihood": likelihood.astype(np.float32),
     }
@@ -87,8 +89,9 @@ class JobPredictions:
                 logits = self.rows.X(part, self.normalizer) @ arrays["weight"].T + arrays["bias"]
         has_probabilities = NO_PROBABILITIES.keys().isdisjoint(arrays)
         found = Predictions(logits, labels, features.class_names, has_probabilities)
-        if not logits.size:
+        if not logits.size or f"{key}.predicted" in arrays:
             found.predicted = arrays[f"{key}.predicted"]
+        if not logits.size:
             found.probabilities = arrays[f"{key}.confidence"], arrays[f"{key}.likelihood"]
         return found
 
