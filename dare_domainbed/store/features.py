@@ -113,7 +113,7 @@ def _origin(path: Path) -> Origin | None:
 
 def origin_digest(origin: Origin, class_balanced: bool) -> str:
     """What a head's record keeps of its features' origin."""
-    # Heads of release 1 ignored class_balanced, so those must not pass for current.
+    # Some stored heads ignored class_balanced, so those must not pass for current.
     return json_digest([origin, "class_balanced"] if class_balanced else origin)
 
 

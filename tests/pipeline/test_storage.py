@@ -25,7 +25,8 @@ def assert_estimated(folder, text, within=0.1):
     carry_out_in_this_process(spec)
     files = [*folder.glob("runs/[!_]*/*"), *folder.glob("runs/_dare/*/*.safetensors")]
     assert estimate.n_files == len(files)
-    assert estimate.n_bytes == pytest.approx(sum(file.stat().st_size for file in files), within)
+    sizes = {file.stat().st_ino: file.stat().st_size for file in files}  # Links count once.
+    assert estimate.n_bytes == pytest.approx(sum(sizes.values()), within)
 
 
 @pytest.mark.parametrize("head", registry.head_specs())

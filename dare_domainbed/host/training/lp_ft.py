@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dare_domainbed.heads.registry import PREFIXES
 from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.host.training import loaders
 from dare_domainbed.store.job import Hparams
@@ -26,7 +27,9 @@ class ProbeFirst(nn.Module):
     ) -> None:
         check_linear_head("LP-FT", hparams)
         super().__init__(input_shape, num_classes, num_domains, hparams)
-        self._probe_hparams = {**hparams, "head_l2": hparams["probe_l2"]}
+        # Another head's hparams could make the probe more than a layer.
+        plain = {key: value for key, value in hparams.items() if not key.startswith(PREFIXES)}
+        self._probe_hparams = {**plain, "head_l2": hparams["probe_l2"]}
         self._has_begun = False  # A save holds this, so a resumed job fits no second probe.
 
     @torch.no_grad()

@@ -88,6 +88,7 @@ class Fitting:
         job = replace(
             job, algorithm=source.row_prefix + row.label, overrides={**inherited, **row.fixed}
         )
+        firsts: dict[int, Path] = {}  # Draws that are alike share one fit, and so one file.
         for at, (draw, folder) in enumerate(folders.items()):
             record = Record(
                 replace(job, hparams_seed=draw),
@@ -103,7 +104,9 @@ class Fitting:
                 fit=evaluation.fit(at),
             )
             if not folder.exists():
-                head_folders.write(folder, record, evaluation.predictors[at].layer, predictions[at])
+                predictor = evaluation.predictors[at]
+                first = firsts.setdefault(id(predictor), folder)
+                head_folders.write(folder, record, predictor.layer, predictions[at], first)
                 self.written.append(folder.name)
 
     def _draws(self, job: Job, row: HeadRow, folders: Folders) -> Draws:

@@ -15,6 +15,7 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.files import file_digest
+from dare_domainbed.heads.feature_map import FeatureMap
 from dare_domainbed.heads.layer import Arrays
 from dare_domainbed.heads.normalizing import Normalizer, normalized
 from dare_domainbed.progress import progress_bar
@@ -84,7 +85,9 @@ class JobPredictions:
         features, arrays, key = self.rows.features, self.arrays, _key(part)
         labels = features.y[self.rows.parts[part]]
         logits = arrays.get(key, np.empty((len(labels), 0)))
-        if "weight" in arrays:
+        if feature_map := FeatureMap.stored(arrays):
+            logits = feature_map.scores(self.rows.X(part, None), arrays["weight"], arrays["bias"])
+        elif "weight" in arrays:
             with np.errstate(all="ignore"):  # A backbone may have diverged.
                 logits = self.rows.X(part, self.normalizer) @ arrays["weight"].T + arrays["bias"]
         has_probabilities = NO_PROBABILITIES.keys().isdisjoint(arrays)

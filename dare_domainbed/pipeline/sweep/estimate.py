@@ -19,6 +19,7 @@ from dare_domainbed.data.folder_faults import PUBLISHED
 from dare_domainbed.data.manifests import list_own
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import registry
+from dare_domainbed.heads.tuning.views import n_centres
 from dare_domainbed.host import declarations
 from dare_domainbed.host.training import smoke_test
 from dare_domainbed.networks.custom import is_custom
@@ -41,6 +42,7 @@ _SMALL_WIDTH, _USUAL_WIDTH = 128, 2_048
 _RECORD_BYTES = 1_500
 _LABEL_BYTES, _NAME_BYTES = 16, 80  # A row's class and domain, and its image's path.
 _TWO_LAYERS = ("DARE-JIT", "Adaptive-probe")  # They keep a second such array to adapt with.
+_MAPPED = ("Ensemble-probe", "Adaptive-probe")  # All draws share one file, with a feature map.
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,15 @@ class Storage:
         count = sum(draw < row.n_hparams for draw in search.draws_on(job.hparams_seed))
         self._add(count, 0)  # `done`
         self._add(count, _RECORD_BYTES)
-        self._add(count, (1 + (row.head in _TWO_LAYERS)) * 4 * shape.n_classes * shape.width)
+        rows = (1 + (row.head in _TWO_LAYERS)) * shape.n_classes
+        if row.head in _MAPPED:
+            trained = (1 - job.holdout_fraction) * (1 - len(job.test_envs) / shape.n_envs)
+            centres = min(int(trained * shape.n_rows), n_centres(shape.n_classes))
+            self._add(count, 0)
+            numbers = rows * (2 * shape.width + centres) + centres * shape.width
+            self.n_bytes += 4 * numbers if count else 0
+        else:
+            self._add(count, 4 * rows * shape.width)
         if _keeps_predictions(row, search):
             held_out = (1 - job.holdout_fraction) * len(job.test_envs) / shape.n_envs
             scored = int((job.holdout_fraction + held_out) * shape.n_rows), shape.n_classes
