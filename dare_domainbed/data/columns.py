@@ -55,6 +55,27 @@ def _never_ties(gaps: np.ndarray) -> bool:
     return bool(len(gaps) and len(gaps) * gaps.min() >= _MANY_VALUES * np.median(gaps) > 0)
 
 
+def _label_changes(y: np.ndarray, domain: np.ndarray) -> tuple[int, int, int]:
+    """Count how often the label changes within domains: in this order, at least, and by chance."""
+    changes = ((y[1:] != y[:-1]) & (domain[1:] == domain[:-1])).sum()
+    fewest = len(y) - len(_neighbours(y, domain)) - len(np.unique(domain))
+    return changes, fewest, np.not_equal(*y[_neighbours(domain)].T).sum()
+
+
+def _shared_ids(values: np.ndarray, y: np.ndarray, domain: np.ndarray) -> bool:
+    """Say whether rows share values that have one label each, and lie in blocks by class."""
+    for end in (_SAMPLE, None):  # A sample first, since there may be many rows.
+        sharing = _neighbours(values[:end], domain[:end])
+        if np.not_equal(*y[sharing].T).any():
+            return False
+    # One row for each value, since a patient's age is shared by the patient's rows too.
+    rows = np.setdiff1d(np.arange(len(y)), sharing[:, 1])
+    rows = rows[np.lexsort((values[rows], domain[rows]))]
+    changes, fewest, by_chance = _label_changes(y[rows], domain[rows])
+    in_blocks = by_chance > 2 * fewest + 4 and changes <= max(fewest, 0.1 * by_chance)
+    return in_blocks and len(rows) <= 0.6 * len(y)
+
+
 def _numbers_the_rows(values: np.ndarray, y: np.ndarray, domain: np.ndarray) -> bool:
     """The rows come domain by domain, since a count may start again in each."""
     inside = domain[1:] == domain[:-1]
@@ -66,15 +87,18 @@ def _numbers_the_rows(values: np.ndarray, y: np.ndarray, domain: np.ndarray) -> 
     ranked = np.sort(values)
     if whole and (_never_ties(np.diff(ranked)) or _never_ties(np.diff(values[order])[inside])):
         return True
+    n_values = len(np.unique(values))
+    # A few values that lie close together are a scale. Blocks may hold in each domain, or overall.
+    may_be_ids = whole and (n_values > _MANY_VALUES or np.ptp(values) > 3 * n_values)
+    if may_be_ids and any(_shared_ids(values, y, by) for by in (domain, np.zeros(len(y)))):
+        return True
     evenly = np.linspace(ranked[0], ranked[-1], len(ranked))
     is_even = abs(ranked - evenly).max() < 0.06 * np.ptp(ranked)
-    many_whole = whole and len(np.unique(values)) > max(_MANY_VALUES, len(y) / 10)
+    many_whole = whole and n_values > max(_MANY_VALUES, len(y) / 10)
     if not (is_sorted or is_even or many_whole):
         return False
     # Sorted by an id that was given class by class, the label changes far less than by chance.
-    changes = (y[order[1:]] != y[order[:-1]])[inside].sum()
-    fewest = len(y) - len(_neighbours(y, domain)) - len(np.unique(domain))
-    by_chance = np.not_equal(*y[_neighbours(domain)].T).sum()
+    changes, fewest, by_chance = _label_changes(y[order], domain)
     is_unique = whole and is_even and np.diff(values[order])[inside].all()
     share = 0.6 if is_unique and by_chance > _MANY_VALUES else 0.05 if is_sorted or is_even else 0
     return by_chance > 2 * fewest and changes <= max(fewest, share * by_chance)

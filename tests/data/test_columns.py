@@ -59,6 +59,50 @@ def test_a_column_that_gives_the_label_away_is_refused(tmp_path, giveaway, rows)
     )
 
 
+def patients(n, n_domains):
+    """Give 15 shuffled rows for each of `n` patients: the patient, the label and the domain."""
+    patient = np.random.RandomState(0).permutation(15 * n) // 15
+    return patient, 3 * patient // n, patient % n_domains
+
+
+def read_beside_noise(tmp_path, values, y, domain):
+    X = np.c_[values, np.random.RandomState(0).randn(len(y), 3)]
+    np.savez(tmp_path / "f.npz", X=X, y=y, domain=domain)
+    return read_features(tmp_path / "f.npz").features
+
+
+@pytest.mark.parametrize(
+    ("n", "n_domains", "block"),
+    [
+        (60, 3, lambda y, domain: y),
+        (15, 3, lambda y, domain: y),
+        (60, 15, lambda y, domain: y),
+        (60, 3, lambda y, domain: y + 5 * domain),
+        (90, 3, lambda y, domain: y + 3 * (domain == 0)),
+    ],
+    ids=["many", "few", "small domains", "blocks in each domain", "two blocks for a class"],
+)
+def test_an_id_that_rows_share_is_refused(tmp_path, n, n_domains, block):
+    patient, y, domain = patients(n, n_domains)
+    ids = 4000 * block(y, domain) + np.random.RandomState(0).permutation(900)[patient]
+    with pytest.raises(UserError, match="'0' seems to number the rows"):
+        read_beside_noise(tmp_path, ids, y, domain)
+
+
+@pytest.mark.parametrize("n_domains", [3, 10])
+@pytest.mark.parametrize("spread", [10, 5000], ids=["age", "income"])
+def test_a_measurement_that_a_patients_rows_share_is_a_feature(tmp_path, n_domains, spread):
+    patient, y, domain = patients(60, n_domains)
+    values = (spread * (4 + y + np.random.RandomState(0).randn(60)[patient])).round()
+    np.testing.assert_array_equal(read_beside_noise(tmp_path, values, y, domain).X[:, 0], values)
+
+
+def test_a_short_scale_may_separate_the_classes(tmp_path):
+    X, y = datasets.load_iris(return_X_y=True)
+    petal = (10 * X[:100, 2]).round()
+    assert read_beside_noise(tmp_path, petal, y[:100], np.arange(100) % 3).X.shape == (100, 4)
+
+
 def test_columns_of_arrays_are_named_by_number(tmp_path):
     np.savez(path := tmp_path / "f.npz", X=np.c_[Y, NOISE, RISING], y=Y, domain=DOMAIN)
     with pytest.raises(UserError, match="'4' seems to number the rows"):
