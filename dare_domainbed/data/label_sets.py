@@ -11,10 +11,13 @@ RELABEL = "Give each class one label in every domain."
 _SHOWN = 8
 _UNLABELLED = (-1, "-1", b"-1")
 _MISSING = re.compile(
-    r"|n[./]?a\.?|na[nt]|inf|null|none|nil|missing|unknown|[?.-]+|#n/a|#[a-z/0]+[!?]|<na>|\\n",
+    r"|n[./]?a\.?|na[nt]|inf|null|none|nil|missing|unknown|[?.-]+|#n/a|#[a-z/0]+[!?]|<na>|\\n"
+    r"|unk|undefined|unassigned|unclassified|ignored?|void|tbd|not[ _-]?available",
     re.IGNORECASE,
 )
-_SPLIT = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval|holdout|trn|tst|tr|te|ts")
+_NO_LABEL = re.compile(r"[\W_]*(un|not?)[ _-]?(label(l?ed)?|annotated)[\W_]*", re.IGNORECASE)
+_SURE_SPLIT = r"train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|eval(?:uation)?|holdout|split|fold"
+_SPLIT = re.compile(rf"({_SURE_SPLIT}|dev|trn|tst|tr|te|ts)(set)?")
 
 
 def _show(labels: Collection[Any]) -> str:
@@ -114,15 +117,45 @@ def _missing_marks(names: Collection[str]) -> list[str]:
     return [mark for mark in marks if mark in sure]
 
 
+def _far_off(numbers: Collection[float]) -> list[float]:
+    """Give numbers such as -999 or 255 that stand alone, far from labels that are consecutive."""
+    lone = [
+        x for x in numbers if not any(x + d in numbers or x - d in numbers for d in range(1, 9))
+    ]
+    rest = set(numbers) - set(lone)
+    if len(rest) < 2 or max(rest) - min(rest) != len(rest) - 1:
+        return [x for x in lone if x in (-99, -999, -9999)]
+    # Other numbers may be a choice among many classes, unless the rest count from the start.
+    if len(lone) == 1 and len(rest) > 2 and min(rest) in (0, 1) and lone[0] > 10 * max(rest):
+        return lone
+    return lone if all(x < 0 or x in (99, 255, 999, 9999, 65535) for x in lone) else []
+
+
+def _no_class(names: Collection[str]) -> list[str]:
+    """Give the labels that usually mean unlabelled. One of only two is a class."""
+    numbers = {x: name for name in names if isinstance(x := _spelling(name), float)}
+    marks = [-1.0] if -1 in numbers and -2 not in numbers else _far_off(numbers)
+    found = [*(numbers[x] for x in marks), *filter(_NO_LABEL.fullmatch, names)]
+    return found if len(names) > 2 else []
+
+
 def _splits_of_one(domains: Collection[str]) -> list[str]:
-    """Give domains whose names differ only in a word such as train or test."""
-    by_rest = defaultdict(list)
+    """Give domains whose names differ only in a word such as train or test, and its number."""
+    by_rest, numbered = defaultdict(list), []
     for name in domains:
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?i:(?=train|test))", " ", name).casefold()
-        words = re.findall(r"trainval|train(?:ing)?|test(?:ing)?|[^\W\d_]+|\d+", spaced)
-        rest = [w for w in words if not _SPLIT.fullmatch(w) and w not in ("trainval", "set")]
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", name).casefold()
+        unglued = re.sub(r"(?=train|test)|(?<=[a-z]{3})(?=val|dev)", " ", spaced)
+        words = re.findall(r"train(?:ing)?|test(?:ing)?|[^\W\d]+|\d+", unglued)
+        rest = [word for word in words if not _SPLIT.fullmatch(word) and word != "set"]
         if rest or len(name) > 2:  # Alone, tr and te are languages.
             by_rest[tuple(rest)].append((name, rest != words))
+        if len(words) > 1 and _SPLIT.fullmatch(words[-2]) and re.fullmatch(r"\d+|.", words[-1]):
+            sure = re.search(rf"\w\W+({_SURE_SPLIT})\W*\d+$", spaced)
+            numbered.append((name, tuple(rest[:-1]), sure))
+    # By themselves, dev1 and dev2 may be devices, as strain and strain2 may be two strains.
+    for name, stem, sure in numbered:
+        if sure or any(not name.startswith(other) for other, _ in by_rest[stem]):
+            by_rest[stem].append((name, True))
     for group in by_rest.values():
         if len(group) > 1 and any(is_split for _, is_split in group):
             return [name for name, _ in group]
@@ -138,11 +171,10 @@ def naming_fault(classes_by_domain: Mapping[str, Collection[str]]) -> str:
                 f"The {what} {marks[0]!r} seems to mark a missing value. Fill it in, or leave "
                 f"those examples out. If it is a real {what}, rename it."
             )
-    numbers = set(map(_spelling, counts))
-    if len(counts) > 2 and -1 in numbers and -2 not in numbers:
+    if marks := _no_class(counts):
         return (
-            "The label -1 would count as a class. If it means unlabelled, leave those examples "
-            "out. If it is a class, name the classes, or number them from 0."
+            f"The label {marks[0]} would count as a class. If it means unlabelled, leave those "
+            "examples out. If it is a class, rename it, or number the classes from 0."
         )
     if splits := _splits_of_one(classes_by_domain):
         return (

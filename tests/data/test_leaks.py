@@ -63,6 +63,28 @@ def test_splits_of_one_domain_are_refused(tmp_path, pair):
 
 
 @pytest.mark.parametrize(
+    "pair",
+    [
+        "day_train day_test1",
+        "day_train1 day_valid2",
+        "day-test-1 day-test-2",
+        "DAY.TRAIN DAY.DEV.02",
+        "dayTrain dayTestA",
+        "daytrain dayval1",
+        "day_trainval day_devset",
+        "day day_val_1",
+        "day_fold0 day_fold1",
+        "cam1_train cam1_test2",
+        "train test1",
+        "train1 test1",
+    ],
+)
+def test_numbered_splits_are_refused(pair):
+    fault = naming_fault(dict.fromkeys([*pair.split(), "night"], "ab"))
+    assert fault.startswith(f"{pair.replace(' ', ' and ')} seem to be splits")
+
+
+@pytest.mark.parametrize(
     ("domains", "classes"),
     [
         ("day_train night_test", "cat dog none"),
@@ -70,6 +92,16 @@ def test_splits_of_one_domain_are_refused(tmp_path, pair):
         ("dev1 dev2", "-1 1"),
         ("NA EU", "a b ?"),
         ("train bus", "+ -"),
+        ("contest1 contest2 contest", "0 1 2 5"),
+        ("strain_1 strain_2 strain", "0 1 2 9"),
+        ("site1_train site2_test", "0 217 482 491 999"),
+        ("trainA trainB", "151 152 153 281"),
+        ("train1 train2 bus", "1990 2018 2019 2020"),
+        ("phone_dev1 phone_dev2", "0 255"),
+        ("mri_te30 mri_te60", "-20 0 20"),
+        ("interval1 interval2", "1 2 3 other"),
+        ("set1 set2 train", "positive unlabeled"),
+        ("1 2 3 99", "0 1 10 100"),
     ],
 )
 def test_ordinary_names_pass(domains, classes):
@@ -81,6 +113,27 @@ def test_ordinary_names_pass(domains, classes):
 def test_a_missing_value_among_numbers_is_refused(tmp_path, mark, key, values):
     with pytest.raises(UserError, match="mark a missing value"):
         read(tmp_path, **{key: np.where(np.arange(600) % 5, values.astype(str), mark)})
+
+
+@pytest.mark.parametrize("mark", [-1, -9, -99, -100, -999, 77, 255, 999, "unlabeled", "No label"])
+def test_a_mark_for_unlabelled_rows_is_refused(tmp_path, mark):
+    with pytest.raises(UserError, match=f"The label {mark} would count as a class"):
+        read(tmp_path, y=np.array([label if at % 5 else mark for at, label in enumerate(Y)]))
+
+
+@pytest.mark.parametrize(
+    ("classes", "mark"),
+    [
+        ([0, 1], "255.0"),
+        (range(150), "255"),
+        ([2018, 2019, 2020], "9999"),
+        ([0, 1, 2, 999], "-99"),
+        ([10, 20, 30], "-999"),
+        (["cat", "dog"], "_Unlabelled"),
+    ],
+)
+def test_such_a_mark_is_found_among_other_labels(classes, mark):
+    assert f"label {mark} would" in naming_fault({"day": [mark, *map(str, classes)]})
 
 
 def test_a_domain_that_shares_no_class_is_refused(tmp_path):
