@@ -1,18 +1,19 @@
 """Add heads to a finished sweep, to pretrained backbones, or to features files."""
 
 import argparse
-import json
 import shlex
 from functools import partial
 from pathlib import Path
 
 from dare_domainbed.checks.catalog import require_data
+from dare_domainbed.checks.folders import declare_paths
 from dare_domainbed.cli import output
 from dare_domainbed.devices import choose_device
 from dare_domainbed.errors import UserError
+from dare_domainbed.host import checkout
 from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM
 from dare_domainbed.networks.names import absolute_name
-from dare_domainbed.notices import some, suggest
+from dare_domainbed.notices import some, suggest, warn
 from dare_domainbed.pipeline.fitting.finished_sweeps import requests_on_sweeps
 from dare_domainbed.pipeline.fitting.request import Request, SplitPlan, on_files, on_pretrained
 from dare_domainbed.pipeline.fitting.run import carry_out
@@ -24,17 +25,6 @@ from dare_domainbed.pipeline.fitting.search import (
 )
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.store import launches
-from dare_domainbed.store.job import Hparams
-
-
-def _json_object(text: str) -> Hparams:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
-    return value
 
 
 _GOES_WITH = {
@@ -64,7 +54,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     heads = ["DARE", "ERM-probe"]
     add("--algorithms", nargs="+", default=heads, metavar="HEAD", help="default: DARE ERM-probe")
     add("--n_hparams", type=draws, default=20, metavar="N", help="draws per cell in all (20)")
-    add("--hparams", type=_json_object, default={}, metavar="JSON", help="hparams to fix")
+    add("--hparams", type=output.json_object, default={}, metavar="JSON", help="hparams to fix")
     add("--data_dir", type=output.path, metavar="DIR", help="default: the one each job recorded")
     passes = output.whole_number(0, MAX_AUGMENTED_PASSES)
     add("--augmented_passes", type=passes, default=0, metavar="N", help="add N augmented copies")
@@ -76,7 +66,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--backbone_step", choices=["last", "selected"], help="which checkpoint (last)")
     add("--average_weights", action="store_true", help="also fit on the checkpoints' mean")
     add = parser.add_argument_group("with --pretrained or --features").add_argument
-    add("--datasets", nargs="+", metavar="NAME", help="for --pretrained")
+    add(
+        "--datasets",
+        nargs="+",
+        metavar="NAME",
+        help="names, folders or manifests, for --pretrained",
+    )
     add("--n_trials", type=draws, metavar="N", help="default: 3")
     add("--test_envs", nargs="+", metavar="ENV", help="names or numbers (default: all)")
     add("--single_test_envs", action="store_true", help="leave out the two-env heads")
@@ -108,12 +103,19 @@ def _requests(args: argparse.Namespace) -> list[tuple[str, Request]]:
         raise UserError("--pretrained needs --datasets.")
     networks = list(map(absolute_name, args.pretrained))
     data_dir = args.data_dir and str(args.data_dir.absolute())
-    frozen = on_pretrained(args.datasets, networks, overrides, split, sweep)
+    frozen = on_pretrained(declare_paths(args.datasets), networks, overrides, split, sweep)
     return [(one.dataset, Request(str(sweep), search, one, data_dir)) for one in frozen]
 
 
 def run(args: argparse.Namespace) -> int:
     choose_device(args.device)
+    lack = ""
+    try:
+        checkout.root()
+    except UserError as error:
+        if not args.features:
+            raise
+        warn(lack := f"These heads need no DomainBed, but `collect` does, to report them. {error}")
     requests, n_heads, served, problems = _requests(args), 0, 0, []
     data = dict.fromkeys((dataset, request.data_dir) for dataset, request in requests)
     facts = {(name, place): require_data(name, place) for name, place in data}
@@ -132,5 +134,6 @@ def run(args: argparse.Namespace) -> int:
     if problems:
         raise UserError(problems[0])
     folders = shlex.join(dict.fromkeys(map(str, [*(args.input_dir or ()), args.output_dir])))
-    suggest(f"Next: dare-domainbed collect --input_dir {folders}")
+    first = f"{checkout.clone_command()} && " if lack else ""
+    suggest(f"Next: {first}dare-domainbed collect --input_dir {folders}")
     return 0

@@ -15,12 +15,13 @@ from dare_domainbed.notices import plain_warnings, suggest
 
 _COMMANDS = {
     "demo": "run the whole experiment on built-in data",
+    "fit": "make one model from all of your labelled images or rows",
+    "predict": "label new images or rows with a model",
     "launch": "run what is missing of a sweep",
     "status": "see how far a sweep is",
     "cancel": "stop a sweep's jobs",
     "fit-heads": "add heads to a finished sweep, a pretrained backbone or a features file",
     "export": "save a fitted head with its backbone",
-    "predict": "label images with an exported model",
     "collect": "print the leaderboard",
     "diagnose": "features or head: which is the bottleneck?",
     "doctor": "check the checkout, data, weights and Slurm",

@@ -1,9 +1,12 @@
 """The flags and the printing that every report shares."""
 
 import argparse
+import json
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.errors import UserError
@@ -29,6 +32,27 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value
+
+
+def require_new_file(file: Path) -> None:
+    """Refuse a bad destination before the work, not after it."""
+    if file.exists():
+        raise UserError(f"{file} exists, and will not be overwritten. Choose another name.")
+    folder = next(above for above in file.absolute().parents if above.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(
+            f"{file} cannot be written, since {folder} is no folder that you may write."
+        )
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:

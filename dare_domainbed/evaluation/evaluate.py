@@ -11,6 +11,7 @@ import torch
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout
+from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.source import FeatureSource
@@ -73,7 +74,9 @@ class Evaluation:
     """The draws of one head. They are fitted on first use, so that one's failure is its own."""
 
     draws: Draws
-    _features: Features
+    features: Features
+    """As the heads take them, which is after the `encoding` of a table that needs one."""
+    encoding: Encoding | None
     _holdout: Holdout
     _data: TrainingData
     _device: Any
@@ -87,7 +90,7 @@ class Evaluation:
     def _fit_on(self, device: Any) -> list[Any]:
         """Give a head for each draw. Draws that are alike share one."""
         own = [
-            self._spec.own(_with_coded_classes(one, self._features)) for one in self.draws.hparams
+            self._spec.own(_with_coded_classes(one, self.features)) for one in self.draws.hparams
         ]
         heads = {repr(one): self._spec.build(one, device, self.draws.seed) for one in own}
         if not self._fallback:
@@ -95,7 +98,7 @@ class Evaluation:
         return [self._fallback or heads[repr(one)] for one in own]
 
     def _predictors_of(self, heads: Sequence[Any]) -> list[Predictor]:
-        n_classes, adapts = self._features.n_classes, self._spec.adapts and not self._fallback
+        n_classes, adapts = self.features.n_classes, self._spec.adapts and not self._fallback
         return [Predictor(one, n_classes, self._data.X, adapts, self.draws.seed) for one in heads]
 
     @cached_property
@@ -119,7 +122,7 @@ class Evaluation:
         """One for each draw. A head that adapts has seen the inputs of that domain's in split."""
         if not self.predictors[0].adapts:
             return self.predictors
-        rows = self._features.X[self._holdout.splits[env].in_rows]
+        rows = self.features.X[self._holdout.splits[env].in_rows]
         if len(rows) < 2 or not np.isfinite(rows).all():
             return self.predictors
 
@@ -133,7 +136,7 @@ class Evaluation:
 
         They come a draw at a time, since on DomainNet each takes most of a gigabyte.
         """
-        scored, last, predictions = list(map(self._features.take, row_sets)), None, []
+        scored, last, predictions = list(map(self.features.take, row_sets)), None, []
         for predictor in self.predictors_for(env):
             if predictor is not last:
                 last, predictions = predictor, [Predictions.of(predictor, rows) for rows in scored]
@@ -160,7 +163,10 @@ def evaluate(
             f"{source.description} has seen env {some(leaked)}, which is held out here. A score "
             "on that domain would not be one of generalization."
         )
-    features, members = source.features, holdout.training_rows()
+    features, members, encoding = source.features, holdout.training_rows(), None
+    if features.categories is not None:
+        encoding = Encoding.fitted(features.take(members))
+        features = encoding.encode(features)
     parts = [features.take(members)]
     for extra in map(source.augmented, range(1, augmented_passes + 1)):
         covered = np.flatnonzero(np.isin(features.domain, extra.domain))
@@ -171,4 +177,6 @@ def evaluate(
     hopeless = diverged or len(np.unique(rows.y)) < 2
     fallback = _OneClass(rows, features.n_classes) if hopeless else None
     data = _training_data(rows, source.class_balanced)
-    return [Evaluation(draws, features, holdout, data, device, fallback) for draws in searches]
+    return [
+        Evaluation(one, features, encoding, holdout, data, device, fallback) for one in searches
+    ]

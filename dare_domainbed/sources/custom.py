@@ -49,6 +49,19 @@ def _with_transform(env: Any, transform: Transform) -> Any:
     return env
 
 
+@torch.no_grad()
+def custom_model(
+    network: CustomNetwork, name: str, shape: Any, head: Layer, classes: list[str]
+) -> ExportedModel:
+    module: Any = network.module
+    is_hf = isinstance(module, TransformersFeaturizer)
+    arguments = {"n_outputs": head.weight.shape[1], **(module.described() if is_hf else {})}
+    description = Description("hf" if is_hf else "function", name, shape, None, classes, arguments)
+    model = ExportedModel(description, network)
+    model.set_head(head.config, head.arrays)
+    return model
+
+
 class CustomSource(PretrainedSource):
     """DomainBed lists the images and deals out the splits. The network prepares its inputs."""
 
@@ -85,15 +98,9 @@ class CustomSource(PretrainedSource):
             )
         return {env: _with_transform(rows, transform) for env, rows in enumerate(self.dataset)}
 
-    @torch.no_grad()
+    @property
+    def code(self) -> str:
+        return self.network.code
+
     def portable(self, head: Layer, classes: list[str]) -> ExportedModel:
-        shape = self.dataset.input_shape
-        arguments = {"n_outputs": head.weight.shape[1]}
-        if is_hf := isinstance(self.featurizer, TransformersFeaturizer):
-            arguments.update(self.featurizer.described())
-        description = Description(
-            "hf" if is_hf else "function", self.description, shape, None, classes, arguments
-        )
-        model = ExportedModel(description, self.network)
-        model.set_head(head.config, head.arrays)
-        return model
+        return custom_model(self.network, self.description, self.dataset.input_shape, head, classes)

@@ -18,14 +18,16 @@ from dare_domainbed.store.records import FEATURES_FILE, Provenance, Record
 class FileSource(FeatureSource):
     """Its heads are known by its content, so a moved file keeps them and an edited one does not."""
 
-    can_be_reread = True
-
-    def __init__(self, path: Path, columns: Columns = Columns()) -> None:  # noqa: B008
-        self.columns = columns
+    def __init__(self, path: Path, columns: Columns = Columns(), to_compare: bool = True) -> None:  # noqa: B008
+        self.columns, self.description = columns, str(path.absolute())
         with warnings_noted() as self._warnings:
-            self.description, self._file = str(path.absolute()), read_features(path, columns)
+            self._file = read_features(path, columns, to_compare)
         self.dataset = path.resolve().name if path.is_dir() else path.stem
-        self.seen_domains = self._file.seen_domains or ()
+        self.seen_domains, self.n_unnamed = self._file.seen_domains or (), self._file.n_unnamed
+        if self._file.seen_domains is None and not to_compare:  # It may have seen any of them.
+            self.seen_domains = range(len(self.features.domain_names))
+        # A layer on an encoded table does not take the file's own columns.
+        self.can_be_reread = self.features.categories is None
 
     def load(self) -> Features:
         return self._file.features

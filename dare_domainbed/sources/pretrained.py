@@ -1,17 +1,23 @@
 """A pretrained network that is never fine-tuned."""
 
-import hashlib
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+from torchvision.datasets import ImageFolder
 
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.images import is_plain
 from dare_domainbed.files import json_digest
 from dare_domainbed.host import job_data
 from dare_domainbed.host.backbones.pretrained import pretrained_featurizer
 from dare_domainbed.host.hparams import default_hparams
 from dare_domainbed.host.job_data import DatasetSpec
+from dare_domainbed.host.patches.own_datasets import ListedImages
+from dare_domainbed.networks.extraction import extract
+from dare_domainbed.networks.image_features import ImageNetwork, weights_digest
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.inputs import Inputs
@@ -64,7 +70,25 @@ class PretrainedSource(NetworkSource):
 
     @cached_property
     def weights_digest(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in self.featurizer.state_dict().values():
-            digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        return weights_digest(self.featurizer)
+
+    @property
+    def code(self) -> str:
+        """A digest of the user's own code behind the network."""
+        return ""
+
+    def _extract(self, augmented_pass: int) -> Features:
+        """Take plain passes over image files from the cache that `fit` and `predict` use too."""
+        envs, workers = list(self.inputs(False).values()), self.hparams.get("loader_workers")
+        are_files = all(type(env) in (ImageFolder, ListedImages) for env in envs)
+        if augmented_pass or not are_files or any(e.transform != envs[0].transform for e in envs):
+            return super()._extract(augmented_pass)
+        paths, y = zip(*(sample for env in envs for sample in env.samples), strict=True)
+        if isinstance(envs[0], ImageFolder):  # With no path, an image counts as unreadable here.
+            paths = tuple(path if is_plain(path) else "" for path in paths)
+        network = ImageNetwork(self.featurizer, envs[0].transform, self.code)
+        X, faults = network.features(paths, workers)
+        if rest := sorted(faults):  # The dataset reads these in its own way, or refuses them.
+            X[rest] = extract(self.featurizer, {0: Subset(ConcatDataset(envs), rest)}, 0, workers).X
+        domain = np.repeat(np.arange(len(envs)), list(map(len, envs)))
+        return self._named(Features(X, np.array(y), domain))

@@ -1,0 +1,75 @@
+"""Make one model from every labelled row."""
+
+import argparse
+import shlex
+
+import numpy as np
+from tabulate import tabulate
+
+from dare_domainbed.cli import output
+from dare_domainbed.data.columns import Columns
+from dare_domainbed.data.features import Features
+from dare_domainbed.devices import choose_device
+from dare_domainbed.host.hparams import check_hparams
+from dare_domainbed.networks.export import save_model
+from dare_domainbed.notices import one_line, suggest
+from dare_domainbed.pipeline.fitting.search import head_rows
+from dare_domainbed.pipeline.labelling.fit import DEFAULT_NETWORK, Fitted, fit, open_source
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=output.path, metavar="DATA", help="a folder, a manifest or a features file")
+    add(
+        "--output", type=output.path, required=True, metavar="MODEL", help="a new .safetensors file"
+    )
+    add("--pretrained", metavar="BACKBONE", help=f"for images (default: {DEFAULT_NETWORK})")
+    add("--head", default="Adaptive-probe", metavar="NAME", help="default: Adaptive-probe")
+    add("--hparams", type=output.json_object, default={}, metavar="JSON", help="hparams to fix")
+    output.add_column_flags(parser)
+    output.add_device_flag(parser)
+
+
+def _expectation(fitted: Fitted, features: Features) -> str:
+    if not fitted.n_folds:
+        return (
+            "Its accuracy on a new domain cannot be known, since no domain can be held out. That "
+            "takes two domains, of which the network has not been trained on both."
+        )
+    columns, sizes = fitted.accuracies.values(), np.bincount(features.domain)
+    envs = sorted({env for column in columns for env in column})
+    cells = 100 * np.array([[column.get(env, np.nan) for column in columns] for env in envs])
+    names = [one_line(features.domain_names[env]) for env in envs]
+    lines = [
+        *zip(names, sizes[envs], cells, strict=True),
+        ("Avg", sizes[envs].sum(), cells.mean(0)),
+    ]
+    rows = [[name, f"{size:,}", *(f"{one:.1f}" for one in row)] for name, size, row in lines]
+    table = tabulate(
+        rows, ["Domain", "Rows", *fitted.accuracies], disable_numparse=True, stralign="right"
+    )
+    folds = f", in {fitted.n_folds} folds" if fitted.n_folds < len(envs) else ""
+    return (
+        f"Accuracy (%) on each domain when it was held out of fitting and tuning{folds}:\n{table}"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    choose_device(args.device)
+    output.require_new_file(args.output)
+    hparams = dict(args.hparams)
+    check_hparams({"timm_input_size": (size := hparams.pop("timm_input_size", None))})
+    [head] = head_rows([args.head], hparams)
+    columns = Columns(tuple(args.ignore_columns), tuple(args.feature_columns))
+    source = open_source(args.data, args.pretrained, size, columns)
+    fitted, features = fit(source, head), source.features
+    save_model(fitted.model, args.output)
+    print(
+        f"Wrote {args.output}: {head.head} on {source.description}, from {len(features.y):,} rows "
+        f"of {features.n_classes:,} classes in {len(features.domain_names):,} domain(s)."
+    )
+    if fitted.choice:
+        print(f"It chose {fitted.choice}.")
+    print(f"\n{_expectation(fitted, features)}")
+    suggest(f"Next: dare-domainbed predict {shlex.quote(str(args.output))} NEW --output labels.csv")
+    return 0

@@ -1,0 +1,130 @@
+"""The features of image files. Only those that the cache lacks go through the network."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageFile
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from dare_domainbed import __version__
+from dare_domainbed.data.images import open_rgb
+from dare_domainbed.devices import chosen_device
+from dare_domainbed.errors import UserError
+from dare_domainbed.files import file_digest, json_digest
+from dare_domainbed.networks.extraction import as_rows, batch_size, default_workers
+from dare_domainbed.notices import one_line, warn, warnings_kept
+from dare_domainbed.patching import swapped
+from dare_domainbed.progress import progress_bar
+from dare_domainbed.store.image_cache import ImageCache
+
+Transform = Callable[[Image.Image], Tensor]
+_READERS = 8
+_ROWS_PER_FILE = 512
+
+
+def weights_digest(network: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in network.state_dict().values():
+        digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _digest(path: str) -> str:
+    try:
+        return file_digest(Path(path))
+    except OSError:  # Opening it as an image will say why.
+        return path
+
+
+@dataclass
+class _Inputs(Dataset):
+    """Gives each digest with its image's input, or why there is none, and with any warnings."""
+
+    files: Sequence[tuple[str, str]]
+    transform: Transform
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, at: int) -> tuple[str, Tensor | str, list[str]]:
+        digest, path = self.files[at]
+        # DomainBed has Pillow pad a file that is cut short. Here that would be a guess, unsaid.
+        with warnings_kept() as said, swapped(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
+            try:
+                return digest, self.transform(open_rgb(path)), said
+            except Exception as error:  # A damaged file can raise almost anything in a decoder.
+                return digest, str(error), []
+
+
+@dataclass
+class ImageNetwork:
+    """A network with its preprocessing, and a digest of the user's `code` behind them, if any."""
+
+    module: nn.Module
+    transform: Transform
+    code: str = ""
+
+    def _forward(self, images: list[Tensor]) -> np.ndarray:
+        return as_rows(self.module(torch.stack(images).to(chosen_device())))
+
+    def _cache(self) -> ImageCache:
+        """A transform has no description to go by, so hash what it makes of one picture."""
+        noise = np.random.RandomState(0).randint(256, size=(300, 400, 3), dtype=np.uint8)
+        if not isinstance(made := self.transform(Image.fromarray(noise)), Tensor):
+            raise UserError("The backbone's transform must turn a picture into a tensor.")
+        preprocessing = hashlib.sha256(made.half().numpy().tobytes()).hexdigest()
+        key = json_digest([__version__, weights_digest(self.module), preprocessing, self.code])
+        return ImageCache(key, self._forward([made])[0])
+
+    @torch.no_grad()
+    def features(
+        self, paths: Sequence[str], workers: int | None = None
+    ) -> tuple[np.ndarray, dict[int, str]]:
+        """Give a row for each path; and by row, why each unreadable image has only zeros."""
+        self.module.to(chosen_device()).eval()
+        cache, rows_of, new, faults = self._cache(), defaultdict(list), {}, {}
+        with ThreadPoolExecutor(_READERS) as pool:
+            for row, digest in enumerate(pool.map(_digest, paths)):
+                rows_of[digest].append(row)
+        X = np.zeros((len(paths), len(cache.probe)), np.float32)
+        for digest, features in cache.find(rows_of):
+            X[rows_of.pop(digest)] = features
+        inputs = _Inputs([(key, paths[rows[0]]) for key, rows in rows_of.items()], self.transform)
+        workers = default_workers() if workers is None else workers
+        loader = DataLoader(inputs, batch_size(), num_workers=workers, collate_fn=list)
+        with progress_bar(total=len(inputs), desc="Images", unit="image", leave=False) as progress:
+            for number, batch in enumerate(loader, 1):
+                images = {}
+                for digest, image, said in batch:
+                    for text in said:
+                        warn(text)
+                    if isinstance(image, str):
+                        faults.update(dict.fromkeys(rows_of[digest], image))
+                    else:
+                        images[digest] = image
+                found = self._forward(list(images.values())) if images else ()
+                for digest, features in zip(images, found, strict=True):
+                    X[rows_of[digest]] = new[digest] = features
+                if new and (len(new) >= _ROWS_PER_FILE or number == len(loader)):
+                    cache.add(new)
+                    new.clear()
+                progress.update(len(batch))
+        return X, faults
+
+    def readable(self, paths: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Give the features of the images that can be read, and their places among `paths`."""
+        X, faults = self.features(paths)
+        for row, why in sorted(faults.items()):
+            warn(one_line(f"{paths[row]} cannot be read, and is left out: {why}"))
+        if not len(kept := np.setdiff1d(np.arange(len(paths)), list(faults))):
+            raise UserError("None of the images can be read.")
+        if not np.isfinite(X).all():
+            raise UserError("The backbone gives NaN or infinity. It may have diverged.")
+        return X[kept] if faults else X, kept

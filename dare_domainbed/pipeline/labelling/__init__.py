@@ -1,0 +1,1 @@
+"""From labelled domains to labels for a new one. None of it needs DomainBed."""
