@@ -106,7 +106,7 @@ class Job:
         rest = size - int(size * self.holdout_fraction)
         return rest - int(rest * self.uda_holdout_fraction)
 
-    def unlike(self, other: "Job") -> str | None:
+    def difference_from(self, other: "Job") -> str | None:
         """Name an argument that makes `other` another job."""
         if self.name == other.name:
             return None

@@ -184,7 +184,7 @@ def test_the_leaderboard_tells_of_a_files_warnings_its_prior_and_its_rows(tmp_pa
     size = int(np.sum(domain[kept] == 2))
     assert "has no rows of 2" in report.err
     assert "not the paper's form" in report.out
-    assert f"Test rows: 2 {size - size // 5}." in report.out
+    assert f"test examples is {size - size // 5} for domain 2." in report.out
     assert "p=" in report.out
     assert "over 2 alone" in report.out
 

@@ -155,7 +155,8 @@ class RefittedHead(nn.Module):
         device = self._device
         with self._evaluating():
             for loader in every[: max(needed) + 1]:
-                batches = [(self.featurizer(x.to(device)).cpu(), y) for x, y in loader]
+                # A tensor that a loader's worker made holds a file open, so copy the labels.
+                batches = [(self.featurizer(x.to(device)).cpu(), y.clone()) for x, y in loader]
                 self._scored[id(loader)] = batches
         of_domains = [self._scored[id(every[at])] for at in needed]
         sizes = [sum(len(y) for _, y in batches) for batches in of_domains]
@@ -191,4 +192,4 @@ class RefittedHead(nn.Module):
         train_script.note_in_records(FIT, evaluation.fit(0))
         self._stale, self._layer = False, predictor.layer
         # A predictor holds the training rows, which may take gigabytes.
-        self._head = replace(predictor, trained_on=rows.X[:0])
+        self._head = replace(predictor, trained_on=rows.X[:0].copy())

@@ -14,8 +14,8 @@ from dare_domainbed.cluster import slurm
 from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.cluster.local import worker_environments
 from dare_domainbed.data import digits, image_folders
+from dare_domainbed.data.digits import SMALL_IMAGES
 from dare_domainbed.data.folder_faults import PUBLISHED
-from dare_domainbed.data.kinds import SMALL_IMAGES
 from dare_domainbed.data.manifests import list_own
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import registry
