@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dare_domainbed.heads.layer import Layer
     from dare_domainbed.heads.registry import register_head
     from dare_domainbed.heads.regressor import DARERegressor
-    from dare_domainbed.networks.export import load_model
+    from dare_domainbed.networks.models import load_model
     from dare_domainbed.pipeline.leaderboard import leaderboard
     from dare_domainbed.pipeline.predictions.arrays import load_predictions
     from dare_domainbed.store.features import load_features
@@ -35,7 +35,7 @@ _HOMES = {
     "fit_many": "heads.adapter",
     "leaderboard": "pipeline.leaderboard",
     "load_features": "store.features",
-    "load_model": "networks.export",
+    "load_model": "networks.models",
     "load_predictions": "pipeline.predictions.arrays",
     "register_head": "heads.registry",
 }

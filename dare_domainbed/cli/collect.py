@@ -3,6 +3,7 @@
 import argparse
 import inspect
 
+from dare_domainbed.checks.folders import declare_paths
 from dare_domainbed.cli import output
 from dare_domainbed.evaluation.metrics import METRICS
 from dare_domainbed.notices import warnings_kept
@@ -28,6 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     output.check_output_flags(args)
+    args.datasets = declare_paths(args.datasets or ())
     names = inspect.signature(leaderboard).parameters
     options = {name: value for name, value in vars(args).items() if name in names}
     with warnings_kept():  # The document holds them, and they are printed after its tables.

@@ -2,6 +2,7 @@
 
 import argparse
 
+from dare_domainbed.checks.folders import declare_paths
 from dare_domainbed.cli import output
 from dare_domainbed.devices import choose_device
 from dare_domainbed.diagnosis.arrays import study_features
@@ -38,7 +39,7 @@ def _studies(args: argparse.Namespace) -> list[Study]:
     if args.input_dir:
         if args.test_domains:
             raise UserError("--test_domains goes with --features only.")
-        where = args.input_dir, args.data_dir, args.datasets
+        where = args.input_dir, args.data_dir, declare_paths(args.datasets or ())
         return diagnose(Request(*where, args.n_hparams, args.n_trials, not args.skip_control))
     if args.datasets or args.data_dir or args.skip_control:
         raise UserError("--datasets, --data_dir and --skip_control go with --input_dir only.")

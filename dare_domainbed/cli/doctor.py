@@ -38,7 +38,7 @@ def _preflight(args: argparse.Namespace) -> Preflight:
         wanted = args.cluster == "slurm" if args.cluster else os.environ.get(stock_launcher.CONFIG)
         slurm = stock_launcher.configuration()[0] if wanted else None
         context = Preflight(data_dir=args.data_dir and args.data_dir.absolute(), slurm=slurm)
-    datasets = args.datasets or context.datasets
+    datasets = folders.declare_paths(args.datasets) if args.datasets else context.datasets
     if not datasets and not args.spec and machine.domainbed(context)[0].level == "ok":
         datasets = folders.present(context.data_dir)
     networks = [args.backbone] if args.backbone else context.networks

@@ -11,7 +11,7 @@ from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.features import Features
 from dare_domainbed.devices import choose_device
 from dare_domainbed.host.hparams import check_hparams
-from dare_domainbed.networks.export import save_model
+from dare_domainbed.networks.models import save_model
 from dare_domainbed.notices import one_line, suggest
 from dare_domainbed.pipeline.fitting.search import head_rows
 from dare_domainbed.pipeline.labelling.fit import DEFAULT_NETWORK, Fitted, fit, open_source

@@ -26,7 +26,6 @@ from dare_domainbed.pipeline.fitting.search import (
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.store import launches
 
-
 _GOES_WITH = {
     "backbones": ["input_dir"],
     "backbone_step": ["input_dir"],

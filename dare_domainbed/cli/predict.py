@@ -8,7 +8,7 @@ from dare_domainbed.cli import output
 from dare_domainbed.devices import choose_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.custom import find_function
-from dare_domainbed.networks.export import load_model
+from dare_domainbed.networks.models import layer_of, load_model
 from dare_domainbed.notices import suggest, warn
 from dare_domainbed.pipeline.labelling.inputs import read_inputs
 from dare_domainbed.pipeline.labelling.known import read_known
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if args.labels and not args.labels.is_file():
         raise UserError(f"--labels {args.labels} is no file. Give a CSV file with a column label.")
     model = load_model(args.model, find_function(args.backbone) if args.backbone else None)
-    layer = model.layer()
+    layer = layer_of(model)
     if (args.labels or args.suggest) and layer.config.adapter != "strategies":
         raise UserError(
             "This model's head cannot learn from further labels. For --suggest and --labels, "

@@ -11,7 +11,7 @@ import numpy as np
 from dare_domainbed.data.array_files import READERS, read_arrays, refuse_other_formats
 from dare_domainbed.data.columns import REMEDY, Columns, among, giveaways
 from dare_domainbed.data.copies import copied_rows
-from dare_domainbed.data.feature_tables import read_table
+from dare_domainbed.data.feature_tables import Reading, read_table
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.image_folders import is_clutter
 from dare_domainbed.data.label_sets import RELABEL, label_mismatch, lookalikes, naming_fault
@@ -19,7 +19,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.notices import Finding, enforce, some, warn, warnings_kept
 
 MAX_FEATURES = 65_536
-MAX_DOMAINS = 100
+MAX_DOMAINS, _MAX_DOMAINS_OF_A_MODEL = 100, 10_000
 MAX_CLASSES = 50_000
 MIN_DOMAIN_ROWS = 10
 _SPELLINGS = {
@@ -28,7 +28,7 @@ _SPELLINGS = {
     "domain": ("domains",),
 }
 _OPTIONAL = ("class_names", "domain_names", "row_names", "seen_domains", "stored_by_us")
-_TABLES = (".csv", ".tsv")
+TABLES = (".csv", ".tsv")
 # Rows of unit length, such as CLIP's, always fall below this.
 _SMALL_VARIANCE = 1.0
 _ROWS_FOR_SCALE = 2_000
@@ -42,9 +42,11 @@ class FeatureFile:
     features: Features
     seen_domains: Sequence[int] | None = ()
     """None: it is one of ours, perhaps of a fine-tuned network, but too old to say."""
+    n_unnamed: int = 0
+    """The width of an array, with any ignored columns. A table's columns have names."""
 
 
-def _named_arrays(path: Path, with_domains: bool) -> Arrays:
+def _named_arrays(path: Path, needed: Sequence[str]) -> Arrays:
     held = read_arrays(path, {*_SPELLINGS, *sum(_SPELLINGS.values(), ()), *_OPTIONAL})
     arrays = {name: held[name] for name in _OPTIONAL if name in held}
     lacking = []
@@ -54,7 +56,7 @@ def _named_arrays(path: Path, with_domains: bool) -> Arrays:
             raise UserError(f"{path} has {' and '.join(found)}, and either may be {name}.")
         if found:
             arrays[name] = held[found[0]]
-        elif with_domains or name != "domain":
+        elif name in needed:
             lacking.append(name)
     if lacking:
         raise UserError(
@@ -81,29 +83,36 @@ def _as_labels(path: Path, name: str, values: np.ndarray, n_rows: int) -> np.nda
     )
 
 
-def _read_file(path: Path, with_domains: bool, columns: Columns, by_name: bool) -> Arrays:
-    if path.suffix.lower() in _TABLES:
-        arrays = read_table(path, with_domains, columns, by_name)
-    else:
-        arrays = _named_arrays(path, with_domains)
-    X = arrays["X"]
-    if X.ndim != 2 or X.dtype.kind not in "fiub" or not 0 < X.shape[1] <= MAX_FEATURES:
+def _check_shape(path: Path, X: np.ndarray) -> None:
+    if X.ndim != 2 or X.dtype.kind not in "fiub" or not X.size or X.shape[1] > MAX_FEATURES:
         raise UserError(
             f"In {path}, X is {X.dtype} of shape {X.shape}. It must hold numbers: a row for each "
             f"example, and at most {MAX_FEATURES:,} columns."
         )
-    if not with_domains and len(np.unique(arrays.get("domain", ()))) > 1:
+
+
+def _read_file(path: Path, with_domains: bool, reading: Reading) -> Arrays:
+    needs_domains = with_domains and reading.to_compare
+    if path.suffix.lower() in TABLES:
+        arrays = read_table(path, needs_domains, reading)
+    else:
+        arrays = _named_arrays(path, ("X", "y", "domain")[: 2 + needs_domains])
+    _check_shape(path, X := arrays["X"])
+    arrays.setdefault("domain", np.zeros(len(X), int))
+    if not with_domains and len(np.unique(arrays["domain"])) > 1:
         raise UserError(
             f"{path} holds several domains, but each file of a folder is one domain. Name the "
             "file itself, with all rows in it."
         )
     if "columns" not in arrays:
-        arrays["as_stored"] = X, arrays["y"], arrays.get("domain")
+        arrays["as_stored"] = X, arrays["y"], arrays["domain"]
         arrays["offered"] = list(map(str, range(X.shape[1])))
-        if (ignored := among(arrays["offered"], columns.ignore)).all():
+        if (ignored := among(arrays["offered"], reading.columns.ignore)).all():
             raise UserError(f"--ignore_columns leaves no feature of {path}.")
         X = arrays["X"] = X[:, ~ignored] if ignored.any() else X
         arrays["columns"] = np.array(arrays["offered"])[~ignored].tolist()
+    if "texts" in arrays:  # In a table, NaN is an empty cell.
+        X = np.where(np.isnan(X), 0, X)
     if not (usable := (X.min(1).astype(float) > -1e15) & (X.max(1).astype(float) < 1e15)).all():
         row = usable.argmin()
         column = arrays["columns"][(abs(X[row].astype(float)) < 1e15).argmin()]
@@ -121,7 +130,7 @@ def _align_columns(files: Sequence[Path], parts: Sequence[Arrays]) -> None:
     tables = [
         (file, part, [name.casefold() for name in part["columns"]])
         for file, part in zip(files, parts, strict=True)
-        if file.suffix.lower() in _TABLES
+        if file.suffix.lower() in TABLES
     ]
     for file, part, names in tables[1:]:
         first, _, wanted = tables[0]
@@ -134,18 +143,26 @@ def _align_columns(files: Sequence[Path], parts: Sequence[Arrays]) -> None:
         part["X"] = part["X"][:, order[np.argsort(np.argsort(wanted, kind="stable"))]]
 
 
-def _read_folder(folder: Path, columns: Columns, by_name: bool) -> Arrays:
+def _read_folder(folder: Path, reading: Reading) -> Arrays:
     held = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
-    files = [path for path in held if path.suffix.lower() in (*READERS, *_TABLES)]
+    files = [path for path in held if path.suffix.lower() in (*READERS, *TABLES)]
     for path in held:  # It would be a domain that is left out in silence.
-        if not by_name and path.stem not in {file.stem for file in files}:
+        if not reading.by_name and path.stem not in {file.stem for file in files}:
             refuse_other_formats(path)
     if len({path.stem for path in files}) < max(len(files), 2):
         raise UserError(
             f"{folder} must hold one features file for each of two or more domains. It has: "
             f"{some((path.name for path in held), 20) or 'nothing'}."
         )
-    parts = [_read_file(path, False, columns, by_name) for path in files]
+    parts = [_read_file(path, False, reading) for path in files]
+    for path, part in zip(files, parts, strict=True):
+        for at in np.flatnonzero(among(part["columns"], list(reading.codes))):
+            name = part["columns"][at]
+            if name.casefold() not in part.get("texts", ()) and np.isfinite(part["X"][:, at]).any():
+                raise UserError(
+                    f"The column {name} has numbers in {path}, and text in another file. Write it "
+                    "alike in all, or leave it out with --ignore_columns."
+                )
     if len({part["X"].shape[1] for part in parts}) > 1:
         widths = (f"{p.name} {part['X'].shape[1]}" for p, part in zip(files, parts, strict=True))
         raise UserError(
@@ -166,6 +183,7 @@ def _read_folder(folder: Path, columns: Columns, by_name: bool) -> Arrays:
         "y": np.concatenate(labels),
         "domain": np.repeat([path.stem for path in files], list(map(len, labels))),
         "columns": parts[0]["columns"],
+        **({"texts": set(reading.codes)} if "texts" in parts[0] else {}),
         "offered": list(dict.fromkeys(name for part in parts for name in part["offered"])),
         **({"class_names": parts[0]["class_names"]} if alike else {}),
     }
@@ -199,6 +217,8 @@ def _names(
 
 def _check_columns(path: Path, features: Features, arrays: Arrays, columns: Columns) -> None:
     X, names, offered = arrays["X"], arrays["columns"], arrays["offered"]
+    if features.categories is not None:  # For these checks alone, a gap gets a usual value.
+        X = np.where(np.isnan(X), np.ma.median(np.ma.masked_invalid(X), axis=0).filled(0), X)
     for name in (*columns.ignore, *columns.features):
         if not among(offered, [name]).any():
             raise UserError(
@@ -208,6 +228,12 @@ def _check_columns(path: Path, features: Features, arrays: Arrays, columns: Colu
         raise UserError(f"{some(both)} cannot be in both --ignore_columns and --feature_columns.")
     counted = " (counted from 0)" if offered[0] == "0" else ""
     stated = among(names, columns.features)
+    for at, texts in (features.categories or {}).items():
+        if not stated[at] and (clash := lookalikes({f"the column {names[at]}": texts})):
+            raise UserError(
+                f"In {path}, these categories differ only in how they are written: {clash}. Write "
+                "them alike, or name the column in --feature_columns if they do differ."
+            )
     found = () if "stored_by_us" in arrays else giveaways(X, features.y, features.domain)
     if faults := [f"the column {names[at]!r} {why}" for at, why in found if not stated[at]]:
         raise UserError(
@@ -235,9 +261,9 @@ def _warn_of_small_scale(X: np.ndarray) -> None:
         )
 
 
-def _check_domains(path: Path, features: Features, labels: np.ndarray) -> None:
+def _check_domains(path: Path, features: Features, labels: np.ndarray, to_compare: bool) -> None:
     sizes = np.bincount(features.domain)
-    if sizes.min() < MIN_DOMAIN_ROWS:
+    if to_compare and sizes.min() < MIN_DOMAIN_ROWS:
         small = f"the domain {features.domain_names[int(sizes.argmin())]} has {sizes.min()} row(s)"
         raise UserError(f"In {path}, {small}; each needs at least {MIN_DOMAIN_ROWS}.")
     members = {name: features.domain == env for env, name in enumerate(features.domain_names)}
@@ -270,39 +296,60 @@ def _seen_domains(path: Path, arrays: Arrays) -> list[int] | None:
     return np.flatnonzero(np.isin(np.unique(arrays["domain"]), arrays["seen_domains"])).tolist()
 
 
-def _load(path: Path, columns: Columns, by_name: bool = False) -> tuple[Features, Arrays]:
+def _load(path: Path, reading: Reading) -> tuple[Features, Arrays]:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     if path.is_dir():
         refuse_other_formats(path)  # Parquet is often written as a folder.
-        arrays = _read_folder(path, columns, by_name)
+        arrays = _read_folder(path, reading)
     else:
-        arrays = _read_file(path, True, columns, by_name)
+        arrays = _read_file(path, True, reading)
     classes, y = _names(path, "class", arrays["y"], arrays)
     envs, domain = _names(path, "domain", arrays["domain"], arrays)
-    for name, count, most in (("y", len(classes), MAX_CLASSES), ("domain", len(envs), MAX_DOMAINS)):
-        if not 2 <= count <= most:
-            raise UserError(f"In {path}, {name} has {count:,} value(s); it needs 2 to {most:,}.")
+    limits = (2, MAX_DOMAINS) if reading.to_compare else (1, _MAX_DOMAINS_OF_A_MODEL)
+    for name, found, (least, most) in (("y", classes, (2, MAX_CLASSES)), ("domain", envs, limits)):
+        if not least <= len(found) <= most:
+            raise UserError(
+                f"In {path}, {name} has {len(found):,} value(s); it needs {least} to {most:,}."
+            )
     row_names = arrays["row_names"] if np.shape(arrays.get("row_names", ())) == y.shape else None
     X = np.ascontiguousarray(arrays["X"], np.float32)
-    return Features(X, y, domain, classes, envs, row_names), arrays
+    names, codes, categories = arrays["columns"], reading.codes, None
+    if "texts" in arrays and (codes or np.isnan(X).any()):
+        texts = np.flatnonzero(among(names, list(codes))).tolist()
+        categories = {at: list(codes[names[at].casefold()]) for at in texts}
+    return Features(X, y, domain, classes, envs, row_names, names, categories), arrays
 
 
-def read_features(path: Path, columns: Columns = Columns()) -> FeatureFile:  # noqa: B008
-    features, arrays = _load(path, columns)
+def read_features(path: Path, columns: Columns = Columns(), to_compare: bool = True) -> FeatureFile:  # noqa: B008
+    features, arrays = _load(path, Reading(columns, to_compare))
     seen_domains = _seen_domains(path, arrays)
-    _check_domains(path, features, arrays["y"])
+    _check_domains(path, features, arrays["y"], to_compare)
     _check_columns(path, features, arrays, columns)
     enforce(Finding(one.level, f"In {path}, {one.text}") for one in copied_rows(features))
-    _warn_of_small_scale(features.X)
-    return FeatureFile(features, seen_domains)
+    if not features.categories:
+        _warn_of_small_scale(features.X)
+    return FeatureFile(features, seen_domains, 0 if "texts" in arrays else len(arrays["offered"]))
+
+
+def read_unlabelled(path: Path) -> tuple[np.ndarray, dict[str, list[str]]]:
+    """Give the `X` of a file of arrays, and its rows' domains and names if it has them."""
+    arrays, others = _named_arrays(path, ["X"]), {}
+    _check_shape(path, X := arrays["X"])
+    if np.shape(arrays.get("row_names", ())) == (len(X),):
+        others["row_names"] = arrays["row_names"].astype(str).tolist()
+    if "domain" in arrays:
+        domain = _as_labels(path, "domain", arrays["domain"], len(X))
+        names, codes = _names(path, "domain", domain, arrays)
+        others["domain"] = [names[code] for code in codes]
+    return X, others
 
 
 def reread_features(path: Path, columns: Columns, digest: str) -> Features | None:
     """Give the features that stored heads were fitted on, unjudged; None if the file changed."""
     with warnings_kept():  # They were given when the heads were fitted.
         with suppress(UserError):
-            if (features := _load(path, columns)[0]).digest() == digest:
+            if (features := _load(path, Reading(columns))[0]).digest() == digest:
                 return features
-        features = _load(path, columns, by_name=True)[0]
+        features = _load(path, Reading(columns, by_name=True))[0]
     return features if features.digest() == digest else None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from dare_domainbed.data.columns import REMEDY, Columns, among, giveaways
 from dare_domainbed.data.label_sets import is_missing
 from dare_domainbed.data.tables import Table, open_table
+from dare_domainbed.data.tabular.cells import Numbers, is_number
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warn
 
@@ -19,50 +21,19 @@ _ROW_NAMES = re.compile(
     r"|(row|sample|image)[ _]?(id|no|num|number)?"
 )
 _LIKE_A_MEASURE = re.compile(r"(?!row|sample|image).+[ _]index")
-_LIKE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
-class _Numbers:
-    """Reads cells with a decimal point or a decimal comma, and keeps track of which it has met."""
+@dataclass(frozen=True)
+class Reading:
+    """How one file, or each file of one folder, is read."""
 
-    def __init__(self, table: Table, places: Sequence[int]) -> None:
-        self.table, self.places = table, places
-        self.first: dict[str, tuple[int, str]] = {}
-        self.surely_decimal = {"."} if table.delimiter != ";" else set()
-
-    def read(self, line: int, row: Sequence[str]) -> np.ndarray:
-        cells = [row[place] for place in self.places]
-        joined = "".join(cells)
-        for mark in (mark for mark in ".," if mark in joined):
-            if mark not in self.first or mark not in self.surely_decimal:
-                marked = [cell.strip() for cell in cells if mark in cell]
-                self.first.setdefault(mark, (line, marked[0]))
-                self.surely_decimal |= (
-                    set() if all(map(_LIKE_THOUSANDS.fullmatch, marked)) else {mark}
-                )
-        if "," in joined:
-            cells = [cell.replace(",", ".") for cell in cells]
-        try:
-            return np.array(cells, np.float64)
-        except ValueError:
-            at = next(p for p, cell in zip(self.places, cells, strict=True) if not _is_number(cell))
-            problem = f"{row[at]!r} in the column {self.table.as_written[at]} is not a number"
-            remedy = "Correct it, or leave the column out with --ignore_columns"
-            raise self.table.fault(line, f"{problem}. {remedy}") from None
-
-    def check(self) -> None:
-        for mark, (line, cell) in sorted(self.first.items()):
-            if len(self.first) > 1 or mark not in self.surely_decimal:
-                problem = f"in {cell!r}, {mark!r} may mark decimals or thousands"
-                raise self.table.fault(line, f"{problem}. Save plain numbers with a decimal point")
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        float(cell)
-    except ValueError:
-        return False
-    return True
+    columns: Columns
+    to_compare: bool = True
+    """Otherwise it is for one model, which needs no second domain and no label in every row."""
+    by_name: bool = False
+    """Whether to drop every column that is named like an id, as some stored heads did."""
+    codes: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each column of text, in lower case, the number of each category met so far."""
 
 
 def _labels(texts: Sequence[str]) -> np.ndarray:
@@ -77,7 +48,7 @@ def _names_the_rows(
 ) -> bool:
     """Judge a column that is named like an id by what it holds."""
     filled = [cell.replace(",", ".") for cell in cells if not is_missing(cell)]
-    values = np.array([float(cell) for cell in filled if _is_number(cell)])
+    values = np.array([float(cell) for cell in filled if is_number(cell)])
     may_measure = _LIKE_A_MEASURE.fullmatch(name.casefold())
     if 2 * len(values) <= len(filled):  # Text, unless it is numbers such as 12%.
         return not (may_measure and filled and not any(map(str.isalpha, "".join(filled))))
@@ -93,9 +64,23 @@ def _names_the_rows(
     raise UserError(f"In {path}, the column {name!r} may be an id or a measurement. {REMEDY}.")
 
 
-def read_table(path: Path, with_domains: bool, columns: Columns, by_name: bool) -> dict[str, Any]:
-    """With `by_name`, drop every column that is named like an id, as some stored heads did."""
+def _features(table: Table, places: list[int], reading: Reading) -> tuple[np.ndarray, set[str]]:
+    """Give `X`, with NaN for an empty cell and a number for a category, and the columns of text."""
+    numbers = Numbers(table, places)
+    texts, stated = sorted(numbers.first_text), among(table.columns, reading.columns.features)
+    for at, cells in zip(texts, table.cells(texts), strict=True):
+        numbers.check_categories(at, cells, stated[at])
+        codes = reading.codes.setdefault(table.columns[at], {})
+        coded = [codes.setdefault(cell, len(codes)) if cell else np.nan for cell in cells]
+        numbers.X[:, places.index(at)] = coded
+    return numbers.X, {table.columns[at] for at in texts}
+
+
+def read_table(path: Path, with_domains: bool, reading: Reading) -> dict[str, Any]:
     table = open_table(path, ["label", "domain"] if with_domains else ["label"])
+    if not reading.to_compare:
+        table, n_lines = table.labelled(), sum(1 for _ in table.rows())
+    columns = reading.columns
     labelling = [name for name in ("label", "domain") if name in table.columns]
     names = [name or f"Unnamed: {at}" for at, name in enumerate(table.as_written)]
     others = [at for at, name in enumerate(table.columns) if name not in labelling]
@@ -107,20 +92,24 @@ def read_table(path: Path, with_domains: bool, columns: Columns, by_name: bool) 
         for line, row in table.rows()
     ]
     if not texts:
-        raise UserError(f"{path} has no rows below its header.")
+        raise UserError(f"{path} has no labelled rows below its header.")
     cells = dict(zip([*labelling, *like_ids], zip(*texts, strict=True), strict=True))
     y = _labels(cells["label"])
     domain = _labels(cells["domain"]) if "domain" in cells else np.zeros(len(y), int)
     arrays: dict[str, Any] = {"y": y, "domain": domain, "offered": [names[at] for at in others]}
     for at in like_ids:
-        if by_name or _names_the_rows(path, names[at], cells[at], y, domain):
+        if reading.by_name or _names_the_rows(path, names[at], cells[at], y, domain):
             places.remove(at)
             if any(cells[at]):
                 warn(f"In {path}, the column {names[at]!r} names the rows, and is no feature.")
                 arrays.setdefault("row_names", np.array(cells[at]))
     if not places:
         raise UserError(f"{path} has no features. Its columns are: {some(names, 8)}.")
-    numbers = _Numbers(table, places)
-    arrays["X"] = np.stack([numbers.read(line, row) for line, row in table.rows()])
-    numbers.check()
+    if not reading.to_compare:
+        if "" in (used := [table.columns[at] for at in places]):
+            raise UserError(f"{path} has a feature with no name. Name it in the header.")
+        open_table(path, used)  # `predict` finds columns by name, so no two may share one.
+        if n_lines > len(y):
+            warn(f"In {path}, {n_lines - len(y):,} row(s) have no label, and are passed over.")
+    arrays["X"], arrays["texts"] = _features(table, places, reading)
     return arrays | {"columns": [names[at] for at in places]}

@@ -1,7 +1,7 @@
 """Features in memory."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +21,10 @@ class Features:
     class_names: Sequence[str] = ()
     domain_names: Sequence[str] = ()
     row_names: np.ndarray | None = None
+    column_names: Sequence[str] = ()
+    categories: Mapping[int, Sequence[str]] | None = None
+    """Only a table with text or empty cells has these. `X` then has NaN for each empty cell, and in
+    each of these columns the places of its categories. Heads take it after an `Encoding`."""
 
     @property
     def n_classes(self) -> int:
@@ -61,7 +65,8 @@ class Features:
 
     def digest(self) -> str:
         """What a head's record keeps of features that came from no network."""
-        return json_digest([self.checksum(), list(self.domain_names)])
+        texts = [list(self.categories.items())] if self.categories else []
+        return json_digest([self.checksum(), list(self.domain_names), *texts])
 
     def checksum(self) -> str:
         digest = hashlib.sha256()

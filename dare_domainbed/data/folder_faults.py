@@ -39,13 +39,13 @@ def _all_deeper(listing: Listing, domains: Sequence[str]) -> bool:
     )
 
 
-def _nesting(listing: Listing) -> Iterator[Finding]:
+def _nesting(listing: Listing, to_compare: bool) -> Iterator[Finding]:
     domains = [name for name in listing.images if not is_clutter(name)]
     remedy = "The layout must be domain/class/image."
     if is_manifest(listing.root):
-        if len(listing.images) < 2:
+        if to_compare and len(listing.images) < 2:
             yield _error(f"{listing.root} must list images of two or more domains.")
-    elif len(domains) == 1:
+    elif len(domains) == 1 and (to_compare or _all_deeper(listing, domains)):
         yield _error(
             f"{listing.root} holds only the folder {domains[0]}, which would be the "
             f"only domain. If it is an extra level, move its contents up. {remedy}"
@@ -169,10 +169,15 @@ def _published(dataset: str, listing: Listing) -> Iterator[Finding]:
 
 
 def faults_of(
-    dataset: str, listing: Listing, *, own: bool, domains: Sequence[str] | None = None
+    dataset: str,
+    listing: Listing,
+    *,
+    own: bool,
+    domains: Sequence[str] | None = None,
+    to_compare: bool = True,
 ) -> list[Finding]:
-    """Report the outermost fault alone, since the inner ones follow from it."""
-    layers = [_nesting(listing)]
+    """Report the outermost fault alone. Only comparing heads needs a second domain."""
+    layers = [_nesting(listing, to_compare)]
     layers += [] if own else [_clutter(listing)]
     layers += [_domains(listing, domains)] if domains else []
     layers += [_classes(listing, own)]

@@ -94,3 +94,11 @@ def as_rgb(image: Image.Image) -> Image.Image:
 def open_rgb(path: str) -> Image.Image:
     with Image.open(path) as image:
         return as_rgb(image)
+
+
+def is_plain(path: str) -> bool:
+    """Say whether `open_rgb` gives the same picture as a bare conversion to RGB."""
+    with suppress(Exception), Image.open(path) as image:  # A decoder may raise almost anything.
+        if not _is_deep(image) and not image.has_transparency_data:
+            return image.getexif().get(ExifTags.Base.Orientation, 1) in (0, 1)
+    return False

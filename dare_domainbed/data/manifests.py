@@ -4,7 +4,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from dare_domainbed.data.image_folders import Listing, list_images, normal, subfolders
+from dare_domainbed.data.image_folders import (
+    Listing,
+    files_under,
+    is_image,
+    list_images,
+    normal,
+    subfolders,
+)
 from dare_domainbed.data.tables import open_table
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some
@@ -16,13 +23,14 @@ def is_manifest(place: Path) -> bool:
     return place.suffix.lower() == ".csv" and not place.is_dir()
 
 
-def _entries(manifest: Path) -> Iterator[tuple[int, str, str, str]]:
+def _entries(manifest: Path, to_compare: bool = True) -> Iterator[tuple[int, str, str, str]]:
     try:
-        table = open_table(manifest, _COLUMNS)
+        table = open_table(manifest, _COLUMNS if to_compare else _COLUMNS[:2])
     except OSError as error:
         raise UserError(f"The manifest {manifest} cannot be read: {error.strerror}.") from error
-    for line, row in table.rows():
-        path, label, domain = (table.text(line, row, column) for column in _COLUMNS)
+    for line, row in (table if to_compare else table.labelled()).rows():
+        path, label = (table.text(line, row, column) for column in _COLUMNS[:2])
+        domain = table.text(line, row, "domain") if "domain" in table.columns else manifest.stem
         yield line, path, label, domain
 
 
@@ -33,16 +41,17 @@ def _locate(manifest: Path, written: str) -> str:
     return literal if literal == turned or os.path.isfile(literal) else turned
 
 
-def listed_paths(manifest: Path) -> list[str]:
+def listed_paths(manifest: Path, only_labelled: bool = False) -> list[str]:
     """Give the files in a manifest's order. It needs no other column."""
     table = open_table(manifest, ["path"])
-    return [_locate(manifest, table.text(line, row, "path")) for line, row in table.rows()]
+    rows = (table.labelled() if only_labelled else table).rows()
+    return [_locate(manifest, table.text(line, row, "path")) for line, row in rows]
 
 
-def _list_manifest(manifest: Path) -> Listing:
+def _list_manifest(manifest: Path, to_compare: bool = True) -> Listing:
     first: dict[tuple[int, int], tuple[int, str]] = {}
     listed, missing, repeated = [], [], []
-    for line, written, label, domain in _entries(manifest):
+    for line, written, label, domain in _entries(manifest, to_compare):
         if not os.path.isfile(path := _locate(manifest, written)):
             missing.append(f"{written} (line {line})")
             continue
@@ -74,6 +83,17 @@ def _refuse_other_lists(place: Path) -> None:
 def list_own(place: Path) -> Listing:
     _refuse_other_lists(place)
     return _list_manifest(place) if is_manifest(place) else list_images(place)
+
+
+def list_labelled(place: Path) -> Listing:
+    """For one model, one domain will do: class/image, or a manifest with no column for it."""
+    if is_manifest(place):
+        return _list_manifest(place, to_compare=False)
+    if (listing := list_images(place)).paths():
+        return listing
+    root = place.resolve()
+    images = {name: list(filter(is_image, files_under(root / name))) for name in subfolders(root)}
+    return Listing(root.parent, {root.name: images})
 
 
 def domains_of(place: Path) -> list[str]:

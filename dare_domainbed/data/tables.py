@@ -1,11 +1,12 @@
 """CSV files as spreadsheets and scripts save them."""
 
 import csv
-import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from unicodedata import normalize
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some
@@ -40,6 +41,8 @@ class Table:
     header_line: int
     columns: list[str]
     as_written: list[str]
+    only_with: str = ""
+    """If this names a column, lines that leave it empty are passed over."""
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         named = max(at for at, name in enumerate(self.columns) if name) + 1
@@ -51,12 +54,36 @@ class Table:
                 if len(row) == named + 1:
                     problem += f". If the first names the row, add it to the header. {_FROM_R}"
                 raise self.fault(line, problem)
-            yield line, row + [""] * (len(self.columns) - len(row))
+            if not self.only_with or row[self.columns.index(self.only_with)].strip():
+                yield line, row + [""] * (len(self.columns) - len(row))
+
+    def labelled(self) -> "Table":
+        return replace(self, only_with="label")
+
+    def places(self, names: Sequence[str]) -> list[int]:
+        place_of = {name: at for at, name in enumerate(self.columns)}
+        return [place_of[name.casefold()] for name in names]
+
+    def cells(self, places: Sequence[int]) -> list[list[str]]:
+        """Give each of these columns, whole."""
+        rows = ([row[at].strip() for at in places] for _, row in (self.rows() if places else ()))
+        return [[normalize("NFC", cell) for cell in column] for column in zip(*rows, strict=True)]
+
+    def other_columns(self, used: Sequence[str]) -> dict[str, list[str]]:
+        """Give the cells of the rest by name, less those with no name and no content."""
+        places, others = sorted(set(range(len(self.columns))) - set(self.places(used))), {}
+        for at, cells in zip(places, self.cells(places), strict=False):
+            name = "domain" if self.columns[at] == "domain" else self.as_written[at]
+            if name or any(cells):
+                others[name if name and name not in others else f"Unnamed: {at}"] = cells
+        for line, row in self.rows() if not all(others.get("domain", ())) else ():
+            self.text(line, row, "domain")  # It names the line whose domain is empty.
+        return others
 
     def text(self, line: int, row: Sequence[str], column: str) -> str:
         if not (value := row[self.columns.index(column)].strip()):
             raise self.fault(line, f"its {column} is empty. Fill it in, or remove the line")
-        return value if column == "path" else unicodedata.normalize("NFC", value)
+        return value if column == "path" else normalize("NFC", value)
 
     def fault(self, line: int, problem: str) -> UserError:
         return UserError(f"{self.path}, line {line}: {problem}.")
@@ -67,11 +94,13 @@ def open_table(path: Path, required: Sequence[str]) -> Table:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GB for a CSV file.")
     widest: list[str] = []
+    lacking = required
     for delimiter in _DELIMITERS:
         for at, (line, row) in enumerate(islice(_rows(path, delimiter), _LINES_ABOVE_HEADER)):
             columns = [cell.strip().casefold() for cell in row]
-            if all(name in columns for name in required):
-                if twice := [name for name in required if columns.count(name) > 1]:
+            counts = Counter(columns)
+            if not (lacking := min(lacking, [n for n in required if not counts[n]], key=len)):
+                if twice := [name for name in required if counts[name] > 1]:
                     raise UserError(f"{path} has two columns named {twice[0]}. Keep one.")
                 return Table(path, delimiter, line, columns, [cell.strip() for cell in row])
             widest = widest if at else max(widest, row, key=len)
@@ -79,7 +108,7 @@ def open_table(path: Path, required: Sequence[str]) -> Table:
     if set(required) <= {cell.casefold() for cell in spaced}:
         raise UserError(f"{path} has spaces between its cells. Use commas. {_FROM_R}.")
     raise UserError(
-        f"{path} has no header with the columns {', '.join(required)}. Its first line has: "
+        f"{path} has no header with the columns {some(lacking, 8)}. Its first line has: "
         f"{some(map(ascii, widest), 8) or 'nothing'}. Begin the file with a line that names "
         "every column, those among them, with commas between."
     )

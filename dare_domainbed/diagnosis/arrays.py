@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from dare_domainbed.data.splits import split_domains
+from dare_domainbed.data.splits import Holdout, split_domains
+from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.devices import chosen_device
 from dare_domainbed.diagnosis.arms import Case, Scores, run_arms
 from dare_domainbed.diagnosis.geometry import measure_geometry
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.errors import UserError, unknown_name
-from dare_domainbed.evaluation.source import FeatureSource
+from dare_domainbed.evaluation.source import FeatureSource, GivenFeatures
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.boards.board import apart_from_the_average
 
@@ -40,6 +41,14 @@ def run_cases(cases: Sequence[Case], n_hparams: int) -> Iterator[Scores]:
         ) from error
 
 
+def _encoded(source: FeatureSource, holdout: Holdout) -> FeatureSource:
+    """Encode a table's text and empty cells once, so that every arm has the same features."""
+    if (features := source.features).categories is None:
+        return source
+    encoding = Encoding.fitted(features.take(holdout.training_rows()))
+    return GivenFeatures(encoding.encode(features), source.seen_domains)
+
+
 def study_features(
     source: FeatureSource,
     title: str,
@@ -58,7 +67,10 @@ def study_features(
     with progress_bar(total=n_trials * len(held_out), desc="Diagnosing", leave=False) as progress:
         for trial in range(n_trials):
             splits = split_domains(source.features.domain, trial)
-            cases = [Case(source, splits, env, trial, chosen_device()) for env in held_out]
+            cases = [
+                Case(_encoded(source, Holdout(splits, [env])), splits, env, trial, chosen_device())
+                for env in held_out
+            ]
             for column, scores in enumerate(run_cases(cases, n_hparams)):
                 study.scores[column, trial] = scores
                 progress.update()

@@ -61,7 +61,7 @@ class CrossValidation:
         return list(self._accuracies(splits, held_out, out).values())
 
     def tuned(self, held_out: Domains = frozenset()) -> Evaluation:
-        """Give the best draw, chosen and fitted on all rows of the domains that are not held out."""
+        """Give the best draw, chosen and fitted on all rows of the other domains."""
         accuracies = self._validation(held_out) if len(self.draws) > 1 else []
         best = int(np.mean(accuracies, axis=0).argmax()) if accuracies else 0
         return self._evaluate(self._whole, held_out, [self.draws[best]])

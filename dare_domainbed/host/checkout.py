@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,10 @@ from dare_domainbed.host.registration import foreign_layout
 URL = "https://github.com/facebookresearch/DomainBed"
 
 
+def clone_command() -> str:
+    return shlex.join(["git", "clone", URL, str(hook.configured_checkout())])
+
+
 def root() -> Path:
     """Give the folder that holds the `domainbed` package."""
     # Our own commands need the plugin, also where its automatic loading is turned off.
@@ -23,8 +28,8 @@ def root() -> Path:
     if spec is None or not spec.submodule_search_locations:
         raise UserError(
             f"DomainBed was not found: it is not importable, and not in "
-            f"{hook.configured_checkout()}. Clone {URL} there, or set DOMAINBED_DIR to the folder "
-            "that holds its `domainbed` package."
+            f"{hook.configured_checkout()}. Set DOMAINBED_DIR to the folder that holds its "
+            f"`domainbed` package, or get it with: {clone_command()}"
         )
     return Path(next(iter(spec.submodule_search_locations))).absolute().parent
 

@@ -18,6 +18,7 @@ from dare_domainbed.networks import transformers_models
 from dare_domainbed.user_code import Code
 
 HF = "hf:"
+CODE = "dare_code"  # The attribute of a user's module that holds a digest of its files.
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def from_function(function: Callable[[], Any], name: str) -> CustomNetwork:
         raise UserError(
             f"{name} must return a torch module and a transform, not {type(made).__name__}."
         )
-    return CustomNetwork(module.eval(), transform, _digest(function, module, transform))
+    code = vars(module)[CODE] = _digest(function, module, transform)
+    return CustomNetwork(module.eval(), transform, code)
 
 
 def load_custom(name: str) -> CustomNetwork:

@@ -64,7 +64,7 @@ def _batches(loader: DataLoader) -> Iterator[Any]:
         ) from error
 
 
-def _features(output: Any) -> np.ndarray:
+def as_rows(output: Any) -> np.ndarray:
     shape = getattr(output, "shape", ())
     if not isinstance(output, torch.Tensor) or len(shape) < 2 or output.shape[2:].numel() > 1:
         found = f"the shape {tuple(shape)}" if shape else f"a {type(output).__name__}"
@@ -98,7 +98,7 @@ def extract(
     progress = progress_bar(total=len(rows), desc="Features", unit="image", leave=False)
     with torch.random.fork_rng([]), progress:
         for images, labels in _batches(loader):
-            batch = _features(network(images.to(device, non_blocking=True)))
+            batch = as_rows(network(images.to(device, non_blocking=True)))
             if not start:
                 X = np.empty((len(rows), batch.shape[1]), np.float32)
             X[start : start + len(batch)], y[start : start + len(batch)] = batch, labels.numpy()

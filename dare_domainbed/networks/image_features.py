@@ -18,6 +18,7 @@ from dare_domainbed.data.images import open_rgb
 from dare_domainbed.devices import chosen_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import file_digest, json_digest
+from dare_domainbed.networks.custom import CODE
 from dare_domainbed.networks.extraction import as_rows, batch_size, default_workers
 from dare_domainbed.notices import one_line, warn, warnings_kept
 from dare_domainbed.patching import swapped
@@ -65,11 +66,10 @@ class _Inputs(Dataset):
 
 @dataclass
 class ImageNetwork:
-    """A network with its preprocessing, and a digest of the user's `code` behind them, if any."""
+    """A network with its preprocessing."""
 
     module: nn.Module
     transform: Transform
-    code: str = ""
 
     def _forward(self, images: list[Tensor]) -> np.ndarray:
         return as_rows(self.module(torch.stack(images).to(chosen_device())))
@@ -80,7 +80,8 @@ class ImageNetwork:
         if not isinstance(made := self.transform(Image.fromarray(noise)), Tensor):
             raise UserError("The backbone's transform must turn a picture into a tensor.")
         preprocessing = hashlib.sha256(made.half().numpy().tobytes()).hexdigest()
-        key = json_digest([__version__, weights_digest(self.module), preprocessing, self.code])
+        code = getattr(self.module, CODE, "")
+        key = json_digest([__version__, weights_digest(self.module), preprocessing, code])
         return ImageCache(key, self._forward([made])[0])
 
     @torch.no_grad()

@@ -58,7 +58,7 @@ def _classes_now(source: NetworkSource, result: JobResult) -> list[str]:
 
 @dataclass(frozen=True)
 class Cell:
-    """A cell of a sweep's leaderboard, by the names that `collect` prints, and one of its trials."""
+    """A cell of a sweep's leaderboard, by the names that `collect` prints, and one trial."""
 
     algorithm: str
     test_env: str

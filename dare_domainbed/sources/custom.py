@@ -98,9 +98,5 @@ class CustomSource(PretrainedSource):
             )
         return {env: _with_transform(rows, transform) for env, rows in enumerate(self.dataset)}
 
-    @property
-    def code(self) -> str:
-        return self.network.code
-
     def portable(self, head: Layer, classes: list[str]) -> ExportedModel:
         return custom_model(self.network, self.description, self.dataset.input_shape, head, classes)

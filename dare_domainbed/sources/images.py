@@ -1,7 +1,5 @@
 """A folder or a manifest of images under a pretrained network, with no DomainBed."""
 
-from pathlib import Path
-
 import numpy as np
 
 from dare_domainbed.data.features import Features
@@ -27,8 +25,7 @@ class ImageSource(FeatureSource):
     seen_domains = ()
 
     def __init__(self, listing: Listing, network: str, input_size: int | None) -> None:
-        name = Path(listing.root).resolve().name
-        enforce(faults_of(name, listing, own=True, to_compare=False))
+        enforce(faults_of("The images", listing, own=True, to_compare=False))
         self.listing, self.description, self.input_size = listing, network, input_size
         self._custom = load_custom(network) if is_custom(network) else None
         if not self._custom:
@@ -44,7 +41,7 @@ class ImageSource(FeatureSource):
         classes, paths = self.listing.classes, self.listing.paths()
         blank = np.zeros((len(classes), 1 if self._custom else self._timm.n_outputs), np.float32)
         model = self.portable(Layer(blank, blank[:, 0]))
-        X, kept = ImageNetwork(model.featurizer, model.preprocess, model.code).readable(paths)
+        X, kept = ImageNetwork(model.featurizer, model.preprocess).readable(paths)
         codes = [
             (classes.index(name), env)
             for env, of_domain in enumerate(self.listing.images.values())

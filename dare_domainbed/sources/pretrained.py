@@ -72,11 +72,6 @@ class PretrainedSource(NetworkSource):
     def weights_digest(self) -> str:
         return weights_digest(self.featurizer)
 
-    @property
-    def code(self) -> str:
-        """A digest of the user's own code behind the network."""
-        return ""
-
     def _extract(self, augmented_pass: int) -> Features:
         """Take plain passes over image files from the cache that `fit` and `predict` use too."""
         envs, workers = list(self.inputs(False).values()), self.hparams.get("loader_workers")
@@ -86,7 +81,7 @@ class PretrainedSource(NetworkSource):
         paths, y = zip(*(sample for env in envs for sample in env.samples), strict=True)
         if isinstance(envs[0], ImageFolder):  # With no path, an image counts as unreadable here.
             paths = tuple(path if is_plain(path) else "" for path in paths)
-        network = ImageNetwork(self.featurizer, envs[0].transform, self.code)
+        network = ImageNetwork(self.featurizer, envs[0].transform)
         X, faults = network.features(paths, workers)
         if rest := sorted(faults):  # The dataset reads these in its own way, or refuses them.
             X[rest] = extract(self.featurizer, {0: Subset(ConcatDataset(envs), rest)}, 0, workers).X

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from dare_domainbed import load_model
+from dare_domainbed import leaderboard, load_model
 from dare_domainbed.data.splits import split_domains
 from dare_domainbed.store.results import read_finished
 from support import data, stock
@@ -83,3 +83,33 @@ def test_a_file_that_is_no_export_is_refused(tmp_path, tiny_backbone):
     with pytest.raises(ValueError, match="is no exported model"):
         load_model(tiny_backbone["timm_backbone"].partition("=")[2])
     assert "no finished job" in refusal("export", tmp_path, "--output", tmp_path / "x.safetensors")
+
+
+def test_a_cell_is_exported_by_its_names(tmp_path, digits_sweep):
+    heads, cell = tmp_path / "heads", ["--algorithm", "ERM-probe", "--test_env"]
+    cli(
+        "fit-heads",
+        "--input_dir",
+        digits_sweep,
+        "--algorithms",
+        "ERM-probe",
+        "--n_hparams",
+        3,
+        "--output_dir",
+        heads,
+    )
+    row = leaderboard(heads, selection="oracle", show_hparams=True)[1]
+    cli(
+        "export", heads, *cell, row["test_env"], "--selection", "oracle", "--output", tmp_path / "a"
+    )
+    cli("export", row["selected"][0]["folder"], "--output", tmp_path / "b")
+    by_name, by_folder = (load_model(tmp_path / name).state_dict() for name in "ab")
+    torch.testing.assert_close(by_name, by_folder)
+    for flags, said in [
+        ([], "add --algorithm and --test_env"),
+        (cell[:2], "give both"),
+        ([*cell, "nowhere"], "Unknown test env"),
+        ([*cell, 0, "--trial", 5], "has the trials"),
+        (["--algorithm", "probe", "--test_env", 0], "Did you mean 'ERM-probe'"),
+    ]:
+        assert said in refusal("export", heads, *flags, "--output", tmp_path / "c")

@@ -53,10 +53,15 @@ class Encoding(msgspec.Struct, frozen=True):
     def columns(self) -> list[str]:
         return [*self.numbers, *self.texts]
 
+    @property
+    def width(self) -> int:
+        return len(self.numbers) + len(self.marked) + sum(map(len, self.categories))
+
     def apply(self, X: np.ndarray, texts: Sequence[Sequence[str] | np.ndarray]) -> np.ndarray:
         """A category that no training row had is zero in all of its column's places."""
-        empty = np.isnan(X)
-        parts = [np.where(empty, np.float32(self.medians), X), empty[:, self.marked]]
+        if not (empty := np.isnan(X)).any() and self.width == X.shape[1]:
+            return np.ascontiguousarray(X, np.float32)
+        parts = [np.where(empty, np.array(self.medians, np.float32), X), empty[:, self.marked]]
         for cells, known in zip(texts, self.categories, strict=True):
             encoder = OneHotEncoder(categories=[known], handle_unknown="ignore")
             parts.append(encoder.fit_transform(np.array(cells, object)[:, None]).toarray())

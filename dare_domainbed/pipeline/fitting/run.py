@@ -18,7 +18,7 @@ from dare_domainbed.devices import chosen_device, require_gpu_if_asked_for
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.files import STATE_FOLDER
+from dare_domainbed.files import STATE_FOLDER, write_text
 from dare_domainbed.heads import registry
 from dare_domainbed.locks import locked
 from dare_domainbed.notices import plain_warnings
@@ -105,6 +105,9 @@ class Fitting:
             if not folder.exists():
                 head_folders.write(folder, record, evaluation.predictors[at].layer, predictions[at])
                 self.written.append(folder.name)
+                if evaluation.encoding:  # What the head's layer takes in place of the columns.
+                    text = msgspec.json.encode(evaluation.encoding).decode()
+                    write_text(folder / "encoding.json", text)
 
     def _draws(self, job: Job, row: HeadRow, folders: Folders) -> Draws:
         # All of a row's draws are solved together, also if some exist, so that a resumed sweep

@@ -18,7 +18,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.cross_validation import CrossValidation
 from dare_domainbed.evaluation.evaluate import Evaluation
 from dare_domainbed.networks.custom import is_custom
-from dare_domainbed.networks.export import ExportedModel, row_model
+from dare_domainbed.networks.models import Model, RowDescription, RowModel
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import some, warn, warnings_kept
 from dare_domainbed.pipeline.fitting.search import HeadRow
@@ -35,12 +35,10 @@ Source = FileSource | ImageSource
 
 def _lists_images(path: Path, has_network: bool) -> bool:
     table = open_table(path, ["label"])
-    others = (
-        list(table.other_columns(["path", "label", "domain"])) if "path" in table.columns else ()
-    )
-    if "path" not in table.columns or not others:
-        return "path" in table.columns
-    if not has_network:
+    if "path" not in table.columns:
+        return False
+    others = [name for name in table.columns if name not in ("path", "label", "domain", "")]
+    if others and not has_network:
         first = "".join(listed_paths(path)[:1])
         if len(others) >= _MANY_COLUMNS or not (is_image(first) and Path(first).is_file()):
             return False
@@ -83,7 +81,7 @@ def _quietly() -> Iterator[None]:
 class Fitted:
     """A model, what its head chose, and by column and domain the accuracy when that was unseen."""
 
-    model: ExportedModel
+    model: Model
     choice: str
     accuracies: dict[str, dict[int, float]]
     n_folds: int
@@ -110,7 +108,7 @@ def _held_out_accuracies(runs: Sequence[CrossValidation]) -> dict[str, dict[int,
     return columns
 
 
-def _model(source: Source, evaluation: Evaluation) -> ExportedModel:
+def _model(source: Source, evaluation: Evaluation) -> Model:
     if not (layer := evaluation.predictors[0].layer):
         raise UserError(
             f"{evaluation.draws.head} cannot be stored, since a model file holds no code. Choose "
@@ -119,10 +117,11 @@ def _model(source: Source, evaluation: Evaluation) -> ExportedModel:
     if isinstance(source, ImageSource):
         return source.portable(layer)
     encoding = evaluation.encoding or Encoding.fitted(source.features)
-    return row_model(encoding, source.n_unnamed, layer, list(source.features.class_names))
+    classes = list(source.features.class_names)
+    return RowModel(RowDescription(classes, encoding, source.n_unnamed, layer.config), layer.arrays)
 
 
-def _final(source: Source, run: CrossValidation) -> tuple[ExportedModel, str]:
+def _final(source: Source, run: CrossValidation) -> tuple[Model, str]:
     with _quietly():
         evaluation = run.tuned()
     [best] = evaluation.draws.hparams

@@ -14,6 +14,7 @@ from dare_domainbed.data.tabular.new_rows import Carried, read_new_rows
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.image_features import ImageNetwork
+from dare_domainbed.networks.models import Model, RowModel
 from dare_domainbed.notices import one_line, some, warn
 
 
@@ -55,10 +56,6 @@ def _images_at(place: Path) -> tuple[list[str], Carried]:
     return list(filter(is_image, files)), {}
 
 
-def network_of(model: ExportedModel) -> ImageNetwork:
-    return ImageNetwork(model.featurizer, model.preprocess, model.code)
-
-
 def _images(model: ExportedModel, places: Sequence[Path]) -> Inputs:
     firsts: dict[str, tuple[str, dict[str, str]]] = {}
     for place in places:
@@ -69,22 +66,24 @@ def _images(model: ExportedModel, places: Sequence[Path]) -> Inputs:
             cells = {name: column[at] for name, column in carried.items()}
             firsts.setdefault(os.path.abspath(path), (path, cells))
     images = list(firsts.values())
-    X, kept = network_of(model).readable([path for path, _ in images])
+    X, kept = ImageNetwork(model.featurizer, model.preprocess).readable(
+        [path for path, _ in images]
+    )
     columns = dict.fromkeys(name for _, cells in images for name in cells)
     carried = {name: [images[at][1].get(name, "") for at in kept] for name in columns}
     return Inputs(places, "path", [images[at][0] for at in kept], X, carried, len(images))
 
 
-def read_inputs(model: ExportedModel, places: Sequence[Path]) -> Inputs:
+def read_inputs(model: Model, places: Sequence[Path]) -> Inputs:
     for place in places:
         if not place.exists():
             raise UserError(f"{place} does not exist.")
-    if not (encoding := model.description.encoding):
+    if not isinstance(model, RowModel):
         return _images(model, places)
     if len(places) > 1 or places[0].is_dir():
         raise UserError(
             "This model learnt from rows of features, so give it one file of rows. A column "
             "named domain tells several domains apart."
         )
-    X, carried = read_new_rows(places[0], encoding, model.description.n_unnamed)
+    X, carried = read_new_rows(places[0], model.description.encoding, model.description.n_unnamed)
     return Inputs(places, "row", range(len(X)), X, carried, len(X))

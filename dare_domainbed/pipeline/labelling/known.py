@@ -13,8 +13,10 @@ from dare_domainbed.data.tabular.cells import is_number
 from dare_domainbed.data.tabular.new_rows import features_of
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.export import ExportedModel
+from dare_domainbed.networks.image_features import ImageNetwork
+from dare_domainbed.networks.models import Model, RowModel
 from dare_domainbed.notices import some
-from dare_domainbed.pipeline.labelling.inputs import Inputs, network_of
+from dare_domainbed.pipeline.labelling.inputs import Inputs
 
 ELSEWHERE = -1
 
@@ -43,9 +45,9 @@ def _places_in(table: Table, column: str, valid: Sequence[str], what: str) -> li
     places = []
     for line, row in table.rows():
         cell = table.text(line, row, column)
-        if (at := exact.get(cell, by_value.get(_value(cell)))) is None:
+        if (place := exact.get(cell, by_value.get(_value(cell)))) is None:
             raise table.fault(line, f"{cell!r} names no {what}. Write one of {some(valid, 20)}")
-        places.append(at)
+        places.append(place)
     return places
 
 
@@ -70,9 +72,8 @@ def _numbered_rows(table: Table, inputs: Inputs) -> list[int]:
     return places
 
 
-def _rows(table: Table, model: ExportedModel, inputs: Inputs) -> tuple[np.ndarray, list[int]]:
+def _rows(table: Table, model: RowModel, inputs: Inputs) -> tuple[np.ndarray, list[int]]:
     encoding = model.description.encoding
-    assert encoding
     if table.path.samefile(inputs.places[0]):
         [labels] = replace(table, only_with="").cells(table.places(["label"]))
         places = [at for at, label in enumerate(labels) if label]
@@ -90,7 +91,7 @@ def _rows(table: Table, model: ExportedModel, inputs: Inputs) -> tuple[np.ndarra
 
 def _images(table: Table, model: ExportedModel, inputs: Inputs) -> tuple[np.ndarray, list[int]]:
     """`predict` writes paths that start at the working folder. A manifest's start at its own."""
-    paths, places = listed_paths(table.path, only_with="label"), []
+    paths, places = listed_paths(table.path, only_labelled=True), []
     among = {os.path.abspath(str(name)): at for at, name in enumerate(inputs.names)}
     for (line, row), path in zip(table.rows(), paths, strict=True):
         written = table.text(line, row, "path")
@@ -98,7 +99,8 @@ def _images(table: Table, model: ExportedModel, inputs: Inputs) -> tuple[np.ndar
         places.append(next((among[one] for one in spellings if one in among), ELSEWHERE))
     X = inputs.X[places]
     if others := [at for at, place in enumerate(places) if place == ELSEWHERE]:
-        X[others], faults = network_of(model).features([paths[at] for at in others])
+        network = ImageNetwork(model.featurizer, model.preprocess)
+        X[others], faults = network.features([paths[at] for at in others])
         if faults:
             raise UserError(
                 f"{table.path} labels {paths[others[min(faults)]]}, which is not among the inputs "
@@ -116,12 +118,15 @@ def _domains(table: Table, inputs: Inputs, places: list[int]) -> np.ndarray:
     return names[_places_in(table, "domain", names.tolist(), "domain of the inputs")]
 
 
-def read_known(path: Path, model: ExportedModel, inputs: Inputs) -> Known | None:
+def read_known(path: Path, model: Model, inputs: Inputs) -> Known | None:
     """Give nothing if every label is empty."""
-    table = replace(open_table(path, ["label"]), only_with="label")
+    table = open_table(path, ["label"]).labelled()
     if not (y := _places_in(table, "label", model.classes, "class of the model")):
         return None
-    X, places = (_rows if inputs.key == "row" else _images)(table, model, inputs)
+    if isinstance(model, RowModel):
+        X, places = _rows(table, model, inputs)
+    else:
+        X, places = _images(table, model, inputs)
     firsts: dict[int, int] = {}
     for at, ((line, _), place) in enumerate(zip(table.rows(), places, strict=True)):
         if y[firsts.setdefault(-1 - at if place == ELSEWHERE else place, at)] != y[at]:

@@ -1,0 +1,55 @@
+"""CSV files of features, and scikit-learn's own way to encode them."""
+
+import csv
+
+import numpy as np
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.preprocessing import OneHotEncoder
+
+from support import data
+
+CLASSES = np.array(["ant", "bee", "cow"])
+
+
+def write(path, columns, rows=slice(None), **dialect):
+    with path.open("w", newline="") as file:
+        cells = (np.asarray(values, object)[rows] for values in columns.values())
+        csv.writer(file, **dialect).writerows([columns, *zip(*cells, strict=True)])
+    return path
+
+
+def read(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def mixed(sizes=(40, 40, 40, 40)):
+    """Give columns with an id, text and empty cells. The last domain has a colour of its own."""
+    X, y, domain = data.domains(sizes, width=3)
+    random = np.random.RandomState(0)
+    colour = np.array(["red", "none", "blue", ""], object)[(y + random.randint(3, size=len(y))) % 4]
+    colour[-5:] = "green"
+    a, b, c = X.round(4).T.astype(object)
+    b[random.rand(len(y)) < 0.2] = ""
+    ids = [f"P{n}" for n in range(len(y))]
+    return {
+        "id": ids,
+        "a": a,
+        "colour": colour,
+        "b": b,
+        "c": c,
+        "label": CLASSES[y],
+        "domain": np.array(list("ABCDEFGH"))[domain],
+    }
+
+
+def encoded(columns, training_rows):
+    numbers = ([np.nan if cell == "" else cell for cell in columns[name]] for name in "abc")
+    cells = np.array([*numbers, columns["colour"]], object).T
+    encoder = make_column_transformer(
+        (SimpleImputer(strategy="median", add_indicator=True), [0, 1, 2]),
+        (OneHotEncoder(handle_unknown="ignore", sparse_output=False), [3]),
+    )
+    return encoder.fit(cells[training_rows]).transform(cells).astype(np.float32)
