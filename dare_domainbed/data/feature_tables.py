@@ -47,20 +47,25 @@ def _names_the_rows(
     path: Path, name: str, cells: Sequence[str], y: np.ndarray, domain: np.ndarray
 ) -> bool:
     """Judge a column that is named like an id by what it holds."""
-    filled = [cell.replace(",", ".") for cell in cells if not is_missing(cell)]
-    values = np.array([float(cell) for cell in filled if is_number(cell)])
+    filled = np.array([not is_missing(cell) for cell in cells])
+    texts, y, domain = np.array(cells)[filled], y[filled], domain[filled]
     may_measure = _LIKE_A_MEASURE.fullmatch(name.casefold())
-    if 2 * len(values) <= len(filled):  # Text, unless it is numbers such as 12%.
-        return not (may_measure and filled and not any(map(str.isalpha, "".join(filled))))
-    if (values != values.round()).any():
+    values = np.array([float(cell.replace(",", ".")) for cell in texts if is_number(cell)])
+    if 2 * len(values) <= len(texts):  # Text, unless it is numbers such as 12%.
+        if may_measure and len(texts) and not any(map(str.isalpha, "".join(texts))):
+            return False
+        if len(set(texts)) >= len(texts) / 10:  # These are too many for categories.
+            return True
+        values = np.unique(texts, return_inverse=True)[1]
+    elif (values != values.round()).any():
         return not may_measure and bool((np.diff(values) > 0).mean() > 0.9)
-    if len(values) == len(cells) and any(giveaways(values[:, None], y, domain)):
+    if len(values) == len(texts) and any(giveaways(values[:, None], y, domain)):
         return True
-    n_values = len(set(zip(cells, domain.tolist(), strict=True)))
-    if may_measure and n_values < len(cells):
+    n_values = len(set(zip(texts, domain, strict=True)))
+    if may_measure and n_values < len(texts):
         return False
-    if not may_measure and (n_values >= len(cells) / 10 or n_values == len(np.unique(domain))):
-        return True
+    if not may_measure and n_values in (len(texts), len(np.unique(domain))):
+        return True  # It has a value for each row, or one for each domain.
     raise UserError(f"In {path}, the column {name!r} may be an id or a measurement. {REMEDY}.")
 
 

@@ -112,7 +112,7 @@ def test_real_tables_are_read(name):
 
 
 @pytest.mark.parametrize(
-    "values", [RISING, SHUFFLED, SHUFFLED // 3, Y, DOMAIN, [f"{n}.jpg" for n in RISING]]
+    "values", [RISING, SHUFFLED, Y, DOMAIN, [f"{n}.jpg" for n in RISING]]
 )
 def test_a_column_that_is_an_id_by_name_and_content_is_dropped(tmp_path, values):
     found = read_features(table(tmp_path / "t.csv", image_id=values)).features
@@ -125,7 +125,11 @@ def test_a_column_that_is_an_id_by_name_and_content_is_dropped(tmp_path, values)
         ({}, Columns(("d",)), "no column 'd'.*It has: a, b, c"),
         ({}, Columns(("a",), ("A",)), "in both"),
         ({"stage_id": SHUFFLED % 4}, Columns(), "an id or a measurement"),
-        ({"mass_index": ["NA", *NOISE[1:, 0]]}, Columns(), "'NA' in the column mass_index"),
+        ({"glycemic_idx": 50 + 9 * Y + SHUFFLED % 30}, Columns(), "an id or a measurement"),
+        ({"critical_path": 50 + 9 * Y + SHUFFLED % 30}, Columns(), "an id or a measurement"),
+        ({"image_quality_index": Y + SHUFFLED % 20}, Columns(), "an id or a measurement"),
+        ({"drug_name": np.array([*"xyz"])[SHUFFLED % 3]}, Columns(), "an id or a measurement"),
+        ({"mass_index": ["low", *NOISE[1:, 0]]}, Columns(), "'low' in the column mass_index"),
         ({"patient": [f"P{n}" for n in RISING]}, Columns(), "not a number.*--ignore_columns"),
     ],
 )

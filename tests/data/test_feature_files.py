@@ -176,8 +176,8 @@ def _two_widths(folder):
         ),
         (
             "f.csv",
-            lambda p: p.write_text(as_csv() + "ant,day,1,n/a,3\n"),
-            "line 62: 'n/a' in the column b",
+            lambda p: p.write_text(as_csv() + "ant,day,1,two,3\n"),
+            "line 62: 'two' in the column b",
         ),
         ("f.csv", lambda p: p.write_text(as_csv() + "ant,day,1,2\n"), "line 62: it has 4 cells"),
         ("f.csv", lambda p: p.write_text(as_csv() + ",,1,2,3\n"), "line 62: its label is empty"),

@@ -12,7 +12,7 @@ import torch
 from PIL import ExifTags, Image
 from torchvision import transforms
 
-from dare_domainbed import AdaptiveProbe, load_features
+from dare_domainbed import AdaptiveProbe, load_features, load_model
 from dare_domainbed.data.images import open_rgb
 from dare_domainbed.networks.image_features import ImageNetwork
 from dare_domainbed.store import image_cache
@@ -47,6 +47,12 @@ def passes(monkeypatch):
     return lambda: sum(sizes.pop() for _ in sizes[:])
 
 
+def by_model(paths):
+    """The commands' own features, since a last bit can change how the head tunes itself."""
+    model = load_model("model")
+    return ImageNetwork(model.featurizer, model.preprocess).readable(list(map(str, paths)))[0]
+
+
 def by_timm(tiny_backbone, paths):
     model = timm.create_model("test_resnet").eval()
     model.load_state_dict(safetensors.torch.load_file(tiny_backbone["timm_backbone"].split("=")[1]))
@@ -68,12 +74,13 @@ def test_photos_are_labelled_from_the_other_domains_as_the_estimator_does(networ
     cli("fit", tables.write(Path("old.csv"), columns), *network, "--output", "model")
     cli("predict", "model", data.REAL / "PACS" / "photo", "--output", "out.csv")
     found = tables.read(Path("out.csv"))
-    X = by_timm(tiny_backbone, found["path"])
-    head = AdaptiveProbe().fit(by_timm(tiny_backbone, old), columns["label"], columns["domain"])
-    assert np.mean(head.adapt(X).predict(X) == found["label"]) > 0.98
+    X = by_model(found["path"])
+    head = AdaptiveProbe().fit(by_model(old), columns["label"], columns["domain"])
+    np.testing.assert_array_equal(head.adapt(X).predict(X), found["label"])
+    np.testing.assert_allclose(X, by_timm(tiny_backbone, found["path"]), rtol=1e-3, atol=1e-6)
 
 
-def test_labels_name_images_from_here_or_from_their_own_folder(network, tiny_backbone, passes):
+def test_labels_name_images_from_here_or_from_their_own_folder(network, passes):
     root = data.image_folder(Path("images"), each=8)
     assert "cannot be known" in cli("fit", root / "a", *network, "--output", "model").out
     cli("predict", "model", root / "b", "--suggest", 3, "--output", ask := Path("sub/ask.csv"))
@@ -84,9 +91,9 @@ def test_labels_name_images_from_here_or_from_their_own_folder(network, tiny_bac
     assert passes() == 16 + 16 + 1
 
     found, old = tables.read(Path("out.csv")), sorted(root.glob("a/*/*"))
-    X, known = by_timm(tiny_backbone, found["path"]), [*paths, "images/c/dog/0.png"]
-    head = AdaptiveProbe().fit(by_timm(tiny_backbone, old), [path.parent.name for path in old])
-    head = head.adapt(X, labelled=(by_timm(tiny_backbone, known), labels))
+    X, known = by_model(found["path"]), [*paths, "images/c/dog/0.png"]
+    head = AdaptiveProbe().fit(by_model(old), [path.parent.name for path in old])
+    head = head.adapt(X, labelled=(by_model(known), labels))
     expected = np.where(np.isin(found["path"], paths), 1, head.predict_proba(X).max(1))
     np.testing.assert_allclose(np.array(found["probability"], float), expected, atol=0.01)
     ask.write_text("path,label\ngone.png,dog")

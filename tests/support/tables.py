@@ -31,7 +31,7 @@ def mixed(sizes=(40, 40, 40, 40)):
     random = np.random.RandomState(0)
     colour = np.array(["red", "none", "blue", ""], object)[(y + random.randint(3, size=len(y))) % 4]
     colour[-5:] = "green"
-    a, b, c = X.round(4).T.astype(object)
+    a, b, c = ((256 * X).round() / 256).T.astype(object)  # float32 holds these exactly.
     b[random.rand(len(y)) < 0.2] = ""
     ids = [f"P{n}" for n in range(len(y))]
     return {
