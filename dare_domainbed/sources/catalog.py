@@ -50,7 +50,7 @@ def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None
     if provenance.weights == "none":
         raise UserError(
             f"This head was fitted on {provenance.checkpoint}, so there is no network to export. "
-            f"Its layer is in {head.folder / HEAD_FILE}."
+            f"Its layer is in {head.folder / HEAD_FILE}. `fit` makes a model from that file."
         )
     source: NetworkSource
     if not provenance.fine_tuned:
