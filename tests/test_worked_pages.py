@@ -34,19 +34,14 @@ def commands(block):
 
 @pytest.mark.latex
 def test_from_images_to_a_paper(tiny_backbone):
-    data.image_folder(Path("photos"), data.PACS_DOMAINS, each=6)
-    shutil.copytree("photos/sketch", "new_photos")
+    data.image_folder(Path("Photos"), data.PACS_DOMAINS, each=6)
+    shutil.copytree("Photos/sketch", "new_photos")
     Path("layout.toml").write_text(*blocks("walkthrough.md", "toml"))
     stand_ins = {"resnet18.a1_in1k": tiny_backbone["timm_backbone"]}
-    for program, *words in commands("".join(blocks("walkthrough.md", "sh"))):
-        if program == "export":
-            os.environ.update([words[0].split("=", 1)])
-            continue
+    for _, *words in commands("".join(blocks("walkthrough.md", "sh"))):
         fewer = ["--n_trials", 1, "--n_hparams", 2] * (words[0] == "fit-heads")
         printed = cli(*(stand_ins.get(word, word) for word in words), *fewer).out
         assert "X for" not in printed
-        if folder := re.search(r"sketch .* (runs/photos/\w+)", printed):
-            stand_ins["FOLDER"] = folder[1]
     assert "confusion matrix" in Path("report.html").read_text()
     assert "Algorithm & Art & Cartoon & Photo & Sketch & Avg" in Path("table.tex").read_text()
     [table] = blocks("walkthrough.md", "latex")

@@ -111,9 +111,7 @@ def test_real_tables_are_read(name):
     np.testing.assert_array_equal(read_features(path).features.X, np.load(path)["X"])
 
 
-@pytest.mark.parametrize(
-    "values", [RISING, SHUFFLED, Y, DOMAIN, [f"{n}.jpg" for n in RISING]]
-)
+@pytest.mark.parametrize("values", [RISING, SHUFFLED, Y, DOMAIN, [f"{n}.jpg" for n in RISING]])
 def test_a_column_that_is_an_id_by_name_and_content_is_dropped(tmp_path, values):
     found = read_features(table(tmp_path / "t.csv", image_id=values)).features
     np.testing.assert_array_equal(found.X, NOISE)

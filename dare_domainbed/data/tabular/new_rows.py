@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -16,9 +17,13 @@ from dare_domainbed.notices import some, warn
 Carried = dict[str, list[str]]  # The cells of the columns that are no features, by name.
 
 
+def _plain(cell: str) -> str:
+    return normalize("NFKC", cell).casefold().rstrip(".")
+
+
 def _as_known(path: Path, name: str, cells: Sequence[str], known: Sequence[str]) -> list[str]:
-    spellings = {one.casefold(): one for one in known} | {one: one for one in known}
-    cells = [spellings.get(cell) or spellings.get(cell.casefold(), cell) for cell in cells]
+    spellings = {_plain(one): one for one in known} | {one: one for one in known}
+    cells = [spellings.get(cell) or spellings.get(_plain(cell), cell) for cell in cells]
     if unseen := sorted(set(cells) - set(known)):
         warn(
             f"In {path}, the column {name} has {some(map(repr, unseen))}, which no training row "

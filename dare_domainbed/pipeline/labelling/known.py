@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Known:
 
 def _value(cell: str) -> str | float:
     """Give what stays of a cell when a spreadsheet saves it again, as 07 becomes 7."""
-    text = cell.strip().removeprefix("'").casefold()
+    text = normalize("NFC", cell).strip().removeprefix("'").casefold()
     return float(text.replace(",", ".")) if is_number(text) and text != "nan" else text
 
 
