@@ -55,10 +55,10 @@ def custom_model(
 ) -> ExportedModel:
     module: Any = network.module
     is_hf = isinstance(module, TransformersFeaturizer)
-    arguments = {"n_outputs": head.weight.shape[1], **(module.described() if is_hf else {})}
+    arguments = {"n_outputs": head.n_features, **(module.described() if is_hf else {})}
     description = Description("hf" if is_hf else "function", name, shape, None, classes, arguments)
     model = ExportedModel(description, network)
-    model.set_head(head.config, head.arrays)
+    model.set_head(head)
     return model
 
 

@@ -3,6 +3,7 @@
 Each file is written once and whole, under a new name, so that processes need no lock.
 """
 
+import re
 import uuid
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
@@ -15,11 +16,14 @@ from dare_domainbed.files import atomic_path, cache_folder
 
 MAX_BYTES = 2 * 10**9
 _ROUNDING = 1e-3
+# The user may have put the cache among other files.
+_OURS = re.compile(r"[0-9a-f]{32}/\.?[0-9a-f]{32}\.npz(\.[0-9a-f]{32}\.partial)?")
 
 
 def _evict(root: Path) -> None:
     """Remove the files that were used longest ago, and in time what killed writers left."""
-    files, total = {path: path.stat() for path in root.glob("*/*")}, 0
+    ours = (one for one in root.glob("*/*") if _OURS.fullmatch(one.relative_to(root).as_posix()))
+    files, total = {path: path.stat() for path in ours}, 0
     for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
         if (total := total + files[path].st_size) > MAX_BYTES:
             path.unlink(missing_ok=True)

@@ -183,11 +183,15 @@ def test_a_damaged_or_unwritable_cache_changes_no_feature(passes):
 def test_the_cache_forgets_what_was_used_longest_ago(passes, monkeypatch):
     data.image_folder(Path("images"), "a")
     features(), features(Pooling(scale=2.0))
-    for file in (files := list(Path("cache").glob("features/*/*"))):
+    files = list(Path("cache").glob("features/*/*"))
+    (theirs := Path("cache/features/mine/pacs.npz")).parent.mkdir()
+    theirs.write_text("results")
+    for file in (*files, theirs):
         os.utime(file, (0, 0))
     monkeypatch.setattr(image_cache, "MAX_BYTES", 2.5 * files[0].stat().st_size)
     passes()
     for scale, expected in [(1.0, 0), (3.0, 12), (1.0, 0), (3.0, 0), (2.0, 12)]:
         features(Pooling(scale=scale))
         assert passes() == expected
-    assert len(list(Path("cache").glob("features/*/*"))) == 2
+    assert len(list(Path("cache").glob("features/*/*"))) == 3
+    assert theirs.exists()

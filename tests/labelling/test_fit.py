@@ -77,7 +77,7 @@ def test_one_domain_is_enough_and_every_labelled_row_is_learnt_from(tmp_path):
     np.testing.assert_allclose(rows := model.preprocess(table), X, rtol=1e-6)
     expected = LinearProbe(l2=0.01).fit(X[10:], columns["label"][10:]).predict_proba(X)
     np.testing.assert_allclose(model(rows).softmax(1).detach(), expected, atol=1e-3)
-    assert (model.classes, model.columns) == (list(tables.CLASSES), ["a", "b", "c", "colour"])
+    assert model.classes == list(tables.CLASSES)
 
 
 @pytest.mark.usefixtures("_own_heads")

@@ -32,6 +32,8 @@ class Encoding(msgspec.Struct, frozen=True):
     marked: list[int]
     texts: list[str]
     categories: list[list[str]]
+    n_unnamed: int = 0
+    """The width of the array that the rows came from, with ignored columns; 0 for a table."""
 
     @classmethod
     def fitted(cls, rows: Features) -> "Encoding":
@@ -53,13 +55,9 @@ class Encoding(msgspec.Struct, frozen=True):
     def columns(self) -> list[str]:
         return [*self.numbers, *self.texts]
 
-    @property
-    def width(self) -> int:
-        return len(self.numbers) + len(self.marked) + sum(map(len, self.categories))
-
     def apply(self, X: np.ndarray, texts: Sequence[Sequence[str] | np.ndarray]) -> np.ndarray:
         """A category that no training row had is zero in all of its column's places."""
-        if not (empty := np.isnan(X)).any() and self.width == X.shape[1]:
+        if not (empty := np.isnan(X)).any() and not self.marked and not self.texts:
             return np.ascontiguousarray(X, np.float32)
         parts = [np.where(empty, np.array(self.medians, np.float32), X), empty[:, self.marked]]
         for cells, known in zip(texts, self.categories, strict=True):

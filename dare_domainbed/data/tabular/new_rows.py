@@ -54,13 +54,12 @@ def features_of(table: Table, encoding: Encoding) -> np.ndarray:
     return _encoded(table.path, numbers.X, table.cells(table.places(encoding.texts)), encoding)
 
 
-def read_new_rows(path: Path, encoding: Encoding, n_unnamed: int) -> tuple[np.ndarray, Carried]:
-    """`n_unnamed` is the width of the array that the model learnt from, if that was no table."""
+def read_new_rows(path: Path, encoding: Encoding) -> tuple[np.ndarray, Carried]:
     if path.suffix.lower() in TABLES:
         table = open_table(path, [name.casefold() for name in encoding.columns])
         return features_of(table, encoding), table.other_columns(encoding.columns)
     X, carried = read_unlabelled(path)
-    if not n_unnamed:
+    if not (n_unnamed := encoding.n_unnamed):
         raise UserError(
             f"{path} does not name its columns, and this model matches them by name. Save a CSV "
             f"file with the header {some(encoding.columns, 8)}."

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from dare_domainbed.data.columns import Columns
@@ -18,7 +19,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.cross_validation import CrossValidation
 from dare_domainbed.evaluation.evaluate import Evaluation
 from dare_domainbed.networks.custom import is_custom
-from dare_domainbed.networks.models import Model, RowDescription, RowModel
+from dare_domainbed.networks.export import ExportedModel, row_model
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import some, warn, warnings_kept
 from dare_domainbed.pipeline.fitting.search import HeadRow
@@ -81,7 +82,7 @@ def _quietly() -> Iterator[None]:
 class Fitted:
     """A model, what its head chose, and by column and domain the accuracy when that was unseen."""
 
-    model: Model
+    model: ExportedModel
     choice: str
     accuracies: dict[str, dict[int, float]]
     n_folds: int
@@ -108,7 +109,7 @@ def _held_out_accuracies(runs: Sequence[CrossValidation]) -> dict[str, dict[int,
     return columns
 
 
-def _model(source: Source, evaluation: Evaluation) -> Model:
+def _model(source: Source, evaluation: Evaluation) -> ExportedModel:
     if not (layer := evaluation.predictors[0].layer):
         raise UserError(
             f"{evaluation.draws.head} cannot be stored, since a model file holds no code. Choose "
@@ -117,11 +118,11 @@ def _model(source: Source, evaluation: Evaluation) -> Model:
     if isinstance(source, ImageSource):
         return source.portable(layer)
     encoding = evaluation.encoding or Encoding.fitted(source.features)
-    classes = list(source.features.class_names)
-    return RowModel(RowDescription(classes, encoding, source.n_unnamed, layer.config), layer.arrays)
+    encoding = msgspec.structs.replace(encoding, n_unnamed=source.n_unnamed)
+    return row_model(encoding, layer, list(source.features.class_names))
 
 
-def _final(source: Source, run: CrossValidation) -> tuple[Model, str]:
+def _final(source: Source, run: CrossValidation) -> tuple[ExportedModel, str]:
     with _quietly():
         evaluation = run.tuned()
     [best] = evaluation.draws.hparams

@@ -14,7 +14,6 @@ from dare_domainbed.data.tabular.new_rows import Carried, read_new_rows
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.image_features import ImageNetwork
-from dare_domainbed.networks.models import Model, RowModel
 from dare_domainbed.notices import one_line, some, warn
 
 
@@ -74,16 +73,16 @@ def _images(model: ExportedModel, places: Sequence[Path]) -> Inputs:
     return Inputs(places, "path", [images[at][0] for at in kept], X, carried, len(images))
 
 
-def read_inputs(model: Model, places: Sequence[Path]) -> Inputs:
+def read_inputs(model: ExportedModel, places: Sequence[Path]) -> Inputs:
     for place in places:
         if not place.exists():
             raise UserError(f"{place} does not exist.")
-    if not isinstance(model, RowModel):
+    if not (encoding := model.description.encoding):
         return _images(model, places)
     if len(places) > 1 or places[0].is_dir():
         raise UserError(
             "This model learnt from rows of features, so give it one file of rows. A column "
             "named domain tells several domains apart."
         )
-    X, carried = read_new_rows(places[0], model.description.encoding, model.description.n_unnamed)
+    X, carried = read_new_rows(places[0], encoding)
     return Inputs(places, "row", range(len(X)), X, carried, len(X))

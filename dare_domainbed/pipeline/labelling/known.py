@@ -11,11 +11,11 @@ import numpy as np
 from dare_domainbed.data.manifests import listed_paths
 from dare_domainbed.data.tables import Table, open_table
 from dare_domainbed.data.tabular.cells import is_number
+from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.data.tabular.new_rows import features_of
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.image_features import ImageNetwork
-from dare_domainbed.networks.models import Model, RowModel
 from dare_domainbed.notices import some
 from dare_domainbed.pipeline.labelling.inputs import Inputs
 
@@ -73,8 +73,7 @@ def _numbered_rows(table: Table, inputs: Inputs) -> list[int]:
     return places
 
 
-def _rows(table: Table, model: RowModel, inputs: Inputs) -> tuple[np.ndarray, list[int]]:
-    encoding = model.description.encoding
+def _rows(table: Table, encoding: Encoding, inputs: Inputs) -> tuple[np.ndarray, list[int]]:
     if table.path.samefile(inputs.places[0]):
         [labels] = replace(table, only_with="").cells(table.places(["label"]))
         places = [at for at, label in enumerate(labels) if label]
@@ -119,13 +118,13 @@ def _domains(table: Table, inputs: Inputs, places: list[int]) -> np.ndarray:
     return names[_places_in(table, "domain", names.tolist(), "domain of the inputs")]
 
 
-def read_known(path: Path, model: Model, inputs: Inputs) -> Known | None:
+def read_known(path: Path, model: ExportedModel, inputs: Inputs) -> Known | None:
     """Give nothing if every label is empty."""
     table = open_table(path, ["label"]).labelled()
     if not (y := _places_in(table, "label", model.classes, "class of the model")):
         return None
-    if isinstance(model, RowModel):
-        X, places = _rows(table, model, inputs)
+    if encoding := model.description.encoding:
+        X, places = _rows(table, encoding, inputs)
     else:
         X, places = _images(table, model, inputs)
     firsts: dict[int, int] = {}

@@ -15,6 +15,7 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.files import file_digest
+from dare_domainbed.heads.feature_map import FeatureMap
 from dare_domainbed.heads.layer import Arrays
 from dare_domainbed.heads.normalizing import Normalizer, normalized
 from dare_domainbed.progress import progress_bar
@@ -45,11 +46,13 @@ def _key(part: Part) -> str:
 
 def as_arrays(part: Part, predictions: Predictions, with_logits: bool) -> Arrays:
     """Give what a head's file of predictions holds for one split."""
+    predicted = {f"{_key(part)}.predicted": predictions.predicted.astype(np.int32)}
     if with_logits:
-        return {_key(part): predictions.logits}
+        follows = np.array_equal(predictions.predicted, predictions.logits.argmax(1))
+        return {_key(part): predictions.logits, **({} if follows else predicted)}
     confidence, likelihood = predictions.probabilities
     return {
-        f"{_key(part)}.predicted": predictions.predicted.astype(np.int32),
+        **predicted,
         f"{_key(part)}.confidence": confidence.astype(np.float32),
         f"{_key(part)}.likelihood": likelihood.astype(np.float32),
     }
@@ -82,13 +85,16 @@ class JobPredictions:
         features, arrays, key = self.rows.features, self.arrays, _key(part)
         labels = features.y[self.rows.parts[part]]
         logits = arrays.get(key, np.empty((len(labels), 0)))
-        if "weight" in arrays:
+        if feature_map := FeatureMap.stored(arrays):
+            logits = feature_map.scores(self.rows.X(part, None), arrays["weight"], arrays["bias"])
+        elif "weight" in arrays:
             with np.errstate(all="ignore"):  # A backbone may have diverged.
                 logits = self.rows.X(part, self.normalizer) @ arrays["weight"].T + arrays["bias"]
         has_probabilities = NO_PROBABILITIES.keys().isdisjoint(arrays)
         found = Predictions(logits, labels, features.class_names, has_probabilities)
-        if not logits.size:
+        if not logits.size or f"{key}.predicted" in arrays:
             found.predicted = arrays[f"{key}.predicted"]
+        if not logits.size:
             found.probabilities = arrays[f"{key}.confidence"], arrays[f"{key}.likelihood"]
         return found
 
