@@ -31,10 +31,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _expectation(fitted: Fitted, features: Features) -> str:
-    if not fitted.n_folds:
+    if not any(fitted.accuracies.values()):
         return (
-            "Its accuracy on a new domain cannot be known, since no domain can be held out. That "
-            "takes two domains, of which the network has not been trained on both."
+            "Its accuracy on a new domain cannot be known. That takes two or more domains, so that "
+            "one which the network has not seen can be held out."
         )
     columns, sizes = fitted.accuracies.values(), np.bincount(features.domain)
     envs = sorted({env for column in columns for env in column})

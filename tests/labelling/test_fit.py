@@ -118,9 +118,9 @@ def test_what_needs_domainbed_says_so_first_and_the_rest_runs_without(tmp_path, 
     os.environ["DOMAINBED_DIR"] = str(tmp_path / "DomainBed")
     network = f"--pretrained {tiny_backbone['timm_backbone']}"
     statuses = {
-        "fit t.csv --head Ensemble-probe --output rows": 0,
+        'fit t.csv --head ERM-probe --hparams {"head_l2":1} --output rows': 0,
         "predict rows t.csv --output rows.csv": 0,
-        f"fit images/a {network} --output pictures": 0,
+        f"fit images/a {network} --head Ensemble-probe --output pictures": 0,
         "predict pictures images/b --output pictures.csv": 0,
         "fit-heads --features t.csv --n_hparams 1 --n_trials 1 --test_envs 0 --output_dir runs": 0,
         "collect --input_dir runs": 2,

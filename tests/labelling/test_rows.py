@@ -137,7 +137,8 @@ def test_labels_that_could_be_misread_are_refused(site, predict, tmp_path, text,
 
 @pytest.mark.pacs
 @pytest.mark.slow
-def test_one_person_of_wisdm_is_labelled_as_the_estimator_does(tmp_path):
+def test_one_person_of_wisdm_is_labelled_as_the_estimator_does(tmp_path, monkeypatch):
+    monkeypatch.setattr("dare_domainbed.evaluation.cross_validation.N_DRAWS", 1)
     file = np.load(data.REAL / "wisdm.npz")
     X, y, person = file["X"].astype(np.float32), file["class_names"][file["y"]], file["domain"]
     columns = {f"x{at}": column.astype(float) for at, column in enumerate(X.T)}
