@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from dare_domainbed.data.columns import Columns
-from dare_domainbed.data.image_folders import is_image
+from dare_domainbed.data.image_folders import files_under, is_image
 from dare_domainbed.data.manifests import is_manifest, list_labelled, listed_paths
 from dare_domainbed.data.tables import open_table
 from dare_domainbed.data.tabular.encoding import Encoding
@@ -57,7 +57,7 @@ def open_source(data: Path, network: str | None, size: int | None, columns: Colu
     may_list = is_manifest(data) and columns == Columns() and _lists_images(data, bool(network))
     listing = list_labelled(data) if may_list or data.is_dir() else None
     if not listing or not listing.paths():
-        if network or size:
+        if network or size or (data.is_dir() and all(map(is_image, files_under(data)))):
             raise UserError(
                 f"{data} is no folder of domain/class/image or class/image, and no manifest with "
                 "the columns path and label. Features need no --pretrained or timm_input_size."
