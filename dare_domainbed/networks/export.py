@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from torchvision.transforms import functional
 
 from dare_domainbed.data.images import as_rgb, open_rgb
+from dare_domainbed.data.tabular.encoding import Encoding
+from dare_domainbed.data.tabular.new_rows import read_new_rows
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import check_version
 from dare_domainbed.heads.layer import Layer, LayerConfig
@@ -39,7 +42,7 @@ _OF_HF = "featurizer.model."
 class Description(msgspec.Struct):
     """All that is needed to build the module again, before its weights are loaded."""
 
-    kind: Literal["timm", "digits", "mnist", "hf", "function"]
+    kind: Literal["timm", "digits", "mnist", "hf", "function", "rows"]
     architecture: str
     input_shape: tuple[int, int, int]
     input_size: int | None
@@ -48,10 +51,12 @@ class Description(msgspec.Struct):
     form: LayerConfig = LayerConfig()
     state: Shapes = {}
     """The head's feature map, and what it needs to adapt."""
+    encoding: Encoding | None = None
+    """Only a model of rows has one. It stands in the place of a network."""
 
     def oldest_format(self) -> int:
         """The file states this, so that every release which can read it does."""
-        if has_feature_map(self.state):
+        if self.encoding or has_feature_map(self.state):
             return 5
         if self.kind == "hf":
             return 4
@@ -80,8 +85,14 @@ class Preprocessing:
         return functional.normalize(pixels, IMAGENET_MEAN, IMAGENET_STD)
 
 
+def _rows_in(encoding: Encoding, path: str | os.PathLike) -> Tensor:
+    return torch.from_numpy(read_new_rows(Path(path).expanduser(), encoding)[0])
+
+
 class ExportedModel(nn.Module):
-    """Maps a batch of images to logits. `classes` names them, and `preprocess` makes an input.
+    """Maps a batch of images or rows to logits, which `classes` names.
+
+    `preprocess` makes one input of an image, or a batch of them of a file of rows.
 
     `head` maps `features(images)` to logits. If it has `adapt`, that takes the features of
     unlabelled images, and gives a new head for their domain.
@@ -92,9 +103,14 @@ class ExportedModel(nn.Module):
         self.description, self.classes = description, description.classes
         shape = description.input_shape
         self.featurizer: Any
-        self.preprocess = Preprocessing(description, own.transform if own else None)
+        self.preprocess: Any = Preprocessing(description, own.transform if own else None)
         if own:
             self.featurizer = own.module
+        elif description.encoding:
+            self.featurizer, self.preprocess = (
+                nn.Identity(),
+                partial(_rows_in, description.encoding),
+            )
         elif description.kind == "function":
             raise UserError(
                 f"This model's network is built by {description.architecture}. A file may not name "
@@ -117,11 +133,23 @@ class ExportedModel(nn.Module):
         self.description.form, self.description.state = layer.config, state_of(layer)
         self.head = head_of(layer)
 
+    def layer(self) -> Layer:
+        arrays = {name: one.cpu().numpy() for name, one in self.head.state_dict().items()}
+        return Layer.stored(self.description.form, arrays)
+
     def features(self, images: Tensor) -> Tensor:
         return self.featurizer(images).flatten(1)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))
+
+
+def row_model(encoding: Encoding, head: Layer, classes: list[str]) -> ExportedModel:
+    arguments = {"n_outputs": head.n_features}
+    description = Description("rows", "", (0, 0, 0), None, classes, arguments, encoding=encoding)
+    model = ExportedModel(description)
+    model.set_head(head)
+    return model
 
 
 def save_model(model: ExportedModel, path: Path) -> None:
@@ -135,7 +163,7 @@ def save_model(model: ExportedModel, path: Path) -> None:
 
 
 def load_model(path: str | os.PathLike, backbone: Callable[[], Any] | None = None) -> ExportedModel:
-    """Load what `dare-domainbed export` wrote, in eval mode. It needs no DomainBed or download.
+    """Load what `fit` or `export` wrote, in eval mode. It needs no DomainBed or download.
 
     For a head on `my_module:function`, pass that function as `backbone`.
     """
