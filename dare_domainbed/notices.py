@@ -16,10 +16,13 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.patching import swapped
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(os.path.dirname(__file__))
+
+
 def _warn_the_caller(text: str) -> None:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = takewhile(lambda file: file.startswith(os.path.dirname(__file__)), files)
-    warnings.warn(text, stacklevel=len(list(ours)) + 1)
+    warnings.warn(text, stacklevel=len(list(takewhile(is_ours, files))) + 1)
 
 
 _listeners: list[Callable[[str], None]] = [_warn_the_caller]

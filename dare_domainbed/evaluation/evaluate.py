@@ -1,13 +1,15 @@
 """Build, fit, adapt and predict: for the shared route, the stock route and the diagnosis alike."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout
@@ -17,7 +19,8 @@ from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import adapter, registry
 from dare_domainbed.heads.adapter import Predictor
 from dare_domainbed.heads.contract import TrainingData
-from dare_domainbed.notices import some, suggest, warn, warnings_noted
+from dare_domainbed.notices import is_ours, some, suggest, warn, warnings_noted
+from dare_domainbed.patching import swapped
 from dare_domainbed.store.inputs import Fit
 from dare_domainbed.store.job import Hparams
 
@@ -79,10 +82,26 @@ class Evaluation:
     _device: Any
     _fallback: _OneClass | None
     _warnings: Sequence[str] = ()
+    _unconverged: list[Any] = field(default_factory=list)
 
     @property
     def _spec(self) -> registry.HeadSpec:
         return registry.head_spec(self.draws.head)
+
+    def _fit_together(self, heads: list[Any]) -> None:
+        """A warning is the only sign that a library did not converge. Ours say so head by head."""
+        show, is_batch = warnings.showwarning, hasattr(heads[0], "fit_batch")
+
+        def note(text: Any, category: type[Warning], file: str, *rest: Any) -> None:
+            if issubclass(category, ConvergenceWarning) and not (is_batch and is_ours(file)):
+                self._unconverged += heads
+                reason = str(text).partition("\n")[0].rstrip(":")
+                text = f"{self.draws.head} did not converge: {reason}"
+            show(text, category, file, *rest)
+
+        with warnings.catch_warnings(), swapped(warnings, "showwarning", note):
+            warnings.simplefilter("always", ConvergenceWarning)
+            adapter.fit_all(heads, self._data, self.draws.seed)
 
     def _fit_on(self, device: Any) -> list[Any]:
         """Give a head for each draw. Draws that are alike share one."""
@@ -91,7 +110,9 @@ class Evaluation:
         ]
         heads = {repr(one): self._spec.build(one, device, self.draws.seed) for one in own}
         if not self._fallback:
-            adapter.fit_all(list(heads.values()), self._data, self.draws.seed)
+            every = list(heads.values())
+            for batch in [every] if hasattr(every[0], "fit_batch") else [[one] for one in every]:
+                self._fit_together(batch)
         return [self._fallback or heads[repr(one)] for one in own]
 
     def _predictors_of(self, heads: Sequence[Any]) -> list[Predictor]:
@@ -110,10 +131,11 @@ class Evaluation:
 
     def fit(self, draw: int) -> Fit:
         """Say how the fit of one draw went."""
-        info = adapter.fit_info(self.predictors[draw].head)
-        warnings = tuple(dict.fromkeys(self._warnings))
-        rest = int(info.candidates), str(info.choice), warnings, self._spec.revision
-        return Fit(len(self._data.y), bool(info.converged), *rest)
+        info = adapter.fit_info(head := self.predictors[draw].head)
+        converged = bool(info.converged) and not any(head is one for one in self._unconverged)
+        noted = tuple(dict.fromkeys(self._warnings))
+        rest = int(info.candidates), str(info.choice), noted, self._spec.revision
+        return Fit(len(self._data.y), converged, *rest)
 
     def predictors_for(self, env: int) -> list[Predictor]:
         """One for each draw. A head that adapts has seen the inputs of that domain's in split."""

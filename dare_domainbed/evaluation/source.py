@@ -41,6 +41,11 @@ class FeatureSource(ABC):
     def features(self) -> Features:
         return self.load()
 
+    @cached_property
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's class and domain."""
+        return self.features.y, self.features.domain
+
     def augmented(self, number: int) -> Features:
         """Give an augmented copy of the rows of every domain that heads may train on."""
         raise UserError(f"{self.description} has no images, so it has no augmented passes.")

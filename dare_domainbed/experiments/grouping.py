@@ -10,9 +10,11 @@ from dare_domainbed.experiments.settings import (
     as_text,
     grouped,
     own_settings,
+    value_of,
 )
 from dare_domainbed.notices import warn
 from dare_domainbed.store.job import Hparams
+from dare_domainbed.store.records import NEEDS_NO_PRIOR
 from dare_domainbed.store.results import JobResult
 from dare_domainbed.store.search import one_draw_each
 
@@ -46,7 +48,7 @@ def _row(member: Member) -> Hashable:
 def _value(given: Hparams | None, key: str) -> str:
     """A key that a later version added does nothing while it is off."""
     value = (given or {}).get(key)
-    return "default" if value is None or value is False else as_text(value)
+    return value_of({}, key) if value is None or value is False else as_text(value)
 
 
 def _differing(every: Sequence[Hparams | None]) -> list[str]:
@@ -149,7 +151,8 @@ def _priors(group: Sequence[Member]) -> None:
     """A stored head that knew no prior is in the paper's form, also where today's would not be."""
     if any("prior" in result.last.fit.choice for result, _ in group):
         for result, settings in group:
-            settings.update({} if result.last.fit.rows else {"dare_prior": "uniform"})
+            if not result.last.fit.rows and not (result.folder / NEEDS_NO_PRIOR).exists():
+                settings["dare_prior"] = "uniform"
 
 
 def _recorded(row: Sequence[JobResult], key: str) -> set[str | None]:

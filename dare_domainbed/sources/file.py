@@ -40,7 +40,8 @@ class FileSource(FeatureSource):
 
     def outdates(self, head: Record) -> bool:
         known = head.source or Provenance()
-        return known.checkpoint == self.description and known.origin != self.digest
+        is_namesake = known.backbone == FEATURES_FILE and head.job.dataset == self.dataset
+        return is_namesake and known.origin != self.digest
 
     def require_known_network(self, flag: str) -> None:
         if self._file.seen_domains is None:

@@ -50,6 +50,11 @@ class NetworkSource(FeatureSource):
         return job_data.data_digest(self.dataset)
 
     @cached_property
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        by_env = list(map(job_data._labels, self.dataset))
+        return np.concatenate(by_env), np.repeat(range(len(by_env)), list(map(len, by_env)))
+
+    @cached_property
     def origin(self) -> Origin:
         order = listing_order(self.dataset)
         return {

@@ -83,6 +83,6 @@ def retire(folders: Sequence[Path]) -> None:
         folder.rename(kept)
     if folders:
         warn(
-            f"{len(folders)} head(s) were damaged, or came from other weights or data. They are "
-            f"fitted again; the old folders are in {kept.parent}."
+            f"{len(folders)} head(s) were damaged, came from other weights or data, or lacked "
+            f"DARE's prior. They are now in {kept.parent}, and those asked for are fitted again."
         )

@@ -17,6 +17,7 @@ from dare_domainbed.store.job import Hparams, Job, plain
 FORMAT = 1
 FEATURES_FILE = "features file"  # The `backbone` of heads that have no network.
 RESULTS, DONE, CHECKPOINT = "results.jsonl", "done", "model.pkl"
+NEEDS_NO_PRIOR = "needs_no_prior"  # Marks a stored DARE head that `auto` would fit alike.
 Stored = TypeVar("Stored", bound=msgspec.Struct)
 Part = tuple[int, str]  # An env, and its "in" or "out" split.
 

@@ -2,15 +2,16 @@
 
 import copy
 import importlib
-import os
 import sys
 from functools import partial
 
+import msgspec
 import numpy as np
 import pytest
 import sklearn
 from scipy.special import entr, softmax
 from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import normalize
@@ -30,6 +31,11 @@ from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.metrics import METRICS
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads import registry
+from dare_domainbed.pipeline.fitting.request import Request
+from dare_domainbed.pipeline.fitting.run import carry_out
+from dare_domainbed.pipeline.sweep.plan import plan
+from dare_domainbed.pipeline.sweep.spec import read_spec
+from dare_domainbed.store.results import jobs_in
 from support import data
 from support.commands import cli
 
@@ -232,6 +238,28 @@ def fit(tmp_path):
     return partial(cli, "fit-heads", *words, "--n_trials", 1, "--single_test_envs", "--algorithms")
 
 
+@pytest.fixture
+def spec(tmp_path):
+    (file := tmp_path / "spec.toml").write_text(
+        'features = "f.npz"\nalgorithms = "Mine"\noutput_dir = "out"\nn_trials = 1\n'
+        'n_hparams = 1\ncluster = "local"'
+    )
+    return file
+
+
+def register_neighbours(count):
+    registry._SPECS.pop("Mine", None)
+    register_head("Mine", partial(KNeighborsClassifier, n_neighbors=count), {})
+
+
+class Wrapped:
+    def __init__(self, max_iter):
+        self.probe = LinearProbe(max_iter=max_iter)
+
+    def fit(self, X, y):
+        self.predict = self.probe.fit(X, y).predict
+
+
 @pytest.mark.domainbed
 def test_a_users_t3a_is_the_equal_of_ours(fit, tmp_path):
     register_head("Mine", OwnT3A, {}, adapts=True)
@@ -244,15 +272,34 @@ def test_a_users_t3a_is_the_equal_of_ours(fit, tmp_path):
 
 
 @pytest.mark.domainbed
-def test_the_latest_revision_has_the_bare_name(fit, tmp_path):
+@pytest.mark.parametrize("command", ["fit-heads", "launch"])
+def test_the_revision_last_asked_for_has_the_bare_name(fit, spec, tmp_path, command):
     means = {}
-    for neighbours in (25, 1, 9):
-        for file in tmp_path.glob("out/*/results.jsonl"):
-            os.utime(file, (file.stat().st_mtime - 60,) * 2)
-        registry._SPECS.pop("Mine", None)
-        register_head("Mine", partial(KNeighborsClassifier, n_neighbors=neighbours), {})
-        fit("Mine")
+    for neighbours in (25, 1, 9, 25, 1):
+        register_neighbours(neighbours)
+        cli("launch", spec) if command == "launch" and neighbours in means else fit("Mine")
         rows = leaderboard(tmp_path / "out", selection="oracle")
         [latest] = [r["mean"] for r in rows if (r["algorithm"], r["test_env"]) == ("Mine", "Avg")]
-        assert latest not in means.values()
-        means[neighbours] = latest
+        assert means.setdefault(neighbours, latest) == latest
+    assert len(set(means.values())) == 3
+
+
+@pytest.mark.domainbed
+def test_a_worker_refuses_a_head_that_was_edited_after_the_launch(fit, spec, tmp_path):
+    register_neighbours(25)
+    [run] = plan(read_spec(spec)).runs
+    register_neighbours(1)
+    written, problem = carry_out(msgspec.json.decode(run.stages[0].argv[-1], type=Request))
+    assert (written, list(tmp_path.glob("out/*/done"))) == ([], [])
+    assert "Launch again" in problem
+
+
+@pytest.mark.domainbed
+@pytest.mark.parametrize("estimator", [LogisticRegression, Wrapped])
+def test_a_convergence_warning_counts_against_its_own_draw(fit, tmp_path, estimator):
+    register_head("Mine", estimator, {"head_max_iter": (1, lambda random: 500)})
+    assert "warning: Mine did not converge: " in fit("Mine").err
+    assert "did not converge" in cli("collect", "--input_dir", tmp_path / "out").err
+    fit("Mine", "--n_hparams", 2)
+    heads = {(one.job.hparams_seed, one.last.fit.converged) for one in jobs_in(tmp_path / "out")}
+    assert heads == {(0, False), (1, True)}

@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 import torch
 from sklearn.base import clone
+from sklearn.dummy import DummyClassifier
 
-from dare_domainbed import leaderboard, load_model
+from dare_domainbed import leaderboard, load_model, register_head
+from dare_domainbed.heads import registry
 from dare_domainbed.networks.weights import timm_source
+from support import data
 from support.commands import cli, python, snapshot
 
 GOLDEN = Path(__file__).parent / "release2"
@@ -113,6 +116,62 @@ def test_stored_heads_are_not_fitted_again(stored, sweep, flags):
     command = f"fit-heads --output_dir {sweep} --n_hparams 1 --single_test_envs {flags}"
     assert "Fitted 0 new" in cli(*command.split()).out
     assert snapshot(stored / sweep).items() >= before.items()
+
+
+def fit_tables(output, *words):
+    flags = ("--n_hparams", 1, "--n_trials", 2, "--single_test_envs", "--test_envs", 2)
+    return cli("fit-heads", "--output_dir", output, *flags, "--features", *words).out
+
+
+def means(*folders):
+    rows = leaderboard(folders, selection="train_domain")
+    return {(row["dataset"], row["algorithm"]): row["mean"] for row in rows if row["mean"]}
+
+
+@pytest.mark.domainbed
+@pytest.mark.filterwarnings("ignore")
+def test_dare_is_fitted_again_only_where_it_now_takes_a_prior(stored):
+    old, key = means("tables"), ("skewed", "DARE")
+    fit_tables("new", "skewed.npz")
+    both, right = means("tables", "new"), means("new")[key]
+    assert both[key] == right != old[key] == both["skewed", "DARE (dare_prior=uniform)"]
+    assert "DARE (dare_prior=auto)" in {row["full_name"] for row in leaderboard(["tables", "new"])}
+    for count in (2, 0):
+        assert f"Fitted {count} new" in fit_tables("tables", "skewed.npz", "table.csv")
+    assert means("tables") == {**old, key: right}
+    assert len(list(stored.glob("tables/_dare/replaced/*"))) == 2
+
+
+@pytest.mark.domainbed
+@pytest.mark.filterwarnings("ignore")
+def test_a_stored_dare_that_needs_no_prior_shares_its_row_with_those_that_do(stored):
+    X, y, domain = data.domains((200, 200, 200), n_classes=2)
+    kept = (y == 0) | (domain > 0) | (np.arange(len(y)) % 12 == 1)
+    kept &= (y == 0) | (domain != 1) | (np.arange(len(y)) % 4 < 2)
+    np.savez("f.npz", X=X[kept], y=y[kept], domain=domain[kept])
+    words = ("f.npz", "--algorithms", "DARE", "--test_envs", 0, 1, 2)
+    fit_tables("mixed", *words)
+    right, with_a_prior = means("mixed"), 0
+    for file in stored.glob("mixed/*/results.jsonl"):
+        record = json.loads(file.read_text())
+        with_a_prior += "choice" in record.pop("dare_fit")
+        file.write_text(json.dumps(record))
+    assert 0 < with_a_prior < 6
+    assert f"Fitted {with_a_prior} new" in fit_tables("mixed", *words)
+    assert means("mixed") == right
+
+
+@pytest.mark.domainbed
+@pytest.mark.filterwarnings("ignore")
+def test_a_users_stored_head_yields_its_name_to_a_new_fit(stored, monkeypatch):
+    monkeypatch.setattr(registry, "_SPECS", dict(registry.head_specs()))
+    register_head("Near", DummyClassifier, {}, version=1)
+    old, key = means("tables"), ("table", "Near")
+    for folders in (["tables", "new"], ["tables"]):
+        assert "Fitted 2 new" in fit_tables(folders[-1], "table.csv", "--algorithms", "Near")
+        now = means(*folders)
+        assert now[key] == means("new")[key] != old[key]
+        assert old[key] in [mean for (_, name), mean in now.items() if "Near (revision=" in name]
 
 
 def test_the_state_of_launched_sweeps_is_read(stored):

@@ -16,6 +16,8 @@ from dare_domainbed.data import digests
 from dare_domainbed.host import modules
 from dare_domainbed.host.patches.datasets import add_own_datasets
 from dare_domainbed.networks.custom import load_custom
+from dare_domainbed.pipeline.sweep.plan import plan
+from dare_domainbed.pipeline.sweep.spec import read_spec
 from support import data, stock
 from support.commands import cli, leaderboard, refusal, table
 from support.planned import carry_out_in_this_process
@@ -44,9 +46,9 @@ def train(dataset, tiny_backbone, algorithm="ERM", steps=40):
 
 
 def fit_frozen(dataset, *more):
-    flags = ("--single_test_envs", "--n_trials", 1, "--test_envs", "day", *more)
+    flags = ("--single_test_envs", "--n_trials", 1, "--test_envs", "day", *ONCE, *more)
     words = ("--pretrained", "test_resnet=./w.safetensors", "--datasets", dataset, *flags)
-    cli("fit-heads", *words, *ONCE, "--output_dir", "runs", "--hparams", '{"timm_input_size": 32}')
+    cli("fit-heads", *words, "--output_dir", "runs", "--hparams", '{"timm_input_size": 32}')
     return min(Path("runs").absolute().glob("*/done")).parent
 
 
@@ -118,6 +120,40 @@ def test_runs_whose_columns_differ_get_a_table_each(here, tiny_backbone):
     assert filled == {(f"{here} ({one})", "day", "24") for one in names}
 
 
+def test_runs_on_the_same_data_share_a_table_under_the_latest_names(here):
+    first = fit_frozen(here)
+    os.utime(first / "results.jsonl", (0, 0))
+    os.rename("images/day", "images/dawn")
+    fit_frozen(here, "--test_envs", "dawn", "--algorithms", "DARE")
+    assert "image counts" not in cli("collect", "--input_dir", "runs").err
+    rows = table("collect", "--input_dir", "runs", "--selection", "train_domain")
+    filled = {(row["dataset"], row["test_env"], row["algorithm"]) for row in rows if row["mean"]}
+    assert filled == {(here, "dawn", "ERM-probe"), (here, "dawn", "DARE")}
+
+
+def test_fit_heads_sets_aside_the_outdated_heads_that_it_does_not_fit(here):
+    fit_frozen(here, "--algorithms", "DARE", "ERM-probe")
+    overwrite_the_weights()
+    fit_frozen(here)
+    assert {algorithm for algorithm, _ in leaderboard("runs")} == {"ERM-probe"}
+    assert len(list(Path("runs/_dare/replaced").iterdir())) == 2
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+@pytest.mark.parametrize("more", ["fine_tune = false", "steps = 2"])
+def test_launch_replaces_a_stored_dare_only_if_it_lacks_its_prior(here, more, skewed):
+    for file in Path("images").glob("*/[bc]*/[2-9].png") if skewed else ():
+        file.unlink()
+    spec(here, more, "DARE")
+    for file in Path("runs").glob("*/results.jsonl"):
+        if (record := json.loads(file.read_text().splitlines()[0])).pop("dare_fit", None):
+            file.write_text(json.dumps(record))
+    planned = plan(parsed := read_spec(Path("spec.toml")))
+    planned.launcher(parsed, "local")
+    assert len(list(Path("runs").glob("_dare/replaced/*"))) == skewed
+    assert len(list(Path("runs").glob("*/head.safetensors"))) == (not skewed)
+
+
 def overwrite_an_image():
     Image.new("RGB", (20, 20), "red").save("images/dusk/bee/3.png")
 
@@ -127,9 +163,9 @@ def overwrite_the_weights():
     safetensors.torch.save_file({name: 2 * one for name, one in state.items()}, "w.safetensors")
 
 
-def spec(dataset, more):
+def spec(dataset, more, head="ERM-probe"):
     Path("spec.toml").write_text(
-        f'datasets = ["{dataset}"]\nalgorithms = ["ERM-probe"]\noutput_dir = "runs"\n{more}\n'
+        f'datasets = ["{dataset}"]\nalgorithms = ["{head}"]\noutput_dir = "runs"\n{more}\n'
         'backbone = "test_resnet=w.safetensors"\nn_trials = 1\nn_hparams = 1\ntest_envs = "day"\n'
         'cluster = "local"\n[hparams]\ntimm_input_size = 32\nloader_workers = 0\n'
     )

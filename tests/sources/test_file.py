@@ -48,15 +48,16 @@ def test_a_file_gives_a_leaderboard_on_domainbeds_splits(file, tmp_path):
     assert "Fitted 0 new" in cli(*command, file.rename(tmp_path / "moved" / file.name)).out
 
 
-@pytest.mark.parametrize(("folder", "n_rows"), [(".", 1), ("other", 2)])
-def test_an_edited_file_replaces_its_row_and_a_namesake_gets_its_own(file, folder, n_rows):
+@pytest.mark.parametrize("folder", [".", "copy"])
+def test_an_edited_file_replaces_its_row_wherever_it_lies(file, folder):
     (second := file.parent / folder / file.name).parent.mkdir(exist_ok=True)
     command = ["fit-heads", "--output_dir", file.parent / "out", *QUICK, "--algorithms", "DARE"]
     cli(*command, "--features", file)
     np.savez(second, X=X, y=Y, domain=DOMAIN, domain_names=NAMES[::-1])
     assert "Fitted 6 new" in cli(*command, "--features", second).out
     rows = table("collect", "--input_dir", file.parent / "out")
-    assert len({row["dataset"] for row in rows if row["test_env"] == "dusk"}) == n_rows
+    assert len({row["dataset"] for row in rows if row["test_env"] == "dusk"}) == 1
+    assert len(list(file.parent.glob("out/_dare/replaced/*"))) == 6
 
 
 def test_a_spec_gives_the_same_records_with_its_own_test_envs_and_draws(file, tmp_path):

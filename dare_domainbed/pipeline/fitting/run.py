@@ -22,7 +22,8 @@ from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.heads import registry
 from dare_domainbed.locks import locked
 from dare_domainbed.notices import plain_warnings
-from dare_domainbed.pipeline.fitting.request import OnFile, Request
+from dare_domainbed.pipeline.fitting.priors import lacks_its_prior
+from dare_domainbed.pipeline.fitting.request import OnJob, Request
 from dare_domainbed.pipeline.fitting.search import HeadRow, Search
 from dare_domainbed.pipeline.predictions.stored import NO_PROBABILITIES, as_arrays
 from dare_domainbed.progress import progress_bar
@@ -113,15 +114,17 @@ class Fitting:
         hparams = [{**self.source.hparams, **one, **row.fixed} for one in drawn]
         return Draws(row.head, hparams, job.trial_seed)
 
+    def _is_stale(self, folder: Path) -> bool:
+        is_current = head_folders.is_current(folder, self.source.digest)
+        return not is_current or lacks_its_prior(folder, lambda: self.source)
+
     def _fit_missing(self, job: Job) -> None:
         source, wanted = self.source, []
         outdated: list[Path] = []
         named = self.search.folders(self.sweep, job, bool(source.seen_domains), *source.folder_keys)
         for row, names in zip(self.search.rows, named, strict=True):
             folders = {draw: self.sweep / name for draw, name in names.items()}
-            if stale := [
-                f for f in folders.values() if not head_folders.is_current(f, source.digest)
-            ]:
+            if stale := list(filter(self._is_stale, folders.values())):
                 wanted.append((row, folders))
                 outdated += filter(Path.exists, stale)
         if not wanted:
@@ -168,7 +171,8 @@ def carry_out(request: Request) -> tuple[list[str], str]:
     """Give the folders of the new heads, and what went wrong."""
     try:
         source, jobs = request.open()
-        if isinstance(request.source, OnFile):  # An edited file's heads get other folders.
+        request.search.record_revisions(Path(request.sweep))
+        if not isinstance(request.source, OnJob):  # Also the heads that are not asked for now.
             retire_outdated(source, Path(request.sweep))
         fitting = Fitting(source, request.search, Path(request.sweep)).run(jobs)
     except UserError as error:

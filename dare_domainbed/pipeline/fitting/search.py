@@ -10,6 +10,7 @@ from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.files import json_digest
 from dare_domainbed.heads import registry
 from dare_domainbed.host import declarations
+from dare_domainbed.store import revisions
 from dare_domainbed.store.job import Hparams, Job, plain
 
 MAX_DRAWS = 10_000
@@ -66,6 +67,13 @@ class Search(msgspec.Struct):
     def seeds(self) -> Sequence[int]:
         given = self.backbone_seeds
         return range(given) if isinstance(given, int) else given
+
+    def record_revisions(self, sweep: Path) -> None:
+        """Refuse if a head's code is no longer that which its row was named for."""
+        for row in self.rows:
+            if row.revision != registry.head_spec(row.head).revision:
+                raise UserError(f"The head {row.head} has changed since the launch. Launch again.")
+            revisions.record(sweep, row.head, row.revision)
 
     def draws_on(self, backbone_seed: int) -> list[int]:
         """Deal the draws out over the backbones, alike for every trial and held-out set."""

@@ -3,8 +3,11 @@
 import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain, product
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,17 +15,20 @@ import msgspec
 from dare_domainbed.cluster.control import LocalOptions
 from dare_domainbed.cluster.ledger import Context, Run, Stage
 from dare_domainbed.data.digits import DEALT_AT_RANDOM
+from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import STATE_FOLDER, json_digest
 from dare_domainbed.host import checkout, declarations
 from dare_domainbed.networks.custom import HF, is_custom
 from dare_domainbed.notices import warn
+from dare_domainbed.pipeline.fitting.priors import lacks_its_prior
 from dare_domainbed.pipeline.fitting.request import OnFile, OnJob, OnPretrained, Request
 from dare_domainbed.pipeline.fitting.run import retire_outdated
 from dare_domainbed.pipeline.fitting.search import Search
 from dare_domainbed.pipeline.sweep.launch import Launcher, training_module, training_stage
 from dare_domainbed.pipeline.sweep.spec import Spec
 from dare_domainbed.sources.checkpoint import folder_keys_of
+from dare_domainbed.store import head_folders, revisions
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import DONE
 from dare_domainbed.store.results import jobs_in
@@ -41,12 +47,17 @@ class Plan:
     n_heads: int = 0
     searches: list[tuple[FeatureSource | None, Sequence[Job], Search]] = field(default_factory=list)
     """One for each source of features. That of a job that is yet to be trained is None."""
+    heads: list[tuple[Request, list[str]]] = field(default_factory=list)
+    """The folders of each run's heads, with a request that has their labels."""
 
     def launcher(self, spec: Spec, cluster: str) -> Launcher:
         """Heads of a source that has changed are set aside first, so that they count as missing."""
         for source, _, _ in self.searches:
             if source:
                 retire_outdated(source, spec.output_dir)
+        head_folders.retire([one for heads in self.heads for one in _lacking_a_prior(*heads)])
+        for row in spec.rows:
+            revisions.record(spec.output_dir, row.head, row.revision)
         trained = (run for run in self.runs if run.stages[0].appends_to)
         markers = (marker for run in trained for stage in run.stages for marker in stage.markers)
         preflight = replace(spec.preflight(cluster), results=set(map(os.path.dirname, markers)))
@@ -58,6 +69,12 @@ class Plan:
         options = preflight.slurm or LocalOptions(spec.workers, on_cpu)
         # `python -m` looks in the working folder first, which must not hold another checkout.
         return Launcher(preflight, Context(str(checkout.root()), environment), options, spec.name)
+
+
+def _lacking_a_prior(request: Request, names: list[str]) -> Iterator[Path]:
+    source = cache(lambda: request.open()[0])
+    with suppress(UserError):  # The backbone or the data is missing, which the launch deals with.
+        yield from (f for name in names if lacks_its_prior(f := Path(request.sweep, name), source))
 
 
 def _last_step(job: Job) -> int | None:
@@ -147,6 +164,7 @@ class _Planner:
 
     def heads_stage(self, requests: Sequence[Request], folders: list[str]) -> Stage:
         self.plan.n_heads += len(folders)
+        self.plan.heads.append((requests[0], folders))
         argv = [sys.executable, "-u", "-m", "dare_domainbed.pipeline.fitting.run"]
         argv += [msgspec.json.encode(request).decode() for request in requests]
         return Stage(argv, [f"{folder}/{DONE}" for folder in folders])

@@ -9,6 +9,7 @@ from dare_domainbed.experiments.settings import grouped
 from dare_domainbed.notices import some, warn
 from dare_domainbed.report.boards.board import apart_from_the_average
 from dare_domainbed.store.launches import Launch
+from dare_domainbed.store.records import RESULTS
 from dare_domainbed.store.results import JobResult
 
 Names = tuple[str, ...]
@@ -21,12 +22,22 @@ class DomainNames:
         self, declared: Callable[[str], Names | None], launches: Mapping[Path, Launch]
     ) -> None:
         self._declared, self.launches = cache(declared), launches
+        self._latest: dict[tuple[str, str], Names] = {}
 
     def _of(self, result: JobResult) -> Names:
         dataset, launch = result.job.dataset, self.launches.get(result.folder)
         listed = tuple(launch.images.get(dataset, ())) if launch else ()
         of_own_folder = listed if launch and dataset in launch.folders else ()
-        return result.last.inputs.domains or of_own_folder or self._declared(dataset) or listed
+        recorded = self._latest.get((dataset, result.last.inputs.data), result.last.inputs.domains)
+        return recorded or of_own_folder or self._declared(dataset) or listed
+
+    def _follow_renamings(self, results: Sequence[JobResult]) -> None:
+        """Equal digests mean the same rows in the same order, so the latest names serve for all."""
+        known = (one for one in results if one.last.inputs.data and one.last.inputs.domains)
+        for data, runs in grouped(((r.job.dataset, r.last.inputs.data), r) for r in known).items():
+            if len({run.last.inputs.domains for run in runs}) > 1:
+                latest = max(runs, key=lambda run: (run.folder / RESULTS).stat().st_mtime)
+                self._latest[data] = latest.last.inputs.domains
 
     def _distinct(self, results: Sequence[JobResult]) -> list[Names]:
         """Of names that abbreviate others, as A does art_painting, keep the short ones."""
@@ -37,6 +48,7 @@ class DomainNames:
 
     def tables(self, results: Sequence[JobResult]) -> dict[int, str]:
         """Give each run's table by its `id`. Runs whose columns would not match get their own."""
+        self._follow_renamings(results)
         titles = {}
         for dataset, group in grouped((one.job.dataset, one) for one in results).items():
             namings = self._distinct(group)

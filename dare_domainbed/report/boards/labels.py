@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from dare_domainbed.experiments.settings import Settings, algorithm_name, full_label, value_of
 from dare_domainbed.files import json_digest
+from dare_domainbed.store import revisions
 from dare_domainbed.store.job import SETTINGS, Job
 from dare_domainbed.store.records import RESULTS
 from dare_domainbed.store.results import JobResult
@@ -44,13 +46,18 @@ def short_labels(
     names = [algorithm_name(result.job.algorithm) for result in results]
     keys = {name: sorted(distinguishing[name]) for name in set(names)}
     places = {root: at for at, root in reversed(list(enumerate(roots)))}
+    asked_for = cache(revisions.of_sweep)
 
     def precedence(at: int) -> tuple[object, ...]:
         folder, job, own = results[at].folder, results[at].job, settings[at]
         place = next(places[one] for one in (folder, *folder.parents) if one in places)
         n_fixed = len(job.overrides) + sum(getattr(job, k) != getattr(Job, k) for k in SETTINGS)
-        # Of a head's revisions, the one that was fitted last is the one that its name stands for.
-        age = -(folder / RESULTS).stat().st_mtime if "revision" in keys[names[at]] else 0
+        if not results[at].last.fit.rows and own.keys() & {"revision", "dare_prior"}:
+            place += len(roots)  # It was fitted by rules that have since been corrected.
+        age = False, 0.0
+        if "revision" in keys[names[at]]:  # The name stands for the one last asked for, or fitted.
+            wanted = asked_for(folder.parent).get(own.get("head", ""))
+            age = wanted not in (None, own.get("revision")), -(folder / RESULTS).stat().st_mtime
         return place, n_fixed, age, len(own), [own.get(key, "") for key in keys[names[at]]]
 
     rows = [

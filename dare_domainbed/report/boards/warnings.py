@@ -81,11 +81,14 @@ def of_rows(entries: Sequence[Entry]) -> None:
 
 def of_launches(results: Sequence[JobResult], known: Mapping[Path, Launch]) -> None:
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
+    of_data: dict[str, dict[str, int]] = {}
     for result in results:
         if launch := known.get(result.folder):
             facts = {f"versions of {name}": version for name, version in launch.versions.items()}
             facts["DomainBed commits"] = launch.commit or ""
             if counts := launch.images.get(result.job.dataset):
+                if data := result.last.inputs.data:  # Its domains may have been renamed.
+                    counts = of_data.setdefault(data, counts)
                 facts["image counts"] = json.dumps(counts, ensure_ascii=False, sort_keys=True)
             for what in filter(facts.get, facts):
                 seen[result.job.dataset, what].add(facts[what])

@@ -1,0 +1,32 @@
+"""Stored DARE heads from before it had a prior. They stand only where it would take none."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from dare_domainbed.evaluation.source import FeatureSource
+from dare_domainbed.heads.classifiers import _FAR_FROM_BALANCED
+from dare_domainbed.store.records import NEEDS_NO_PRIOR
+from dare_domainbed.store.results import read_finished
+
+
+def lacks_its_prior(folder: Path, source: Callable[[], FeatureSource]) -> bool:
+    """Judge such a head by its training labels, as `prior="auto"` does. Mark it if it stands."""
+    if not (head := read_finished(folder)) or head.last.fit.rows or not head.last.source:
+        return False
+    if head.last.source.head not in ("DARE", "DARE-JIT") or (folder / NEEDS_NO_PRIOR).exists():
+        return False
+    y, domain = source().labels
+    rows = head.job.holdout(domain).training_rows()
+    counts = np.zeros((domain.max() + 1, y.max() + 1))
+    np.add.at(counts, (domain[rows], y[rows]), 1)
+    counts = counts[counts.any(1)][:, counts.any(0)]
+    if source().class_balanced:
+        counts = np.sign(counts)
+    distance = np.abs(counts / counts.sum(1, keepdims=True) - 1 / counts.shape[1]).sum(1).mean() / 2
+    # Class weights move the shares, so such a head is fitted again to be safe.
+    if distance >= _FAR_FROM_BALANCED or (head.last.hparams or {}).get("head_class_weight"):
+        return True
+    (folder / NEEDS_NO_PRIOR).touch()
+    return False
