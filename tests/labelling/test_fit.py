@@ -137,3 +137,9 @@ def test_what_needs_domainbed_says_so_first_and_the_rest_runs_without(tmp_path, 
     ] * 5
     assert "Next: git clone" in said[4][0]
     assert not (tmp_path / "never").exists()
+
+
+def test_only_the_model_that_is_kept_gives_warnings(tmp_path):
+    table = tables.write(tmp_path / "t.csv", tables.mixed())
+    flags = ["--head", "ERM-probe", "--hparams", '{"head_max_iter": 1}', "--output", tmp_path / "m"]
+    assert cli("fit", table, *flags).err.count("converge") == 1

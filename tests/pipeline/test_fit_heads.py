@@ -13,6 +13,7 @@ from dare_domainbed import DAREClassifier, register_head
 from dare_domainbed.data.features import Features
 from dare_domainbed.heads import registry
 from dare_domainbed.host.patches.networks import without_downloads
+from dare_domainbed.networks.image_features import ImageNetwork
 from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.pipeline.fitting.search import Search
 from dare_domainbed.report.boards.board import RULES
@@ -46,6 +47,8 @@ def clean(digits_sweep, tmp_path_factory):
 def extractions(monkeypatch):
     calls, real = [], network.extract
     monkeypatch.setattr(network, "extract", lambda *args: calls.append(args) or real(*args))
+    cached = ImageNetwork.features
+    monkeypatch.setattr(ImageNetwork, "features", lambda *args: calls.append(args) or cached(*args))
     return calls
 
 

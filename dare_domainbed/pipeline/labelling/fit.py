@@ -73,8 +73,7 @@ def open_source(data: Path, network: str | None, size: int | None, columns: Colu
 @contextmanager
 def _quietly() -> Iterator[None]:
     """What is doubtful in a fold or a losing draw says nothing of the model that is kept."""
-    with warnings.catch_warnings(), warnings_kept():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(record=True), warnings_kept():
         yield
 
 
