@@ -288,9 +288,10 @@ def test_one_pass_of_a_pretrained_backbone_serves_everything(tmp_path, tiny_back
     shutil.copy(image.with_name("1.png"), image)
     extractions.clear()
     assert "fitted on different" not in cli("collect", "--input_dir", tmp_path / "all").err
-    fit_pretrained("all")
+    assert len(fit_pretrained("all")) == 2 * 2 * 2 * 10
     assert len(extractions) == 1
-    assert "different images or labels" in cli("collect", "--input_dir", tmp_path / "all").err
+    both = tmp_path / "all", tmp_path / "again"
+    assert "different images or labels" in cli("collect", "--input_dir", *both).err
 
 
 @pytest.mark.parametrize(
