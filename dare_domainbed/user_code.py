@@ -18,6 +18,9 @@ from typing import Any
 
 LIBRARIES = {"builtins", "abc", "typing", "torch", "dare_domainbed"}
 _WHOLE_FILE = range(sys.maxsize)
+# Such constants differ between a login node and a job's, and say where to compute but not what.
+_OF_THE_MACHINE = re.compile(r"cuda|gpu|device|n_jobs|workers|threads", re.IGNORECASE)
+_A_DEVICE = re.compile(r"(device\(type=)?'(cpu|cuda|mps)\b.*")
 
 
 def _names_used(code: CodeType) -> Iterator[str]:
@@ -117,15 +120,16 @@ def _parts(value: Any, inside: tuple[int, ...] = ()) -> Iterator[Any]:
             yield from _parts(item, inside)
     elif hasattr(value, "tobytes"):
         yield hashlib.sha256(value.tobytes()).hexdigest()
-    else:
-        yield re.sub(r" at 0x\w+", "", repr(value))
+    elif not _A_DEVICE.fullmatch(text := repr(value)):
+        yield re.sub(r" at 0x\w+", "", text)
 
 
 def _values_held(code: Code) -> Iterator[Any]:
     """Give the constants, class attributes, defaults and closures that the code can read."""
     scopes = [(one, vars(one).keys()) for one in code.classes]
     for owner, names in [*scopes, *code.modules.items()]:
-        used = {name: vars(owner)[name] for name in names & vars(owner).keys()}
+        kept = (name for name in names & vars(owner).keys() if not _OF_THE_MACHINE.search(name))
+        used = {name: vars(owner)[name] for name in kept}
         yield {name: value for name, value in used.items() if is_data(name, value)}
     for function in code.functions:
         yield function.__defaults__, function.__kwdefaults__

@@ -31,6 +31,12 @@ _LARGEST_FLOAT32_TERMS = 1e3
 _FAR_FROM_BALANCED = 0.25
 
 
+def is_far_from_balanced(totals: np.ndarray) -> bool:
+    """`totals` has the weight of each class in each domain."""
+    shares = totals / totals.sum(1, keepdims=True)
+    return bool(np.abs(shares - 1 / totals.shape[1]).sum(1).mean() / 2 >= _FAR_FROM_BALANCED)
+
+
 @dataclass(repr=False, eq=False, kw_only=True)
 class _Convex(LinearClassifier):
     """The arguments of every head that minimises one objective."""
@@ -110,8 +116,7 @@ class DAREClassifier(_Convex, DomainAdjusted):
         """Give what is added to each class's logit."""
         weights, n_classes = data.domains.weights, len(data.classes)
         totals = [np.bincount(data.codes[r], weights[r], n_classes) for r in data.domains.rows]
-        distance = np.mean([np.abs(one / one.sum() - 1 / n_classes).sum() / 2 for one in totals])
-        automatic = "uniform" if distance < _FAR_FROM_BALANCED else "training"
+        automatic = "training" if is_far_from_balanced(np.array(totals)) else "uniform"
         self.prior_ = automatic if self.prior == "auto" else self.prior
         logs = np.log(data.class_shares())
         return logs - logs.mean() if self.prior_ == "training" else np.zeros(n_classes)

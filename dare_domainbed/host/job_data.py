@@ -130,11 +130,11 @@ def inputs_of(name: str, dataset: Any, hparams: Hparams, data_dir: Path | None) 
     )
 
 
-def _labels(env: Any) -> list[int]:
+def labels_of(env: Any) -> list[int]:
     if hasattr(env, "tensors"):
         return env.tensors[1].tolist()
     if hasattr(env, "datasets"):  # Spawrious joins folders.
-        return [label for part in env.datasets for label in _labels(part)]
+        return [label for part in env.datasets for label in labels_of(part)]
     if hasattr(env, "class_index"):
         return [env.class_index] * len(env)
     if hasattr(env, "indices") and hasattr(env.dataset, "y_array"):  # WILDS
@@ -146,6 +146,6 @@ def label_counts(name: str, data_dir: Path | None) -> dict[str, dict[str, int]]:
     """Count by domain and class, for a dataset that is not a plain folder of images."""
     dataset = DatasetSpec(name, default_hparams("ERM", name), data_dir).build()
     return {
-        domain: {str(label): n for label, n in sorted(Counter(_labels(env)).items())}
+        domain: {str(label): n for label, n in sorted(Counter(labels_of(env)).items())}
         for domain, env in zip(domain_names(dataset), dataset, strict=False)
     }

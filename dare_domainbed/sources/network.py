@@ -51,7 +51,7 @@ class NetworkSource(FeatureSource):
 
     @cached_property
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
-        by_env = list(map(job_data._labels, self.dataset))
+        by_env = list(map(job_data.labels_of, self.dataset))
         return np.concatenate(by_env), np.repeat(range(len(by_env)), list(map(len, by_env)))
 
     @cached_property

@@ -254,6 +254,7 @@ def weights(distances): return scale(distances) ** POWER
 class Base(KNeighborsClassifier):
     level = 1
 DEFAULT, ATTRIBUTE = 10, 20
+PLACE, N_JOBS = "cpu", -1
 class Config: pass
 CONFIG = Config()
 CONFIG.size, CONFIG.itself = 30, CONFIG
@@ -265,9 +266,9 @@ def closing_over(size):
     return Made
 class Mine(Base, closing_over(50)):
     attribute = ATTRIBUTE
-    def other(self, size=DEFAULT):
+    def other(self, size=DEFAULT, place=PLACE):
         from late import SIZE
-        return CONFIG.size, TABLE["one"](), below(), SIZE
+        return CONFIG.size, TABLE["one"](), below(), SIZE, N_JOBS
 estimator = partial(Mine, n_neighbors=3, weights=weights)
 register_head(NAME, estimator, {}, version=VERSION)
 def below(): return 60
@@ -283,6 +284,7 @@ def below(): return 60
         ("1 / x", "2 / x", True),
         *((f"{size}", "99", True) for size in range(10, 80, 10)),
         ("return 1\n", "return 2\n", False),
+        ('"cpu", -1', '"cuda:0", 8', False),
     ],
 )
 def test_a_revision_follows_all_that_the_user_wrote(tmp_path, monkeypatch, old, new, matters):

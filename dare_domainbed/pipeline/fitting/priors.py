@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.heads.classifiers import _FAR_FROM_BALANCED
+from dare_domainbed.heads.classifiers import is_far_from_balanced
 from dare_domainbed.store.records import NEEDS_NO_PRIOR
 from dare_domainbed.store.results import read_finished
 
@@ -24,9 +24,8 @@ def lacks_its_prior(folder: Path, source: Callable[[], FeatureSource]) -> bool:
     counts = counts[counts.any(1)][:, counts.any(0)]
     if source().class_balanced:
         counts = np.sign(counts)
-    distance = np.abs(counts / counts.sum(1, keepdims=True) - 1 / counts.shape[1]).sum(1).mean() / 2
     # Class weights move the shares, so such a head is fitted again to be safe.
-    if distance >= _FAR_FROM_BALANCED or (head.last.hparams or {}).get("head_class_weight"):
+    if is_far_from_balanced(counts) or (head.last.hparams or {}).get("head_class_weight"):
         return True
     (folder / NEEDS_NO_PRIOR).touch()
     return False

@@ -72,7 +72,10 @@ class Search(msgspec.Struct):
         """Refuse if a head's code is no longer that which its row was named for."""
         for row in self.rows:
             if row.revision != registry.head_spec(row.head).revision:
-                raise UserError(f"The head {row.head} has changed since the launch. Launch again.")
+                raise UserError(
+                    f"The head {row.head} has changed since the launch. Launch again. If it reads "
+                    "a constant that differs between machines, register it with a version."
+                )
             revisions.record(sweep, row.head, row.revision)
 
     def draws_on(self, backbone_seed: int) -> list[int]:
