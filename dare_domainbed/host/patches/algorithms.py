@@ -91,7 +91,8 @@ def admit_to_urm(algorithms: Any) -> None:
 
 def _is_free(algorithms: Any, name: str) -> bool:
     """What we added before the module was reloaded may be replaced."""
-    return issubclass(getattr(algorithms, name, RefittedHead), RefittedHead | ProbeFirst)
+    held = getattr(algorithms, name, None)
+    return held is None or (isinstance(held, type) and issubclass(held, RefittedHead | ProbeFirst))
 
 
 def add_lp_ft(algorithms: Any) -> None:
