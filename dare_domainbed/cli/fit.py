@@ -34,7 +34,7 @@ def _expectation(fitted: Fitted, features: Features) -> str:
     if not any(fitted.accuracies.values()):
         return (
             "Its accuracy on a new domain cannot be known. That takes two or more domains, so that "
-            "one which the network has not seen can be held out."
+            "one can be held out, which no network was trained on."
         )
     columns, sizes = fitted.accuracies.values(), np.bincount(features.domain)
     envs = sorted({env for column in columns for env in column})

@@ -17,13 +17,13 @@ _LINES_ABOVE_HEADER = 20
 _FROM_R = "In R, save it with write.csv(table, file, row.names = FALSE), not write.table"
 
 
-def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Give each row that is not blank, with the number of its line."""
+def _rows(path: Path, delimiter: str, with_blank: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """Give each row, with the number of its line."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
         try:
             for row in reader:
-                if any(map(str.strip, row)):
+                if with_blank or any(map(str.strip, row)):
                     yield reader.line_num, row
         except UnicodeDecodeError as error:
             raise UserError(f"{path} is not UTF-8. Save it as 'CSV UTF-8'.") from error
@@ -56,6 +56,18 @@ class Table:
                 raise self.fault(line, problem)
             if not self.only_with or row[self.columns.index(self.only_with)].strip():
                 yield line, row + [""] * (len(self.columns) - len(row))
+
+    def refuse_empty_rows(self) -> None:
+        """A line of empty cells may be a row or a gap, which changes the later rows' numbers."""
+        empty = 0
+        for line, row in _rows(self.path, self.delimiter, with_blank=True):
+            if any(map(str.strip, row)):
+                if empty:
+                    raise self.fault(
+                        empty, "all its cells are empty. Remove it, or write NA in one"
+                    )
+            elif line > self.header_line and max(len(row), 1) >= len(self.columns):
+                empty = empty or line
 
     def labelled(self) -> "Table":
         return replace(self, only_with="label")

@@ -111,6 +111,29 @@ def test_labelled_rows_need_not_be_among_the_inputs(site, predict, tmp_path):
     assert_agrees(found, head, site.X[10:40])
 
 
+def test_a_copy_of_an_input_keeps_its_label(site, predict, tmp_path):
+    wrong = np.where(site.y == "ant", "cow", "ant")
+    labels = tables.write(tmp_path / "known.csv", {**site.new, "label": wrong}, slice(35, 45))
+    found = predict(site.new, "--labels", labels)
+    assert list(found["label"][35:45]) == list(wrong[35:45])
+    assert set(found["probability"][35:45]) == {"1.0"}
+
+
+def test_labels_of_another_domain_are_refused(site, predict, tmp_path):
+    labels = tables.write(tmp_path / "known.csv", {**site.new, "label": site.y}, slice(40, 50))
+    only_d = {name: cells[:40] for name, cells in site.new.items()}
+    assert "'E' names no domain" in predict(only_d, "--labels", labels, refused=True)
+
+
+def test_a_line_of_empty_cells_cannot_shift_the_row_numbers(site, tmp_path):
+    words = "predict", site.model, tmp_path / "new.csv", "--output", tmp_path / "out.csv"
+    (tmp_path / "new.csv").write_text("a,b,c,colour\n1,2,3,red\n,,,\n3,2,1,red\n")
+    assert "line 3: all its cells are empty" in refusal(*words)
+    (tmp_path / "new.csv").write_text("a,b,c,colour\n1,2,3,red\n\n3,2,1,red\n,,,\n")
+    cli(*words)
+    assert list(tables.read(tmp_path / "out.csv")["row"]) == ["0", "1"]
+
+
 def test_an_input_may_hold_its_own_labels(site, predict, tmp_path):
     columns = {**site.new, "label": ["", "", "cow", *[""] * 67]}
     found = predict(columns, "--labels", tmp_path / "new.csv")

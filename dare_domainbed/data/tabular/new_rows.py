@@ -57,6 +57,7 @@ def features_of(table: Table, encoding: Encoding) -> np.ndarray:
 def read_new_rows(path: Path, encoding: Encoding) -> tuple[np.ndarray, Carried]:
     if path.suffix.lower() in TABLES:
         table = open_table(path, [name.casefold() for name in encoding.columns])
+        table.refuse_empty_rows()
         return features_of(table, encoding), table.other_columns(encoding.columns)
     X, carried = read_unlabelled(path)
     if not (n_unnamed := encoding.n_unnamed):

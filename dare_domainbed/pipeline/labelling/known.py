@@ -1,6 +1,7 @@
 """The file of `predict --labels`: some of the inputs, or other rows, each with its class."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -73,12 +74,23 @@ def _numbered_rows(table: Table, inputs: Inputs) -> list[int]:
     return places
 
 
+def _places_of_copies(X: np.ndarray, table: Table, inputs: Inputs) -> list[int]:
+    """A row with all the model's columns is an input if it is the same as exactly one."""
+    domains = _domains(table, inputs, [ELSEWHERE] * len(X))
+    keys = [(name, row.tobytes()) for name, row in zip(domains, X, strict=True)]
+    copies: dict[tuple[str, bytes], list[int]] = {key: [] for key in keys}
+    for at, (name, row) in enumerate(zip(inputs.domain, inputs.X, strict=True)):
+        copies.get((name, row.tobytes()), []).append(at)
+    counts = Counter(keys)
+    return [copies[key][0] if len(copies[key]) == counts[key] == 1 else ELSEWHERE for key in keys]
+
+
 def _rows(table: Table, encoding: Encoding, inputs: Inputs) -> tuple[np.ndarray, list[int]]:
     if table.path.samefile(inputs.places[0]):
         [labels] = replace(table, only_with="").cells(table.places(["label"]))
         places = [at for at, label in enumerate(labels) if label]
     elif not (lacking := [n for n in encoding.columns if n.casefold() not in table.columns]):
-        return (X := features_of(table, encoding)), [ELSEWHERE] * len(X)
+        return (X := features_of(table, encoding)), _places_of_copies(X, table, inputs)
     elif "row" in table.columns:
         places = _numbered_rows(table, inputs)
     else:
@@ -111,7 +123,8 @@ def _images(table: Table, model: ExportedModel, inputs: Inputs) -> tuple[np.ndar
 
 def _domains(table: Table, inputs: Inputs, places: list[int]) -> np.ndarray:
     names = np.unique(inputs.domain)
-    if len(names) == 1 or ELSEWHERE not in places:
+    is_plain = len(names) == 1 and not (names[0] and "domain" in table.columns)
+    if is_plain or ELSEWHERE not in places:
         return inputs.domain[places]
     if "domain" not in table.columns:
         raise UserError(f"The inputs have several domains, so {table.path} needs a column domain.")
