@@ -10,6 +10,7 @@ from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads import registry
+from dare_domainbed.heads.tuning.strategies import StrategyGains
 from support import data, stock
 from support.commands import refusal
 
@@ -38,7 +39,9 @@ def test_a_head_is_the_estimator_on_the_training_rows_and_predicts_no_unseen_cla
 
 
 @pytest.mark.parametrize("head", list(registry.head_specs()))
-def test_no_head_reads_the_targets_labels_and_only_some_its_inputs(head):
+def test_no_head_reads_the_targets_labels_and_only_some_its_inputs(head, monkeypatch):
+    # On so few rows, Adaptive-probe would choose not to adapt.
+    monkeypatch.setattr(StrategyGains, "strategy", lambda _: "self-train")
     tested = DOMAIN == 2
 
     def logits(rows, y):
