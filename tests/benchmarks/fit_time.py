@@ -12,7 +12,7 @@ from support import data
 
 FILES = "pacs_resnet18", "pacs_resnet50", "office31_resnet18", "digits_resnet18"
 FILES += "reviews_minilm", "crisis_minilm"
-HEADS, TURNS = ("EnsembleProbe", "AdaptiveProbe"), 2
+HEADS, TURNS = ("EnsembleProbe", "AdaptiveProbe"), 1
 FIT = f"""
 import sys, time, numpy as np, dare_domainbed
 file = np.load(sys.argv[1])
@@ -35,7 +35,7 @@ def main(other, *names):
     rows = []
     for name in names or FILES:
         turns = [seconds(other, name) + seconds(sys.executable, name) for _ in range(TURNS)]
-        least = list(map(min, *turns))
+        least = list(map(min, zip(*turns, strict=True)))
         for head, theirs, ours in zip(HEADS, least, least[len(HEADS) :], strict=False):
             rows.append([name, head, theirs, ours, ours / theirs])
     show(["file", "head", "other, s", "this, s", "ratio"], rows)
