@@ -18,8 +18,8 @@ _NOISE = 0.1
 # Rows that the head is sure of may be wrong too, so they count this much at least.
 _LEAST_UNCERTAINTY = 0.1
 MOST_CANDIDATES = 2_000
-# How large a correction is expected to be, beside the logits themselves. Where classes overlap,
-# those are small, and so a surprising label is taken for noise.
+# How large a correction is expected to be, beside how much the logits vary. Where classes overlap,
+# they vary little, and so a surprising label is taken for noise.
 _PRIOR_DEVIATION = 0.4
 _SHARE_OF_THE_BIAS = 0.3
 
@@ -71,7 +71,7 @@ def correction(rows: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Te
     The first of the target's `rows` have the one-hot `labels`.
     """
     middle = rows.mean(0)
-    deviation = _PRIOR_DEVIATION * float(scores.var(1, correction=0).mean().sqrt())
+    deviation = _PRIOR_DEVIATION * float(scores.var(0, correction=0).mean().sqrt())
     scale = deviation / (float(rows.var(0, correction=0).sum().sqrt()) or 1)
     constant = deviation * _SHARE_OF_THE_BIAS
     known = torch.nn.functional.pad((rows[: len(labels)] - middle) * scale, (0, 1), value=constant)
