@@ -1,23 +1,27 @@
 """Build, fit, adapt and predict: for the shared route, the stock route and the diagnosis alike."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout
+from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import adapter, registry
 from dare_domainbed.heads.adapter import Predictor
 from dare_domainbed.heads.contract import TrainingData
-from dare_domainbed.notices import some, suggest, warn, warnings_noted
+from dare_domainbed.notices import is_ours, some, suggest, warn, warnings_noted
+from dare_domainbed.patching import swapped
 from dare_domainbed.store.inputs import Fit
 from dare_domainbed.store.job import Hparams
 
@@ -73,29 +77,49 @@ class Evaluation:
     """The draws of one head. They are fitted on first use, so that one's failure is its own."""
 
     draws: Draws
-    _features: Features
+    features: Features
+    """As the heads take them, which is after the `encoding` of a table that needs one."""
+    encoding: Encoding | None
     _holdout: Holdout
     _data: TrainingData
     _device: Any
     _fallback: _OneClass | None
     _warnings: Sequence[str] = ()
+    _unconverged: list[Any] = field(default_factory=list)
 
     @property
     def _spec(self) -> registry.HeadSpec:
         return registry.head_spec(self.draws.head)
 
+    def _fit_together(self, heads: list[Any]) -> None:
+        """A warning is the only sign that a library did not converge. Ours say so head by head."""
+        show, is_batch = warnings.showwarning, hasattr(heads[0], "fit_batch")
+
+        def note(text: Any, category: type[Warning], file: str, *rest: Any) -> None:
+            if issubclass(category, ConvergenceWarning) and not (is_batch and is_ours(file)):
+                self._unconverged += heads
+                reason = str(text).partition("\n")[0].rstrip(":")
+                text = f"{self.draws.head} did not converge: {reason}"
+            show(text, category, file, *rest)
+
+        with warnings.catch_warnings(), swapped(warnings, "showwarning", note):
+            warnings.simplefilter("always", ConvergenceWarning)
+            adapter.fit_all(heads, self._data, self.draws.seed)
+
     def _fit_on(self, device: Any) -> list[Any]:
         """Give a head for each draw. Draws that are alike share one."""
         own = [
-            self._spec.own(_with_coded_classes(one, self._features)) for one in self.draws.hparams
+            self._spec.own(_with_coded_classes(one, self.features)) for one in self.draws.hparams
         ]
         heads = {repr(one): self._spec.build(one, device, self.draws.seed) for one in own}
         if not self._fallback:
-            adapter.fit_all(list(heads.values()), self._data, self.draws.seed)
+            every = list(heads.values())
+            for batch in [every] if hasattr(every[0], "fit_batch") else [[one] for one in every]:
+                self._fit_together(batch)
         return [self._fallback or heads[repr(one)] for one in own]
 
     def _predictors_of(self, heads: Sequence[Any]) -> list[Predictor]:
-        n_classes, adapts = self._features.n_classes, self._spec.adapts and not self._fallback
+        n_classes, adapts = self.features.n_classes, self._spec.adapts and not self._fallback
         return [Predictor(one, n_classes, self._data.X, adapts, self.draws.seed) for one in heads]
 
     @cached_property
@@ -110,16 +134,17 @@ class Evaluation:
 
     def fit(self, draw: int) -> Fit:
         """Say how the fit of one draw went."""
-        info = adapter.fit_info(self.predictors[draw].head)
-        warnings = tuple(dict.fromkeys(self._warnings))
-        rest = int(info.candidates), str(info.choice), warnings, self._spec.revision
-        return Fit(len(self._data.y), bool(info.converged), *rest)
+        info = adapter.fit_info(head := self.predictors[draw].head)
+        converged = bool(info.converged) and not any(head is one for one in self._unconverged)
+        noted = tuple(dict.fromkeys(self._warnings))
+        rest = int(info.candidates), str(info.choice), noted, self._spec.revision
+        return Fit(len(self._data.y), converged, *rest)
 
     def predictors_for(self, env: int) -> list[Predictor]:
         """One for each draw. A head that adapts has seen the inputs of that domain's in split."""
         if not self.predictors[0].adapts:
             return self.predictors
-        rows = self._features.X[self._holdout.splits[env].in_rows]
+        rows = self.features.X[self._holdout.splits[env].in_rows]
         if len(rows) < 2 or not np.isfinite(rows).all():
             return self.predictors
 
@@ -133,7 +158,7 @@ class Evaluation:
 
         They come a draw at a time, since on DomainNet each takes most of a gigabyte.
         """
-        scored, last, predictions = list(map(self._features.take, row_sets)), None, []
+        scored, last, predictions = list(map(self.features.take, row_sets)), None, []
         for predictor in self.predictors_for(env):
             if predictor is not last:
                 last, predictions = predictor, [Predictions.of(predictor, rows) for rows in scored]
@@ -160,7 +185,10 @@ def evaluate(
             f"{source.description} has seen env {some(leaked)}, which is held out here. A score "
             "on that domain would not be one of generalization."
         )
-    features, members = source.features, holdout.training_rows()
+    features, members, encoding = source.features, holdout.training_rows(), None
+    if features.categories is not None:
+        encoding = Encoding.fitted(features.take(members))
+        features = encoding.encode(features)
     parts = [features.take(members)]
     for extra in map(source.augmented, range(1, augmented_passes + 1)):
         covered = np.flatnonzero(np.isin(features.domain, extra.domain))
@@ -171,4 +199,6 @@ def evaluate(
     hopeless = diverged or len(np.unique(rows.y)) < 2
     fallback = _OneClass(rows, features.n_classes) if hopeless else None
     data = _training_data(rows, source.class_balanced)
-    return [Evaluation(draws, features, holdout, data, device, fallback) for draws in searches]
+    return [
+        Evaluation(one, features, encoding, holdout, data, device, fallback) for one in searches
+    ]

@@ -41,6 +41,11 @@ def test_suggested_labels_help_with_a_class_that_has_moved(fitted, way):
     assert right.score(others, truth) > head.score(others, truth) + 0.05
 
 
+def test_many_labels_overrule_a_head_that_learnt_nothing():
+    head = AdaptiveProbe().fit(KNOWN_X, np.random.RandomState(0).permutation(KNOWN_Y))
+    assert head.adapt(X, (X[:100], Y[:100])).score(X[100:], Y[100:]) > 0.85
+
+
 def test_suggestions_are_distinct_and_a_longer_list_goes_on_from_a_shorter(fitted):
     every = fitted.suggest(X, 1000)
     assert sorted(every) == list(range(len(X)))
