@@ -36,7 +36,7 @@ def cartoons():
 @pytest.mark.parametrize("head", [EnsembleProbe(), AdaptiveProbe()], ids=repr)
 def test_scikit_learns_own_checks(head, monkeypatch):
     monkeypatch.setattr(members, "SETTINGS", {k: v[:1] for k, v in members.SETTINGS.items()})
-    monkeypatch.setattr(members, "_LEAST_L2_OF_A_TABLE", 0.3)
+    monkeypatch.setattr(members, "_LEAST_L2_OF_A_TABLE", 0.2)
     monkeypatch.setattr(cross_validation, "_FOLDS_OF_ONE_DOMAIN", 2)
     results = check_estimator(head, on_fail=None)
     assert len(results) > 40

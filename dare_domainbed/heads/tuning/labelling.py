@@ -18,9 +18,11 @@ _NOISE = 0.1
 # Rows that the head is sure of may be wrong too, so they count this much at least.
 _LEAST_UNCERTAINTY = 0.1
 MOST_CANDIDATES = 2_000
-# How large a correction is expected to be, beside the logits themselves. Where classes overlap,
-# those are small, and so a surprising label is taken for noise.
+# How large a correction is expected to be, beside how much the logits vary. Where classes overlap,
+# they vary little, and so a surprising label is taken for noise.
 _PRIOR_DEVIATION = 0.4
+# Many labels must be able to overrule a weak head, so past a few, that variation has a floor.
+_FEW_LABELS_A_CLASS, _SPREAD_WITH_MANY_LABELS = 5, 2.5
 _SHARE_OF_THE_BIAS = 0.3
 
 
@@ -71,11 +73,14 @@ def correction(rows: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Te
     The first of the target's `rows` have the one-hot `labels`.
     """
     middle = rows.mean(0)
-    deviation = _PRIOR_DEVIATION * float(scores.var(1, correction=0).mean().sqrt())
+    floor = _SPREAD_WITH_MANY_LABELS * (1 - _FEW_LABELS_A_CLASS * labels.shape[1] / len(labels))
+    deviation = _PRIOR_DEVIATION * max(float(scores.var(0, correction=0).mean().sqrt()), floor)
     scale = deviation / (float(rows.var(0, correction=0).sum().sqrt()) or 1)
     constant = deviation * _SHARE_OF_THE_BIAS
     known = torch.nn.functional.pad((rows[: len(labels)] - middle) * scale, (0, 1), value=constant)
-    known, scores, labels = known.double(), scores[: len(labels)].double(), labels.double()
+    # The best change lies in the span of the labelled rows, which has far fewer dimensions.
+    span, upper = torch.linalg.qr(known.double().T)
+    known, scores, labels = upper.T, scores[: len(labels)].double(), labels.double()
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         change = torch.from_numpy(flat).reshape(labels.shape[1], -1)
@@ -85,6 +90,6 @@ def correction(rows: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Te
 
     start = np.zeros(labels.shape[1] * known.shape[1])
     found = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B").x
-    change = torch.from_numpy(found).reshape(labels.shape[1], -1).to(rows)
+    change = (torch.from_numpy(found).reshape(labels.shape[1], -1) @ span.T).to(rows)
     weight = scale * change[:, :-1]
     return weight, constant * change[:, -1] - weight @ middle

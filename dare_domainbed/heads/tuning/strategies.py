@@ -26,6 +26,8 @@ _BEARABLE_LOSS_OF_A_DOMAIN = 3.0
 # Where there is no shift to mend, self-training can only lose. Classes that form clusters
 # still keep all but this share of their accuracy above chance.
 _LOSS_WITH_NO_SHIFT = 1 / 8
+# Several domains that are all alike give no reason to expect a shift, and so to take that risk.
+_MOST_EXCUSED_AMONG_DOMAINS = 0.5
 _CONFIDENCE = 0.95
 _SKEW = 20
 _LONE_CLASSES = 3
@@ -112,7 +114,8 @@ class StrategyGains:
                 new = novelty(first_view[rows], first_view[centres[fold.kept[centres]]])
                 excused.append((1 - new) * _LOSS_WITH_NO_SHIFT * max(lead, 0))
         gains = {name: np.array(one) - np.array(one)[:, :1] for name, one in accuracies.items()}
-        return cls(strategies, gains, np.array(excused))
+        most = _MOST_EXCUSED_AMONG_DOMAINS if len(data.domains) > 1 else np.inf
+        return cls(strategies, gains, np.minimum(excused, most))
 
     def means(self) -> dict[str, dict[str, float]]:
         return {
