@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from threadpoolctl import ThreadpoolController
+
 from dare_domainbed.heads.base import LinearClassifier
 from dare_domainbed.heads.contract import FitInfo
 from dare_domainbed.heads.training_set import TrainingSet
@@ -47,8 +49,10 @@ class EnsembleProbe(LinearClassifier):
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["EnsembleProbe"], data: TrainingSet) -> None:
-        for head in heads:
-            head._fit_on(data)
+        # Between products, NumPy's threads would spin against torch's.
+        with ThreadpoolController().select(threading_layer="pthreads").limit(limits=1):
+            for head in heads:
+                head._fit_on(data)
 
     def _blend(self, data: TrainingSet) -> Blend:
         """Heads that are fitted together share it."""
