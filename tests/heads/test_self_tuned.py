@@ -238,3 +238,12 @@ def test_the_graph_is_built_in_blocks_of_any_size(monkeypatch):
     whole = head.adapt(X + 3).coef_
     monkeypatch.setattr(self_training, "_SIMILARITIES_AT_ONCE", 7 * len(X))
     np.testing.assert_allclose(head.adapt(X + 3).coef_, whole, atol=1e-9)
+
+
+def test_two_sides_of_one_cluster_lose_nothing_to_a_shift_in_useless_columns():
+    random = np.random.default_rng(2)
+    X = random.normal(size=(900, 80))
+    y = X[:, 0] + X[:, 1] > 0
+    X[300:, 40:] += random.normal(size=40)
+    head, target = AdaptiveProbe().fit(X[:300], y[:300]), (X[300:], y[300:])
+    assert head.adapt(X[300:]).score(*target) >= head.score(*target) - 0.01

@@ -27,7 +27,8 @@ _BEARABLE_LOSS_OF_A_DOMAIN = 3.0
 # still keep all but this share of their accuracy above chance.
 _LOSS_WITH_NO_SHIFT = 1 / 8
 # Several domains that are all alike give no reason to expect a shift, and so to take that risk.
-_MOST_EXCUSED_AMONG_DOMAINS = 0.5
+# Two classes are held to the same, since they may be the two sides of one cluster.
+_MOST_EXCUSED = 0.5
 _CONFIDENCE = 0.95
 _SKEW = 20
 _LONE_CLASSES = 3
@@ -114,7 +115,7 @@ class StrategyGains:
                 new = novelty(first_view[rows], first_view[centres[fold.kept[centres]]])
                 excused.append((1 - new) * _LOSS_WITH_NO_SHIFT * max(lead, 0))
         gains = {name: np.array(one) - np.array(one)[:, :1] for name, one in accuracies.items()}
-        most = _MOST_EXCUSED_AMONG_DOMAINS if len(data.domains) > 1 else np.inf
+        most = _MOST_EXCUSED if len(data.domains) > 1 or len(data.classes) == 2 else np.inf
         return cls(strategies, gains, np.minimum(excused, most))
 
     def means(self) -> dict[str, dict[str, float]]:
