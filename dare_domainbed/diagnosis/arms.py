@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dare_domainbed.data.feature_files import MIN_DOMAIN_ROWS
+from dare_domainbed.data.feature_checks import MIN_DOMAIN_ROWS
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout, Split, seed_hash
 from dare_domainbed.errors import UserError
