@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,10 @@ from dare_domainbed.heads.contract import FitInfo
 from dare_domainbed.heads.layer import Layer, LayerConfig, for_each_class
 from dare_domainbed.heads.solver import losses
 from dare_domainbed.heads.solver.fit import Operators
-from dare_domainbed.heads.solver.operators import (
-    CentredOperator,
-    ExactOperator,
-    RotatedRows,
-    WhitenedOperator,
-)
-from dare_domainbed.heads.training_set import Solution, TrainingSet
+from dare_domainbed.heads.solver.operators import Operator, RotatedOperator, is_worth_copying
+from dare_domainbed.heads.solver.preconditioners import LeadingParts, WhitenedMeans
+from dare_domainbed.heads.training_set import TrainingSet
 from dare_domainbed.heads.validation import check_choice, check_number
-from dare_domainbed.heads.whitening.covariance import Spectrum
 from dare_domainbed.heads.whitening.mixin import DomainAdjusted
 from dare_domainbed.heads.whitening.whiteners import Whiteners
 
@@ -123,67 +117,61 @@ class DAREClassifier(_Convex, DomainAdjusted):
 
     @classmethod
     def _fit_batch(cls, heads: Sequence["DAREClassifier"], data: TrainingSet) -> None:
-        dtype, shrinkages = data.working_dtype(heads), [head._shrinkage() for head in heads]
-        spectra = heads[0]._training_spectra(data.spectra.at_least(dtype), shrinkages)
-        rotated = RotatedRows(data.domains, spectra, dtype)
-        for block in data.in_blocks(heads):
-            whiteners = cls._whiteners(block, spectra, data)
-            operators = Operators(
-                WhitenedOperator(rotated, whiteners),
-                ExactOperator(data.domains, whiteners),
-                partial(cls._careful_operator, block, data),
-            )
-            offsets = np.stack([head._choose_prior(data) for head in block])
-            on_device = whiteners.penalties.new_tensor(offsets) if offsets.any() else None
-            loss = losses.DARELoss(data.targets, whiteners.penalties, on_device)
-            solved = data.solve(block, operators, loss)
-            for head, solution, offset in zip(block, solved, offsets, strict=True):
-                head._set_coef(solution.as_stored(), data.spectra.at_least(solution.dtype))
-                intercept = np.diff(offset) if len(offset) == 2 else offset
-                head.intercept_ = intercept.astype(head.coef_.dtype)
+        dtype, domains = data.working_dtype(heads), data.domains
+        whiteners = cls._whiteners(heads, data, dtype)
+        fast = RotatedOperator if is_worth_copying(domains, dtype) else Operator
+        operators = Operators(
+            fast(domains, whiteners, dtype),
+            WhitenedMeans(whiteners).inverse_hessian,
+            Operator(domains, whiteners),
+            lambda: Operator(domains, cls._whiteners(heads, data, torch.float64)),
+        )
+        offsets = np.stack([head._choose_prior(data) for head in heads])
+        on_device = whiteners.penalties.new_tensor(offsets) if offsets.any() else None
+        loss = losses.DARELoss(data.targets, whiteners.penalties, on_device)
+        solved = data.solve(heads, operators, [loss])
+        for head, solution, offset in zip(heads, solved, offsets, strict=True):
+            head._set_coef(solution.as_stored(), data.spectra.at_least(solution.dtype))
+            intercept = np.diff(offset) if len(offset) == 2 else offset
+            head.intercept_ = intercept.astype(head.coef_.dtype)
 
     @staticmethod
     def _whiteners(
-        heads: Sequence["DAREClassifier"], spectra: Sequence[Spectrum], data: TrainingSet
+        heads: Sequence["DAREClassifier"], data: TrainingSet, dtype: torch.dtype
     ) -> Whiteners:
         shrinkages = [head._shrinkage() for head in heads]
+        spectra = heads[0]._training_spectra(data.spectra.at_least(dtype), shrinkages)
         return Whiteners(data.domains, spectra, shrinkages, data.setting(heads, "penalty"))
-
-    @classmethod
-    def _careful_operator(
-        cls, heads: Sequence["DAREClassifier"], data: TrainingSet
-    ) -> ExactOperator:
-        shrinkages = [head._shrinkage() for head in heads]
-        spectra = heads[0]._training_spectra(data.spectra.at_least(torch.float64), shrinkages)
-        return ExactOperator(data.domains, cls._whiteners(heads, spectra, data))
 
 
 class _Probe(_Convex):
     """A head on the features as they are, with an unpenalised intercept."""
+
+    _only_l2_differs = False
+
+    def _as_summed(self, data: TrainingSet) -> TrainingSet:
+        """Give the rows in the parts that the loss sums over."""
+        return data
 
     @classmethod
     def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.CrossEntropy]:
         raise NotImplementedError
 
     @classmethod
-    def _solve(
-        cls, heads: Sequence[Any], operators: Operators, data: TrainingSet
-    ) -> list[Solution]:
-        return data.solve(heads, operators, *cls._losses(heads, data))
-
-    @classmethod
     def _fit_batch(cls, heads: Sequence["_Probe"], data: TrainingSet) -> None:
-        fast = CentredOperator(data.domains, data.working_dtype(heads))
-        exact = ExactOperator(data.domains, fast.centre)
-        operators, centre = Operators(fast, exact, lambda: exact), fast.centre.double()
-        for block in data.in_blocks(heads):
-            for head, solution in zip(block, cls._solve(block, operators, data), strict=True):
-                weights = solution.as_stored()
-                slopes = weights[:, :-1].clone().contiguous()
-                terms = slopes.abs() @ data.domains.means.abs().amax(0)
-                dtype = solution.dtype if terms.max() < _LARGEST_FLOAT32_TERMS else torch.float64
-                head.coef_ = slopes.to(dtype).cpu().numpy()
-                head.intercept_ = (weights[:, -1] - slopes @ centre).to(dtype).cpu().numpy()
+        means, dtype = data.domains.means, data.working_dtype(heads)
+        centre = means.mean(0).to(dtype).double()  # Both operators get the very same.
+        data = heads[0]._as_summed(data)
+        fast, exact = Operator(data.domains, centre, dtype).held(), Operator(data.domains, centre)
+        operators = Operators(fast, LeadingParts(fast).inverse_hessian, exact, lambda: exact)
+        solved = data.solve(heads, operators, cls._losses(heads, data), cls._only_l2_differs)
+        for head, solution in zip(heads, solved, strict=True):
+            weights = solution.as_stored()
+            slopes = weights[:, :-1].clone().contiguous()
+            terms = slopes.abs() @ means.abs().amax(0)
+            stored = solution.dtype if terms.max() < _LARGEST_FLOAT32_TERMS else torch.float64
+            head.coef_ = slopes.to(stored).cpu().numpy()
+            head.intercept_ = (weights[:, -1] - slopes @ centre).to(stored).cpu().numpy()
 
 
 @dataclass(repr=False, eq=False)
@@ -205,6 +193,8 @@ class LinearProbe(_Probe):
     _: KW_ONLY
     domain_weighting: str = "equal"
 
+    _only_l2_differs = True
+
     def check_params(self) -> None:
         super().check_params()
         check_choice("domain_weighting", self.domain_weighting, ["equal", "pooled"])
@@ -212,18 +202,13 @@ class LinearProbe(_Probe):
     def _batch_key(self) -> Hashable:
         return self.domain_weighting
 
-    @classmethod
-    def _losses(
-        cls, heads: Sequence["LinearProbe"], data: TrainingSet
-    ) -> list[losses.CrossEntropy]:
-        pooled = heads[0].domain_weighting == "pooled"
-        return [losses.CrossEntropy(data.targets, data.domains.totals if pooled else None)]
+    def _as_summed(self, data: TrainingSet) -> TrainingSet:
+        pooled = self.domain_weighting == "pooled"
+        return data.regrouped(data.domains.weights if pooled else data.row_weights())
 
     @classmethod
-    def _solve(
-        cls, heads: Sequence[Any], operators: Operators, data: TrainingSet
-    ) -> list[Solution]:
-        return data.solve(heads, operators, *cls._losses(heads, data), only_l2_differs=True)
+    def _losses(cls, heads: Sequence[Any], data: TrainingSet) -> list[losses.CrossEntropy]:
+        return [losses.CrossEntropy(data.targets, data.domains.totals)]
 
 
 @dataclass(repr=False, eq=False)

@@ -1,9 +1,10 @@
 """A classifier's checked training data, and solving batches of heads on it."""
 
+import math
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,12 +27,9 @@ from dare_domainbed.heads.whitening.covariance import Spectra
 from dare_domainbed.notices import warn
 
 MAX_LOGITS = 2_000_000_000
-# The solver holds about 25 copies of the weights, and its bound 10 of the logits, as float32.
-_NUMBERS_PER_BLOCK = 400_000_000
+_LOGITS_IN_CACHE, _LOGITS_ON_A_GPU, _FEWEST_ROWS_A_PART = 2**19, 2**24, 512
 # A float32 whitener can move the objective by a tenth of this.
 _FINEST_FLOAT32_TOL = 1e-5
-
-Head = TypeVar("Head")
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,11 @@ class Solution:
     def as_stored(self) -> torch.Tensor:
         """Two classes get one row, as scikit-learn has it."""
         return self.weights.diff(dim=0) if len(self.weights) == 2 else self.weights
+
+
+def _targets(domains: Domains, codes: np.ndarray) -> list[Targets]:
+    labels = (torch.from_numpy(codes[rows]).to(domains.device) for rows in domains.rows)
+    return list(map(Targets, labels, domains.shares))
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,7 @@ class TrainingSet:
         classes, codes[kept] = encode(y[kept])
         if len(classes) < 2:
             raise ValueError(f"y holds only one class, {classes.tolist()[0]!r}; a head needs two.")
-        labels = (torch.from_numpy(codes[rows]).to(domains.device) for rows in domains.rows)
-        targets = list(map(Targets, labels, domains.shares))
-        return cls(domains, Spectra(domains), classes, codes, targets, normalizer)
+        return cls(domains, Spectra(domains), classes, codes, _targets(domains, codes), normalizer)
 
     def with_domains(self, domains: Domains, normalizer: Normalizer | None = None) -> "TrainingSet":
         spectra = Spectra(domains)
@@ -112,6 +113,18 @@ class TrainingSet:
         domains = Domains(X, rows, old.device, old.weights[kept])
         return self._labelled(domains, self.classes[self.codes[kept]], self.normalizer)
 
+    def regrouped(self, weights: np.ndarray) -> "TrainingSet":
+        """Put parts of one size in the place of the domains, for a loss that is a weighted mean.
+
+        Each part costs the solver a fixed number of calls, and a small one stays in the cache.
+        """
+        rows, device = np.concatenate(self.domains.rows), self.domains.device
+        most = _LOGITS_IN_CACHE if device.type == "cpu" else _LOGITS_ON_A_GPU
+        size = max(most // len(self.classes), _FEWEST_ROWS_A_PART)
+        parts = np.array_split(rows, math.ceil(len(rows) / size))
+        domains = Domains(self.domains.X, dict(enumerate(parts)), device, weights)
+        return replace(self.with_domains(domains), targets=_targets(domains, self.codes))
+
     def class_weighted(self, class_weight: Any) -> "TrainingSet":
         totals = np.bincount(self.codes, self.domains.weights)
         weights = weights_of_classes(class_weight, self.classes, totals)
@@ -127,24 +140,18 @@ class TrainingSet:
         return weights
 
     def setting(self, heads: Sequence[Any], name: str) -> torch.Tensor:
-        return self.domains.means.new_tensor([float(getattr(head, name)) for head in heads])
+        return self.domains.shares[0].new_tensor([float(getattr(head, name)) for head in heads])
 
     def working_dtype(self, heads: Sequence[Any]) -> torch.dtype:
         if min(head.tol for head in heads) < _FINEST_FLOAT32_TOL:
             return torch.float64
         return dependable(self.domains.dtype, self.domains.device)
 
-    def in_blocks(self, heads: Sequence[Head]) -> Iterator[Sequence[Head]]:
-        """Split `heads` into batches whose working memory stays bounded."""
-        each = len(self.classes) * (10 * sum(self.domains.sizes) + 25 * self.domains.n_features)
-        size = max(_NUMBERS_PER_BLOCK // each, 1)
-        return (heads[start : start + size] for start in range(0, len(heads), size))
-
     def solve(
         self,
         heads: Sequence[Any],
         operators: Operators,
-        *losses: CrossEntropy,
+        losses: Sequence[CrossEntropy],
         only_l2_differs: bool = False,
     ) -> list[Solution]:
         """Minimise each loss from where the one before ended."""
@@ -167,6 +174,6 @@ class TrainingSet:
                 )
                 warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return [
-            Solution(one, torch.float64 if at in fit.refined else operators.fast.penalised.dtype)
+            Solution(one, torch.float64 if at in fit.refined else operators.fast.dtype)
             for at, one in enumerate(contrasts.T @ weights)
         ]

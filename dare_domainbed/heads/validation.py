@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -181,7 +182,10 @@ class Domains:
             for members, total in zip(self.rows, self.totals, strict=True)
         ]
         """Each row's share of its domain."""
-        self.means = torch.stack([self._mean(domain) for domain in range(len(self))])
+
+    @cached_property
+    def means(self) -> torch.Tensor:
+        return torch.stack([self._mean(domain) for domain in range(len(self))])
 
     def __len__(self) -> int:
         return len(self.rows)

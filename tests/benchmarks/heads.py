@@ -6,11 +6,13 @@ from functools import partial
 import numpy as np
 import torch
 from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV, LeaveOneGroupOut
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import baselines, extraction
-from benchmarks.measure import show, timed
-from dare_domainbed import fit_many
+from benchmarks.measure import in_turns, show, timed
+from dare_domainbed import AdaptiveProbe, LinearProbe, fit_many
 from dare_domainbed.data.splits import Holdout, split_domains
 from dare_domainbed.heads import registry
 from dare_domainbed.heads.linalg import product
@@ -67,18 +69,38 @@ def _scikit_learn(heads, problem, leasts):
     return {"scikit-learn": seconds}
 
 
+def _in_raw_units():
+    """The "speed-up" is under 1 here: raw units leave the classes nearly separable."""
+    X, y, domain = real_features("gas_drift")
+    head, standardised = LinearProbe(), (X - X.mean(0)) / X.std(0)
+    easy, hard = in_turns(*(partial(head.fit, rows, y, domain) for rows in (standardised, X)))
+    assert head.converged_
+    return [["1 ERM-probe, gas drift in raw units", hard, "standardised", easy, easy / hard]]
+
+
+def _self_tuned():
+    """The grid spans our probe's range of l2. The usual one, of larger C, takes longer."""
+    X, y, domain = real_features("pacs_resnet18")
+    grid = {"C": 1 / np.geomspace(1e-4, 1, 7) / len(y)}
+    search = GridSearchCV(LogisticRegression(solver="newton-cg"), grid, cv=LeaveOneGroupOut())
+    works = partial(AdaptiveProbe().fit, X, y, domain), partial(search.fit, X, y, groups=domain)
+    seconds, theirs = in_turns(*works, rounds=2)
+    return [["Adaptive-probe", seconds, "GridSearchCV", theirs, theirs / seconds]]
+
+
 def _probes(name):
     return "ERM-probe", 20, partial(real_features, name), _scikit_learn
 
 
 SEARCHES = {
-    "dare": ("DARE", 20, real_features, _plain_loop, 15),
-    "probes": (*_probes("pacs_resnet50"), 20),
-    "narrow": (*_probes("pacs_resnet18"), 20),
-    "office": (*_probes("office31_resnet18"), 12),
-    "classes": ("ERM-probe", 20, many_classes, _scikit_learn, None),
-    "probe": ("ERM-probe", 1, real_features, _scikit_learn, 1.5),
+    "dare": ("DARE", 20, real_features, _plain_loop),
+    "probes": _probes("pacs_resnet50"),
+    "narrow": _probes("pacs_resnet18"),
+    "office": _probes("office31_resnet18"),
+    "classes": ("ERM-probe", 20, many_classes, _scikit_learn),
+    "probe": ("ERM-probe", 1, real_features, _scikit_learn),
 }
+OTHERS = {"units": _in_raw_units, "adaptive": _self_tuned, "extraction": extraction.rows}
 
 
 def main(parts):
@@ -87,21 +109,21 @@ def main(parts):
     print(f"{torch.get_num_threads()} threads, {peak / 1e9:.0f} GFLOP/s\n")
     rows, shares = [], []
     for part in parts:
-        if part == "extraction":
-            rows += extraction.rows()
+        if part in OTHERS:
+            rows += OTHERS[part]()
             continue
-        name, count, load, baseline, target = SEARCHES[part]
+        name, count, load, baseline = SEARCHES[part]
         heads, problem = draws(name, count), load()
         work = f"{count} {name}, {problem[0].shape}, {problem[1].max() + 1} classes"
         seconds, leasts = ours(heads, problem)
         for against, took in baseline(heads, problem, leasts).items():
-            rows.append([work, seconds, against, took, took / seconds, target])
+            rows.append([work, seconds, against, took, took / seconds])
         with FlopCounterMode(display=False, custom_mapping=ONEDNN_FLOPS) as counter:
             fit_many(heads, *problem)
         shares.append([work, f"{counter.get_total_flops() / seconds / peak:.0%}"])
-    show(["work", "ours, s", "against", "theirs, s", "speed-up", "target"], rows)
+    show(["work", "ours, s", "against", "theirs, s", "speed-up"], rows)
     show(["work", "share of the matrix-product rate"], shares)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*SEARCHES, "extraction"])
+    main(sys.argv[1:] or [*SEARCHES, *OTHERS])

@@ -13,8 +13,9 @@ from sklearn.utils.estimator_checks import check_estimator
 from torch.utils.flop_counter import FlopCounterMode
 
 from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe, fit_many
-from dare_domainbed.heads import linalg, training_set, validation
+from dare_domainbed.heads import linalg, validation
 from dare_domainbed.heads.classifiers import GroupDROProbe, IRMProbe
+from dare_domainbed.heads.solver import fit, operators
 from dare_domainbed.heads.t3a import T3AProbe
 from support import data
 
@@ -200,7 +201,8 @@ def test_working_in_blocks_changes_nothing(monkeypatch):
 
     whole = coefficients()
     monkeypatch.setattr(validation, "ROWS_PER_BLOCK", 7)
-    monkeypatch.setattr(training_set, "_NUMBERS_PER_BLOCK", 1)
+    monkeypatch.setattr(fit, "_NUMBERS_PER_BATCH", 1)
+    monkeypatch.setattr(operators, "_LARGEST_COPY_BYTES", 0)
     np.testing.assert_allclose(coefficients(), whole, atol=1e-3)
 
 

@@ -10,18 +10,16 @@ and uses KL(q || p) <= sum of (q - p)^2 / p. IRM's rest is not convex, so there 
 shows a stationary point.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from dare_domainbed.heads.linalg import triangular_root
+from dare_domainbed.heads.solver.hessian import SharedHessian
 from dare_domainbed.heads.solver.lbfgs import backward, contrasts_of, forward
-from dare_domainbed.heads.solver.losses import CrossEntropy
-from dare_domainbed.heads.solver.operators import ExactOperator
-
-# A direction this much shorter than its columns is their rounding, as between repeated columns.
-_RESOLUTION = 1e-12
+from dare_domainbed.heads.solver.losses import CrossEntropy, softmax
+from dare_domainbed.heads.solver.operators import Operator
+from dare_domainbed.heads.solver.preconditioners import Point
 
 
 class DualityGap:
@@ -29,7 +27,7 @@ class DualityGap:
 
     def __init__(
         self,
-        operator: ExactOperator,
+        operator: Operator,
         loss: CrossEntropy,
         heads: Tensor,
         l2: Tensor,
@@ -59,7 +57,7 @@ class DualityGap:
 
     def _with_intercept_settled(self) -> tuple[list[Tensor], Tensor]:
         """Take for q the linear effect of a Newton step in the intercept. Give also its cost."""
-        probabilities = [z.softmax(1) for z in self._logits]
+        probabilities = list(map(softmax, self._logits))
         weighted = map(torch.mul, probabilities, self._masses)
         hessian = torch.stack(
             [w.sum(2).diag_embed() - w @ p.mT for w, p in zip(weighted, probabilities, strict=True)]
@@ -68,7 +66,7 @@ class DualityGap:
         step = -torch.linalg.solve_ex(self._contrasts @ hessian @ self._contrasts.T, slope).result
         shift = self._contrasts.T @ step
         settled = [
-            p.mul_(shift - shift.mT @ p).mul_(mass).add_(gradient)
+            torch.addcmul(gradient, p, (shift - shift.mT @ p).mul_(mass), out=p)
             for gradient, mass, p in zip(self._in_logits, self._masses, probabilities, strict=True)
         ]
         stays_positive = shift.amax((1, 2)) - shift.amin((1, 2)) <= 1
@@ -81,41 +79,11 @@ class DualityGap:
         gives a q that is positive as long as no logit moves by more than 1.
         """
         gradient = self._gradient(self._in_logits)
-        step = self._inverse_hessian(lambda p: p.amin(0))(gradient)
+        point = Point(
+            self._heads, self._l2, self.objective, self._logits, self._loss, self._contrasts
+        )
+        step = SharedHessian(self._operator, point, lambda p: p.amin(0))(gradient)
         moves = forward(self._operator, self._contrasts, step, self._heads)
         if not torch.cat(moves, 2).abs().max() <= 1:
             return torch.inf
         return float((gradient * step).sum().abs())
-
-    def preconditioner(self) -> Callable[[Tensor], Tensor]:
-        """Invert one head's Hessian, with each row's curvature averaged over the contrasts."""
-        return self._inverse_hessian(lambda p: (p * (1 - p)).sum(0) / (len(p) - 1) + 1e-9)
-
-    def _inverse_hessian(self, curvature: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        operator, whiteners = self._operator, self._operator.whiteners
-        pairs = zip(self._loss.with_offsets(self._logits, self._heads), self._masses, strict=True)
-        blocks = operator.scaled_rows(
-            [m[0, 0] * curvature(z[0].softmax(0)) for z, m in pairs], self._heads
-        )
-        root = triangular_root(blocks)
-        ridge = (self._l2 * operator.penalised).sqrt().maximum(_RESOLUTION * root.norm(dim=0))
-        stiff = []
-        if whiteners:  # DARE's penalty is a cross-entropy too, of each domain's mean row.
-            shares = zip(self._logits, self._loss.targets, strict=True)
-            at_means = torch.stack([z[0] @ targets.shares for z, targets in shares], 1)
-            weights = whiteners.penalties[self._heads] / len(self._logits)
-            scales = (weights * curvature(at_means.softmax(0))).sqrt()
-            stiff = [scales[:, None] * whiteners.means[self._heads][0]]
-        root = triangular_root([*stiff, root, ridge.masked_fill(ridge == 0, 1e-30).diag()])
-        walls = root.new_zeros(len(root), 0)
-        if whiteners:
-            rows = whiteners.forbidden_rows(int(self._heads))
-            turned = torch.linalg.solve_triangular(root.T, rows.T, upper=False)
-            walls = torch.linalg.qr(turned).Q
-
-        def apply(vectors: Tensor) -> Tensor:
-            half = torch.linalg.solve_triangular(root.T, vectors[0].T, upper=False)
-            half -= walls @ (walls.T @ half)
-            return torch.linalg.solve_triangular(root, half, upper=True).T[None]
-
-        return apply

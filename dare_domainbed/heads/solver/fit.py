@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,10 +10,10 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from dare_domainbed.heads.solver.duality_gap import DualityGap
+from dare_domainbed.heads.solver.hessian import FullHessian, SharedHessian
 from dare_domainbed.heads.solver.lbfgs import Goal, Preconditioner, minimise
 from dare_domainbed.heads.solver.losses import CrossEntropy
-from dare_domainbed.heads.solver.operators import ExactOperator, FastOperator
-from dare_domainbed.heads.solver.preconditioners import Point
+from dare_domainbed.heads.solver.operators import Operator
 
 # No l2 is further than this from an anchor, in natural logarithms.
 _REACH = 1.0
@@ -49,15 +50,19 @@ _FIRST_ROUND, _LONGEST_ROUND = 40, 200
 _IDLE_ROUNDS = 4
 # The Hessian's root holds width^2 numbers.
 _WIDEST_ROOT = 8_193
+# The full Hessian holds weights^2 numbers, and is summed over pairs of classes.
+_MOST_WEIGHTS, _MOST_CLASSES, _STEPS_A_HESSIAN = 1_024, 32, 6
+_NUMBERS_PER_BATCH, _WIDE_ENOUGH = 400_000_000, 640
 
 
 @dataclass(frozen=True)
 class Operators:
     """One map from weights to logits, as each kind of search needs it."""
 
-    fast: FastOperator
-    exact: ExactOperator
-    careful: Callable[[], ExactOperator]
+    fast: Operator
+    preconditioner: Preconditioner
+    exact: Operator
+    careful: Callable[[], Operator]
 
 
 class Fit:
@@ -78,23 +83,34 @@ class Fit:
         self.n_iter, self.objective, self.gap = (torch.zeros_like(l2) for _ in range(3))
         self.refined: list[int] = []
         """The heads that needed the careful search."""
+        _, n_contrasts, width = start.shape
+        self._has_full_hessian = (
+            n_contrasts * width <= _MOST_WEIGHTS and n_contrasts < _MOST_CLASSES
+        )
+
+    def _batches(self, heads: Tensor) -> Sequence[Tensor]:
+        """Split the heads, so that products are wide enough and the working memory is bounded."""
+        n_classes, width = self.weights.shape[1] + 1, self.weights.shape[2]
+        # A search holds about 25 copies of the weights, and its bound 10 of the logits, as float32.
+        each = n_classes * (10 * sum(self._operators.fast.domains.sizes) + 25 * width)
+        return heads.split(max(min(_NUMBERS_PER_BATCH // each, _WIDE_ENOUGH // n_classes), 1))
 
     @torch.no_grad()
     def run(self, only_l2_differs: bool = False) -> "Fit":
         every = torch.arange(len(self._l2), device=self._l2.device)
-        width = self.weights.shape[2]
-        budget = self._max_iter.clamp(max=min(max(width, _FEWEST_FAST), _MOST_FAST))
+        patience = self.weights.shape[2] // (2 if self._has_full_hessian else 1)
+        budget = self._max_iter.clamp(max=min(max(patience, _FEWEST_FAST), _MOST_FAST))
         first = anchors(self._l2.tolist()) if only_l2_differs else every.tolist()
         self._search_fast(every[first], self._tol, budget)
         if rest := sorted(set(range(len(every))) - set(first)):
             l2s = self._l2[first].tolist(), self._l2[rest].tolist()
             self.weights[rest] = interpolate(l2s[0], self.weights[first], l2s[1])
             self._search_fast(every[rest], self._tol, budget, fewest_iterations=0)
-        self._measure_gap(self._operators.exact, every, self.weights)
+        self._check(every)
         near = (self.gap > self._tol) & (self.gap < _NEAR_MISS * self._tol) & (self.n_iter < budget)
         if near.any():
             self._search_fast(every[near], self._tol**2 / self.gap / 4, budget - self.n_iter)
-            self._measure_gap(self._operators.exact, every[near], self.weights[near])
+            self._check(every[near])
         self.refined = every[~(self.gap <= self._tol) & (self.n_iter < self._max_iter)].tolist()
         if self.refined:
             operator = self._operators.careful().held()
@@ -104,8 +120,12 @@ class Fit:
             raise ValueError("The solver overflowed. Scale the features or the penalty down.")
         return self
 
-    def _measure_gap(self, operator: ExactOperator, heads: Tensor, weights: Tensor) -> DualityGap:
-        bound = DualityGap(operator, self._loss, heads, self._l2[heads], weights.clone())
+    def _check(self, heads: Tensor) -> None:
+        for batch in self._batches(heads):
+            self._measure_gap(self._operators.exact, batch, self.weights[batch])
+
+    def _measure_gap(self, operator: Operator, heads: Tensor, weights: Tensor) -> DualityGap:
+        bound = DualityGap(operator, self._loss, heads, self._l2[heads], weights)
         self.weights[heads], self.objective[heads] = bound.weights, bound.objective
         self.gap[heads] = bound.gap_by_ridge()
         return bound
@@ -113,16 +133,17 @@ class Fit:
     def _search_fast(
         self, heads: Tensor, aim: Tensor, budget: Tensor, fewest_iterations: int = 1
     ) -> None:
-        operator = self._operators.fast
+        operator, preconditioner = self._operators.fast, self._operators.preconditioner
         goal = Goal(self._l2, aim, _STALL_SHARE * aim, budget)
-        start = self.weights[heads].to(operator.penalised)
-        weights, n_iter = minimise(
-            operator, operator.inverse_hessian, self._loss, goal, heads, start, fewest_iterations
-        )
-        self.weights[heads] = weights.double()
-        self.n_iter[heads] += n_iter
+        for batch in self._batches(heads):
+            start = self.weights[batch].to(operator.dtype)
+            weights, n_iter = minimise(
+                operator, preconditioner, self._loss, goal, batch, start, fewest_iterations
+            )
+            self.weights[batch] = weights.double()
+            self.n_iter[batch] += n_iter
 
-    def _search_carefully(self, operator: ExactOperator, head: Tensor) -> None:
+    def _search_carefully(self, operator: Operator, head: Tensor) -> None:
         """Search in rounds, each from fresh logits and with the curvature where it starts."""
         found, zero = self.weights[head], torch.zeros_like(self.weights[head])
         ahead = (
@@ -132,13 +153,17 @@ class Fit:
         bound = self._measure_gap(operator, head, found if ahead else zero)
         tol, narrow = float(self._tol[head]), len(operator.penalised) <= _WIDEST_ROOT
         aim, stall, length, idle = self._tol / 2, _STALL_SHARE * self._tol, _FIRST_ROUND, 0
+        preconditioner, restarts = self._operators.preconditioner, range(0)
+        if self._has_full_hessian:
+            preconditioner = partial(FullHessian, operator)
+            restarts, length = range(0, _LONGEST_ROUND, _STEPS_A_HESSIAN), _LONGEST_ROUND
+        elif narrow:
+            preconditioner, restarts = partial(SharedHessian, operator), range(1)
         while self.gap[head] > tol and self.n_iter[head] < self._max_iter[head]:
-            goal = Goal(self._l2, aim, stall, (self._max_iter - self.n_iter).clamp(max=length))
-            precondition: Preconditioner = self._operators.fast.inverse_hessian
-            if narrow:
-                precondition = _Fixed(bound.preconditioner()).at
+            budget = (self._max_iter - self.n_iter).clamp(max=length)
+            goal = Goal(self._l2, aim, stall, budget, restarts)
             weights, n_iter = minimise(
-                operator, precondition, self._loss, goal, head, bound.weights
+                operator, preconditioner, self._loss, goal, head, bound.weights
             )
             self.n_iter[head] += n_iter
             before, bound = bound.objective, self._measure_gap(operator, head, weights)
@@ -150,19 +175,3 @@ class Fit:
             if idle == _IDLE_ROUNDS:
                 return
             length = min(2 * length, _LONGEST_ROUND)
-
-
-@dataclass(frozen=True)
-class _Fixed:
-    """One head's inverse Hessian, which stays as it was where the round began."""
-
-    apply: Callable[[Tensor], Tensor]
-
-    def at(self, point: Point) -> "_Fixed":
-        return self
-
-    def __call__(self, vectors: Tensor) -> Tensor:
-        return self.apply(vectors)
-
-    def keep(self, kept: Tensor) -> None:
-        pass

@@ -4,7 +4,7 @@ Minimises, per head, loss(logits(B)) + (l2 / 2) |B|^2. An iteration costs one fo
 backward pass. Most take L-BFGS's own step with no line search, and wait for the device once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +38,8 @@ class Goal:
     gap: Tensor
     stall: Tensor
     iterations: Tensor
+    restarts: Container[int] = ()
+    """The iterations at which to forget the past steps and trust a fresh Hessian, if it is good."""
 
 
 def contrasts_of(weights: Tensor) -> Tensor:
@@ -77,7 +79,7 @@ class _Search:
             self.logits = self._forward(start)
         else:
             shape = len(heads), self.contrasts.shape[1]
-            self.logits = [start.new_zeros(*shape, size) for size in operator.domain_sizes]
+            self.logits = [start.new_zeros(*shape, size) for size in operator.domains.sizes]
         self.history: list[tuple[Tensor, Tensor, Tensor]] = []
         self.inverse: InverseHessian | None = None
         self.recent_gains = l2.new_full((len(l2), _STALL_ITERATIONS), torch.inf)
@@ -185,7 +187,9 @@ def minimise(
             kept = (~going).byte().argsort(stable=True)[:n_going]
             places = places[kept]
             search.keep(kept)
-        if iteration in _FRESH_CURVATURE_AT:
+        if iteration in (goal.restarts or _FRESH_CURVATURE_AT):
             search.inverse = preconditioner(search.point())
-        search.step(searching=n_astray > 0)
+        if iteration in goal.restarts:
+            search.history = []
+        search.step(searching=n_astray > 0 or not search.history)
         iteration += 1

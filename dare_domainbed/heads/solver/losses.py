@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 Evaluation = tuple[Tensor, list[Tensor]]
+# This keeps subnormal numbers, which are very slow, out of the matrix products.
+_LEAST_LOG = -60
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,20 @@ class Targets:
     shares: Tensor
 
 
+def softmax(logits: Tensor) -> Tensor:
+    """Over the classes. torch's own takes twice as long when they are not the last axis."""
+    powers = (logits - logits.amax(1, keepdim=True)).clamp_(min=_LEAST_LOG).exp_()
+    return powers.mul_(powers.sum(1, keepdim=True).reciprocal_())
+
+
 def _cross_entropy(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     """Give one domain's mean cross-entropy (heads,), and probabilities less one-hot labels."""
     at_label = targets.labels.expand(len(logits), 1, -1)
-    log_probabilities = logits.log_softmax(1)
-    own = log_probabilities.gather(1, at_label)
-    # The clamp keeps subnormal numbers, which are very slow, out of the matrix products.
-    errors = log_probabilities.clamp_(min=-60).exp_().scatter_(1, at_label, own.expm1())
+    errors = logits - logits.amax(1, keepdim=True)
+    own = errors.gather(1, at_label)
+    totals = errors.clamp_(min=_LEAST_LOG).exp_().sum(1, keepdim=True)
+    own -= totals.log()
+    errors.mul_(totals.reciprocal_()).scatter_(1, at_label, own.expm1())
     return -own[:, 0].double() @ targets.shares, errors
 
 
@@ -66,14 +75,13 @@ class CrossEntropy:
         """Give the plain cross-entropy's second derivative in each logit, over all rows."""
         parts = []
         for domain, targets, weight in zip(logits, self.targets, self._weights, strict=True):
-            p = domain.softmax(1).clamp_(min=1e-12)
+            p = softmax(domain).clamp_(min=1e-12)
             parts.append(p.addcmul_(p, p, value=-1).mul_(_by_row(weight, targets, p)))
         return torch.cat(parts, 2)
 
     def masses(self, logits: Sequence[Tensor], heads: Tensor) -> list[Tensor]:
         """Give the weight that each row's cross-entropy has at these logits."""
-        values = [_cross_entropy(*pair)[0] for pair in zip(logits, self.targets, strict=True)]
-        _, weights = self._combine(torch.stack(values), heads)
+        weights = self._weights.expand(-1, len(heads))
         return list(map(_by_row, weights, self.targets, logits))
 
 
@@ -124,6 +132,11 @@ class WorstDomainLoss(CrossEntropy):
         scaled = values * sharpness
         return (scaled.logsumexp(0) - math.log(len(values))) / sharpness, scaled.softmax(0)
 
+    def masses(self, logits: Sequence[Tensor], heads: Tensor) -> list[Tensor]:
+        values = [_cross_entropy(*pair)[0] for pair in zip(logits, self.targets, strict=True)]
+        _, weights = self._combine(torch.stack(values), heads)
+        return list(map(_by_row, weights, self.targets, logits))
+
 
 class IRMLoss(CrossEntropy):
     """mean over e of [ CE_e + penalty * (d/dw CE_e(w * logits) at w = 1)^2 ]: IRMv1."""
@@ -137,7 +150,7 @@ class IRMLoss(CrossEntropy):
         for domain, targets, weight in zip(logits, self.targets, self._weights, strict=True):
             value, errors = _cross_entropy(domain, targets)
             slope = (errors * domain).sum(1).double() @ targets.shares
-            probabilities = domain.softmax(1)
+            probabilities = softmax(domain)
             spread = domain - (probabilities * domain).sum(1, keepdim=True)
             slope_gradient = spread.mul_(probabilities).add_(errors)
             errors.addcmul_(slope_gradient, (2 * penalties * slope).to(errors)[:, None, None])

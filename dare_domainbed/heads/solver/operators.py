@@ -1,227 +1,140 @@
-"""The linear maps from heads' weights to their logits, and what is known of their curvature.
+"""The linear maps from heads' weights to their logits.
 
 Weights are (heads, outputs, width), and are stacked so that all heads share one wide matrix
 product per domain. A single head of a few classes would be bound by memory traffic instead.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from dare_domainbed.heads.linalg import product
-from dare_domainbed.heads.solver.preconditioners import (
-    ClassBlocks,
-    Damping,
-    InverseHessian,
-    LeadingParts,
-    Point,
-)
 from dare_domainbed.heads.validation import Domains
-from dare_domainbed.heads.whitening.covariance import Spectrum
-from dare_domainbed.heads.whitening.whiteners import Whiteners, served
+from dare_domainbed.heads.whitening.whiteners import Whiteners
 
-_PRECONDITIONER_ROWS = 1_024
-_LEAST_RANK = 24
-
-
-class Operator(Protocol):
-    """A linear map from weights to logits."""
-
-    domain_sizes: list[int]
-    penalised: Tensor
-    """(width,): 1 for the weights that l2 applies to, else 0."""
-
-    def forward(self, weights: Tensor, heads: Tensor) -> list[Tensor]:
-        """Give each domain's (heads, outputs, rows) products."""
-
-    def backward(self, gradients: Sequence[Tensor], heads: Tensor) -> Tensor:
-        """Apply the transpose of `forward`."""
-
-    def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
-        """Project onto the feasible subspace."""
+_LARGEST_COPY_BYTES = 2**30
+_ROWS_TO_FACTORISE = 4_096
 
 
-class FastOperator(Operator, Protocol):
-    """A operator in the working dtype, with a cheap guess at its curvature."""
-
-    def inverse_hessian(self, point: Point) -> InverseHessian: ...
-
-
-class RotatedRows:
-    """Each domain's rows in its whitener's eigenbasis, where every shrinkage is diagonal."""
-
-    def __init__(self, domains: Domains, spectra: Sequence[Spectrum], dtype: torch.dtype) -> None:
-        self.bases = [spectrum.basis.to(dtype) for spectrum in spectra]
-        self.rows = []
-        for spectrum, members in zip(spectra, served(spectra, domains), strict=True):
-            basis = spectrum.basis
-            for e in members:
-                rotated = basis.new_empty(domains.sizes[e], basis.shape[1], dtype=dtype)
-                start = 0
-                for block in domains.blocks(e, basis.dtype):
-                    rotated[start : start + len(block)] = product(block, basis)
-                    start += len(block)
-                self.rows.append(rotated)
+def is_worth_copying(domains: Domains, dtype: torch.dtype) -> bool:
+    """A CPU reads the user's array nearly as fast as a copy, so a large one is not doubled."""
+    size = sum(domains.sizes) * domains.n_features * dtype.itemsize
+    return domains.device.type != "cpu" or size <= _LARGEST_COPY_BYTES
 
 
-class WhitenedOperator:
-    """B' W_e x, with each head's own shrinkage."""
-
-    def __init__(self, data: RotatedRows, whiteners: Whiteners) -> None:
-        self.rows, self.whiteners = data.rows, whiteners
-        self.domain_sizes = [len(rows) for rows in data.rows]
-        self.penalised = torch.ones_like(data.bases[0][:, 0])
-        gains = [gain.to(self.penalised) for gain in whiteners.gains]
-        self.groups = list(zip(data.bases, gains, whiteners.members, strict=True))
-        _, lengths, directions = torch.linalg.svd(whiteners.means, full_matrices=False)
-        self.directions = directions.to(self.penalised)
-        self.mean_energy = lengths**2 / len(data.rows)
-
-    def forward(self, weights: Tensor, heads: Tensor) -> list[Tensor]:
-        logits = []
-        for basis, gains, members in self.groups:
-            rotated = product(weights, basis).mul_(gains[heads, None, :])
-            logits += [product(rotated, self.rows[e].T) for e in members]
-        return logits
-
-    def backward(self, gradients: Sequence[Tensor], heads: Tensor) -> Tensor:
-        total = self.penalised.new_zeros(*gradients[0].shape[:2], len(self.penalised))
-        for basis, gains, members in self.groups:
-            rotated = reduce(Tensor.add_, (product(gradients[e], self.rows[e]) for e in members))
-            total += product(rotated.mul_(gains[heads, None, :]), basis.T)
-        return total
-
-    def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
-        return self.whiteners.constrain(weights, heads)
-
-    def inverse_hessian(self, point: Point) -> InverseHessian:
-        # Whitening evens out everything but the domain means, which the penalty makes stiff.
-        heads, n_classes = point.heads, point.contrasts.shape[1]
-        curvature = point.value.clamp(1e-8, 1) / n_classes
-        soft = (curvature * self.whiteners.bulk[heads] + point.l2)[:, None]
-        at_mean = curvature + self.whiteners.penalties[heads] / n_classes
-        stiff = at_mean[:, None] * self.mean_energy[heads]
-        return Damping(self.directions[heads], (stiff / (soft + stiff)).nan_to_num(0.0))
+def _joined(blocks: Iterable[Tensor], length: int, dim: int) -> Tensor:
+    """Concatenate without holding every block beside the result."""
+    result, start = None, 0
+    for block in blocks:
+        if (size := block.shape[dim]) == length:
+            return block
+        if result is None:
+            result = block.new_empty(*block.shape[:dim], length, *block.shape[dim + 1 :])
+        result.narrow(dim, start, size).copy_(block)
+        start += size
+    assert result is not None
+    return result
 
 
-class CentredOperator:
-    """B' (x - centre) + b, with b as the last column. Centring uncouples b from B."""
+class Operator:
+    """B' W_e x if given whiteners. Given a centre, B' (x - centre) + b with b as the last column.
 
-    def __init__(self, domains: Domains, dtype: torch.dtype) -> None:
-        self.domain_sizes = domains.sizes
-        self.centre = domains.means.mean(0).to(dtype)
-        self.rows = []
-        for e, size in enumerate(domains.sizes):
-            centred, start = self.centre.new_empty(size, domains.n_features), 0
-            for block in domains.blocks(e, dtype, small=True):
-                torch.sub(block, self.centre, out=centred[start : start + len(block)])
-                start += len(block)
-            self.rows.append(centred)
-        self.penalised = torch.cat([torch.ones_like(self.centre), self.centre.new_zeros(1)])
-        self.leading = LeadingParts(self.rows, *self._principal_components(domains))
+    Centring uncouples b from B.
+    """
 
-    def _principal_components(self, domains: Domains) -> tuple[Tensor, Tensor]:
-        """Estimate the few directions that hold most variance, from a sample of the rows."""
-        each = max(_PRECONDITIONER_ROWS // len(self.rows), 1)
-        strides = [max(len(rows) // each, 1) for rows in self.rows]
-        sample = torch.cat([rows[::step] for rows, step in zip(self.rows, strides, strict=True)])
-        parts = zip(domains.shares, domains.totals, strides, strict=True)
-        weights = torch.cat([shares[::step] * total for shares, total, step in parts])
-        sample *= (weights / weights.sum()).sqrt().to(sample)[:, None]
-        if not sample.square().sum().isfinite():
-            raise ValueError("X is so large that its variance overflows. Scale the features down.")
-        # A block of this rank costs about as much as a class's weights do.
-        rank = min(max(math.isqrt(2 * sample.shape[1]), _LEAST_RANK), *sample.shape)
-        # A generator of our own leaves the caller's random stream alone.
-        seeded = torch.Generator().manual_seed(0)
-        basis = torch.randn(sample.shape[1], rank, generator=seeded, device="cpu").to(sample)
-        for _ in range(2):
-            basis = torch.linalg.qr(product(product(basis.T, sample.T), sample).T).Q
-        _, lengths, turn = torch.linalg.svd(product(sample, basis), full_matrices=False)
-        variances = lengths.double() ** 2
-        return turn @ basis.T, variances.clamp(min=max(1e-8 * float(variances[0]), 1e-30))
-
-    def forward(self, weights: Tensor, heads: Tensor) -> list[Tensor]:
-        slopes = weights[:, :, :-1].contiguous()
-        return [product(slopes, rows.T).add_(weights[:, :, -1:]) for rows in self.rows]
-
-    def backward(self, gradients: Sequence[Tensor], heads: Tensor) -> Tensor:
-        total = self.centre.new_zeros(*gradients[0].shape[:2], len(self.penalised))
-        for gradient, rows in zip(gradients, self.rows, strict=True):
-            total[:, :, :-1] += product(gradient, rows)
-            total[:, :, -1] += gradient.sum(2)
-        return total
-
-    def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
-        return weights
-
-    def inverse_hessian(self, point: Point) -> InverseHessian:
-        return ClassBlocks(self.leading, point)
-
-
-class ExactOperator:
-    """B' W_e x if given whiteners, and B' (x - centre) + b if given a centre."""
-
-    def __init__(self, domains: Domains, given: Whiteners | Tensor) -> None:
-        self.domains, self.domain_sizes = domains, domains.sizes
+    def __init__(
+        self, domains: Domains, given: Whiteners | Tensor, dtype: torch.dtype = torch.float64
+    ) -> None:
+        self.domains, self.dtype = domains, dtype
         self.whiteners = given if isinstance(given, Whiteners) else None
-        self.centre = None if isinstance(given, Whiteners) else given.double()
-        self.penalised = domains.means.new_ones(domains.n_features + (self.centre is not None))
+        self.centre = None if isinstance(given, Whiteners) else given.to(dtype)
+        width = domains.n_features + (self.centre is not None)
+        self.penalised = torch.ones(width, dtype=dtype, device=domains.device)
+        """1 for the weights that l2 applies to, else 0."""
         self.penalised[domains.n_features :] = 0
         self._members = self.whiteners.members if self.whiteners else [range(len(domains))]
         self._held: list[Tensor] = []
 
-    def held(self) -> "ExactOperator":
-        """Keep the rows on the device from now on. One pass does not pay for that memory."""
-        self._held = self._held or [
-            torch.cat(list(self._rows(e))) for e in range(len(self.domains))
-        ]
+    def held(self) -> "Operator":
+        """Keep the rows on the device from now on, for many passes over them."""
+        if not self._held and is_worth_copying(self.domains, self.dtype):
+            self._held = [_joined(self.rows(e), n, 0) for e, n in enumerate(self.domains.sizes)]
         return self
 
-    def _rows(self, e: int) -> Iterator[Tensor]:
+    def rows(self, e: int) -> Iterator[Tensor]:
+        """Yield a domain's rows in blocks, centred but not whitened."""
         if self._held:
             yield self._held[e]
             return
-        for block in self.domains.blocks(e, torch.float64, small=True):
+        for block in self.domains.blocks(e, self.dtype, small=True):
             yield block if self.centre is None else block.sub_(self.centre)
 
     def _whiten(self, at: int, vectors: Tensor, heads: Tensor) -> Tensor:
         return self.whiteners.apply(at, vectors, heads) if self.whiteners else vectors
 
+    def _whiten_transposed(self, at: int, vectors: Tensor, heads: Tensor) -> Tensor:
+        return self._whiten(at, vectors, heads)
+
     def forward(self, weights: Tensor, heads: Tensor) -> list[Tensor]:
+        """Give each domain's (heads, outputs, rows) products."""
         logits, width = [], self.domains.n_features
         for at, members in enumerate(self._members):
             slopes = self._whiten(at, weights[:, :, :width].contiguous(), heads)
-            logits += [torch.cat([slopes @ rows.T for rows in self._rows(e)], 2) for e in members]
+            for e in members:
+                blocks = (product(slopes, rows.T) for rows in self.rows(e))
+                logits.append(_joined(blocks, self.domains.sizes[e], 2))
         return logits if self.centre is None else [z.add_(weights[:, :, -1:]) for z in logits]
 
+    def _times_rows(self, gradients: Sequence[Tensor], members: range) -> Iterator[Tensor]:
+        for e in members:
+            start = 0
+            for rows in self.rows(e):
+                yield product(gradients[e][:, :, start : start + len(rows)], rows)
+                start += len(rows)
+
     def backward(self, gradients: Sequence[Tensor], heads: Tensor) -> Tensor:
-        total = self.penalised.new_zeros(*gradients[0].shape[:2], self.domains.n_features)
+        """Apply the transpose of `forward`."""
+        total = self.penalised.new_zeros(*gradients[0].shape[:2], len(self.penalised))
         for at, members in enumerate(self._members):
-            raw = torch.zeros_like(total).flatten(0, 1)
-            for e in members:
-                flat, start = gradients[e].flatten(0, 1), 0
-                for rows in self._rows(e):
-                    raw.addmm_(flat[:, start : start + len(rows)], rows)
-                    start += len(rows)
-            total += self._whiten(at, raw.view_as(total), heads)
-        if self.centre is None:
-            return total
-        return torch.cat([total, torch.stack([g.sum(2) for g in gradients]).sum(0)[..., None]], 2)
+            raw = reduce(Tensor.add_, self._times_rows(gradients, members))
+            total[:, :, : self.domains.n_features] += self._whiten_transposed(at, raw, heads)
+        if self.centre is not None:
+            total[:, :, -1] = sum(gradient.sum(2) for gradient in gradients)
+        return total
 
     def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
+        """Project onto the feasible subspace."""
         return self.whiteners.constrain(weights, heads) if self.whiteners else weights
 
-    def scaled_rows(self, weights: Sequence[Tensor], head: Tensor) -> Iterator[Tensor]:
-        """Yield the rows as one head's weights meet them, each times the root of its weight."""
+    def scaled_rows(self, weights: Tensor, head: Tensor) -> Iterator[Tensor]:
+        """Yield the rows that have weight, as one head meets them and times the root of it."""
+        start = 0
         for at, members in enumerate(self._members):
+            blocks = (block for e in members for block in self.rows(e))
+            for rows in (part for block in blocks for part in block.split(_ROWS_TO_FACTORISE)):
+                own = weights[start : (start := start + len(rows))]
+                scales = own[own > 0, None].sqrt()
+                scaled = self._whiten(at, rows[own > 0][None], head)[0].mul_(scales)
+                yield scaled if self.centre is None else torch.cat([scaled, scales], 1)
+
+
+class RotatedOperator(Operator):
+    """Holds each domain's rows in its whitener's eigenbasis, where every shrinkage is diagonal."""
+
+    def __init__(self, domains: Domains, whiteners: Whiteners, dtype: torch.dtype) -> None:
+        super().__init__(domains, whiteners, dtype)
+        self._bases = [spectrum.basis.to(dtype) for spectrum in whiteners.spectra]
+        self._gains = [gains.to(dtype) for gains in whiteners.gains]
+        for spectrum, members in zip(whiteners.spectra, whiteners.members, strict=True):
+            basis = spectrum.basis
             for e in members:
-                for rows, scales in zip(
-                    self._held[e].split(4_096), weights[e].sqrt().split(4_096), strict=True
-                ):
-                    scaled = self._whiten(at, rows[None], head)[0] * scales[:, None]
-                    yield scaled if self.centre is None else torch.cat([scaled, scales[:, None]], 1)
+                blocks = (product(x, basis).to(dtype) for x in domains.blocks(e, basis.dtype))
+                self._held.append(_joined(blocks, domains.sizes[e], 0))
+
+    def _whiten(self, at: int, vectors: Tensor, heads: Tensor) -> Tensor:
+        return product(vectors, self._bases[at]).mul_(self._gains[at][heads, None, :])
+
+    def _whiten_transposed(self, at: int, vectors: Tensor, heads: Tensor) -> Tensor:
+        return product(vectors.mul_(self._gains[at][heads, None, :]), self._bases[at].T)

@@ -1,21 +1,26 @@
 """Cheap guesses at the inverse Hessians of a batch of heads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from dare_domainbed.heads.linalg import product
 from dare_domainbed.heads.solver.losses import CrossEntropy
+from dare_domainbed.heads.solver.operators import Operator
+from dare_domainbed.heads.whitening.whiteners import Whiteners
 
 # Of a class's block, and of all blocks together.
 _FEWEST_ROWS, _MOST_ROWS, _FEWEST_IN_ALL = 128, 2_048, 4_096
 # The rows that carry the curvature are longer than most in the directions that are left over.
 _STIFFER_REST = 2
 _SOFTEST = 1e-5
+_SAMPLED_ROWS, _LEAST_RANK = 1_024, 24
 
 
 @dataclass(frozen=True)
@@ -54,15 +59,65 @@ class Damping:
         self.directions, self.shares = self.directions[kept], self.shares[kept]
 
 
-class LeadingParts:
-    """Every row in the leading `directions` (rank, width), in units of their deviations."""
+class WhitenedMeans:
+    """Whitening evens out everything but the domain means, which the penalty makes stiff."""
 
-    def __init__(self, rows: Sequence[Tensor], directions: Tensor, variances: Tensor) -> None:
-        self.directions = directions
-        along = torch.cat([product(part, directions.T) for part in rows])
+    def __init__(self, whiteners: Whiteners) -> None:
+        self._whiteners = whiteners
+        _, lengths, self._directions = torch.linalg.svd(whiteners.means, full_matrices=False)
+        self._energies = lengths**2 / whiteners.means.shape[1]
+
+    def inverse_hessian(self, point: Point) -> InverseHessian:
+        heads, n_classes = point.heads, point.contrasts.shape[1]
+        curvature = point.value.clamp(1e-8, 1) / n_classes
+        soft = (curvature * self._whiteners.bulk[heads] + point.l2)[:, None]
+        at_mean = curvature + self._whiteners.penalties[heads] / n_classes
+        stiff = at_mean[:, None] * self._energies[heads]
+        directions = self._directions[heads].to(point.contrasts)
+        return Damping(directions, (stiff / (soft + stiff)).nan_to_num(0.0))
+
+
+def _weighted_sample(operator: Operator) -> Tensor:
+    """Give evenly spaced rows of each domain, whose Gram matrix estimates the covariance."""
+    domains = operator.domains
+    each = max(_SAMPLED_ROWS // len(domains), 1)
+    chosen = np.concatenate([rows[:: max(len(rows) // each, 1)] for rows in domains.rows])
+    weights = torch.from_numpy(domains.weights[chosen])
+    assert operator.centre is not None
+    sample = torch.from_numpy(domains.X[chosen]).to(operator.penalised) - operator.centre
+    sample *= (weights / weights.sum()).sqrt().to(sample)[:, None]
+    if not sample.square().sum().isfinite():
+        raise ValueError("X is so large that its variance overflows. Scale the features down.")
+    return sample
+
+
+def _principal_components(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """Estimate the few directions that hold most variance, and those variances."""
+    # A block of this rank costs about as much as a class's weights do.
+    rank = min(max(math.isqrt(2 * sample.shape[1]), _LEAST_RANK), *sample.shape)
+    # A generator of our own leaves the caller's random stream alone.
+    seeded = torch.Generator().manual_seed(0)
+    basis = torch.randn(sample.shape[1], rank, generator=seeded, device="cpu").to(sample)
+    for _ in range(2):
+        basis = torch.linalg.qr(product(product(basis.T, sample.T), sample).T).Q
+    _, lengths, turn = torch.linalg.svd(product(sample, basis), full_matrices=False)
+    variances = lengths.double() ** 2
+    return turn @ basis.T, variances.clamp(min=max(1e-8 * float(variances[0]), 1e-30))
+
+
+class LeadingParts:
+    """A probe's rows in their leading `directions` (rank, width), in units of their deviations."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.directions, variances = _principal_components(_weighted_sample(operator))
+        blocks = (block for e in range(len(operator.domains)) for block in operator.rows(e))
+        along = torch.cat([product(block, self.directions.T) for block in blocks])
         # The last column is the intercept's.
         self.rows = pad(along * variances.rsqrt().to(along), (0, 1), value=1)
         self.variances = pad(variances, (0, 1), value=1)
+
+    def inverse_hessian(self, point: Point) -> InverseHessian:
+        return ClassBlocks(self, point)
 
 
 class ClassBlocks:

@@ -5,16 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dare_domainbed.heads.linalg import product
 from dare_domainbed.heads.validation import Domains
 from dare_domainbed.heads.whitening.covariance import Shrinkage, Spectrum
 
 _BULK_RANK = 48
-
-
-def served(spectra: Sequence[Spectrum], domains: Domains) -> list[range]:
-    """Give the domains of each spectrum. There is one spectrum for all, or one for each."""
-    every = range(len(domains))
-    return [every] if len(spectra) == 1 else [every[e : e + 1] for e in every]
 
 
 def _forbidden(means: Tensor, deviations: Tensor) -> Tensor:
@@ -44,7 +39,9 @@ class Whiteners:
         shrinkages: Sequence[Shrinkage],
         penalties: Tensor,
     ) -> None:
-        self.spectra, self.members = spectra, served(spectra, domains)
+        self.spectra, every = spectra, range(len(domains))
+        self.members = [every] if len(spectra) == 1 else [every[e : e + 1] for e in every]
+        """The domains of each spectrum. There is one spectrum for all, or one for each."""
         self.gains = [torch.stack([one.gains(s) for s in shrinkages]).double() for one in spectra]
         means = [
             self.apply(at, domains.means[None, members.start : members.stop], slice(None))
@@ -68,8 +65,10 @@ class Whiteners:
 
     def apply(self, at: int, vectors: Tensor, heads: Tensor | slice) -> Tensor:
         """Multiply (heads, m, d) `vectors` by the W of spectrum `at`, within its basis."""
-        basis = self.spectra[at].basis.double()
-        return (vectors @ basis * self.gains[at][heads, None, :]) @ basis.T
+        basis = self.spectra[at].basis
+        basis = basis.to(torch.promote_types(basis.dtype, vectors.dtype))
+        inside = product(vectors.to(basis), basis) * self.gains[at][heads, None, :].to(basis)
+        return product(inside, basis.T).to(vectors)
 
     def forbidden_rows(self, head: int) -> Tensor:
         rows = self.means[head, :0] if self.forbidden is None else self.forbidden[head]
