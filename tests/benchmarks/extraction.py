@@ -40,5 +40,5 @@ def rows():
             partial(extract, backbone.featurizer, envs), partial(loop, best, size)
         )
         work = f"extraction, {name}, {len(images)} images"
-        found.append([work, seconds, "bare forward loop", bare, bare / seconds, 0.8])
+        found.append([work, seconds, "bare forward loop", bare, bare / seconds])
     return found

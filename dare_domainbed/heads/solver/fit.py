@@ -15,8 +15,9 @@ from dare_domainbed.heads.solver.lbfgs import Goal, Preconditioner, minimise
 from dare_domainbed.heads.solver.losses import CrossEntropy
 from dare_domainbed.heads.solver.operators import Operator
 
-# No l2 is further than this from an anchor, in natural logarithms.
-_REACH = 1.0
+# How far the least and the largest l2 may lie from an anchor, in natural logarithms. Large ones
+# have a larger objective, of which `tol` is a finer share, and their anchors are cheap.
+_REACHES = 1.3, 0.5
 _FEWEST_FOLLOWERS = 4
 
 
@@ -27,7 +28,8 @@ def anchors(l2s: Sequence[float]) -> list[int]:
         return every
     logs = np.log(l2s)
     chosen = [int(logs.argmin()), int(logs.argmax())]
-    while (distances := np.abs(logs[:, None] - logs[chosen]).min(1)).max() > _REACH:
+    reaches = np.interp(logs, logs[chosen], _REACHES)
+    while (distances := np.abs(logs[:, None] - logs[chosen]).min(1) / reaches).max() > 1:
         chosen.append(int(distances.argmax()))
     if len(l2s) - len(chosen) < _FEWEST_FOLLOWERS or chosen[0] == chosen[1]:
         return every

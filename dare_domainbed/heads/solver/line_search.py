@@ -50,7 +50,11 @@ class Line:
 
     def length_to_move(self, reach: float) -> Tensor:
         """Give the length at which the fastest logit has moved by `reach`; 0 if it goes uphill."""
-        largest = torch.stack([move.abs().amax((1, 2)) for move in self.moves]).amax(0).double()
+        largest = (
+            torch.stack([move.amax((1, 2)).maximum(-move.amin((1, 2))) for move in self.moves])
+            .amax(0)
+            .double()
+        )
         return (reach / largest).clamp(max=1e30) * (self.slope < 0)
 
     def at(self, length: Tensor) -> Trial:
