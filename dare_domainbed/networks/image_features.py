@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,6 +65,13 @@ class _Inputs(Dataset):
                 return digest, str(error), []
 
 
+def _stacked(batch: list[tuple[str, Tensor | str, list[str]]]) -> tuple[list[Any], Tensor | None]:
+    """Each tensor from a worker holds a file open, so one for each image would pass the limit."""
+    images = [image for _, image, _ in batch if isinstance(image, Tensor)]
+    notes = [(key, one if isinstance(one, str) else None, said) for key, one, said in batch]
+    return notes, torch.stack(images) if images else None
+
+
 @dataclass
 class ImageNetwork:
     """A network with its preprocessing."""
@@ -71,8 +79,8 @@ class ImageNetwork:
     module: nn.Module
     transform: Transform
 
-    def _forward(self, images: list[Tensor]) -> np.ndarray:
-        return as_rows(self.module(torch.stack(images).to(chosen_device())))
+    def _forward(self, images: Tensor) -> np.ndarray:
+        return as_rows(self.module(images.to(chosen_device())))
 
     def _cache(self) -> ImageCache:
         """A transform has no description to go by, so hash what it makes of one picture."""
@@ -82,7 +90,7 @@ class ImageNetwork:
         preprocessing = hashlib.sha256(made.half().numpy().tobytes()).hexdigest()
         code = getattr(self.module, CODE, "")
         key = json_digest([__version__, weights_digest(self.module), preprocessing, code])
-        return ImageCache(key, self._forward([made])[0])
+        return ImageCache(key, self._forward(made[None])[0])
 
     @torch.no_grad()
     def features(
@@ -99,20 +107,17 @@ class ImageNetwork:
             X[rows_of.pop(digest)] = features
         inputs = _Inputs([(key, paths[rows[0]]) for key, rows in rows_of.items()], self.transform)
         workers = default_workers() if workers is None else workers
-        loader = DataLoader(inputs, batch_size(), num_workers=workers, collate_fn=list)
+        loader = DataLoader(inputs, batch_size(), num_workers=workers, collate_fn=_stacked)
         with progress_bar(total=len(inputs), desc="Images", unit="image", leave=False) as progress:
-            for number, batch in enumerate(loader, 1):
-                images = {}
-                for digest, image, said in batch:
+            for number, (batch, images) in enumerate(loader, 1):
+                found = iter(() if images is None else self._forward(images))
+                for digest, fault, said in batch:
                     for text in said:
                         warn(text)
-                    if isinstance(image, str):
-                        faults.update(dict.fromkeys(rows_of[digest], image))
+                    if fault is None:
+                        X[rows_of[digest]] = new[digest] = next(found)
                     else:
-                        images[digest] = image
-                found = self._forward(list(images.values())) if images else ()
-                for digest, features in zip(images, found, strict=True):
-                    X[rows_of[digest]] = new[digest] = features
+                        faults.update(dict.fromkeys(rows_of[digest], fault))
                 if new and (len(new) >= _ROWS_PER_FILE or number == len(loader)):
                     cache.add(new)
                     new.clear()
