@@ -113,6 +113,8 @@ class _Reader:
         elif isinstance(thing, np.ndarray):
             node["array"] = len(self._tensors), thing.dtype.str, thing.shape
             self._tensors.append(torch.from_numpy(thing.flatten().view(np.uint8)))
+        elif isinstance(thing, torch.Generator):
+            node["device"] = str(thing.device)  # A GPU's has another kind of state.
         elif known is None and handler.blank is None:
             raise CannotSave(f"{what} that was made in training")
         if known is None or not self.inventory:
@@ -180,6 +182,8 @@ class Inventory:
                 is_parameter = node["class"] == _name(torch.nn.Parameter)
                 return torch.nn.Parameter(data, requires_grad=False) if is_parameter else data
             thing.data = data  # Unlike a copy, this keeps what memory the saved tensors shared.
+        elif "known" not in node and "device" in node:
+            return torch.Generator(node["device"])
         elif "known" not in node:
             cls = self._admitted(node["class"])
             return handler_of(cls).blank(cls)  # type: ignore[misc, union-attr]
