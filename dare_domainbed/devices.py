@@ -31,6 +31,8 @@ def _device(name: str) -> torch.device:
     if name != "auto":
         if fault := gpu_fault(name):
             raise UserError(f"The device {name} cannot be used: {fault} Choose auto, cpu or cuda.")
+        if name.startswith("cuda:"):  # Else pinned memory and seeds would go to the first card.
+            torch.cuda.set_device(name)
         return torch.device(name)
     if not torch.cuda.is_available():
         return torch.device("cpu")
