@@ -41,6 +41,8 @@ def _seeded(seed: int | None) -> Iterator[None]:
             random.seed(seed)
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed(seed)
         yield
 
 
