@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
-from support import data, stock
+from support import card, data, stock
 from support.slurm_cluster import PrivateSlurm, why_no_slurm
 
 settings.register_profile(
@@ -58,12 +58,21 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slurm") or "digits_sweep" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("gpu"):  # A report's keywords would name the folder gpu too.
+            item.user_properties.append(("on_a_card", True))
 
 
 def pytest_runtest_setup(item):
     for need, why_not in _NEEDS.items():
         if item.get_closest_marker(need) and (reason := why_not()):
             (pytest.fail if os.environ.get("DARE_TEST_NO_SKIPS") else pytest.skip)(reason)
+
+
+def pytest_terminal_summary(terminalreporter):
+    ran = (one for kind in ("passed", "failed") for one in terminalreporter.getreports(kind))
+    if any("on_a_card" in dict(report.user_properties) for report in ran):
+        colour = {"yellow": not card.is_real(), "bold": True}
+        terminalreporter.write_line(f"The gpu tests ran on {card.description()}.", **colour)
 
 
 @pytest.fixture(scope="session", autouse=True)
