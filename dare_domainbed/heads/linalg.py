@@ -9,6 +9,7 @@ from torch import Tensor
 
 # Below this many multiplications, preparing a kernel costs more than it saves.
 _LARGE = 5_000_000
+_NARROWEST_STRIP = 256
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
@@ -37,6 +38,16 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if not (dense and on_cpu and left.numel() * right.shape[1] > _LARGE and _onednn_works()):
         return left @ right
     return _onednn(left.reshape(-1, len(right)), right).reshape(*left.shape[:-1], -1)
+
+
+def lower_gram(rows: Tensor) -> Tensor:
+    """Give the lower triangle of `rows.T @ rows`, which is all that eigh and cholesky read."""
+    columns, lower = rows.T.contiguous(), rows.new_zeros(rows.shape[1], rows.shape[1])
+    strip = max(len(columns) // 4, _NARROWEST_STRIP)
+    for start in range(0, len(columns), strip):
+        end = start + strip
+        lower[start:end, :end] = product(columns[start:end], columns[:end].T)
+    return lower
 
 
 # Large enough to reach the kernels that real work uses.

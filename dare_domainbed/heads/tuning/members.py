@@ -1,8 +1,7 @@
 """The members of the ensemble, each of which is linear in one part of the mapped features."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
 from dare_domainbed.heads.feature_map import NORMALIZED, RANKS, FeatureMap, radial
-from dare_domainbed.heads.linalg import dependable, product
+from dare_domainbed.heads.linalg import dependable, lower_gram, product
 from dare_domainbed.heads.training_set import TrainingSet
 
 PROBE, DARE, LDA, KERNEL_LDA = "probe", "DARE", "LDA", "kernel LDA"
@@ -75,15 +74,17 @@ def _discriminants(
     rows: Tensor, codes: Tensor, weights: Tensor, l2s: Sequence[float]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Give the weight and bias of a linear discriminant for each l2. `rows` is overwritten."""
+    rows = rows.to(dependable(rows.dtype, rows.device))
+    weights = weights.to(rows)
     rows -= (middle := weights @ rows)
     shares = torch.bincount(codes, weights)
-    means = rows.new_zeros(len(shares), len(middle)).index_add_(0, codes, rows * weights[:, None])
-    means /= shares[:, None]
+    means = product((codes == torch.arange(len(shares))[:, None]) * weights, rows) / shares[:, None]
     rows.sub_(means[codes]).mul_(weights.sqrt()[:, None])
-    rows = rows.to(dependable(rows.dtype, rows.device))
-    within = product(rows.T, rows).double()
+    within = lower_gram(rows).double()
+    variances = within.diagonal().clone()
     for l2 in l2s:
-        root = torch.linalg.cholesky(within + l2 * torch.eye(len(within)))
+        within.diagonal().copy_(variances + l2)
+        root = torch.linalg.cholesky(within)
         weight = torch.cholesky_solve(means.T.double(), root).T.to(means)
         yield weight, -(weight * means).sum(1) / 2 - weight @ middle
 
@@ -93,7 +94,8 @@ class MemberFitter:
 
     def __init__(self, feature_map: FeatureMap, data: TrainingSet, columns: np.ndarray) -> None:
         self.data, self._views = data, feature_map.views
-        self.mapped = torch.from_numpy(feature_map.expanded(columns))
+        on_all_cores = replace(feature_map, centres=torch.from_numpy(feature_map.centres))
+        self.mapped = on_all_cores.expanded(torch.from_numpy(columns), torch)
         self.heads: list[Any] = []
         """The probes and DARE heads of the latest fit, which know how their solver ended."""
         self._kernels, start = {}, columns.shape[1]
@@ -135,23 +137,25 @@ class MemberFitter:
         """
         part, self.heads, found = self.data.reweighted(kept.astype(float)), [], []
         seen, codes = map(torch.from_numpy, np.unique(self.data.codes[kept], return_inverse=True))
-        weights, rows = torch.tensor(part.row_weights()[kept]).to(self.mapped), self.mapped[kept]
+        weights = torch.tensor(part.row_weights()[kept]).to(self.mapped)
         data, columns = (whole, whole.domains.X) if whole else (part, self.mapped.numpy())
         for (view, method), group in groupby(members, lambda one: (one.view, one.method)):
             place, settings = self._views[view], [member.setting for member in group]
             if method == KERNEL_LDA:
                 place, basis, features = self._kernels[view]
                 in_basis = _discriminants(features[kept], codes, weights, settings)
-                layers = [(weight @ basis, bias) for weight, bias in in_basis]
+                layers = [(weight.to(basis) @ basis, bias) for weight, bias in in_basis]
             elif method == LDA:
-                layers = list(_discriminants(rows[:, place].clone(), codes, weights, settings))
+                layers = list(_discriminants(self.mapped[kept, place], codes, weights, settings))
             else:
                 in_view = data.with_domains(data.domains.with_rows(columns[:, place]))
                 layers = list(self._solved(method, settings, in_view, **solver))
-            for weight, bias in layers:
-                layer = weight.new_zeros(len(self.data.classes), weight.shape[1] + 1)
-                layer[seen] = torch.column_stack([weight - weight.mean(0), bias - bias.mean()])
-                scores = Evidence(place, layer[seen, :-1], layer[seen, -1]).scores(rows)
-                layer /= math.sqrt(weights @ scores.var(1)) or 1.0
+            stacked = torch.stack([torch.column_stack(layer) for layer in layers]).to(self.mapped)
+            stacked -= stacked.mean(1, keepdim=True)
+            scores = stacked[:, :, :-1] @ self.mapped[:, place].T + stacked[:, :, -1:]
+            spreads = (scores.square().sum(1)[:, kept] @ weights / (len(seen) - 1)).sqrt()
+            for own, spread in zip(stacked, spreads.tolist(), strict=True):
+                layer = own.new_zeros(len(self.data.classes), own.shape[1])
+                layer[seen] = own / (spread or 1.0)
                 found.append(Evidence(place, layer[:, :-1], layer[:, -1]))
         return found

@@ -7,6 +7,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from dare_domainbed.heads.linalg import (
     dependable,
     graded_svd,
     independent,
+    lower_gram,
     product,
     triangular_root,
 )
@@ -22,7 +24,6 @@ from dare_domainbed.heads.validation import Domains, check_choice, check_number
 
 # With fewer rows than this share of the features, a QR and a smaller eigh beat the full eigh.
 _THIN = 0.75
-_STRIP = 512
 
 
 class _Method(Enum):
@@ -110,13 +111,7 @@ def _decompose(
         lengths, basis = graded_svd(root, regular)
         variances = lengths**2
     else:
-        lower = torch.zeros(width, width, dtype=dtype, device=domains.device)
-        for block in scatter():
-            # eigh reads only the lower triangle.
-            columns = block.T.contiguous()
-            for start in range(0, width, _STRIP):
-                end = start + _STRIP
-                lower[start:end, :end] += product(columns[start:end], columns[:end].T)
+        lower = reduce(Tensor.add_, map(lower_gram, scatter()))
         if not lower.isfinite().all():
             raise ValueError(
                 "X is so large that its covariance overflows. Scale the features down."
