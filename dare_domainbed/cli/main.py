@@ -11,6 +11,7 @@ from types import ModuleType
 
 from dare_domainbed import __version__
 from dare_domainbed.errors import UserError
+from dare_domainbed.garbage import uncollected
 from dare_domainbed.notices import plain_warnings, suggest
 
 _COMMANDS = {
@@ -30,14 +31,11 @@ _COMMANDS = {
 
 def _import_quickly(name: str) -> ModuleType:
     """Keep the garbage collector off the libraries' objects, which saves a third of start-up."""
-    if name in sys.modules or not gc.isenabled():
-        return importlib.import_module(name)
-    gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
-        gc.freeze()
-        gc.enable()
+    if name not in sys.modules:
+        with uncollected():
+            importlib.import_module(name)
+            gc.freeze()
+    return sys.modules[name]
 
 
 def _drop_unwritten_output() -> None:

@@ -1,11 +1,13 @@
 """What the leaderboard takes from the checkout: its selection rules and published tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from dare_domainbed.errors import UserError
+from dare_domainbed.experiments.settings import grouped
 from dare_domainbed.host import checkout, modules
 from dare_domainbed.report.boards.board import Line, Rule
 from dare_domainbed.store.records import Part, Record, accuracy_key
@@ -34,6 +36,7 @@ _RULES = {
     "leave_one_out": ("LeaveOneOutSelectionMethod", _in_splits_of_a_pair, True),
     "oracle": ("OracleSelectionMethod", _last_test_out_split, False),
 }
+_KEYS = {"step": itemgetter("step"), "args.hparams_seed": lambda line: line["args"]["hparams_seed"]}
 
 
 def _select(method: Any, query: Any, lines: list[Line], env: int) -> tuple[Line, int] | None:
@@ -47,8 +50,24 @@ def _select(method: Any, query: Any, lines: list[Line], env: int) -> tuple[Line,
     return best[method.run_acc(query(indexed))["test_acc"]], len(ranked)
 
 
+def _quick(stock: Any) -> Any:
+    """Give the checkout's list of records, with shortcuts where the rules spend most time."""
+
+    class Query(stock):
+        def __iter__(self) -> Iterator[Any]:
+            return iter(self._list)
+
+        def group(self, selector: Any) -> Any:
+            if selector not in _KEYS:
+                return super().group(selector)
+            groups = grouped(zip(map(_KEYS[selector], self._list), self._list, strict=True))
+            return stock([(key, Query(groups[key])) for key in sorted(groups)])
+
+    return Query
+
+
 def rules(keys: Sequence[str]) -> list[Rule]:
-    module, query = modules.load("model_selection"), modules.load("lib.query").Q
+    module, query = modules.load("model_selection"), _quick(modules.load("lib.query").Q)
     found = []
     for key in dict.fromkeys(keys):
         name, validates_on, uses_pairs = _RULES[key]

@@ -111,6 +111,7 @@ _FOREIGN = (
 )
 _OUT_OF_RANGE = "records that lack an accuracy from 0 to 1 which selection needs, and were skipped"
 _HUGE_LOSS = 1e15
+_NUMBER = float, int
 
 
 @cache
@@ -182,7 +183,7 @@ class Parser:
         job = twin.job if twin else Job.of_args(args)
         if not job or n_envs < 2 or not isinstance(step, int):
             raise NoRecord(_INVALID)
-        accuracies = {k: v for k in keys if isinstance(v := raw[k], int | float) and 0 <= v <= 1}
+        accuracies = {k: v for k in keys if isinstance(v := raw[k], _NUMBER) and 0 <= v <= 1}
         if not accuracies.keys() >= _needed(n_envs, job.test_envs):
             raise NoRecord(_OUT_OF_RANGE)
         record = Record(job, step, accuracies, n_envs, epoch=raw.get("epoch"))

@@ -4,6 +4,7 @@ import codecs
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -72,6 +73,8 @@ def _lines(path: Path) -> Iterator[bytes]:
                 while line and not line.endswith(b"\n"):
                     line = file.readline(MAX_RECORD_BYTES)
                 yield b"too long"
+            elif line.startswith(b"{") and b"\r" not in line:  # Nearly every line, and quick.
+                yield line
             else:
                 yield from filter(bytes.strip, line.removeprefix(codecs.BOM_UTF8).splitlines())
 
@@ -79,13 +82,13 @@ def _lines(path: Path) -> Iterator[bytes]:
 def _records(path: Path, faults: set[str]) -> Iterator[Record]:
     parser = Parser()
     for line in _lines(path):
-        # A restart appends its first record to the half-written line that the kill left.
-        for text in (line, line[line.rfind(b'{"args"') :]):
-            try:
-                yield parser.parse(text)
-                break
-            except NoRecord as fault:
-                faults.update([str(fault)] if text is line else [])
+        try:
+            yield parser.parse(line)
+        except NoRecord as fault:
+            faults.add(str(fault))
+            # A restart appends its first record to the half-written line that the kill left.
+            with suppress(NoRecord):
+                yield parser.parse(line[line.rfind(b'{"args"') :])
 
 
 def cut_short(
@@ -117,25 +120,25 @@ def cut_short(
 def read_folder(folder: Path) -> FolderResults:
     """Tell the jobs apart by their arguments. With no results.jsonl, there are none."""
     found = FolderResults()
-    if not (folder / RESULTS).exists():
+    if not (path := folder / RESULTS).exists():
         return found
     by_job: dict[tuple[str, str], JobResult] = {}
     furthest: dict[tuple[str, str], int] = {}
     job, key = None, ("", "")
-    for record in _records(folder / RESULTS, found.faults):
+    for record in _records(path, found.faults):
         if record.job is not job:
             job, key = record.job, (record.job.name, repr(record.job.flags))
-            by_job[key] = by_job.pop(key, JobResult(folder, []))
-        result = by_job[key]
-        while result.records and result.last.step >= record.step:
-            result.records.pop()
+            result = by_job[key] = by_job.pop(key, JobResult(folder, []))
+        while result.records and result.records[-1].step >= record.step:
+            furthest[key] = max(furthest.get(key, 0), result.records.pop().step)
             result.restarted = True
         result.records.append(record)
-        furthest[key] = max(furthest.get(key, 0), record.step)
-    done = (folder / DONE).is_file()
+    done = os.path.isfile(os.path.join(folder, DONE))
     for key, result in by_job.items():
         # `done` may be an earlier attempt's, or another job's.
-        whole = result.last.step == furthest[key] and result.reaches(result.job.last_step(None))
+        whole = result.last.step >= furthest.get(key, 0) and result.reaches(
+            result.job.last_step(None)
+        )
         result.finished, result.shares_folder = done and whole, len(by_job) > 1
     for result in cut_short(by_job.values()):
         result.finished = False

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER
+from dare_domainbed.garbage import uncollected
 from dare_domainbed.notices import some, warn
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.store import failures
@@ -54,7 +55,7 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _is_job(folder: Path) -> bool:
-    started = any(os.path.exists(folder / name) for name in (RESULTS, "out.txt"))
+    started = any(os.path.exists(os.path.join(folder, name)) for name in (RESULTS, "out.txt"))
     return started or re.fullmatch("[0-9a-f]{32}", folder.name) is not None
 
 
@@ -83,11 +84,13 @@ def _job_folders(root: Path, sweeps: Sweeps) -> list[Path]:
     return jobs or [job for inside in deeper.values() for job in inside]
 
 
+@uncollected()
 def read_sweeps(
     roots: Sequence[Path], default_steps: DefaultSteps, include_unfinished: bool = False
 ) -> Sweeps:
     sweeps, results = Sweeps(roots=roots), []
-    by_real_path = {job.resolve(): job for root in roots for job in _job_folders(root, sweeps)}
+    folders = (job for root in roots for job in _job_folders(root, sweeps))
+    by_real_path = {os.path.realpath(job): job for job in folders}
     if len(by_real_path) > MAX_RUNS:
         raise UserError(
             f"These folders hold {len(by_real_path):,} jobs; the limit is {MAX_RUNS:,}."

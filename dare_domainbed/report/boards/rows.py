@@ -16,6 +16,7 @@ from dare_domainbed.experiments.settings import (
     distinguishing_keys,
     full_label,
 )
+from dare_domainbed.garbage import uncollected
 from dare_domainbed.report.boards.labels import short_label, short_labels
 from dare_domainbed.store.failures import Failure
 from dare_domainbed.store.results import JobResult
@@ -63,6 +64,7 @@ class Entry:
         return [*self.results.values(), *self.unfinished]
 
 
+@uncollected()
 def entries_of(
     sweeps: Sweeps, data_folders: Mapping[int, str], tables: Mapping[int, str]
 ) -> list[Entry]:

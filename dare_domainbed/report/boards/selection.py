@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import product
 
 from dare_domainbed.evaluation.metrics import Metric, Value
+from dare_domainbed.garbage import uncollected
 from dare_domainbed.notices import warn
 from dare_domainbed.report.boards.board import (
     USES_TEST_INPUTS,
@@ -125,6 +126,7 @@ def _cell(
     return Cell(Estimate.of(accuracies), draws, selected)
 
 
+@uncollected()
 def select(
     entries: list[Entry], rules: list[Rule], columns: Mapping[str, list[str]], validation: Values
 ) -> list[Board]:
