@@ -1,22 +1,22 @@
-"""Time and memory of the heads as rows grow, up to DomainNet's size."""
+"""Time and memory of the heads as rows, classes and domains grow, up to DomainNet's size."""
 
 import sys
 import warnings
 
 import numpy as np
 
-from benchmarks.heads import draws, real_features
+from benchmarks.heads import draws, many_classes
 from benchmarks.measure import fresh_process, show, timed
 from dare_domainbed import AdaptiveProbe, fit_many
 
 
-def _times_pacs(copies):
-    """Repeat PACS's rows with a little noise, so that the problem stays as hard."""
-    X, y, domain = (np.concatenate([array] * copies) for array in real_features())
-    random = np.random.default_rng(0)
-    for start in range(0, len(X), 1000):
-        X[start : start + 1000] += 0.01 * random.standard_normal(X[start : start + 1000].shape)
-    return draws("DARE") + draws("ERM-probe"), X, y, domain
+def _grown(n_rows=3_000, n_classes=10, n_domains=3):
+    """Time three kinds of head on made-up classes with a real spectrum."""
+    X, y, _ = many_classes(n_classes, n_rows)
+    problem = X, y, np.arange(n_rows) % n_domains
+    AdaptiveProbe().fit(X[:200], y[:200] % 2)  # The first fit loads libraries.
+    searches = draws("ERM-probe"), draws("DARE"), [AdaptiveProbe()]
+    return n_rows, *(_search(heads, *problem)[1] for heads in searches)
 
 
 def _like_domainnet(n_rows):
@@ -54,8 +54,10 @@ def _labelling(head, X, y):
 
 
 PARTS = {
-    "pacs": lambda: _search(*_times_pacs(1)),
-    "ten_times_pacs": lambda: _search(*_times_pacs(10)),
+    "base": _grown,
+    "rows": lambda: _grown(n_rows=30_000),
+    "classes": lambda: _grown(n_classes=100),
+    "domains": lambda: _grown(n_domains=30),
     "domainnet": _domainnet,
     "adapting": lambda: _on_a_large_target(lambda head, X, _: head.adapt(X).predict(X)),
     "labelling": lambda: _on_a_large_target(_labelling),
@@ -66,8 +68,8 @@ def main(parts):
     rows = []
     for part in parts:
         _, memory, printed = fresh_process("-m", "benchmarks.scale", "--here", part)
-        n_rows, seconds = printed.split()
-        rows.append([part, int(n_rows), float(seconds), memory])
+        n_rows, *seconds = printed.split()
+        rows.append([part, int(n_rows), ", ".join(f"{float(one):.3g}" for one in seconds), memory])
     show(["part", "rows", "s", "peak GB"], rows)
 
 

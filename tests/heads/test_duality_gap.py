@@ -90,6 +90,28 @@ def test_extreme_problems_converge_and_predict_as_the_judge_would(head, rows):
 
 
 @pytest.mark.parametrize(
+    "head", [LinearProbe(), GroupDROProbe(), DAREClassifier(1, np.inf, 1e-3)], ids=repr
+)
+def test_nearly_separable_classes_in_large_units_take_few_iterations(head):
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(300, 16))
+    y = (rows @ random.normal(size=(16, 4)) + 0.1 * random.normal(size=(300, 4))).argmax(1)
+    rows = ((rows + 3 * rows[:, :1]) * np.geomspace(1, 1e5, 16)).astype(np.float32)
+    head = clone(head).fit(rows, y, domain := np.arange(300) % 2)
+    assert_at_the_least(head, rows, y, domain)
+    assert head.n_iter_ < 160
+
+
+@pytest.mark.pacs
+def test_a_probe_converges_on_gas_readings_in_their_raw_units():
+    file = np.load(data.REAL / "gas_drift.npz")
+    rows = np.flatnonzero(file["domain"] > 0)[::2]
+    head = LinearProbe().fit(file["X"][rows].astype("f4"), file["y"][rows], file["domain"][rows])
+    assert head.converged_
+    assert head.n_iter_ < 250
+
+
+@pytest.mark.parametrize(
     "head", [DAREClassifier(), LinearProbe(0.1), GroupDROProbe(l2=10)], ids=repr
 )
 def test_neither_bound_ever_understates_the_gap(head, monkeypatch):
