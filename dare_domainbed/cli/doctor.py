@@ -15,13 +15,7 @@ from dare_domainbed.pipeline.sweep.spec import read_spec
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "spec",
-        type=output.path,
-        nargs="?",
-        metavar="SPEC.toml",
-        help="check what this spec preflight",
-    )
+    add("spec", type=output.path, nargs="?", metavar="SPEC.toml", help="check what it needs")
     add("--data_dir", type=output.path, metavar="DIR")
     add("--datasets", nargs="+", metavar="NAME", help="default: the spec's, or all that are found")
     add("--backbone", metavar="NAME", help="a timm model or local weights; default: the spec's")

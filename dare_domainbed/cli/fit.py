@@ -30,6 +30,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     output.add_device_flag(parser)
 
 
+def _percent(value: float) -> str:
+    """A fold that could not be fitted has an X, as an empty cell of a leaderboard does."""
+    return "X" if np.isnan(value) else f"{value:.1f}"
+
+
 def _expectation(fitted: Fitted, features: Features) -> str:
     if not any(fitted.accuracies.values()):
         return (
@@ -44,7 +49,7 @@ def _expectation(fitted: Fitted, features: Features) -> str:
         *zip(names, sizes[envs], cells, strict=True),
         ("Avg", sizes[envs].sum(), cells.mean(0)),
     ]
-    rows = [[name, f"{size:,}", *(f"{one:.1f}" for one in row)] for name, size, row in lines]
+    rows = [[name, f"{size:,}", *map(_percent, row)] for name, size, row in lines]
     table = tabulate(
         rows, ["Domain", "Rows", *fitted.accuracies], disable_numparse=True, stralign="right"
     )

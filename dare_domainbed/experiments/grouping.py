@@ -15,8 +15,7 @@ from dare_domainbed.experiments.settings import (
 from dare_domainbed.notices import warn
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.records import NEEDS_NO_PRIOR
-from dare_domainbed.store.results import JobResult
-from dare_domainbed.store.search import one_draw_each
+from dare_domainbed.store.results import JobResult, one_draw_each
 
 Member = tuple[JobResult, Settings]
 _HASHES = ("images", "weights", "features")

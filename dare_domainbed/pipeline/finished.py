@@ -21,10 +21,8 @@ def declare_recorded_folders(results: Sequence[JobResult]) -> None:
         {r.job.dataset: Path(r.last.inputs.folder) for r in results if r.last.inputs.folder}
     )
     # A plugin is the user's code, so it runs only where a job's algorithm needs it.
-    if any(
-        result.last.inputs.code and not result.job.algorithm.startswith("LP-FT")
-        for result in results
-    ):
+    added = {one.job.algorithm.partition("+")[0] for one in results if one.last.inputs.code}
+    if added - {"LP-FT", "LP-FT-avg"}:
         for launch in facts.values():
             plugins.declare(launch.plugins, launch.plugin_folders)
     image_folders.declare({name: path for name, path in recorded.items() if name not in declared})

@@ -1,5 +1,6 @@
 """The folder of a head of the shared route, which DomainBed takes for an ordinary job."""
 
+import json
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -97,3 +98,34 @@ def retire(folders: Sequence[Path]) -> None:
             f"{len(folders)} head(s) were damaged, came from other weights or data, or lacked "
             f"DARE's prior. They are now in {kept.parent}, and those asked for are fitted again."
         )
+
+
+class Failure(msgspec.Struct):
+    """Why a row has no heads for one trial and held-out set. It is kept until it has them."""
+
+    dataset: str
+    algorithm: str
+    test_envs: list[int]
+    reason: str
+    format: int = 1
+
+
+def _failures_folder(sweep: Path) -> Path:
+    return sweep / STATE_FOLDER / "failures"
+
+
+def record_outcome(head_folder: Path, failure: Failure | None) -> None:
+    """Note the outcome under the name of the row's first head. None is a success."""
+    path = _failures_folder(head_folder.parent) / f"{head_folder.name}.json"
+    if failure:
+        write_text(path, json.dumps(msgspec.to_builtins(failure)))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def failures_in(sweep: Path) -> dict[Path, Failure]:
+    found = {}
+    for path in sorted(_failures_folder(sweep).glob("[!.]*.json")):
+        with suppress(OSError, ValueError):  # Its cell is still empty, and says so.
+            found[path] = msgspec.json.decode(path.read_bytes(), type=Failure)
+    return found

@@ -1,4 +1,4 @@
-"""What a sweep's jobs ran on: the commit, library versions and data counts."""
+"""What a sweep's jobs ran on: the commit, library versions, data counts and heads' revisions."""
 
 import importlib.metadata
 import json
@@ -63,3 +63,14 @@ def of_sweep(sweep: Path) -> dict[Path, Launch]:
 def of_results(results: Sequence[JobResult]) -> dict[Path, Launch]:
     sweeps = sorted({result.folder.parent for result in results})
     return {job: one for sweep in sweeps for job, one in of_sweep(sweep).items()}
+
+
+def record_revision(sweep: Path, head: str, revision: str) -> None:
+    if revision:
+        write_text(sweep / STATE_FOLDER / "revisions" / head, revision)
+
+
+def revisions_in(sweep: Path) -> dict[str, str]:
+    """Give the revision of each user's head that was last asked for."""
+    files = (sweep / STATE_FOLDER / "revisions").glob("[!.]*")
+    return {file.name: file.read_text("utf-8") for file in files}

@@ -158,3 +158,12 @@ def jobs_in(sweep: Path, skipped: Collection[str] = ()) -> Iterator[JobResult]:
     for name in sorted(os.listdir(sweep)) if sweep.is_dir() else ():
         if name not in skipped and os.path.isfile(sweep / name / DONE):
             yield from (result for result in read_folder(sweep / name).jobs if result.finished)
+
+
+def one_draw_each(results: Iterable[JobResult]) -> set[int]:
+    """Give the numbers of backbones under which each of these heads had one to itself."""
+    counts = {
+        (one.last.source.backbone_draws, one.job.hparams_seed) for one in results if one.last.source
+    }
+    shared = {count for count, draw in counts if draw >= (count or 0)}
+    return {count for count, _ in counts if count and count not in shared}

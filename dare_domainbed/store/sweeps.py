@@ -13,8 +13,7 @@ from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.garbage import uncollected
 from dare_domainbed.notices import some, warn
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.store import failures
-from dare_domainbed.store.failures import Failure
+from dare_domainbed.store.head_folders import Failure, failures_in
 from dare_domainbed.store.records import RESULTS
 from dare_domainbed.store.results import DefaultSteps, JobResult, cut_short, read_folder
 
@@ -73,7 +72,7 @@ def _job_folders(root: Path, sweeps: Sweeps) -> list[Path]:
             sweeps.remarks["folder(s) with no results skipped"].append(folder)
     if (root / RESULTS).is_file():
         jobs.append(root)
-    if not jobs and not deeper and not failures.of_sweep(root):
+    if not jobs and not deeper and not failures_in(root):
         raise UserError(
             f"{root} holds no DomainBed jobs (folders with a {RESULTS}). Give the folder that was "
             "a sweep's --output_dir."
@@ -112,7 +111,7 @@ def read_sweeps(
         for remark in _sort_in(result, sweeps, default_steps, include_unfinished):
             sweeps.remarks[remark].append(result.folder)
     for sweep in {*roots, *(folder.parent for folder in by_real_path.values())}:
-        for path, failure in failures.of_sweep(sweep).items():
+        for path, failure in failures_in(sweep).items():
             failure.reason = textwrap.shorten(failure.reason, 200)
             sweeps.failed.append(failure)
             row = f"{failure.algorithm} on {failure.dataset}"

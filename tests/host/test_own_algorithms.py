@@ -15,7 +15,10 @@ from dare_domainbed import LinearProbe, register_algorithm
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import modules, own_algorithms
 from dare_domainbed.host.training import loaders, lp_ft
-from support import data, stock
+from dare_domainbed.pipeline import finished
+from dare_domainbed.store import launches
+from dare_domainbed.store.results import read_finished
+from support import data, fake_sweeps, stock
 from support.commands import REPOSITORY, leaderboard, python, records, refusal, wait_for
 
 pytestmark = pytest.mark.domainbed
@@ -169,3 +172,19 @@ def test_lp_ft_starts_as_the_probe_of_the_training_rows_alone(tmp_path, monkeypa
 def test_lp_ft_trains_on_the_batches_that_erm_gets(tmp_path):
     erm, ours = (stock.train(tmp_path / one, one)["minibatches_device"] for one in ("ERM", "LP-FT"))
     torch.testing.assert_close(ours, erm, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "is_the_users"),
+    [("LP-FT", False), ("LP-FT-avg+DARE", False), ("LP-FT-big", True), ("LP-FT2+DARE", True)],
+)
+def test_a_sweeps_plugins_run_only_for_a_users_algorithm(
+    algorithm, is_the_users, tmp_path, monkeypatch
+):
+    line = fake_sweeps.record(algorithm, [0], 0, 0.5, dare_inputs={"code": "abc"})
+    folder = fake_sweeps.write_job(tmp_path, [line])
+    launches.record(tmp_path, launches.Launch(None, {}, {}, plugins=["mine"]), [folder.name])
+    declared = []
+    monkeypatch.setattr(finished.plugins, "declare", lambda names, _: declared.extend(names))
+    finished.declare_recorded_folders([read_finished(folder)])
+    assert declared == ["mine"] * is_the_users

@@ -11,10 +11,12 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
 from dare_domainbed import AdaptiveProbe, LinearProbe, load_model, register_head
+from dare_domainbed.cli.fit import _expectation
 from dare_domainbed.data.features import Features
 from dare_domainbed.evaluation.cross_validation import CrossValidation
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads import registry
+from dare_domainbed.pipeline.labelling.fit import Fitted
 from support import data, tables
 from support.commands import cli, python, refusal
 
@@ -143,3 +145,10 @@ def test_only_the_model_that_is_kept_gives_warnings(tmp_path):
     table = tables.write(tmp_path / "t.csv", tables.mixed())
     flags = ["--head", "ERM-probe", "--hparams", '{"head_max_iter": 1}', "--output", tmp_path / "m"]
     assert cli("fit", table, *flags).err.count("converge") == 1
+
+
+def test_a_fold_that_cannot_be_fitted_has_an_x_and_leaves_no_average():
+    rows = Features(np.zeros((4, 1)), np.zeros(4, int), np.array([0, 0, 1, 1]), ["c"], ["A", "B"])
+    accuracies = {"DARE": {0: 0.5}, "ERM-probe": {0: 0.5, 1: 1.0}}
+    lines = _expectation(Fitted(None, "", accuracies, 2), rows).splitlines()
+    assert [line.split()[2:] for line in lines[-2:]] == [["X", "100.0"], ["X", "75.0"]]

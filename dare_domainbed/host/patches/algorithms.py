@@ -43,13 +43,21 @@ def explain_absence(algorithms: Any) -> None:
 
     @wrapping(algorithms, "get_algorithm_class")
     def get_algorithm_class(lookup: Any, algorithm_name: str) -> type:
-        add_heads(algorithms)  # A plugin may have imported DomainBed before it registered any.
         if registry.is_head(algorithm_name) and not hasattr(algorithms, algorithm_name):
             raise UserError(
                 _incompatibility(algorithms)
                 or f"{algorithm_name} needs the test domain's inputs, which a DomainBed algorithm "
                 "never sees. Add it to an ERM sweep with `dare-domainbed fit-heads`."
             )
+        return lookup(algorithm_name)
+
+
+def add_late_heads(algorithms: Any) -> None:
+    """Look for new heads at each lookup: a plugin may import DomainBed before it registers any."""
+
+    @wrapping(algorithms, "get_algorithm_class")
+    def get_algorithm_class(lookup: Any, algorithm_name: str) -> type:
+        add_heads(algorithms)
         return lookup(algorithm_name)
 
 
@@ -122,6 +130,7 @@ def add_heads(algorithms: Any) -> None:
 
 PATCHES = {
     explain_absence: "get_algorithm_class",
+    add_late_heads: "get_algorithm_class",
     prepare_job: "get_algorithm_class",
     admit_to_urm: "URM",
     add_lp_ft: "",

@@ -1,7 +1,9 @@
 """DebugDigits and users' own folders as DomainBed datasets, and the hparams that datasets obey."""
 
+import argparse
 import importlib
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -138,6 +140,13 @@ def allow_progress_bars(datasets: Any) -> None:
         tee.isatty = lambda self: False
 
 
+def allow_percent_in_help(datasets: Any) -> None:
+    """Let the training script start on Python 3.14, whose argparse refuses a bare % in its help."""
+    if sys.version_info >= (3, 14):
+        parsers: Any = argparse._ActionsContainer
+        parsers._check_help = lambda self, action: None
+
+
 def note_listing_order(datasets: Any) -> None:
     """Record the order of Spawrious's files. It is the directory's, so a copy has other splits."""
 
@@ -164,6 +173,7 @@ PATCHES = {
     draw_from_small_domains: "MultipleDomainDataset",
     watch_loaders: "MultipleDomainDataset",
     allow_progress_bars: "",
+    allow_percent_in_help: "",
     note_listing_order: "SpawriousBenchmark",
     add_own_datasets: "MultipleEnvironmentImageFolder DATASETS",
 }

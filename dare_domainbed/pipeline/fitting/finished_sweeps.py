@@ -14,8 +14,7 @@ from dare_domainbed.pipeline import finished
 from dare_domainbed.pipeline.data_folders import data_folders
 from dare_domainbed.pipeline.fitting.request import OnJob, Request
 from dare_domainbed.pipeline.fitting.search import Search
-from dare_domainbed.store.results import JobResult, jobs_in
-from dare_domainbed.store.search import one_draw_each
+from dare_domainbed.store.results import JobResult, jobs_in, one_draw_each
 from dare_domainbed.store.sweeps import Sweeps, read_sweeps
 
 

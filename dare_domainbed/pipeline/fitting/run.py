@@ -27,7 +27,7 @@ from dare_domainbed.pipeline.fitting.request import OnJob, Request
 from dare_domainbed.pipeline.fitting.search import HeadRow, Search
 from dare_domainbed.pipeline.predictions.stored import NO_PROBABILITIES, as_arrays
 from dare_domainbed.progress import progress_bar
-from dare_domainbed.store import failures, features, head_folders
+from dare_domainbed.store import features, head_folders
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Provenance, Record, accuracy_key
 from dare_domainbed.store.results import jobs_in
@@ -152,9 +152,9 @@ class Fitting:
             except Exception as error:  # A row that cannot be fitted must not cost the others.
                 name = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
                 reason = textwrap.shorten(f"{name}{error}", 400)
-                failure = failures.Failure(job.dataset, label, list(job.test_envs), reason)
+                failure = head_folders.Failure(job.dataset, label, list(job.test_envs), reason)
                 self.problems.append(f"{label} cannot be fitted: {reason}")
-            failures.record(next(iter(folders.values())), failure)
+            head_folders.record_outcome(next(iter(folders.values())), failure)
 
     def run(self, jobs: Sequence[Job]) -> "Fitting":
         """Fit what is missing for each job's trial and held-out set."""

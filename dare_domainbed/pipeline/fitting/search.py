@@ -10,7 +10,7 @@ from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.files import json_digest
 from dare_domainbed.heads import registry
 from dare_domainbed.host import declarations
-from dare_domainbed.store import revisions
+from dare_domainbed.store import launches
 from dare_domainbed.store.job import Hparams, Job, plain
 
 MAX_DRAWS = 10_000
@@ -76,7 +76,7 @@ class Search(msgspec.Struct):
                     f"The head {row.head} has changed since the launch. Launch again. If it reads "
                     "a constant that differs between machines, register it with a version."
                 )
-            revisions.record(sweep, row.head, row.revision)
+            launches.record_revision(sweep, row.head, row.revision)
 
     def draws_on(self, backbone_seed: int) -> list[int]:
         """Deal the draws out over the backbones, alike for every trial and held-out set."""

@@ -28,11 +28,10 @@ from dare_domainbed.pipeline.fitting.search import Search
 from dare_domainbed.pipeline.sweep.launch import Launcher, training_module, training_stage
 from dare_domainbed.pipeline.sweep.spec import Spec
 from dare_domainbed.sources.checkpoint import folder_keys_of
-from dare_domainbed.store import head_folders, revisions
+from dare_domainbed.store import head_folders, launches
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import DONE
-from dare_domainbed.store.results import jobs_in
-from dare_domainbed.store.search import one_draw_each
+from dare_domainbed.store.results import jobs_in, one_draw_each
 
 # Collectors read one level of a sweep, so jobs in here can never reach a leaderboard.
 CHEATING_FOLDER = f"{STATE_FOLDER}/cheating"
@@ -57,7 +56,7 @@ class Plan:
                 retire_outdated(source, spec.output_dir)
         head_folders.retire([one for heads in self.heads for one in _lacking_a_prior(*heads)])
         for row in spec.rows:
-            revisions.record(spec.output_dir, row.head, row.revision)
+            launches.record_revision(spec.output_dir, row.head, row.revision)
         trained = (run for run in self.runs if run.stages[0].appends_to)
         markers = (marker for run in trained for stage in run.stages for marker in stage.markers)
         preflight = replace(spec.preflight(cluster), results=set(map(os.path.dirname, markers)))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dare_domainbed.experiments.settings import Settings, algorithm_name, full_label, value_of
 from dare_domainbed.files import json_digest
-from dare_domainbed.store import revisions
 from dare_domainbed.store.job import SETTINGS, Job
+from dare_domainbed.store.launches import revisions_in
 from dare_domainbed.store.records import RESULTS
 from dare_domainbed.store.results import JobResult
 
@@ -46,7 +46,7 @@ def short_labels(
     names = [algorithm_name(result.job.algorithm) for result in results]
     keys = {name: sorted(distinguishing[name]) for name in set(names)}
     places = {root: at for at, root in reversed(list(enumerate(roots)))}
-    asked_for = cache(revisions.of_sweep)
+    asked_for = cache(revisions_in)
 
     def precedence(at: int) -> tuple[object, ...]:
         folder, job, own = results[at].folder, results[at].job, settings[at]

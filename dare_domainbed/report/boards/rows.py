@@ -18,7 +18,7 @@ from dare_domainbed.experiments.settings import (
 )
 from dare_domainbed.garbage import uncollected
 from dare_domainbed.report.boards.labels import short_label, short_labels
-from dare_domainbed.store.failures import Failure
+from dare_domainbed.store.head_folders import Failure
 from dare_domainbed.store.results import JobResult
 from dare_domainbed.store.sweeps import Sweeps
 
