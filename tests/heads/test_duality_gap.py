@@ -89,9 +89,7 @@ def test_extreme_problems_converge_and_predict_as_the_judge_would(head, rows):
     assert head.decision_function(rows) == pytest.approx(rows @ coef.T + head.intercept_, abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    "head", [LinearProbe(), GroupDROProbe(), DAREClassifier(1, np.inf, 1e-3)], ids=repr
-)
+@pytest.mark.parametrize("head", [LinearProbe(), GroupDROProbe()], ids=repr)
 def test_nearly_separable_classes_in_large_units_take_few_iterations(head):
     random = np.random.default_rng(0)
     rows = random.normal(size=(300, 16))

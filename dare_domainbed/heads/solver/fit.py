@@ -1,6 +1,6 @@
 """Taking heads to a proven minimum: fast and together, then in float64 one by one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -53,8 +53,8 @@ _IDLE_ROUNDS = 4
 # The Hessian's root holds width^2 numbers.
 _WIDEST_ROOT = 8_193
 # The full Hessian holds weights^2 numbers, and is summed over pairs of classes.
-_MOST_WEIGHTS, _MOST_CLASSES, _STEPS_A_HESSIAN = 1_024, 32, 6
-_NUMBERS_PER_BATCH, _WIDE_ENOUGH = 400_000_000, 640
+_MOST_WEIGHTS, _MOST_CLASSES, _STEPS_A_HESSIAN = 1_024, 32, 4
+_NUMBERS_PER_BATCH, _WIDE_ENOUGH = 400_000_000, 256
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,8 @@ class Fit:
         self.refined: list[int] = []
         """The heads that needed the careful search."""
         _, n_contrasts, width = start.shape
-        self._has_full_hessian = (
-            n_contrasts * width <= _MOST_WEIGHTS and n_contrasts < _MOST_CLASSES
-        )
+        is_small = n_contrasts * width <= _MOST_WEIGHTS and n_contrasts < _MOST_CLASSES
+        self._has_full_hessian = is_small and not operators.exact.whiteners
 
     def _batches(self, heads: Tensor) -> Sequence[Tensor]:
         """Split the heads, so that products are wide enough and the working memory is bounded."""
@@ -97,7 +96,7 @@ class Fit:
         each = n_classes * (10 * sum(self._operators.fast.domains.sizes) + 25 * width)
         return heads.split(max(min(_NUMBERS_PER_BATCH // each, _WIDE_ENOUGH // n_classes), 1))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def run(self, only_l2_differs: bool = False) -> "Fit":
         every = torch.arange(len(self._l2), device=self._l2.device)
         patience = self.weights.shape[2] // (2 if self._has_full_hessian else 1)
@@ -107,8 +106,10 @@ class Fit:
         if rest := sorted(set(range(len(every))) - set(first)):
             l2s = self._l2[first].tolist(), self._l2[rest].tolist()
             self.weights[rest] = interpolate(l2s[0], self.weights[first], l2s[1])
-            self._search_fast(every[rest], self._tol, budget, fewest_iterations=0)
         self._check(every)
+        if rest and len(missed := every[rest][self.gap[rest] > self._tol[rest]]):
+            self._search_fast(missed, self._tol, budget)
+            self._check(missed)
         near = (self.gap > self._tol) & (self.gap < _NEAR_MISS * self._tol) & (self.n_iter < budget)
         if near.any():
             self._search_fast(every[near], self._tol**2 / self.gap / 4, budget - self.n_iter)
@@ -123,8 +124,11 @@ class Fit:
         return self
 
     def _check(self, heads: Tensor) -> None:
-        for batch in self._batches(heads):
-            self._measure_gap(self._operators.exact, batch, self.weights[batch])
+        operator, batches = self._operators.exact, self._batches(heads)
+        if len(batches) > 1 and heads.device.type == "cpu":  # A GPU has less memory to spare.
+            operator.held()
+        for batch in batches:
+            self._measure_gap(operator, batch, self.weights[batch])
 
     def _measure_gap(self, operator: Operator, heads: Tensor, weights: Tensor) -> DualityGap:
         bound = DualityGap(operator, self._loss, heads, self._l2[heads], weights)
@@ -132,18 +136,29 @@ class Fit:
         self.gap[heads] = bound.gap_by_ridge()
         return bound
 
-    def _search_fast(
-        self, heads: Tensor, aim: Tensor, budget: Tensor, fewest_iterations: int = 1
-    ) -> None:
+    def _search_fast(self, heads: Tensor, aim: Tensor, budget: Tensor) -> None:
         operator, preconditioner = self._operators.fast, self._operators.preconditioner
         goal = Goal(self._l2, aim, _STALL_SHARE * aim, budget)
         for batch in self._batches(heads):
             start = self.weights[batch].to(operator.dtype)
-            weights, n_iter = minimise(
-                operator, preconditioner, self._loss, goal, batch, start, fewest_iterations
-            )
+            weights, n_iter = minimise(operator, preconditioner, self._loss, goal, batch, start)
             self.weights[batch] = weights.double()
             self.n_iter[batch] += n_iter
+
+    def _rounds(
+        self, operator: Operator, narrow: bool
+    ) -> Iterator[tuple[Preconditioner, range, int]]:
+        """Give each round's preconditioner, the steps at which it is made anew, and its length."""
+        length = _FIRST_ROUND
+        while True:
+            if self._has_full_hessian:
+                restarts = range(0, _LONGEST_ROUND, _STEPS_A_HESSIAN)
+                yield partial(FullHessian, operator), restarts, _LONGEST_ROUND
+            if narrow:
+                yield partial(SharedHessian, operator), range(1), length
+            else:
+                yield self._operators.preconditioner, range(0), length
+            length = min(2 * length, _LONGEST_ROUND)
 
     def _search_carefully(self, operator: Operator, head: Tensor) -> None:
         """Search in rounds, each from fresh logits and with the curvature where it starts."""
@@ -154,14 +169,10 @@ class Fit:
         )
         bound = self._measure_gap(operator, head, found if ahead else zero)
         tol, narrow = float(self._tol[head]), len(operator.penalised) <= _WIDEST_ROOT
-        aim, stall, length, idle = self._tol / 2, _STALL_SHARE * self._tol, _FIRST_ROUND, 0
-        preconditioner, restarts = self._operators.preconditioner, range(0)
-        if self._has_full_hessian:
-            preconditioner = partial(FullHessian, operator)
-            restarts, length = range(0, _LONGEST_ROUND, _STEPS_A_HESSIAN), _LONGEST_ROUND
-        elif narrow:
-            preconditioner, restarts = partial(SharedHessian, operator), range(1)
+        aim, stall, idle = self._tol / 2, _STALL_SHARE * self._tol, 0
+        rounds = self._rounds(operator, narrow)
         while self.gap[head] > tol and self.n_iter[head] < self._max_iter[head]:
+            preconditioner, restarts, length = next(rounds)
             budget = (self._max_iter - self.n_iter).clamp(max=length)
             goal = Goal(self._l2, aim, stall, budget, restarts)
             weights, n_iter = minimise(
@@ -176,4 +187,3 @@ class Fit:
             idle = 0 if before - bound.objective > 1e-14 else idle + 1
             if idle == _IDLE_ROUNDS:
                 return
-            length = min(2 * length, _LONGEST_ROUND)

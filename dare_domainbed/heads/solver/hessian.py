@@ -1,4 +1,4 @@
-"""One head's Hessian in float64, from a QR factorisation, so that no column's unit matters."""
+"""One head's inverse Hessian in float64, in two forms. No column's unit matters to either."""
 
 from collections.abc import Callable
 from itertools import combinations
@@ -17,7 +17,13 @@ _RESOLUTION = 1e-12
 # The full Hessian leaves out what has less than this share of the largest curvature.
 _NEGLIGIBLE = 1e-8
 _ROWS_A_WEIGHT = 4
-_JITTER = 1e-9
+_JITTER = 1e-13
+
+
+def _probabilities_and_masses(point: Point) -> tuple[Tensor, Tensor]:
+    """Give the (classes, rows) probabilities, and each row's weight in the loss."""
+    logits = torch.cat(list(point.loss.with_offsets(point.logits, point.heads)), 2)
+    return softmax(logits)[0], torch.cat(point.loss.masses(point.logits, point.heads), 2)[0, 0]
 
 
 def _averaged(p: Tensor) -> Tensor:
@@ -25,7 +31,10 @@ def _averaged(p: Tensor) -> Tensor:
 
 
 class SharedHessian:
-    """Inverts the Hessian as if each row had one curvature, the same for every contrast."""
+    """Inverts the Hessian as if each row had one curvature, the same for every contrast.
+
+    It comes from a QR factorisation, so it also resolves columns that are nearly collinear.
+    """
 
     def __init__(
         self,
@@ -35,10 +44,8 @@ class SharedHessian:
     ) -> None:
         """`curvature` gives one number for each row, from the (classes, rows) probabilities."""
         loss, head = point.loss, point.heads
-        self._p = softmax(torch.cat(list(loss.with_offsets(point.logits, head)), 2))[0]
-        self._masses = torch.cat(loss.masses(point.logits, head), 2)[0, 0]
-        self._curvatures = self._masses * curvature(self._p)
-        root = triangular_root(operator.scaled_rows(self._curvatures, head))
+        p, masses = _probabilities_and_masses(point)
+        root = triangular_root(operator.scaled_rows(masses * curvature(p), head))
         ridge = (point.l2 * operator.penalised).sqrt().maximum(_RESOLUTION * root.norm(dim=0))
         parts = [root, ridge.masked_fill(ridge == 0, 1e-30).diag()]
         if whiteners := operator.whiteners:
@@ -57,50 +64,48 @@ class SharedHessian:
         half = solve_triangular(self._root, vectors, upper=True, left=False)
         return half - half @ self._walls @ self._walls.T
 
-    def _solved(self, half: Tensor) -> Tensor:
-        return half
-
     def __call__(self, vectors: Tensor) -> Tensor:
-        half = self._solved(self._halved(vectors[0]))
+        half = self._halved(vectors[0])
         return solve_triangular(self._root.T, half, upper=False, left=False)[None]
 
     def keep(self, kept: Tensor) -> None:
         pass
 
 
-def _unless_negligible(p: Tensor) -> Tensor:
-    curvatures = _averaged(p)
-    return curvatures * (curvatures > _NEGLIGIBLE * curvatures.max())
-
-
-class FullHessian(SharedHessian):
-    """Gives the rows of most curvature their true Hessian, which is a sum over pairs of classes.
+class FullHessian:
+    """Inverts a probe's true Hessian, which is a sum over pairs of classes.
 
     Where classes are nearly separable, each pair has a few rows of its own, and they are all that
-    holds the weights.
+    holds the weights. Past a number of rows, the rest keep one curvature for every contrast.
     """
 
     def __init__(self, operator: Operator, point: Point) -> None:
-        super().__init__(operator, point, _unless_negligible)
-        contrasts, width = point.contrasts, len(self._root)
-        size = len(contrasts) * width
-        largest = self._curvatures.topk(min(_ROWS_A_WEIGHT * size, len(self._curvatures)))
-        chosen = torch.zeros_like(self._masses).scatter_(0, largest.indices, largest.values)
-        rows = self._halved(torch.cat(list(operator.scaled_rows(chosen, point.heads))))
-        p, masses, counted = (one[..., chosen > 0] for one in (self._p, self._masses, chosen))
-        # The first term is what the shared Hessian holds besides these rows.
-        grams = [torch.eye(width).to(rows) * (1 + _JITTER) - rows.T @ rows]
-        mixes = [torch.eye(len(contrasts)).to(rows)]
+        (p, masses), contrasts = _probabilities_and_masses(point), point.contrasts
+        size, curvatures = len(contrasts) * len(operator.penalised), masses * _averaged(p)
+        least = _NEGLIGIBLE * curvatures.max()
+        curvatures *= curvatures > least
+        largest = curvatures.topk(min(_ROWS_A_WEIGHT * size, len(curvatures)))
+        chosen = torch.zeros_like(masses).scatter_(0, largest.indices, largest.values)
+        rest = (rows.T @ rows for rows in operator.scaled_rows(curvatures - chosen, point.heads))
+        grams = [sum(rest, (point.l2 * operator.penalised).diag())]
+        mixes = [torch.eye(len(contrasts)).to(p)]
+        rows = torch.cat(list(operator.scaled_rows(chosen.sign(), point.heads)))
+        p, masses = p[:, chosen > 0], masses[chosen > 0]
         for a, b in combinations(range(len(p)), 2):
-            curvatures = masses * p[a] * p[b]
-            near = (curvatures > _NEGLIGIBLE * largest.values[0]).nonzero()[:, 0]
-            own = rows[near] * (curvatures[near] / counted[near]).sqrt()[:, None]
+            of_pair = masses * p[a] * p[b]
+            near = (of_pair > least).nonzero()[:, 0]
+            own = rows[near].mul_(of_pair[near, None].sqrt())
             grams.append(own.T @ own)
             mixes.append(torch.outer(gap := contrasts[:, a] - contrasts[:, b], gap))
         hessian = torch.einsum("nab,nij->aibj", torch.stack(mixes), torch.stack(grams))
-        lower, failed = torch.linalg.cholesky_ex(hessian.reshape(size, size))
-        self._lower = torch.eye(size).to(lower) if failed else lower
+        hessian = hessian.reshape(size, size)
+        hessian.diagonal().mul_(1 + _JITTER).clamp_(min=1e-60)
+        lower, failed = torch.linalg.cholesky_ex(hessian)
+        self._lower = hessian.diagonal().sqrt().diag() if failed else lower
 
-    def _solved(self, half: Tensor) -> Tensor:
-        flat = solve_triangular(self._lower, half.reshape(-1, 1), upper=False)
-        return solve_triangular(self._lower.T, flat, upper=True).reshape(half.shape)
+    def __call__(self, vectors: Tensor) -> Tensor:
+        half = solve_triangular(self._lower, vectors.reshape(-1, 1), upper=False)
+        return solve_triangular(self._lower.T, half, upper=True).reshape(vectors.shape)
+
+    def keep(self, kept: Tensor) -> None:
+        pass

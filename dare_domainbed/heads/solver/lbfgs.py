@@ -39,7 +39,8 @@ class Goal:
     stall: Tensor
     iterations: Tensor
     restarts: Container[int] = ()
-    """The iterations at which to forget the past steps and trust a fresh Hessian, if it is good."""
+    """With a dear and good Hessian: the iterations at which it is made anew, and the past steps
+    are forgotten. Every step then has a line search."""
 
 
 def contrasts_of(weights: Tensor) -> Tensor:
@@ -98,13 +99,12 @@ class _Search:
 
     def finished(self, goal: Goal, iteration: int) -> Tensor:
         """Guess which heads are done, or can get no further. Only the duality gap tells."""
-        squares = self.gradient.square().sum(1).double()
-        ridged = squares @ self.operator.penalised.double()
-        free = squares @ (1 - self.operator.penalised.double())
+        parts = self.gradient.tensor_split([self.operator.domains.n_features], 2)
+        ridged, free = (dot(part, part) for part in parts)
         gap = (ridged / self.l2 + free / _INTERCEPT_CURVATURE) / 2
         gaining = self.recent_gains.sum(1) > goal.stall[self.heads]  # False after an overflow.
         spent = iteration >= goal.iterations[self.heads]
-        return (gap <= goal.gap[self.heads]) | (squares.sum(1) == 0) | ~gaining | spent
+        return (gap <= goal.gap[self.heads]) | (ridged + free == 0) | ~gaining | spent
 
     def keep(self, kept: Tensor) -> None:
         for name in ("heads", "l2", "weights", "value", "gradient", "recent_gains", "astray"):
@@ -122,7 +122,7 @@ class _Search:
         direction, alphas = -self.gradient, []
         for s, y, rho in reversed(self.history):
             alphas.append(rho * dot(s, direction))
-            direction.addcmul_(y, by_head(-alphas[-1], y))
+            direction.addcmul_(y, by_head(alphas[-1], y), value=-1)
         direction = self.inverse(direction)
         if self.history:
             _, y, rho = self.history[-1]
@@ -170,14 +170,13 @@ def minimise(
     goal: Goal,
     heads: Tensor,
     start: Tensor,
-    fewest_iterations: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Give the weights and iteration counts of `heads`. Each leaves as soon as it is finished."""
     search = _Search(operator, loss, goal.l2[heads], heads, start)
     weights, n_iter = torch.empty_like(start), torch.zeros_like(heads)
     places, iteration = torch.arange(len(heads), device=heads.device), 0
     while True:
-        going = ~search.finished(goal, iteration) | (iteration < fewest_iterations)
+        going = ~search.finished(goal, iteration) | (iteration == 0)
         n_going, n_astray = torch.stack([going.sum(), (going & search.astray).sum()]).tolist()
         if n_going < len(places):
             weights[places], n_iter[places] = search.weights, iteration
@@ -191,5 +190,5 @@ def minimise(
             search.inverse = preconditioner(search.point())
         if iteration in goal.restarts:
             search.history = []
-        search.step(searching=n_astray > 0 or not search.history)
+        search.step(searching=n_astray > 0 or bool(goal.restarts))
         iteration += 1

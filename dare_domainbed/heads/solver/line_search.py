@@ -20,7 +20,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def by_head(factors: Tensor, like: Tensor) -> Tensor:
-    return factors.to(like.dtype)[:, None, None]
+    return factors.to(like.dtype).view(-1, 1, 1)
 
 
 @dataclass(frozen=True)
