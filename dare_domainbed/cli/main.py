@@ -34,7 +34,7 @@ def _import_quickly(name: str) -> ModuleType:
     if name not in sys.modules:
         with uncollected():
             importlib.import_module(name)
-            gc.freeze()
+        gc.freeze()
     return sys.modules[name]
 
 

@@ -27,6 +27,8 @@ _NO_CHOICE_OF_A_ROW = {*MUST_MATCH, "route", "head", "revision", "code", "backbo
 
 _UNSTATED = {"backbone_step": "last", "head_rows": "all", "dare_prior": "auto"}
 
+_as_json = json.JSONEncoder(sort_keys=True).encode
+
 PUBLISHED_BACKBONE = "torchvision ResNet-50"
 
 
@@ -42,7 +44,7 @@ def algorithm_name(name: str) -> str:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(plain(value), sort_keys=True)
+    return value if isinstance(value, str) else _as_json(plain(value))
 
 
 def _backbone(dataset: str, hparams: Hparams) -> str:

@@ -1,8 +1,10 @@
 """What the leaderboard takes from the checkout: its selection rules and published tables."""
 
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
@@ -61,7 +63,16 @@ def _quick(stock: Any) -> Any:
             if selector not in _KEYS:
                 return super().group(selector)
             groups = grouped(zip(map(_KEYS[selector], self._list), self._list, strict=True))
-            return stock([(key, Query(groups[key])) for key in sorted(groups)])
+            return Query([(key, Query(groups[key])) for key in sorted(groups)])
+
+        def filter(self, keeps: Any) -> Any:
+            return Query(list(filter(keeps, self._list)))
+
+        def map(self, function: Any) -> Any:
+            if not hasattr(function, "__code__"):
+                return super().map(function)
+            takes_several = function.__code__.co_argcount - inspect.ismethod(function) > 1
+            return Query(list((starmap if takes_several else map)(function, self._list)))
 
     return Query
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dare_domainbed.store.job import Job
-from dare_domainbed.store.records import DONE, RESULTS, NoRecord, Parser, Record
+from dare_domainbed.store.parsing import NoRecord, Parser
+from dare_domainbed.store.records import DONE, RESULTS, Record
 
 MAX_RECORD_BYTES = 1 << 20
 _STOCK_LAST_STEP = 5000
@@ -117,32 +118,41 @@ def cut_short(
             yield result
 
 
+def _result_of(job: Job, folder: Path, alike: list[JobResult]) -> JobResult:
+    """Find it among those of its slot, or add it. Only then need a job's name be hashed."""
+    for result in alike:
+        if result.job.name == job.name and repr(result.job.flags) == repr(job.flags):
+            return result
+    alike.append(JobResult(folder, []))
+    return alike[-1]
+
+
 def read_folder(folder: Path) -> FolderResults:
     """Tell the jobs apart by their arguments. With no results.jsonl, there are none."""
-    found = FolderResults()
-    if not (path := folder / RESULTS).exists():
-        return found
-    by_job: dict[tuple[str, str], JobResult] = {}
-    furthest: dict[tuple[str, str], int] = {}
-    job, key = None, ("", "")
-    for record in _records(path, found.faults):
-        if record.job is not job:
-            job, key = record.job, (record.job.name, repr(record.job.flags))
-            result = by_job[key] = by_job.pop(key, JobResult(folder, []))
-        while result.records and result.records[-1].step >= record.step:
-            furthest[key] = max(furthest.get(key, 0), result.records.pop().step)
-            result.restarted = True
-        result.records.append(record)
-    done = os.path.isfile(os.path.join(folder, DONE))
-    for key, result in by_job.items():
+    found, job = FolderResults(), None
+    by_slot: dict[object, list[JobResult]] = defaultdict(list)
+    by_id: dict[int, JobResult] = {}  # In the order in which they last wrote.
+    furthest: dict[int, int] = {}  # Of the attempts that were given up.
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for record in _records(folder / RESULTS, found.faults):
+            if record.job is not job:
+                job = record.job
+                result = _result_of(job, folder, by_slot[job.slot])
+                by_id[id(result)] = by_id.pop(id(result), result)
+            while result.records and result.records[-1].step >= record.step:
+                furthest[id(result)] = max(furthest.get(id(result), 0), result.records.pop().step)
+                result.restarted = True
+            result.records.append(record)
+    results = list(by_id.values())
+    done = bool(results) and os.path.isfile(os.path.join(folder, DONE))
+    for result in results:
         # `done` may be an earlier attempt's, or another job's.
-        whole = result.last.step >= furthest.get(key, 0) and result.reaches(
-            result.job.last_step(None)
-        )
-        result.finished, result.shares_folder = done and whole, len(by_job) > 1
-    for result in cut_short(by_job.values()):
+        is_furthest = result.last.step >= furthest.get(id(result), 0)
+        result.finished = done and is_furthest and result.reaches(result.job.last_step(None))
+        result.shares_folder = len(results) > 1
+    for result in cut_short(results) if len(results) > 1 else ():
         result.finished = False
-    for result in reversed(by_job.values()):
+    for result in reversed(results):
         result.has_the_checkpoint = not any(later.finished for later in found.jobs)
         found.jobs.append(result)
     return found

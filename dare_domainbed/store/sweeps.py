@@ -54,8 +54,8 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _is_job(folder: Path) -> bool:
-    started = any(os.path.exists(os.path.join(folder, name)) for name in (RESULTS, "out.txt"))
-    return started or re.fullmatch("[0-9a-f]{32}", folder.name) is not None
+    started = (os.path.exists(os.path.join(folder, name)) for name in (RESULTS, "out.txt"))
+    return re.fullmatch("[0-9a-f]{32}", folder.name) is not None or any(started)
 
 
 def _job_folders(root: Path, sweeps: Sweeps) -> list[Path]:

@@ -37,9 +37,8 @@ def main():
             if count == 12:
                 commands["stock"] = ["domainbed.scripts.collect_results"]
             for name, words in commands.items():
-                rows.append(
-                    [name, 600 * count, *fresh_process("-m", *words, "--input_dir", folder)[:2]]
-                )
+                found = fresh_process("-m", *words, "--input_dir", folder)
+                rows.append([name, 600 * count, *found[:2]])
     show(["collector", "runs", "s", "peak GB"], rows)
 
 

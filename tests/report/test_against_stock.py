@@ -3,14 +3,18 @@
 import itertools
 import random
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dare_domainbed import leaderboard, parallel
 from dare_domainbed.host import checkout, selection
+from dare_domainbed.report.boards import selection as boards
 from dare_domainbed.report.boards.board import RULES
+from dare_domainbed.store.job import held_out_sets
 from support import stock
 from support.commands import REPOSITORY, python, snapshot, table
 from support.fake_sweeps import record, write_job
@@ -64,3 +68,17 @@ def test_random_sweeps(seed, sizes, levels):
             job = {"trial": trial, "draw": draw, "dataset": "ColoredMNIST", "n_envs": 3}
             write_job(Path(folder), [record(name, envs, step, accuracy, **job) for step in steps])
         assert_same_cells(folder, stock.collect(folder))
+
+
+def test_forked_workers_select_what_one_process_does(tmp_path, monkeypatch):
+    draw = random.Random(0)
+    for name, seed, envs in itertools.product("ABC", range(3), held_out_sets(4, pairs=True)):
+        steps = (record(name, envs, n, lambda *_: draw.random(), draw=seed) for n in range(3))
+        write_job(tmp_path, steps, done=(name, envs) != ("C", (0,)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Some runs are unfinished.
+        alone = leaderboard(tmp_path, show_hparams=True)
+        monkeypatch.setattr(boards, "_RECORDS_TO_FORK", 0)
+        monkeypatch.setattr(parallel, "usable_cpus", lambda: 2)
+        assert leaderboard(tmp_path, show_hparams=True) == alone
+    assert {row["mean"] is None for row in alone} == {True, False}

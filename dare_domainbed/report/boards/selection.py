@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 from dare_domainbed.evaluation.metrics import Metric, Value
 from dare_domainbed.garbage import uncollected
 from dare_domainbed.notices import warn
+from dare_domainbed.parallel import forked_map
 from dare_domainbed.report.boards.board import (
     USES_TEST_INPUTS,
     Board,
@@ -28,6 +30,7 @@ from dare_domainbed.store.results import JobResult
 
 NOT_HELD_OUT = "no run has that domain as its only test env"
 Values = Mapping[SplitKey, Value]
+_RECORDS_TO_FORK = 30_000  # The rules take half a second for so many.
 
 
 def is_set_up_for(rule: Rule, entries: Sequence[Entry]) -> bool:
@@ -102,9 +105,20 @@ def _why_empty(entry: Entry, env: int, rule: Rule) -> str:
     )
 
 
-def _cell(
+class _Choice(NamedTuple):
+    """Which job and step a rule selects in one trial, and among how many draws."""
+
+    slot: tuple[int, int, frozenset[int]]
+    step: int
+    n_draws: int
+
+
+Choices = dict[int, _Choice] | str  # By trial, or else why there are none.
+
+
+def _choose(
     entry: Entry, lines_of: Mapping[int, list[Line]], env: int, rule: Rule, validation: Values
-) -> Cell:
+) -> Choices:
     by_trial: dict[int, list[Line]] = defaultdict(list)
     for result in entry.results.values():
         envs = result.job.test_envs
@@ -112,18 +126,25 @@ def _cell(
             lines = lines_of[id(result)]
             revalued = _revalued(result, lines, rule, validation) if validation else lines
             if isinstance(revalued, str):  # The best of the other draws would pass for the best.
-                return Cell(why_empty=revalued)
+                return revalued
             by_trial[result.job.trial_seed] += revalued
-    selected, draws = {}, []
+    choices = {}
     for trial, lines in sorted(by_trial.items()):
         if found := rule.select(lines, env):
             record = found[0]["record"]
-            selected[trial] = Scored(entry.results[record.job.slot], record, (env, "in"))
-            draws.append(found[1])
-    if not selected:
-        return Cell(why_empty=_why_empty(entry, env, rule))
+            choices[trial] = _Choice(record.job.slot, record.step, found[1])
+    return choices or _why_empty(entry, env, rule)
+
+
+def _cell(entry: Entry, env: int, choices: Choices) -> Cell:
+    if isinstance(choices, str):
+        return Cell(why_empty=choices)
+    selected = {}
+    for trial, (slot, step, _) in choices.items():
+        [record] = (one for one in entry.results[slot].records if one.step == step)
+        selected[trial] = Scored(entry.results[slot], record, (env, "in"))
     accuracies = {trial: 100 * one.record.accuracy(*one.part) for trial, one in selected.items()}
-    return Cell(Estimate.of(accuracies), draws, selected)
+    return Cell(Estimate.of(accuracies), [one.n_draws for one in choices.values()], selected)
 
 
 @uncollected()
@@ -131,16 +152,23 @@ def select(
     entries: list[Entry], rules: list[Rule], columns: Mapping[str, list[str]], validation: Values
 ) -> list[Board]:
     """Give a board of accuracies for each rule and table. `columns` has each table's domains."""
+
+    def by_rule_and_env(entry: Entry) -> list[list[Choices]]:
+        lines_of = {id(result): _lines(result) for result in entry.results.values()}
+        envs = range(len(columns[entry.table]))
+        return [[_choose(entry, lines_of, env, rule, validation) for env in envs] for rule in rules]
+
+    n_records = sum(len(one.records) for entry in entries for one in entry.results.values())
+    forks = n_records >= _RECORDS_TO_FORK and not validation  # A worker's warnings would be lost.
+    chosen = forked_map(by_rule_and_env, entries) if forks else map(by_rule_and_env, entries)
     boards = {
         (rule.key, table): Board(rule, apart_from_the_average(table, "dataset"), columns[table], [])
         for rule, table in product(rules, columns)
     }
-    for entry in entries:
-        lines_of = {id(result): _lines(result) for result in entry.results.values()}
+    for entry, by_rule in zip(entries, chosen, strict=True):
         unranked = USES_TEST_INPUTS if entry.uses_test_inputs else ""
-        for rule in rules:
-            envs = range(len(columns[entry.table]))
-            cells = [_cell(entry, lines_of, env, rule, validation) for env in envs]
+        for rule, by_env in zip(rules, by_rule, strict=True):
+            cells = [_cell(entry, env, choices) for env, choices in enumerate(by_env)]
             boards[rule.key, entry.table].rows.append(Row(entry.label, cells, unranked, [entry]))
     return list(boards.values())
 
