@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import starmap
 from operator import itemgetter
@@ -38,7 +38,10 @@ _RULES = {
     "leave_one_out": ("LeaveOneOutSelectionMethod", _in_splits_of_a_pair, True),
     "oracle": ("OracleSelectionMethod", _last_test_out_split, False),
 }
-_KEYS = {"step": itemgetter("step"), "args.hparams_seed": lambda line: line["args"]["hparams_seed"]}
+_KEYS: dict[str, Callable[[Line], Any]] = {
+    "step": itemgetter("step"),
+    "args.hparams_seed": lambda line: line["args"]["hparams_seed"],
+}
 
 
 def _select(method: Any, query: Any, lines: list[Line], env: int) -> tuple[Line, int] | None:
@@ -56,6 +59,8 @@ def _quick(stock: Any) -> Any:
     """Give the checkout's list of records, with shortcuts where the rules spend most time."""
 
     class Query(stock):
+        _list: list[Any]
+
         def __iter__(self) -> Iterator[Any]:
             return iter(self._list)
 

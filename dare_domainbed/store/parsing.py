@@ -104,7 +104,7 @@ class _Schema:
         names = {key if key in ("step", "epoch") else f"f{at}": key for at, key in enumerate(kinds)}
         fields = [(name, kinds[key]) for name, key in names.items()]
         line = msgspec.defstruct("Line", fields, rename=names, forbid_unknown_fields=True, gc=False)
-        self._decode = msgspec.json.Decoder(line).decode
+        self._decode: Any = msgspec.json.Decoder(line).decode
 
     def of_the_job(self, line: bytes) -> tuple[msgspec.Raw, ...]:
         return msgspec.structs.astuple(self._decode(line))[self._fixed]
