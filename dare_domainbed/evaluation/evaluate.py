@@ -20,6 +20,7 @@ from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import adapter, registry
 from dare_domainbed.heads.adapter import Predictor
 from dare_domainbed.heads.contract import TrainingData
+from dare_domainbed.heads.training_set import labels_known_to_match
 from dare_domainbed.notices import is_ours, some, suggest, warn, warnings_noted
 from dare_domainbed.patching import swapped
 from dare_domainbed.store.inputs import Fit
@@ -104,7 +105,9 @@ class Evaluation:
 
         with warnings.catch_warnings(), swapped(warnings, "showwarning", note):
             warnings.simplefilter("always", ConvergenceWarning)
-            adapter.fit_all(heads, self._data, self.draws.seed)
+            # The source has checked its own labels. These are codes, of a part of its rows.
+            with labels_known_to_match():
+                adapter.fit_all(heads, self._data, self.draws.seed)
 
     def _fit_on(self, device: Any) -> list[Any]:
         """Give a head for each draw. Draws that are alike share one."""

@@ -29,6 +29,7 @@ class AdaptiveProbe(EnsembleProbe):
     Parameters
     ----------
     class_weight, tol, max_iter, device : as for `EnsembleProbe`. Adapting runs on the CPU.
+    check_labels : as for `DAREClassifier`.
 
     Attributes
     ----------

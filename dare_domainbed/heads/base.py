@@ -38,6 +38,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     max_iter: int
     device: Any
     class_weight: Any
+    check_labels: bool
     normalize = False
     normalizer_: Any = None
 
@@ -45,6 +46,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         check_number("tol", self.tol, 1e-30, 1e30)
         check_count("max_iter", self.max_iter)
         check_flag("normalize", self.normalize)
+        check_flag("check_labels", self.check_labels)
         check_class_weight(self.class_weight)
 
     def _batch_key(self) -> Hashable:
@@ -118,6 +120,10 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return float(np.average(predicted == y.ravel(), weights=sample_weight))
 
 
+def _checking(head: LinearClassifier) -> Hashable:
+    return "checked", str(head.device), bool(head.check_labels)
+
+
 def _preparation(head: LinearClassifier) -> Hashable:
     return "prepared", bool(head.normalize), repr(head.class_weight)
 
@@ -134,7 +140,7 @@ def _prepared(data: TrainingSet, head: LinearClassifier) -> TrainingSet:
 
 def _training_set(head: LinearClassifier, data: TrainingData) -> tuple[TrainingSet, dict[str, Any]]:
     """Check and decompose the rows once for each device. Give also what scikit-learn notes of X."""
-    if (key := ("training set", str(head.device))) not in data.shared:
+    if (key := _checking(head)) not in data.shared:
         checked = TrainingSet.of(head, data.X, data.y, data.sample_domain, data.sample_weight)
         names = ("n_features_in_", "feature_names_in_")
         data.shared[key] = checked, {k: v for k, v in vars(head).items() if k in names}
@@ -147,7 +153,7 @@ def _fit_together(heads: Sequence[LinearClassifier], data: TrainingData) -> None
     batches: dict[object, list[LinearClassifier]] = {}
     for draft in drafts:
         draft.check_params()
-        key = type(draft), str(draft.device), draft._batch_key(), _preparation(draft)
+        key = type(draft), _checking(draft), draft._batch_key(), _preparation(draft)
         batches.setdefault(key, []).append(draft)
     for batch in batches.values():
         checked, seen = _training_set(batch[0], data)

@@ -40,6 +40,7 @@ class _Convex(LinearClassifier):
     tol: float = 1e-4
     max_iter: int = 2000
     device: Any = None
+    check_labels: bool = True
 
     def check_params(self) -> None:
         check_number("l2", self.l2, 0, 1e30)
@@ -67,6 +68,7 @@ class DAREClassifier(_Convex, DomainAdjusted):
     tol : how far the objective may lie above its minimum.
     max_iter : the solver warns if it cannot prove that within so many iterations.
     device : where to fit. By default, where `X` is.
+    check_labels : refuse a domain that seems to label its classes in another way.
 
     Attributes
     ----------
@@ -182,7 +184,7 @@ class LinearProbe(_Probe):
     ----------
     l2 : weight of ``|B|^2 / 2``. The intercept is not penalised.
     domain_weighting : "equal" gives each domain the same weight, "pooled" each row.
-    normalize, class_weight, tol, max_iter, device : as for `DAREClassifier`.
+    normalize, class_weight, tol, max_iter, device, check_labels : as for `DAREClassifier`.
 
     Attributes
     ----------

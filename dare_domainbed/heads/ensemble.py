@@ -26,6 +26,7 @@ class EnsembleProbe(LinearClassifier):
     Parameters
     ----------
     class_weight, tol, max_iter, device : as for `DAREClassifier`. They hold for each member.
+    check_labels : as for `DAREClassifier`.
 
     Attributes
     ----------
@@ -39,6 +40,7 @@ class EnsembleProbe(LinearClassifier):
     tol: float = 2e-4
     max_iter: int = 2000
     device: Any = None
+    check_labels: bool = True
 
     _candidates = 0
     _choice = ""

@@ -2,7 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from dare_domainbed.data.label_sets import label_mismatch
+from dare_domainbed.data.label_sets import RELABEL, label_mismatch
 from dare_domainbed.heads.linalg import dependable
 from dare_domainbed.heads.normalizing import Normalizer
 from dare_domainbed.heads.solver.fit import Fit, Operators
@@ -24,12 +26,23 @@ from dare_domainbed.heads.validation import (
     weights_of_classes,
 )
 from dare_domainbed.heads.whitening.covariance import Spectra
-from dare_domainbed.notices import warn
 
 MAX_LOGITS = 2_000_000_000
 _LOGITS_IN_CACHE, _LOGITS_ON_A_GPU, _FEWEST_ROWS_A_PART = 2**19, 2**24, 512
 # A float32 whitener can move the objective by a tenth of this.
 _FINEST_FLOAT32_TOL = 1e-5
+
+_labels_match = ContextVar("labels_match", default=False)
+
+
+@contextmanager
+def labels_known_to_match() -> Iterator[None]:
+    """Turn off the check of labels, also in those of our heads that a user's head wraps."""
+    token = _labels_match.set(True)
+    try:
+        yield
+    finally:
+        _labels_match.reset(token)
 
 
 @dataclass(frozen=True)
@@ -73,10 +86,17 @@ class TrainingSet:
                 f"{len(y):,} rows times {len(data.classes):,} classes is past the limit of "
                 f"{MAX_LOGITS:,}."
             )
-        present = (data.classes[np.unique(data.codes[rows])].tolist() for rows in domains.rows)
-        if mismatch := label_mismatch(dict(zip(domains.names, present, strict=True))):
-            warn(mismatch)
+        if head.check_labels and not _labels_match.get():
+            data._check_labels()
         return data
+
+    def _check_labels(self) -> None:
+        present = (self.classes[np.unique(self.codes[rows])].tolist() for rows in self.domains.rows)
+        if mismatch := label_mismatch(dict(zip(self.domains.names, present, strict=True))):
+            raise ValueError(
+                f"The domains' labels do not match. {mismatch} {RELABEL} If they are right as "
+                "they are, pass check_labels=False."
+            )
 
     @classmethod
     def _labelled(

@@ -191,7 +191,7 @@ def trained(folder, algorithm, stop=False):
 @on_a_card
 @pytest.mark.domainbed
 @pytest.mark.usefixtures("few_digits")
-@pytest.mark.filterwarnings("error:This job", "ignore:Domain . has the labels")
+@pytest.mark.filterwarnings("error:This job")
 @pytest.mark.parametrize("algorithm", ["DARE", "LP-FT", "Noisy"])
 def test_a_resumed_job(tmp_path, monkeypatch, algorithm, tf32):
     """DARE trains as ERM does, and also fits a head at each checkpoint."""

@@ -87,7 +87,7 @@ def assert_resumes(tmp_path, algorithm, **flags):
     assert_same(tmp_path / "broken", tmp_path / "unbroken")
 
 
-@pytest.mark.filterwarnings("error:This job", "ignore:Domain . has the labels")
+@pytest.mark.filterwarnings("error:This job")
 @pytest.mark.parametrize("name", stock_algorithms())
 def test_each_algorithm_ends_exactly_as_if_unbroken(tmp_path, name, monkeypatch):
     with runnable(name, monkeypatch):
@@ -330,7 +330,6 @@ def test_a_pickle_in_a_save_is_not_run(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:Domain . has the labels")
 def test_a_save_names_no_foreign_class_and_a_newer_one_is_kept(tmp_path):
     ours(tmp_path, "DARE", stop=2)
     save = tmp_path / "job/saves/step0.pt"
