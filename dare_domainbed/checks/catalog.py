@@ -60,9 +60,7 @@ def facts_of(context: Preflight) -> Launch:
 
 
 def require_data(dataset: str, data_dir: str | Path | None) -> Launch:
-    """Check a dataset that heads are to be fitted on. A features file is none."""
-    if not dataset:
-        return Launch(None, versions("torch"), {})
+    """Check a dataset that heads are to be fitted on."""
     context = Preflight([dataset], Path(data_dir) if data_dir else None)
     require(context, _OF_DATA)
     return facts_of(context)

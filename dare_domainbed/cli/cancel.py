@@ -2,13 +2,13 @@
 
 import argparse
 
-from dare_domainbed.cli import output
+from dare_domainbed.cli import flags
 from dare_domainbed.cli.status import launched_sweep
 from dare_domainbed.cluster import control
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=output.path, metavar="DIR", help="the sweep's output_dir")
+    parser.add_argument("folder", type=flags.path, metavar="DIR", help="the sweep's output_dir")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -3,7 +3,7 @@
 import argparse
 
 from dare_domainbed.checks.folders import declare_paths
-from dare_domainbed.cli import output
+from dare_domainbed.cli import flags, output
 from dare_domainbed.devices import choose_device
 from dare_domainbed.diagnosis.arrays import study_features
 from dare_domainbed.diagnosis.presentation import diagnosis_document
@@ -17,25 +17,25 @@ from dare_domainbed.sources.file import FileSource
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True).add_argument
-    source("--input_dir", type=output.path, nargs="+", metavar="DIR", help="a finished sweep")
-    source("--features", type=output.path, metavar="FILE", help="a file or folder of features")
-    add, count = parser.add_argument, output.whole_number(1, MAX_DRAWS)
+    source("--input_dir", type=flags.path, nargs="+", metavar="DIR", help="a finished sweep")
+    source("--features", type=flags.path, metavar="FILE", help="a file or folder of features")
+    add, count = parser.add_argument, flags.whole_number(1, MAX_DRAWS)
     add("--n_hparams", type=count, default=20, metavar="N", help="draws of each head (20)")
     add("--n_trials", type=count, metavar="N", help="default: the sweep's, or 3")
-    output.add_device_flag(parser)
-    output.add_column_flags(parser)
+    flags.add_device_flag(parser)
+    flags.add_column_flags(parser)
     output.add_output_flags(parser)
     add = parser.add_argument_group("with --features").add_argument
     unseen = "the domains that the network was never trained on (default: all)"
     add("--test_domains", nargs="+", metavar="NAME", help=unseen)
     add = parser.add_argument_group("with --input_dir").add_argument
     add("--datasets", nargs="+", metavar="NAME", help="only these datasets")
-    add("--data_dir", type=output.path, metavar="DIR", help="default: the one each job recorded")
+    add("--data_dir", type=flags.path, metavar="DIR", help="default: the one each job recorded")
     add("--skip_control", action="store_true", help="leave out the pretrained backbone's arms")
 
 
 def _studies(args: argparse.Namespace) -> list[Study]:
-    columns = output.columns(args)
+    columns = flags.columns(args)
     if args.input_dir:
         if args.test_domains:
             raise UserError("--test_domains goes with --features only.")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dare_domainbed.checks import catalog, folders, machine
 from dare_domainbed.checks.context import Preflight
-from dare_domainbed.cli import output
+from dare_domainbed.cli import flags
 from dare_domainbed.errors import UserError
 from dare_domainbed.pipeline.sweep import stock_launcher
 from dare_domainbed.pipeline.sweep.spec import read_spec
@@ -15,8 +15,8 @@ from dare_domainbed.pipeline.sweep.spec import read_spec
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("spec", type=output.path, nargs="?", metavar="SPEC.toml", help="check what it needs")
-    add("--data_dir", type=output.path, metavar="DIR")
+    add("spec", type=flags.path, nargs="?", metavar="SPEC.toml", help="check what it needs")
+    add("--data_dir", type=flags.path, metavar="DIR")
     add("--datasets", nargs="+", metavar="NAME", help="default: the spec's, or all that are found")
     add("--backbone", metavar="NAME", help="a timm model or local weights; default: the spec's")
     add("--cluster", choices=["slurm", "local"], help="default: the spec's")

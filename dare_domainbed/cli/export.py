@@ -2,7 +2,7 @@
 
 import argparse
 
-from dare_domainbed.cli import output
+from dare_domainbed.cli import flags
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
 from dare_domainbed.pipeline.export import Cell, export, selected_in
@@ -11,12 +11,12 @@ from dare_domainbed.report.boards.board import RULES
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("job_dir", type=output.path, metavar="DIR", help="a job's folder, or a sweep's")
-    add("--output", type=output.path, required=True, metavar="FILE", help="a new .safetensors file")
-    add("--data_dir", type=output.path, metavar="DIR", help="if the data has moved")
+    add("job_dir", type=flags.path, metavar="DIR", help="a job's folder, or a sweep's")
+    add("--output", type=flags.path, required=True, metavar="FILE", help="a new .safetensors file")
+    add("--data_dir", type=flags.path, metavar="DIR", help="if the data has moved")
     add(
         "--checkpoint",
-        type=output.path,
+        type=flags.path,
         metavar="FILE",
         help="in place of the job's model.pkl",
     )
@@ -25,12 +25,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--test_env", metavar="ENV", help="the held-out domain's name or number")
     add("--dataset", metavar="NAME", help="if the sweep has several")
     add("--selection", choices=RULES, help="default: train_domain")
-    add("--trial", type=output.whole_number(0, 10_000), metavar="N", help="default: 0")
+    add("--trial", type=flags.whole_number(0, 10_000), metavar="N", help="default: 0")
 
 
 def run(args: argparse.Namespace) -> int:
     checkout.root()
-    output.require_new_file(args.output)
+    flags.require_new_file(args.output)
     folder, checkpoint = args.job_dir, None
     if args.algorithm and args.test_env:
         rule = args.selection or "train_domain"

@@ -6,7 +6,7 @@ import shlex
 import numpy as np
 from tabulate import tabulate
 
-from dare_domainbed.cli import output
+from dare_domainbed.cli import flags
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.features import Features
 from dare_domainbed.devices import choose_device
@@ -19,15 +19,13 @@ from dare_domainbed.pipeline.labelling.fit import DEFAULT_NETWORK, Fitted, fit, 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", type=output.path, metavar="DATA", help="a folder, a manifest or a features file")
-    add(
-        "--output", type=output.path, required=True, metavar="MODEL", help="a new .safetensors file"
-    )
+    add("data", type=flags.path, metavar="DATA", help="a folder, a manifest or a features file")
+    add("--output", type=flags.path, required=True, metavar="MODEL", help="a new .safetensors file")
     add("--pretrained", metavar="BACKBONE", help=f"for images (default: {DEFAULT_NETWORK})")
     add("--head", default="Adaptive-probe", metavar="NAME", help="default: Adaptive-probe")
-    add("--hparams", type=output.json_object, default={}, metavar="JSON", help="hparams to fix")
-    output.add_column_flags(parser)
-    output.add_device_flag(parser)
+    add("--hparams", type=flags.json_object, default={}, metavar="JSON", help="hparams to fix")
+    flags.add_column_flags(parser)
+    flags.add_device_flag(parser)
 
 
 def _percent(value: float) -> str:
@@ -61,7 +59,7 @@ def _expectation(fitted: Fitted, features: Features) -> str:
 
 def run(args: argparse.Namespace) -> int:
     choose_device(args.device)
-    output.require_new_file(args.output)
+    flags.require_new_file(args.output)
     hparams = dict(args.hparams)
     check_hparams({"timm_input_size": (size := hparams.pop("timm_input_size", None))})
     [head] = head_rows([args.head], hparams)

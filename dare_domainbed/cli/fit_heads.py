@@ -2,12 +2,12 @@
 
 import argparse
 import shlex
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from dare_domainbed.checks.catalog import require_data
 from dare_domainbed.checks.folders import declare_paths
-from dare_domainbed.cli import output
+from dare_domainbed.cli import flags
 from dare_domainbed.devices import choose_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
@@ -15,7 +15,13 @@ from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import some, suggest, warn
 from dare_domainbed.pipeline.fitting.finished_sweeps import requests_on_sweeps
-from dare_domainbed.pipeline.fitting.request import Request, SplitPlan, on_files, on_pretrained
+from dare_domainbed.pipeline.fitting.request import (
+    OnFile,
+    Request,
+    SplitPlan,
+    on_files,
+    on_pretrained,
+)
 from dare_domainbed.pipeline.fitting.run import carry_out
 from dare_domainbed.pipeline.fitting.search import (
     MAX_AUGMENTED_PASSES,
@@ -25,6 +31,7 @@ from dare_domainbed.pipeline.fitting.search import (
 )
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.store import launches
+from dare_domainbed.store.launches import Launch
 
 _GOES_WITH = {
     "backbones": ["input_dir"],
@@ -41,25 +48,25 @@ _GOES_WITH = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     source = partial(parser.add_mutually_exclusive_group(required=True).add_argument, nargs="+")
-    source("--input_dir", type=output.path, metavar="DIR", help="finished sweeps")
+    source("--input_dir", type=flags.path, metavar="DIR", help="finished sweeps")
     source(
         "--pretrained",
         metavar="BACKBONE",
         help="timm models or weights, hf:NAME or module:function",
     )
-    source("--features", type=output.path, metavar="FILE", help="files or folders of features")
-    add, draws = parser.add_argument, output.whole_number(1, MAX_DRAWS)
-    add("--output_dir", type=output.path, required=True, metavar="DIR")
+    source("--features", type=flags.path, metavar="FILE", help="files or folders of features")
+    add, draws = parser.add_argument, flags.whole_number(1, MAX_DRAWS)
+    add("--output_dir", type=flags.path, required=True, metavar="DIR")
     heads = ["DARE", "ERM-probe"]
     add("--algorithms", nargs="+", default=heads, metavar="HEAD", help="default: DARE ERM-probe")
     add("--n_hparams", type=draws, default=20, metavar="N", help="draws per cell in all (20)")
-    add("--hparams", type=output.json_object, default={}, metavar="JSON", help="hparams to fix")
-    add("--data_dir", type=output.path, metavar="DIR", help="default: the one each job recorded")
-    passes = output.whole_number(0, MAX_AUGMENTED_PASSES)
+    add("--hparams", type=flags.json_object, default={}, metavar="JSON", help="hparams to fix")
+    add("--data_dir", type=flags.path, metavar="DIR", help="default: the one each job recorded")
+    passes = flags.whole_number(0, MAX_AUGMENTED_PASSES)
     add("--augmented_passes", type=passes, default=0, metavar="N", help="add N augmented copies")
     add("--discard_features", action="store_true", help="keep no feature files")
-    output.add_device_flag(parser)
-    output.add_column_flags(parser)
+    flags.add_device_flag(parser)
+    flags.add_column_flags(parser)
     add = parser.add_argument_group("with --input_dir").add_argument
     add("--backbones", nargs="+", metavar="ALGORITHM", help="whose jobs get heads (ERM)")
     add("--backbone_step", choices=["last", "selected"], help="which checkpoint (last)")
@@ -76,12 +83,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--single_test_envs", action="store_true", help="leave out the two-env heads")
 
 
-def _requests(args: argparse.Namespace) -> list[tuple[str, Request]]:
-    """Give each with its dataset, unless that is a features file."""
+def _requests(args: argparse.Namespace) -> list[Request]:
     for flag, sources in _GOES_WITH.items():
         if getattr(args, flag) and not any(getattr(args, source) for source in sources):
             raise UserError(f"--{flag} goes with --{' or --'.join(sources)} only.")
-    hparams, sweep, columns = dict(args.hparams), args.output_dir.absolute(), output.columns(args)
+    hparams, sweep, columns = dict(args.hparams), args.output_dir.absolute(), flags.columns(args)
     of_backbone = FOR_EVERY_ALGORITHM if args.pretrained else ()
     overrides = {key: hparams.pop(key) for key in of_backbone if key in hparams}
     rows = head_rows(args.algorithms, hparams)
@@ -94,16 +100,22 @@ def _requests(args: argparse.Namespace) -> list[tuple[str, Request]]:
         )
     split = SplitPlan(args.n_trials or 3, not args.single_test_envs, args.test_envs or ())
     if args.features:
-        return [
-            ("", Request(str(sweep), search, one))
-            for one in on_files(args.features, columns, split)
-        ]
+        return [Request(str(sweep), search, one) for one in on_files(args.features, columns, split)]
     if not args.datasets:
         raise UserError("--pretrained needs --datasets.")
     networks = list(map(absolute_name, args.pretrained))
     data_dir = args.data_dir and str(args.data_dir.absolute())
     frozen = on_pretrained(declare_paths(args.datasets), networks, overrides, split, sweep)
-    return [(one.dataset, Request(str(sweep), search, one, data_dir)) for one in frozen]
+    return [Request(str(sweep), search, one, data_dir) for one in frozen]
+
+
+def _check_data(requests: list[Request]) -> list[Launch]:
+    """Check each dataset once, before any work. Give what each request's heads will run on."""
+    checked, of_a_file = cache(require_data), Launch(None, launches.versions("torch"), {})
+    return [
+        of_a_file if isinstance(one.source, OnFile) else checked(one.source.dataset, one.data_dir)
+        for one in requests
+    ]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -116,12 +128,11 @@ def run(args: argparse.Namespace) -> int:
             raise
         warn(lack := f"These heads need no DomainBed, but `collect` does, to report them. {error}")
     requests, n_heads, served, problems = _requests(args), 0, 0, []
-    data = dict.fromkeys((dataset, request.data_dir) for dataset, request in requests)
-    facts = {(name, place): require_data(name, place) for name, place in data}
-    for dataset, request in progress_bar(requests, "Backbones", leave=False):
+    work = list(zip(requests, _check_data(requests), strict=True))
+    for request, facts in progress_bar(work, "Backbones", leave=False):
         written, problem = carry_out(request)
         if written:
-            launches.record(Path(request.sweep), facts[dataset, request.data_dir], written)
+            launches.record(Path(request.sweep), facts, written)
         n_heads, served = n_heads + len(written), served + bool(written or not problem)
         problems += [problem] if problem else []
     if served:

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from dare_domainbed.cli import output
+from dare_domainbed.cli import flags
 from dare_domainbed.cli.status import print_status
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import suggest
@@ -14,10 +14,10 @@ from dare_domainbed.pipeline.sweep.spec import read_spec
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("spec", type=output.path, metavar="SPEC.toml")
+    add("spec", type=flags.path, metavar="SPEC.toml")
     add("--cluster", choices=["slurm", "local"], help="default: the spec's, else slurm")
-    add("--data_dir", type=output.path, metavar="DIR", help="in place of the spec's")
-    add("--output_dir", type=output.path, metavar="DIR", help="in place of the spec's")
+    add("--data_dir", type=flags.path, metavar="DIR", help="in place of the spec's")
+    add("--output_dir", type=flags.path, metavar="DIR", help="in place of the spec's")
     add("--device", choices=["auto", "cpu", "cuda"], help="default: the spec's, else auto")
     add("--dry_run", action="store_true", help="show what would be done, and stop")
     add("--wait", action="store_true", help="follow the Slurm jobs until they end")

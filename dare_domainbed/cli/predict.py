@@ -4,7 +4,7 @@ import argparse
 
 import numpy as np
 
-from dare_domainbed.cli import output
+from dare_domainbed.cli import flags
 from dare_domainbed.devices import choose_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.custom import find_function
@@ -17,21 +17,21 @@ from dare_domainbed.pipeline.labelling.predict import predict, suggestions, writ
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add, inputs = parser.add_argument, "images, folders or manifests; or one file of rows"
-    add("model", type=output.path, metavar="MODEL", help="what `fit` or `export` wrote")
-    add("inputs", type=output.path, nargs="+", metavar="INPUT", help=inputs)
-    add("--output", type=output.path, required=True, metavar="FILE.csv", help="a new file")
-    count = output.whole_number(1, 10_000)
+    add("model", type=flags.path, metavar="MODEL", help="what `fit` or `export` wrote")
+    add("inputs", type=flags.path, nargs="+", metavar="INPUT", help=inputs)
+    add("--output", type=flags.path, required=True, metavar="FILE.csv", help="a new file")
+    count = flags.whole_number(1, 10_000)
     add("--suggest", type=count, metavar="N", help="list only the N rows most worth labelling")
     either = parser.add_mutually_exclusive_group().add_argument
-    either("--labels", type=output.path, metavar="FILE.csv", help="learn from these labelled rows")
+    either("--labels", type=flags.path, metavar="FILE.csv", help="learn from these labelled rows")
     either("--no_adapt", action="store_true", help="label each row by itself")
-    output.add_device_flag(parser)
+    flags.add_device_flag(parser)
     add("--backbone", metavar="MODULE:FUNCTION", help="if the model is on a network of your own")
 
 
 def run(args: argparse.Namespace) -> int:
     choose_device(args.device)
-    output.require_new_file(args.output)
+    flags.require_new_file(args.output)
     if not args.model.is_file():
         raise UserError(f"{args.model} is no file. Make a model with `fit` or `export`.")
     if args.labels and not args.labels.is_file():

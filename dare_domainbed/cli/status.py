@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from dare_domainbed.cli import output
+from dare_domainbed.cli import flags
 from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.cluster.status import STATES, Survey, log_tail, survey
 from dare_domainbed.errors import UserError
@@ -15,7 +15,7 @@ _LOG_LINES = 8
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=output.path, metavar="DIR", help="the sweep's output_dir")
+    parser.add_argument("folder", type=flags.path, metavar="DIR", help="the sweep's output_dir")
     parser.add_argument("--all", action="store_true", help=f"show over {_FAILURES_SHOWN} failures")
 
 

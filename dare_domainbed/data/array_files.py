@@ -1,4 +1,4 @@
-"""The named arrays in a file, whichever library wrote it. No file can make these run code."""
+"""Files of named arrays: reading any library's, which can run no code, and writing ours."""
 
 import json
 import pickle
@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 from dare_domainbed.errors import UserError
+from dare_domainbed.files import atomic_path
 
 MAX_BYTES = 64 << 30
 # Every name in the file, with its array if it was wanted.
@@ -140,3 +141,12 @@ def read_arrays(path: Path, wanted: Collection[str]) -> Arrays:
     except Exception as error:  # A damaged file can raise almost anything in these libraries.
         known = ", ".join([*READERS, ".csv"])
         raise UserError(f"{path} cannot be read as features ({known}): {error}") from error
+
+
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    dense = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+    with atomic_path(path) as temporary:
+        try:
+            safetensors.numpy.save_file(dense, temporary, metadata)
+        except safetensors.SafetensorError as error:  # This is how it reports a full disk.
+            raise OSError(str(error)) from error

@@ -1,13 +1,12 @@
 """Whether the features that a file gave are sound to learn from."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from dare_domainbed.data.columns import REMEDY, Columns, among, giveaways
 from dare_domainbed.data.copies import copied_rows
-from dare_domainbed.data.features import Features
+from dare_domainbed.data.features import Features, FileContents
 from dare_domainbed.data.label_sets import RELABEL, label_mismatch, lookalikes, naming_fault
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import Finding, enforce, some, warn
@@ -16,11 +15,10 @@ MIN_DOMAIN_ROWS = 10
 # Rows of unit length, such as CLIP's, always fall below this.
 _SMALL_VARIANCE = 1.0
 _ROWS_FOR_SCALE = 2_000
-Arrays = dict[str, Any]
 
 
-def _check_columns(path: Path, features: Features, arrays: Arrays, columns: Columns) -> None:
-    X, names, offered = arrays["X"], arrays["columns"], arrays["offered"]
+def _check_columns(path: Path, features: Features, held: FileContents, columns: Columns) -> None:
+    X, names, offered = held.X, held.columns, held.all_columns
     if features.categories is not None:  # For these checks alone, a gap gets a usual value.
         X = np.where(np.isnan(X), np.ma.median(np.ma.masked_invalid(X), axis=0).filled(0), X)
     for name in (*columns.ignore, *columns.features):
@@ -38,7 +36,7 @@ def _check_columns(path: Path, features: Features, arrays: Arrays, columns: Colu
                 f"In {path}, these categories differ only in how they are written: {clash}. Write "
                 "them alike, or name the column in --feature_columns if they do differ."
             )
-    found = () if "stored_by_us" in arrays else giveaways(X, features.y, features.domain)
+    found = () if held.is_ours else giveaways(X, features.y, features.domain)
     if faults := [f"the column {names[at]!r} {why}" for at, why in found if not stated[at]]:
         raise UserError(
             f"In {path}, {some(faults)}{counted}, which can give the answer away. {REMEDY}."
@@ -91,10 +89,10 @@ def _check_domains(path: Path, features: Features, labels: np.ndarray, to_compar
 
 
 def check_file(
-    path: Path, features: Features, arrays: Arrays, columns: Columns, to_compare: bool
+    path: Path, features: Features, held: FileContents, columns: Columns, to_compare: bool
 ) -> None:
-    _check_domains(path, features, arrays["y"], to_compare)
-    _check_columns(path, features, arrays, columns)
+    _check_domains(path, features, held.y, to_compare)
+    _check_columns(path, features, held, columns)
     enforce(Finding(one.level, f"In {path}, {one.text}") for one in copied_rows(features))
     if not features.categories:
         _warn_of_small_scale(features.X)

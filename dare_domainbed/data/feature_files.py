@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dare_domainbed.data.array_files import READERS, read_arrays, refuse_other_formats
+from dare_domainbed.data.array_files import READERS, Arrays, read_arrays, refuse_other_formats
 from dare_domainbed.data.columns import Columns, among
-from dare_domainbed.data.feature_checks import Arrays, check_file
+from dare_domainbed.data.feature_checks import check_file
 from dare_domainbed.data.feature_tables import Reading, read_table
-from dare_domainbed.data.features import Features
+from dare_domainbed.data.features import Features, FileContents
 from dare_domainbed.data.image_folders import is_clutter
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warnings_kept
@@ -84,44 +84,68 @@ def _check_shape(path: Path, X: np.ndarray) -> None:
         )
 
 
-def _read_file(path: Path, with_domains: bool, reading: Reading) -> Arrays:
+def _seen_domains(path: Path, arrays: Arrays) -> list[int] | None:
+    """For a file that this package wrote."""
+    stored = Features(arrays["X"], arrays["y"], arrays["domain"])
+    if stored.checksum() != arrays["stored_by_us"]["sha256"]:
+        raise UserError(f"{path} is damaged: its arrays do not match their checksum.")
+    if "seen_domains" not in arrays:
+        return None
+    return np.flatnonzero(np.isin(np.unique(stored.domain), arrays["seen_domains"])).tolist()
+
+
+def _read_array_file(path: Path, needs_domains: bool, columns: Columns) -> FileContents:
+    arrays = _named_arrays(path, ["X", "y", "domain"] if needs_domains else ["X", "y"])
+    _check_shape(path, X := arrays["X"])
+    numbers = list(map(str, range(X.shape[1])))
+    if (ignored := among(numbers, columns.ignore)).all():
+        raise UserError(f"--ignore_columns leaves no feature of {path}.")
+    is_ours = "stored_by_us" in arrays
+    return FileContents(
+        X[:, ~ignored] if ignored.any() else X,
+        arrays["y"],
+        arrays.get("domain", np.zeros(len(X), int)),
+        np.array(numbers)[~ignored].tolist(),
+        numbers,
+        class_names=arrays.get("class_names"),
+        domain_names=arrays.get("domain_names"),
+        row_names=arrays.get("row_names"),
+        is_ours=is_ours,
+        seen_domains=_seen_domains(path, arrays) if is_ours else (),
+    )
+
+
+def _read_file(path: Path, with_domains: bool, reading: Reading) -> FileContents:
     needs_domains = with_domains and reading.to_compare
     if path.suffix.lower() in TABLES:
-        arrays = read_table(path, needs_domains, reading)
+        held = read_table(path, needs_domains, reading)
+        _check_shape(path, held.X)
+        X = np.where(np.isnan(held.X), 0, held.X)
     else:
-        arrays = _named_arrays(path, ("X", "y", "domain")[: 2 + needs_domains])
-    _check_shape(path, X := arrays["X"])
-    arrays.setdefault("domain", np.zeros(len(X), int))
-    if not with_domains and len(np.unique(arrays["domain"])) > 1:
+        held = _read_array_file(path, needs_domains, reading.columns)
+        X = held.X
+    if not with_domains and len(np.unique(held.domain)) > 1:
         raise UserError(
             f"{path} holds several domains, but each file of a folder is one domain. Name the "
             "file itself, with all rows in it."
         )
-    if "columns" not in arrays:
-        arrays["as_stored"] = X, arrays["y"], arrays["domain"]
-        arrays["offered"] = list(map(str, range(X.shape[1])))
-        if (ignored := among(arrays["offered"], reading.columns.ignore)).all():
-            raise UserError(f"--ignore_columns leaves no feature of {path}.")
-        X = arrays["X"] = X[:, ~ignored] if ignored.any() else X
-        arrays["columns"] = np.array(arrays["offered"])[~ignored].tolist()
-    if "texts" in arrays:  # In a table, NaN is an empty cell.
-        X = np.where(np.isnan(X), 0, X)
     if not (usable := (X.min(1).astype(float) > -1e15) & (X.max(1).astype(float) < 1e15)).all():
         row = usable.argmin()
-        column = arrays["columns"][(abs(X[row].astype(float)) < 1e15).argmin()]
+        column = held.columns[(abs(X[row].astype(float)) < 1e15).argmin()]
         raise UserError(
             f"In {path}, row {row} of X has NaN, infinity or a huge value in the column {column}. "
             "Correct it, or leave the column out with --ignore_columns."
         )
-    for name in ("y", "domain")[: 1 + with_domains]:
-        arrays[name] = _as_labels(path, name, arrays[name], len(X))
-    return arrays
+    held.y = _as_labels(path, "y", held.y, len(X))
+    if with_domains:
+        held.domain = _as_labels(path, "domain", held.domain, len(X))
+    return held
 
 
-def _align_columns(files: Sequence[Path], parts: Sequence[Arrays]) -> None:
+def _align_columns(files: Sequence[Path], parts: Sequence[FileContents]) -> None:
     """CSV files name their features, and need not have them in the same order."""
     tables = [
-        (file, part, [name.casefold() for name in part["columns"]])
+        (file, part, [name.casefold() for name in part.columns])
         for file, part in zip(files, parts, strict=True)
         if file.suffix.lower() in TABLES
     ]
@@ -133,10 +157,10 @@ def _align_columns(files: Sequence[Path], parts: Sequence[Arrays]) -> None:
                 "or leave them out with --ignore_columns."
             )
         order = np.argsort(names, kind="stable")
-        part["X"] = part["X"][:, order[np.argsort(np.argsort(wanted, kind="stable"))]]
+        part.X = part.X[:, order[np.argsort(np.argsort(wanted, kind="stable"))]]
 
 
-def _read_folder(folder: Path, reading: Reading) -> Arrays:
+def _read_folder(folder: Path, reading: Reading) -> FileContents:
     held = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
     files = [path for path in held if path.suffix.lower() in (*READERS, *TABLES)]
     for path in held:  # It would be a domain that is left out in silence.
@@ -149,45 +173,52 @@ def _read_folder(folder: Path, reading: Reading) -> Arrays:
         )
     parts = [_read_file(path, False, reading) for path in files]
     for path, part in zip(files, parts, strict=True):
-        for at in np.flatnonzero(among(part["columns"], list(reading.codes))):
-            name = part["columns"][at]
-            if name.casefold() not in part.get("texts", ()) and np.isfinite(part["X"][:, at]).any():
+        for at in np.flatnonzero(among(part.columns, list(reading.codes))):
+            name = part.columns[at]
+            if (
+                name.casefold() not in (part.text_columns or ())
+                and np.isfinite(part.X[:, at]).any()
+            ):
                 raise UserError(
                     f"The column {name} has numbers in {path}, and text in another file. Write it "
                     "alike in all, or leave it out with --ignore_columns."
                 )
-    if len({part["X"].shape[1] for part in parts}) > 1:
-        widths = (f"{p.name} {part['X'].shape[1]}" for p, part in zip(files, parts, strict=True))
+    if len({part.X.shape[1] for part in parts}) > 1:
+        widths = (f"{p.name} {part.X.shape[1]}" for p, part in zip(files, parts, strict=True))
         raise UserError(
             f"The files in {folder} differ in their number of features: {some(widths, 20)}."
         )
     _align_columns(files, parts)
-    # Each file may number the classes in its own way, so names come first where all have them.
-    named = all("class_names" in part for part in parts)
-    alike = named and all(np.array_equal(p["class_names"], parts[0]["class_names"]) for p in parts)
-    labels = [part["y"] for part in parts]
+    return _joined(files, parts, reading)
+
+
+def _joined(files: Sequence[Path], parts: Sequence[FileContents], reading: Reading) -> FileContents:
+    """Each file may number the classes in its own way, so names come first where all have them."""
+    first, labels = parts[0], [part.y for part in parts]
+    given = [part.class_names for part in parts if part.class_names is not None]
+    named = len(given) == len(parts)
+    alike = named and all(np.array_equal(names, given[0]) for names in given)
     if named and not alike:
-        labels = [
-            np.array(_names(f, "class", p["y"], p)[0])[np.unique(p["y"], return_inverse=True)[1]]
-            for f, p in zip(files, parts, strict=True)
-        ]
-    return {
-        "X": np.concatenate([part["X"] for part in parts]),
-        "y": np.concatenate(labels),
-        "domain": np.repeat([path.stem for path in files], list(map(len, labels))),
-        "columns": parts[0]["columns"],
-        **({"texts": set(reading.codes)} if "texts" in parts[0] else {}),
-        "offered": list(dict.fromkeys(name for part in parts for name in part["offered"])),
-        **({"class_names": parts[0]["class_names"]} if alike else {}),
-    }
+        for at, path in enumerate(files):
+            names, codes = _names(path, "class", labels[at], given[at])
+            labels[at] = np.array(names)[codes]
+    return FileContents(
+        np.concatenate([part.X for part in parts]),
+        np.concatenate(labels),
+        np.repeat([path.stem for path in files], list(map(len, labels))),
+        first.columns,
+        list(dict.fromkeys(name for part in parts for name in part.all_columns)),
+        None if first.text_columns is None else set(reading.codes),
+        first.class_names if alike else None,
+    )
 
 
 def _names(
-    path: Path, what: str, labels: np.ndarray, arrays: Arrays
+    path: Path, what: str, labels: np.ndarray, given: np.ndarray | None
 ) -> tuple[list[str], np.ndarray]:
     """Give the names of the classes or the domains, in order, and each row's place among them."""
     values, firsts, codes = np.unique(labels, return_index=True, return_inverse=True)
-    if (given := arrays.get(f"{what}_names")) is not None and values.dtype.kind in "iub":
+    if given is not None and values.dtype.kind in "iub":
         given, numbers = given.ravel(), values.astype(np.int64)
         if len(given) == len(codes) and (given[firsts][codes] == given).all():
             values = given[firsts]
@@ -208,46 +239,36 @@ def _names(
     return names, codes.astype(np.int64)
 
 
-def _seen_domains(path: Path, arrays: Arrays) -> list[int] | None:
-    if not (metadata := arrays.get("stored_by_us")):
-        return []
-    if Features(*arrays["as_stored"]).checksum() != metadata["sha256"]:
-        raise UserError(f"{path} is damaged: its arrays do not match their checksum.")
-    if "seen_domains" not in arrays:
-        return None
-    return np.flatnonzero(np.isin(np.unique(arrays["domain"]), arrays["seen_domains"])).tolist()
-
-
-def _load(path: Path, reading: Reading) -> tuple[Features, Arrays]:
+def _load(path: Path, reading: Reading) -> tuple[Features, FileContents]:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     if path.is_dir():
         refuse_other_formats(path)  # Parquet is often written as a folder.
-        arrays = _read_folder(path, reading)
+        held = _read_folder(path, reading)
     else:
-        arrays = _read_file(path, True, reading)
-    classes, y = _names(path, "class", arrays["y"], arrays)
-    envs, domain = _names(path, "domain", arrays["domain"], arrays)
+        held = _read_file(path, True, reading)
+    classes, y = _names(path, "class", held.y, held.class_names)
+    envs, domain = _names(path, "domain", held.domain, held.domain_names)
     limits = (2, MAX_DOMAINS) if reading.to_compare else (1, _MAX_DOMAINS_OF_A_MODEL)
     for name, found, (least, most) in (("y", classes, (2, MAX_CLASSES)), ("domain", envs, limits)):
         if not least <= len(found) <= most:
             raise UserError(
                 f"In {path}, {name} has {len(found):,} value(s); it needs {least} to {most:,}."
             )
-    row_names = arrays["row_names"] if np.shape(arrays.get("row_names", ())) == y.shape else None
-    X = np.ascontiguousarray(arrays["X"], np.float32)
-    names, codes, categories = arrays["columns"], reading.codes, None
-    if "texts" in arrays and (codes or np.isnan(X).any()):
+    row_names = held.row_names if getattr(held.row_names, "shape", None) == y.shape else None
+    X = np.ascontiguousarray(held.X, np.float32)
+    names, codes, categories = held.columns, reading.codes, None
+    if held.text_columns is not None and (codes or np.isnan(X).any()):
         texts = np.flatnonzero(among(names, list(codes))).tolist()
         categories = {at: list(codes[names[at].casefold()]) for at in texts}
-    return Features(X, y, domain, classes, envs, row_names, names, categories), arrays
+    return Features(X, y, domain, classes, envs, row_names, names, categories), held
 
 
 def read_features(path: Path, columns: Columns = Columns(), to_compare: bool = True) -> FeatureFile:  # noqa: B008
-    features, arrays = _load(path, Reading(columns, to_compare))
-    seen_domains = _seen_domains(path, arrays)
-    check_file(path, features, arrays, columns, to_compare)
-    return FeatureFile(features, seen_domains, 0 if "texts" in arrays else len(arrays["offered"]))
+    features, held = _load(path, Reading(columns, to_compare))
+    check_file(path, features, held, columns, to_compare)
+    n_unnamed = len(held.all_columns) if held.text_columns is None else 0
+    return FeatureFile(features, held.seen_domains, n_unnamed)
 
 
 def read_unlabelled(path: Path) -> tuple[np.ndarray, dict[str, list[str]]]:
@@ -258,7 +279,7 @@ def read_unlabelled(path: Path) -> tuple[np.ndarray, dict[str, list[str]]]:
         others["row_names"] = arrays["row_names"].astype(str).tolist()
     if "domain" in arrays:
         domain = _as_labels(path, "domain", arrays["domain"], len(X))
-        names, codes = _names(path, "domain", domain, arrays)
+        names, codes = _names(path, "domain", domain, arrays.get("domain_names"))
         others["domain"] = [names[code] for code in codes]
     return X, others
 

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from dare_domainbed.data.columns import REMEDY, Columns, among, giveaways
+from dare_domainbed.data.features import FileContents
 from dare_domainbed.data.label_sets import is_missing
-from dare_domainbed.data.tables import Table, open_table
 from dare_domainbed.data.tabular.cells import Numbers, is_number
+from dare_domainbed.data.tabular.tables import Table, open_table
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warn
 
@@ -81,7 +81,7 @@ def _features(table: Table, places: list[int], reading: Reading) -> tuple[np.nda
     return numbers.X, {table.columns[at] for at in texts}
 
 
-def read_table(path: Path, with_domains: bool, reading: Reading) -> dict[str, Any]:
+def read_table(path: Path, with_domains: bool, reading: Reading) -> FileContents:
     table = open_table(path, ["label", "domain"] if with_domains else ["label"])
     if not reading.to_compare:
         table, n_lines = table.labelled(), sum(1 for _ in table.rows())
@@ -101,13 +101,13 @@ def read_table(path: Path, with_domains: bool, reading: Reading) -> dict[str, An
     cells = dict(zip([*labelling, *like_ids], zip(*texts, strict=True), strict=True))
     y = _labels(cells["label"])
     domain = _labels(cells["domain"]) if "domain" in cells else np.zeros(len(y), int)
-    arrays: dict[str, Any] = {"y": y, "domain": domain, "offered": [names[at] for at in others]}
+    row_names = None
     for at in like_ids:
         if reading.by_name or _names_the_rows(path, names[at], cells[at], y, domain):
             places.remove(at)
             if any(cells[at]):
                 warn(f"In {path}, the column {names[at]!r} names the rows, and is no feature.")
-                arrays.setdefault("row_names", np.array(cells[at]))
+                row_names = np.array(cells[at]) if row_names is None else row_names
     if not places:
         raise UserError(f"{path} has no features. Its columns are: {some(names, 8)}.")
     if not reading.to_compare:
@@ -116,5 +116,6 @@ def read_table(path: Path, with_domains: bool, reading: Reading) -> dict[str, An
         open_table(path, used)  # `predict` finds columns by name, so no two may share one.
         if n_lines > len(y):
             warn(f"In {path}, {n_lines - len(y):,} row(s) have no label, and are passed over.")
-    arrays["X"], arrays["texts"] = _features(table, places, reading)
-    return arrays | {"columns": [names[at] for at in places]}
+    X, text_columns = _features(table, places, reading)
+    used, offered = [names[at] for at in places], [names[at] for at in others]
+    return FileContents(X, y, domain, used, offered, text_columns, row_names=row_names)

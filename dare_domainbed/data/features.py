@@ -75,3 +75,22 @@ class Features:
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
             digest.update(array.data)
         return digest.hexdigest()
+
+
+@dataclass
+class FileContents:
+    """What a features file holds, before its classes and domains are numbered."""
+
+    X: np.ndarray
+    y: np.ndarray
+    domain: np.ndarray
+    columns: list[str]
+    all_columns: list[str]
+    """Those that the user may choose among, which include the ignored ones."""
+    text_columns: set[str] | None = None
+    """Only a table has these. In its `X`, NaN is an empty cell."""
+    class_names: np.ndarray | None = None
+    domain_names: np.ndarray | None = None
+    row_names: np.ndarray | None = None
+    is_ours: bool = False
+    seen_domains: Sequence[int] | None = ()

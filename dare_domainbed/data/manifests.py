@@ -12,7 +12,7 @@ from dare_domainbed.data.image_folders import (
     normal,
     subfolders,
 )
-from dare_domainbed.data.tables import open_table
+from dare_domainbed.data.tabular.tables import open_table
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some
 

@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import functional
 
+from dare_domainbed.data.array_files import save_arrays
 from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.data.tabular.new_rows import read_new_rows
@@ -32,7 +33,6 @@ from dare_domainbed.networks.exported_heads import (
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
-from dare_domainbed.store.tensor_files import save_arrays
 
 FORMAT = 5
 _IN_FORMAT_1 = ("timm", "digits", "mnist")

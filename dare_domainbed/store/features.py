@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from dare_domainbed.data.array_files import save_arrays
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import ARRAYS, Features
@@ -17,7 +18,6 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, check_version, json_digest, remove_partials
 from dare_domainbed.locks import locked
 from dare_domainbed.notices import warn
-from dare_domainbed.store.tensor_files import save_arrays
 
 FORMAT = 1
 _NAMES = ("class_names", "domain_names")

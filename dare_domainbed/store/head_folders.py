@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 import safetensors.numpy
 
+from dare_domainbed.data.array_files import save_arrays
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, check_version, set_aside, write_text
 from dare_domainbed.heads.layer import Arrays, Layer, LayerConfig
 from dare_domainbed.notices import warn
 from dare_domainbed.store.records import DONE, RESULTS, Record
 from dare_domainbed.store.results import read_finished
-from dare_domainbed.store.tensor_files import save_arrays
 
 FORMAT = 3  # A file states the oldest version that can hold it.
 HEAD_FILE = "head.safetensors"

@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from dare_domainbed.store.tensor_files import save_arrays
+from dare_domainbed.data.array_files import save_arrays
 from support.commands import python, start
 from support.fake_sweeps import write_row
 

@@ -1,1 +1,1 @@
-"""From the cells of a table to the numbers that a head takes."""
+"""CSV files, and the way from their cells to the numbers that a head takes."""

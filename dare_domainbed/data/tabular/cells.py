@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dare_domainbed.data.label_sets import is_missing
-from dare_domainbed.data.tables import Table
+from dare_domainbed.data.tabular.tables import Table
 from dare_domainbed.errors import UserError
 
 _LIKE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")

@@ -8,9 +8,9 @@ import numpy as np
 
 from dare_domainbed.data.columns import among
 from dare_domainbed.data.feature_files import TABLES, read_unlabelled
-from dare_domainbed.data.tables import Table, open_table
 from dare_domainbed.data.tabular.cells import Numbers
 from dare_domainbed.data.tabular.encoding import Encoding
+from dare_domainbed.data.tabular.tables import Table, open_table
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import some, warn
 

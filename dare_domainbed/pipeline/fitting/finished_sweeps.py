@@ -40,8 +40,7 @@ def requests_on_sweeps(
     data_dir: Path | None,
     search: Search,
     output: Path,
-) -> Iterator[tuple[str, Request]]:
-    """Give each request with its dataset."""
+) -> Iterator[Request]:
     sweeps = read_sweeps(inputs, declarations.default_steps)
     results = _chosen_jobs(sweeps, algorithms)
     finished.declare_recorded_folders(results)
@@ -59,7 +58,8 @@ def requests_on_sweeps(
         here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[job.algorithm, key]))
         # A job's name leaves these out, so two experiments may share one.
         rest = json_digest([job.flags, last.hparams, last.step, last.data_dir, last.inputs.data])
+        keys = (rest,) if len(namesakes[name]) > 1 else ()
         for one in weights if here.draws_on(job.hparams_seed) else ():
-            source = OnJob(str(result.folder), one, (rest,) if len(namesakes[name]) > 1 else ())
+            source = OnJob(job.dataset, str(result.folder), one, keys)
             place = str(where) if where else None
-            yield job.dataset, Request(str(output), here, source, place, list(map(str, inputs)))
+            yield Request(str(output), here, source, place, list(map(str, inputs)))

@@ -92,6 +92,7 @@ class OnPretrained(msgspec.Struct, tag=True):
 class OnJob(msgspec.Struct, tag=True):
     """The "last", "selected" or "averaged" weights of a finished job, with that job's split."""
 
+    dataset: str
     folder: str
     weights: str
     folder_keys: tuple[str, ...] = ()

@@ -12,8 +12,8 @@ import numpy as np
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.image_folders import files_under, is_image
 from dare_domainbed.data.manifests import is_manifest, list_labelled, listed_paths
-from dare_domainbed.data.tables import open_table
 from dare_domainbed.data.tabular.encoding import Encoding
+from dare_domainbed.data.tabular.tables import open_table
 from dare_domainbed.devices import chosen_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.cross_validation import CrossValidation

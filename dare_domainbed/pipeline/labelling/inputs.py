@@ -9,8 +9,8 @@ import numpy as np
 
 from dare_domainbed.data.image_folders import EXTENSIONS, files_under, is_image
 from dare_domainbed.data.manifests import is_manifest, listed_paths
-from dare_domainbed.data.tables import open_table
 from dare_domainbed.data.tabular.new_rows import Carried, read_new_rows
+from dare_domainbed.data.tabular.tables import open_table
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.image_features import ImageNetwork

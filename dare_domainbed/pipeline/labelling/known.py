@@ -10,10 +10,10 @@ from unicodedata import normalize
 import numpy as np
 
 from dare_domainbed.data.manifests import listed_paths
-from dare_domainbed.data.tables import Table, open_table
 from dare_domainbed.data.tabular.cells import is_number
 from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.data.tabular.new_rows import features_of
+from dare_domainbed.data.tabular.tables import Table, open_table
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.image_features import ImageNetwork

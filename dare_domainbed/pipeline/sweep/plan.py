@@ -188,7 +188,8 @@ class _Planner:
             stages = [self.training_stage(actual, job, last_step, folder in heads)]
             if heads.get(folder):
                 search, place = self.search_on(job), str(self.spec.output_dir / actual)
-                requests = [self.request(OnJob(place, one), search) for one in self.spec.weights]
+                sources = (OnJob(job.dataset, place, one) for one in self.spec.weights)
+                requests = [self.request(source, search) for source in sources]
                 self.plan.searches += [(None, [job], search)] * len(requests)
                 stages.append(self.heads_stage(requests, heads[folder]))
             envs = " ".join(map(str, job.test_envs))
