@@ -65,6 +65,13 @@ def test_adding_a_head():
         else:
             printed = cli(*words).out
     assert "CentredMean (unranked)" in printed
+    spec, _ = blocks("adding-a-head.md", "toml")
+    Path("heads.toml").write_text(spec + "n_trials = 1\nn_hparams = 2\n")
+    unnamed = {
+        k: v for k, v in os.environ.items() if k not in ("DARE_DOMAINBED_PLUGINS", "PYTHONPATH")
+    }
+    again = python("-m", "dare_domainbed", "launch", "heads.toml", env=unnamed)
+    assert "0 run(s) launched; 1 were done" in again.out
     train = ["-m", "domainbed.scripts.train", "--dataset", "DebugDigits", "--steps", 30]
     python(*train, "--algorithm", "NearestMean", "--output_dir", "stock/job")
 

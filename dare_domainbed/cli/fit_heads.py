@@ -135,12 +135,11 @@ def run(args: argparse.Namespace) -> int:
             launches.record(Path(request.sweep), facts, written)
         n_heads, served = n_heads + len(written), served + bool(written or not problem)
         problems += [problem] if problem else []
+    sources = "features file(s)" if args.features else "backbone(s)"
     if served:
-        print(f"Fitted {n_heads:,} new head(s) on {served:,} backbone(s).")
+        print(f"Fitted {n_heads:,} new head(s) on {served:,} {sources}.")
     if len(requests) > 1 and problems:
-        raise UserError(
-            f"{len(problems):,} backbone(s) lack heads: {some(dict.fromkeys(problems))}"
-        )
+        raise UserError(f"{len(problems):,} {sources} lack heads: {some(dict.fromkeys(problems))}")
     if problems:
         raise UserError(problems[0])
     folders = shlex.join(dict.fromkeys(map(str, [*(args.input_dir or ()), args.output_dir])))

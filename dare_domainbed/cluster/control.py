@@ -40,8 +40,8 @@ class Launched:
     def summary(self) -> str:
         ids = f" as Slurm job(s) {', '.join(self.jobs)}" if self.jobs else ""
         return (
-            f"{self.n_started:,} run(s) launched{ids}; {self.n_done:,} were done and "
-            f"{self.n_alive:,} alive already."
+            f"{self.n_started:,} run(s) launched{ids}; {self.n_done:,} were done "
+            f"earlier, and {self.n_alive:,} were already queued or running."
         )
 
     def advice(self) -> str:

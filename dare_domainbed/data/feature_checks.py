@@ -83,9 +83,8 @@ def _check_domains(path: Path, features: Features, labels: np.ndarray, to_compar
         raise UserError(f"{path}: {fault}")
     for name, rows in members.items():
         if len(lacked := np.setdiff1d(range(features.n_classes), features.y[rows])):
-            warn(
-                f"In {path}, {name} has no rows of {some(features.class_names[k] for k in lacked)}."
-            )
+            absent = some(features.class_names[k] for k in lacked)
+            warn(f"In {path}, the domain {name} has no rows of the class(es) {absent}.")
 
 
 def check_file(

@@ -94,8 +94,8 @@ class TrainingSet:
         present = (self.classes[np.unique(self.codes[rows])].tolist() for rows in self.domains.rows)
         if mismatch := label_mismatch(dict(zip(self.domains.names, present, strict=True))):
             raise ValueError(
-                f"The domains' labels do not match. {mismatch} {RELABEL} If they are right as "
-                "they are, pass check_labels=False."
+                f"The domains' labels do not match. {mismatch} {RELABEL} If the labels are "
+                "right, create the head with check_labels=False."
             )
 
     @classmethod

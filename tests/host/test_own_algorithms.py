@@ -24,7 +24,7 @@ from support.commands import REPOSITORY, leaderboard, python, records, refusal, 
 pytestmark = pytest.mark.domainbed
 PAGE = (REPOSITORY / "docs" / "adding-a-head.md").read_text()
 *_, ALGORITHM, SLOW_ERM = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-[SPEC] = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
+[_, SPEC] = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
 
 
 def command(*words, **options):

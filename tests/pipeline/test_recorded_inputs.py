@@ -218,7 +218,7 @@ def test_the_leaderboard_tells_of_a_files_warnings_its_prior_and_its_rows(tmp_pa
     cli("fit-heads", *words, "--n_hparams", 1, "--output_dir", tmp_path / "out")
     report = cli("collect", "--input_dir", tmp_path / "out", "--baseline", "ERM-probe")
     size = int(np.sum(domain[kept] == 2))
-    assert "has no rows of 2" in report.err
+    assert "has no rows of the class(es) 2" in report.err
     assert "not the paper's form" in report.out
     assert f"test examples is {size - size // 5} for domain 2." in report.out
     assert "p=" in report.out
