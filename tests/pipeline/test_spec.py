@@ -33,7 +33,7 @@ def counts(spec, *flags):
         ("quickstart", [10, 320, 10]),
         ("pacs", [243, 480, 243]),
         ("pacs_pretrained", [0, 2160, 1]),
-        ("pacs_small", [16, 2560, 16]),
+        ("pacs_small", [18, 2560, 18]),
         ("ablations", [0, 2160, 1]),
         ("paper", [66, 5400, 66]),
         ("domainbed_full", [5280, 10560, 1320]),
