@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from dare_domainbed.heads.registry import register_head
     from dare_domainbed.heads.regressor import DARERegressor
     from dare_domainbed.host.own_algorithms import register_algorithm
-    from dare_domainbed.networks.export import load_model
-    from dare_domainbed.pipeline.leaderboard import leaderboard
-    from dare_domainbed.pipeline.predictions.arrays import load_predictions
+    from dare_domainbed.model.model_file import load_model
+    from dare_domainbed.report.leaderboard import leaderboard
+    from dare_domainbed.report.predictions.arrays import load_predictions
     from dare_domainbed.store.features import load_features
 
 __version__ = "0.3.0"
@@ -33,11 +33,20 @@ _HOMES = {
     "LinearProbe": "heads.classifiers",
     "FitInfo": "heads.contract",
     "Layer": "heads.layer",
+    "cancel": "sweep.cancel",
+    "diagnose": "diagnosis.diagnose",
+    "doctor": "sweep.doctor",
+    "export": "model.export",
+    "fit": "model.fit",
+    "fit_heads": "probing.fit_heads",
+    "launch": "sweep.launch",
+    "predict": "model.predict",
+    "status": "sweep.status",
     "fit_many": "heads.adapter",
-    "leaderboard": "pipeline.leaderboard",
+    "leaderboard": "report.leaderboard",
     "load_features": "store.features",
-    "load_model": "networks.export",
-    "load_predictions": "pipeline.predictions.arrays",
+    "load_model": "model.model_file",
+    "load_predictions": "report.predictions.arrays",
     "register_algorithm": "host.own_algorithms",
     "register_head": "heads.registry",
 }

@@ -1,4 +1,4 @@
-"""The device that this process computes on. It is chosen once, and child processes inherit it."""
+"""Finding a device that can compute."""
 
 import os
 import random
@@ -14,7 +14,7 @@ from dare_domainbed.allocation import NEEDS_GPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import warn
 
-_VARIABLE = "DARE_DOMAINBED_DEVICE"
+CPU = torch.device("cpu")
 
 
 def gpu_fault(name: str = "cuda") -> str | None:
@@ -27,7 +27,8 @@ def gpu_fault(name: str = "cuda") -> str | None:
 
 
 @cache
-def _device(name: str) -> torch.device:
+def resolve_device(name: str) -> torch.device:
+    """Give the device that `--device` names, or refuse one that cannot compute."""
     if name != "auto":
         if fault := gpu_fault(name):
             raise UserError(f"The device {name} cannot be used: {fault} Choose auto, cpu or cuda.")
@@ -39,15 +40,6 @@ def _device(name: str) -> torch.device:
     if fault := gpu_fault():
         warn(f"torch cannot use this machine's GPU, so the CPU is used: {fault}")
     return torch.device("cpu" if fault else "cuda")
-
-
-def choose_device(name: str) -> None:
-    _device(name)
-    os.environ[_VARIABLE] = name
-
-
-def chosen_device() -> torch.device:
-    return _device(os.environ.get(_VARIABLE, "auto"))
 
 
 @contextmanager

@@ -22,9 +22,39 @@ def cache_folder() -> Path:
     return Path(os.environ.get("DARE_DOMAINBED_CACHE") or usual).expanduser()
 
 
+def _taken(path: Path) -> UserError:
+    return UserError(f"{path} exists, and will not be overwritten. Choose another name.")
+
+
+def require_new_file(file: Path) -> None:
+    """Refuse a bad destination before the work, not after it."""
+    if os.path.lexists(file):
+        raise _taken(file)
+    folder = next(above for above in file.absolute().parents if above.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(
+            f"{file} cannot be written, since {folder} is no folder that you may write."
+        )
+
+
+def _move_to_free_name(temporary: Path, path: Path) -> None:
+    """Move a file into place, unless the name is taken. Of two writers at once, one is refused."""
+    try:
+        try:
+            os.link(temporary, path)
+        except OSError:  # The name is taken, or this file system has no hard links.
+            path.touch(exist_ok=False)
+            temporary.replace(path)
+    except FileExistsError:
+        raise _taken(path) from None
+
+
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary name beside `path`, and move it into place if the block succeeds."""
+def atomic_path(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a temporary name beside `path`, and move it into place if the block succeeds.
+
+    Without `overwrite`, a file that has appeared at `path` by then is kept, and this one refused.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name[:48]}.{uuid.uuid4().hex}.partial")
     try:
@@ -34,7 +64,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
         temporary.chmod(mode)  # safetensors makes files that colleagues cannot read.
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
-        temporary.replace(path)
+        if overwrite:
+            temporary.replace(path)
+        else:
+            _move_to_free_name(temporary, path)
     except OSError as error:
         raise OSError(f"{path} cannot be written: {error.strerror or error}.") from error
     finally:

@@ -100,7 +100,7 @@ def enforce(findings: Iterable[Finding]) -> None:
         raise UserError("\n".join(errors))
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
+def abridged(names: Iterable[object], most: int = 5) -> str:
     listed = list(map(str, names))
     more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more

@@ -3,26 +3,47 @@
 import importlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 from dare_domainbed.errors import UserError
 
-VARIABLE, _OF_HEADS = "DARE_DOMAINBED_PLUGINS", "DARE_DOMAINBED_HEADS"
+VARIABLE = "DARE_DOMAINBED_PLUGINS"
+_declared_modules: list[str] = []
+_declared_folders: list[str] = []
 
 
 def names() -> list[str]:
-    listed = " ".join(os.environ.get(variable, "") for variable in (VARIABLE, _OF_HEADS))
-    return list(dict.fromkeys(listed.replace(",", " ").split()))
+    """Give the modules that the variable names, and those of the running call."""
+    listed = os.environ.get(VARIABLE, "").replace(",", " ").split()
+    return list(dict.fromkeys([*listed, *_declared_modules]))
+
+
+def declared_folders() -> list[str]:
+    """Give the folders that a child process needs on its path to find those modules."""
+    return list(dict.fromkeys(_declared_folders))
 
 
 def declare(modules: Iterable[str], folders: Iterable[str]) -> None:
-    """Add modules, and the folders that they may lie in, for this process and its children."""
-    os.environ[VARIABLE] = ",".join(dict.fromkeys([*names(), *modules]))
+    """Add modules, and the folders that they may lie in, until the running call ends."""
+    _declared_modules.extend(modules)
     for folder in folders:
+        _declared_folders.append(folder)
         sys.path.append(folder)
-        paths = filter(None, [*os.environ.get("PYTHONPATH", "").split(os.pathsep), folder])
-        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
+
+
+@contextmanager
+def declarations_undone() -> Iterator[None]:
+    """Forget afterwards what the block declares. What it has imported stays."""
+    n_modules, n_folders = len(_declared_modules), len(_declared_folders)
+    try:
+        yield
+    finally:
+        for folder in _declared_folders[n_folders:]:
+            with suppress(ValueError):  # A plugin may have changed the path.
+                sys.path.remove(folder)
+        del _declared_modules[n_modules:], _declared_folders[n_folders:]
 
 
 @cache

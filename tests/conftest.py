@@ -9,6 +9,8 @@ from threadpoolctl import threadpool_limits
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
+from dare_domainbed.isolation import isolated
+from dare_domainbed.store.results import read_finished
 from support import card, data, stock
 from support.slurm_cluster import PrivateSlurm, why_no_slurm
 
@@ -83,7 +85,8 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_environment():
     before = dict(os.environ)
-    yield
+    with isolated():
+        yield
     os.environ.clear()
     os.environ.update(before)
 
@@ -116,3 +119,11 @@ def slurm(plain_cluster):
     """A cluster with no accounting, whose arrays hold at most 4 tasks."""
     with plain_cluster.in_use():
         yield plain_cluster
+
+
+@pytest.fixture
+def one_job(digits_sweep, tmp_path):
+    """A copy of the ERM job that holds out env 0, for a test to change."""
+    results = (read_finished(path.parent) for path in digits_sweep.glob("*/done"))
+    job = next(result for result in results if result.job.test_envs == (0,))
+    return shutil.copytree(job.folder, tmp_path / "erm" / "job")

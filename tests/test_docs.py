@@ -7,7 +7,7 @@ import numpy as np
 from dare_domainbed import __all__
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.heads import registry
-from dare_domainbed.pipeline.sweep.spec_file import SpecFile
+from dare_domainbed.sweep.spec_file import SpecFile
 from support import data
 from support.commands import REPOSITORY
 

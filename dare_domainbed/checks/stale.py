@@ -10,7 +10,7 @@ from dare_domainbed.host.hparams import default_hparams
 from dare_domainbed.networks.names import local_weights_digest
 from dare_domainbed.notices import Finding
 from dare_domainbed.store import launches
-from dare_domainbed.store.inputs import Inputs
+from dare_domainbed.store.inputs import RecordedInputs
 from dare_domainbed.store.results import JobResult, jobs_in
 
 
@@ -18,7 +18,7 @@ def _changes(context: Preflight, results: list[JobResult]) -> Iterator[tuple[str
     """Each input is read once, and only if some finished job depends on it."""
 
     @cache
-    def inputs(name: str) -> Inputs:
+    def inputs(name: str) -> RecordedInputs:
         dataset = job_data.DatasetSpec(name, default_hparams("ERM", name), context.data_dir).build()
         return job_data.inputs_of(name, dataset, {}, context.data_dir)
 

@@ -7,8 +7,8 @@ from dare_domainbed.checks.folders import declare_paths
 from dare_domainbed.cli import flags, output
 from dare_domainbed.evaluation.metrics import METRICS
 from dare_domainbed.notices import warnings_kept
-from dare_domainbed.pipeline.leaderboard import leaderboard
 from dare_domainbed.report.boards.board import RULES
+from dare_domainbed.report.leaderboard import leaderboard
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -2,16 +2,18 @@
 
 import argparse
 
+import torch
+
 from dare_domainbed.checks.folders import declare_paths
 from dare_domainbed.cli import flags, output
-from dare_domainbed.devices import choose_device
+from dare_domainbed.devices import resolve_device
 from dare_domainbed.diagnosis.arrays import study_features
+from dare_domainbed.diagnosis.of_sweeps import Request, diagnose
 from dare_domainbed.diagnosis.presentation import diagnosis_document
 from dare_domainbed.diagnosis.study import Study
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import warnings_kept
-from dare_domainbed.pipeline.diagnose import Request, diagnose
-from dare_domainbed.pipeline.fitting.search import MAX_DRAWS
+from dare_domainbed.probing.search import MAX_DRAWS
 from dare_domainbed.sources.file import FileSource
 
 
@@ -34,13 +36,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--skip_control", action="store_true", help="leave out the pretrained backbone's arms")
 
 
-def _studies(args: argparse.Namespace) -> list[Study]:
+def _studies(args: argparse.Namespace, device: torch.device) -> list[Study]:
     columns = flags.columns(args)
     if args.input_dir:
         if args.test_domains:
             raise UserError("--test_domains goes with --features only.")
         where = args.input_dir, args.data_dir, declare_paths(args.datasets or ())
-        return diagnose(Request(*where, args.n_hparams, args.n_trials, not args.skip_control))
+        return diagnose(
+            Request(*where, args.n_hparams, args.n_trials, not args.skip_control, device)
+        )
     if args.datasets or args.data_dir or args.skip_control:
         raise UserError("--datasets, --data_dir and --skip_control go with --input_dir only.")
     source = FileSource(args.features, columns)
@@ -48,15 +52,15 @@ def _studies(args: argparse.Namespace) -> list[Study]:
         source.require_known_network("--test_domains")
     return [
         study_features(
-            source, source.dataset, args.n_trials or 3, args.n_hparams, args.test_domains
+            source, source.dataset, args.n_trials or 3, args.n_hparams, args.test_domains, device
         )
     ]
 
 
 def run(args: argparse.Namespace) -> int:
-    choose_device(args.device)
+    device = resolve_device(args.device)
     output.check_output_flags(args)
     with warnings_kept() as warnings:
-        studies = _studies(args)
+        studies = _studies(args, device)
     output.emit(diagnosis_document(studies, warnings), args)
     return 0

@@ -9,8 +9,8 @@ from dare_domainbed.checks import catalog, folders, machine
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cli import flags
 from dare_domainbed.errors import UserError
-from dare_domainbed.pipeline.sweep import stock_launcher
-from dare_domainbed.pipeline.sweep.spec import read_spec
+from dare_domainbed.sweep import stock_launcher
+from dare_domainbed.sweep.spec import read_spec
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

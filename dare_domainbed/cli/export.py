@@ -4,8 +4,9 @@ import argparse
 
 from dare_domainbed.cli import flags
 from dare_domainbed.errors import UserError
+from dare_domainbed.files import require_new_file
 from dare_domainbed.host import checkout
-from dare_domainbed.pipeline.export import Cell, export, selected_in
+from dare_domainbed.model.export import Cell, export, selected_in
 from dare_domainbed.report.boards.board import RULES
 
 
@@ -30,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     checkout.root()
-    flags.require_new_file(args.output)
+    require_new_file(args.output)
     folder, checkpoint = args.job_dir, None
     if args.algorithm and args.test_env:
         rule = args.selection or "train_domain"

@@ -9,12 +9,13 @@ from tabulate import tabulate
 from dare_domainbed.cli import flags
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.features import Features
-from dare_domainbed.devices import choose_device
+from dare_domainbed.devices import resolve_device
+from dare_domainbed.files import require_new_file
 from dare_domainbed.host.hparams import check_hparams
-from dare_domainbed.networks.export import save_model
+from dare_domainbed.model.fit import DEFAULT_NETWORK, Fitted, fit, open_source
+from dare_domainbed.model.model_file import save_model
 from dare_domainbed.notices import one_line, suggest
-from dare_domainbed.pipeline.fitting.search import head_rows
-from dare_domainbed.pipeline.labelling.fit import DEFAULT_NETWORK, Fitted, fit, open_source
+from dare_domainbed.probing.search import head_rows
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -58,14 +59,14 @@ def _expectation(fitted: Fitted, features: Features) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    choose_device(args.device)
-    flags.require_new_file(args.output)
+    device = resolve_device(args.device)
+    require_new_file(args.output)
     hparams = dict(args.hparams)
     check_hparams({"timm_input_size": (size := hparams.pop("timm_input_size", None))})
     [head] = head_rows([args.head], hparams)
     columns = Columns(tuple(args.ignore_columns), tuple(args.feature_columns))
-    source = open_source(args.data, args.pretrained, size, columns)
-    fitted, features = fit(source, head), source.features
+    source = open_source(args.data, args.pretrained, size, columns, device)
+    fitted, features = fit(source, head, device), source.features
     save_model(fitted.model, args.output)
     print(
         f"Wrote {args.output}: {head.head} on {source.description}, from {len(features.y):,} rows "

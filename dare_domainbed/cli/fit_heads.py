@@ -8,22 +8,22 @@ from pathlib import Path
 from dare_domainbed.checks.catalog import require_data
 from dare_domainbed.checks.folders import declare_paths
 from dare_domainbed.cli import flags
-from dare_domainbed.devices import choose_device
+from dare_domainbed.devices import resolve_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
 from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM
 from dare_domainbed.networks.names import absolute_name
-from dare_domainbed.notices import some, suggest, warn
-from dare_domainbed.pipeline.fitting.finished_sweeps import requests_on_sweeps
-from dare_domainbed.pipeline.fitting.request import (
+from dare_domainbed.notices import abridged, suggest, warn
+from dare_domainbed.probing.finished_sweeps import requests_on_sweeps
+from dare_domainbed.probing.request import (
     OnFile,
     Request,
     SplitPlan,
     on_files,
     on_pretrained,
 )
-from dare_domainbed.pipeline.fitting.run import carry_out
-from dare_domainbed.pipeline.fitting.search import (
+from dare_domainbed.probing.run import carry_out
+from dare_domainbed.probing.search import (
     MAX_AUGMENTED_PASSES,
     MAX_DRAWS,
     Search,
@@ -119,7 +119,7 @@ def _check_data(requests: list[Request]) -> list[Launch]:
 
 
 def run(args: argparse.Namespace) -> int:
-    choose_device(args.device)
+    device = resolve_device(args.device)
     lack = ""
     try:
         checkout.root()
@@ -130,7 +130,7 @@ def run(args: argparse.Namespace) -> int:
     requests, n_heads, served, problems = _requests(args), 0, 0, []
     work = list(zip(requests, _check_data(requests), strict=True))
     for request, facts in progress_bar(work, "Backbones", leave=False):
-        written, problem = carry_out(request)
+        written, problem = carry_out(request, device)
         if written:
             launches.record(Path(request.sweep), facts, written)
         n_heads, served = n_heads + len(written), served + bool(written or not problem)
@@ -139,7 +139,9 @@ def run(args: argparse.Namespace) -> int:
     if served:
         print(f"Fitted {n_heads:,} new head(s) on {served:,} {sources}.")
     if len(requests) > 1 and problems:
-        raise UserError(f"{len(problems):,} {sources} lack heads: {some(dict.fromkeys(problems))}")
+        raise UserError(
+            f"{len(problems):,} {sources} lack heads: {abridged(dict.fromkeys(problems))}"
+        )
     if problems:
         raise UserError(problems[0])
     folders = shlex.join(dict.fromkeys(map(str, [*(args.input_dir or ()), args.output_dir])))

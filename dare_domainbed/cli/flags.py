@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -35,17 +34,6 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
     return value
-
-
-def require_new_file(file: Path) -> None:
-    """Refuse a bad destination before the work, not after it."""
-    if file.exists():
-        raise UserError(f"{file} exists, and will not be overwritten. Choose another name.")
-    folder = next(above for above in file.absolute().parents if above.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UserError(
-            f"{file} cannot be written, since {folder} is no folder that you may write."
-        )
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:

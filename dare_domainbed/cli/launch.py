@@ -7,9 +7,9 @@ from dare_domainbed.cli import flags
 from dare_domainbed.cli.status import print_status
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import suggest
-from dare_domainbed.pipeline.sweep.estimate import dry_run
-from dare_domainbed.pipeline.sweep.plan import plan
-from dare_domainbed.pipeline.sweep.spec import read_spec
+from dare_domainbed.sweep.dry_run import dry_run
+from dare_domainbed.sweep.plan import plan
+from dare_domainbed.sweep.spec import read_spec
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

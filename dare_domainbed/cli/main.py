@@ -12,6 +12,7 @@ from types import ModuleType
 from dare_domainbed import __version__
 from dare_domainbed.errors import UserError
 from dare_domainbed.garbage import uncollected
+from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import plain_warnings, suggest
 
 _COMMANDS = {
@@ -62,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Reports are UTF-8, in any locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        with plain_warnings():
+        with plain_warnings(), isolated():
             status = args.run(args)
         sys.stdout.flush()
         return status

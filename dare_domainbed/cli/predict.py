@@ -5,14 +5,15 @@ import argparse
 import numpy as np
 
 from dare_domainbed.cli import flags
-from dare_domainbed.devices import choose_device
+from dare_domainbed.devices import resolve_device
 from dare_domainbed.errors import UserError
+from dare_domainbed.files import require_new_file
+from dare_domainbed.model.inputs import read_inputs
+from dare_domainbed.model.known import read_known
+from dare_domainbed.model.model_file import load_model
+from dare_domainbed.model.predict import predict, suggestions, write
 from dare_domainbed.networks.custom import find_function
-from dare_domainbed.networks.export import load_model
 from dare_domainbed.notices import suggest, warn
-from dare_domainbed.pipeline.labelling.inputs import read_inputs
-from dare_domainbed.pipeline.labelling.known import read_known
-from dare_domainbed.pipeline.labelling.predict import predict, suggestions, write
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +31,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    choose_device(args.device)
-    flags.require_new_file(args.output)
+    device = resolve_device(args.device)
+    require_new_file(args.output)
     if not args.model.is_file():
         raise UserError(f"{args.model} is no file. Make a model with `fit` or `export`.")
     if args.labels and not args.labels.is_file():
@@ -43,8 +44,8 @@ def run(args: argparse.Namespace) -> int:
             "This model's head cannot learn from further labels. For --suggest and --labels, "
             "make a model with `fit` and its default head, Adaptive-probe."
         )
-    inputs = read_inputs(model, args.inputs)
-    known = read_known(args.labels, model, inputs) if args.labels else None
+    inputs = read_inputs(model, args.inputs, device)
+    known = read_known(args.labels, model, inputs, device) if args.labels else None
     if args.labels and not known:
         warn(f"Every label in {args.labels} is empty, so there is nothing to learn from.")
     codes, probabilities = predict(layer, inputs, not args.no_adapt, known)

@@ -23,7 +23,7 @@ from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.scheduler import Array
 from dare_domainbed.cluster.task import run_task
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import some
+from dare_domainbed.notices import abridged
 from dare_domainbed.patching import swapped
 
 _SUBMIT_LIMIT = re.compile(r"(Max|Grp)Submit", re.IGNORECASE)
@@ -152,8 +152,9 @@ def refuse_strays(ledger: Ledger, options: SlurmOptions) -> None:
     }
     if strays:
         raise UserError(
-            f"Slurm job(s) {some(sorted(strays))} are alive for a sweep that was in {ledger.sweep} "
-            "and has been moved or removed. Move it back, or cancel them, and then launch again."
+            f"Slurm job(s) {abridged(sorted(strays))} are alive for a sweep that was in "
+            f"{ledger.sweep} and has been moved or removed. Move it back, or cancel them, and then "
+            "launch again."
         )
 
 

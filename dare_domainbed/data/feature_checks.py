@@ -9,7 +9,7 @@ from dare_domainbed.data.copies import copied_rows
 from dare_domainbed.data.features import Features, FileContents
 from dare_domainbed.data.label_sets import RELABEL, label_mismatch, lookalikes, naming_fault
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import Finding, enforce, some, warn
+from dare_domainbed.notices import Finding, abridged, enforce, warn
 
 MIN_DOMAIN_ROWS = 10
 # Rows of unit length, such as CLIP's, always fall below this.
@@ -24,10 +24,12 @@ def _check_columns(path: Path, features: Features, held: FileContents, columns: 
     for name in (*columns.ignore, *columns.features):
         if not among(offered, [name]).any():
             raise UserError(
-                f"{path} has no column {name!r} to choose. It has: {some(offered, 40)}."
+                f"{path} has no column {name!r} to choose. It has: {abridged(offered, 40)}."
             )
     if both := np.array(columns.features)[among(columns.features, columns.ignore)].tolist():
-        raise UserError(f"{some(both)} cannot be in both --ignore_columns and --feature_columns.")
+        raise UserError(
+            f"{abridged(both)} cannot be in both --ignore_columns and --feature_columns."
+        )
     counted = " (counted from 0)" if offered[0] == "0" else ""
     stated = among(names, columns.features)
     for at, texts in (features.categories or {}).items():
@@ -39,7 +41,7 @@ def _check_columns(path: Path, features: Features, held: FileContents, columns: 
     found = () if held.is_ours else giveaways(X, features.y, features.domain)
     if faults := [f"the column {names[at]!r} {why}" for at, why in found if not stated[at]]:
         raise UserError(
-            f"In {path}, {some(faults)}{counted}, which can give the answer away. {REMEDY}."
+            f"In {path}, {abridged(faults)}{counted}, which can give the answer away. {REMEDY}."
         )
     given = X[:: len(X) // _ROWS_FOR_SCALE + 1].astype(np.float64)
     blurred = abs(given - given.astype(np.float32)).max(0) > 0.05 * given.std(0)
@@ -47,7 +49,7 @@ def _check_columns(path: Path, features: Features, held: FileContents, columns: 
     blurred &= np.ptp(given, axis=0) > 1e-14 * abs(given).max(0)
     if blurred.any():
         raise UserError(
-            f"In {path}, float32 would blur the column(s) {some(np.array(names)[blurred])}"
+            f"In {path}, float32 would blur the column(s) {abridged(np.array(names)[blurred])}"
             f"{counted}, which vary little beside their offset. Subtract that first, or leave "
             "them out with --ignore_columns."
         )
@@ -83,7 +85,7 @@ def _check_domains(path: Path, features: Features, labels: np.ndarray, to_compar
         raise UserError(f"{path}: {fault}")
     for name, rows in members.items():
         if len(lacked := np.setdiff1d(range(features.n_classes), features.y[rows])):
-            absent = some(features.class_names[k] for k in lacked)
+            absent = abridged(features.class_names[k] for k in lacked)
             warn(f"In {path}, the domain {name} has no rows of the class(es) {absent}.")
 
 

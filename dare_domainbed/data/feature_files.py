@@ -14,7 +14,7 @@ from dare_domainbed.data.feature_tables import Reading, read_table
 from dare_domainbed.data.features import Features, FileContents
 from dare_domainbed.data.image_folders import is_clutter
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import some, warnings_kept
+from dare_domainbed.notices import abridged, warnings_kept
 
 MAX_FEATURES = 65_536
 MAX_DOMAINS, _MAX_DOMAINS_OF_A_MODEL = 100, 10_000
@@ -53,8 +53,8 @@ def _named_arrays(path: Path, needed: Sequence[str]) -> Arrays:
             lacking.append(name)
     if lacking:
         raise UserError(
-            f"{path} lacks {', '.join(lacking)}. It has: {some(held, 20) or 'nothing'}. Save it "
-            f"again with an array named {' and one named '.join(lacking)}."
+            f"{path} lacks {', '.join(lacking)}. It has: {abridged(held, 20) or 'nothing'}. Save "
+            f"it again with an array named {' and one named '.join(lacking)}."
         )
     return arrays
 
@@ -153,8 +153,8 @@ def _align_columns(files: Sequence[Path], parts: Sequence[FileContents]) -> None
         first, _, wanted = tables[0]
         if extra := set(names) ^ set(wanted):
             raise UserError(
-                f"{file} and {first} differ in the columns {some(sorted(extra))}. Name them alike, "
-                "or leave them out with --ignore_columns."
+                f"{file} and {first} differ in the columns {abridged(sorted(extra))}. Name them "
+                "alike, or leave them out with --ignore_columns."
             )
         order = np.argsort(names, kind="stable")
         part.X = part.X[:, order[np.argsort(np.argsort(wanted, kind="stable"))]]
@@ -169,7 +169,7 @@ def _read_folder(folder: Path, reading: Reading) -> FileContents:
     if len({path.stem for path in files}) < max(len(files), 2):
         raise UserError(
             f"{folder} must hold one features file for each of two or more domains. It has: "
-            f"{some((path.name for path in held), 20) or 'nothing'}."
+            f"{abridged((path.name for path in held), 20) or 'nothing'}."
         )
     parts = [_read_file(path, False, reading) for path in files]
     for path, part in zip(files, parts, strict=True):
@@ -186,7 +186,7 @@ def _read_folder(folder: Path, reading: Reading) -> FileContents:
     if len({part.X.shape[1] for part in parts}) > 1:
         widths = (f"{p.name} {part.X.shape[1]}" for p, part in zip(files, parts, strict=True))
         raise UserError(
-            f"The files in {folder} differ in their number of features: {some(widths, 20)}."
+            f"The files in {folder} differ in their number of features: {abridged(widths, 20)}."
         )
     _align_columns(files, parts)
     return _joined(files, parts, reading)

@@ -13,7 +13,7 @@ from dare_domainbed.data.label_sets import is_missing
 from dare_domainbed.data.tabular.cells import Numbers, is_number
 from dare_domainbed.data.tabular.tables import Table, open_table
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import some, warn
+from dare_domainbed.notices import abridged, warn
 
 # Some stored heads were fitted without every column of such a name, so this must not change.
 _ROW_NAMES = re.compile(
@@ -109,7 +109,7 @@ def read_table(path: Path, with_domains: bool, reading: Reading) -> FileContents
                 warn(f"In {path}, the column {names[at]!r} names the rows, and is no feature.")
                 row_names = np.array(cells[at]) if row_names is None else row_names
     if not places:
-        raise UserError(f"{path} has no features. Its columns are: {some(names, 8)}.")
+        raise UserError(f"{path} has no features. Its columns are: {abridged(names, 8)}.")
     if not reading.to_compare:
         if "" in (used := [table.columns[at] for at in places]):
             raise UserError(f"{path} has a feature with no name. Name it in the header.")

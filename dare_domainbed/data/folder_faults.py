@@ -14,7 +14,7 @@ from dare_domainbed.data.label_sets import (
     same_domains,
 )
 from dare_domainbed.data.manifests import is_manifest
-from dare_domainbed.notices import Finding, some
+from dare_domainbed.notices import Finding, abridged
 
 # Images and classes, as the DomainBed paper gives them.
 PUBLISHED = {
@@ -54,7 +54,7 @@ def _nesting(listing: Listing, to_compare: bool) -> Iterator[Finding]:
         yield _error(f"{listing.root} has no images at the right depth. {remedy}")
     elif {name.lower() for name in domains} <= _SPLIT_NAMES and _all_deeper(listing, domains):
         yield _error(
-            f"{some(domains)} in {listing.root} would be the domains, and the folders "
+            f"{abridged(domains)} in {listing.root} would be the domains, and the folders "
             f"inside them the classes. Point to one of them instead. {remedy}"
         )
     else:
@@ -68,12 +68,12 @@ def _nesting(listing: Listing, to_compare: bool) -> Iterator[Finding]:
         if wrapped:
             yield _error(
                 "there is an extra level between domains and classes, at "
-                f"{some(wrapped)} in {listing.root}. Move the class folders up. {remedy}"
+                f"{abridged(wrapped)} in {listing.root}. Move the class folders up. {remedy}"
             )
         elif _all_deeper(listing, domains):
             yield Finding(
                 "warning",
-                f"the classes would be {some(listing.classes)}, but their images lie in "
+                f"the classes would be {abridged(listing.classes)}, but their images lie in "
                 f"further subfolders. If those are the classes, remove a level. {remedy}",
             )
 
@@ -89,7 +89,7 @@ def _clutter(listing: Listing) -> Iterator[Finding]:
                 stray += [path[start:] for path in paths if f"{os.sep}." in path[start:]]
     if stray:
         yield _error(
-            f"DomainBed would take {some(stray)} for a domain, a class or an image. "
+            f"DomainBed would take {abridged(stray)} for a domain, a class or an image. "
             f"Move that out of {listing.root}."
         )
 
@@ -100,7 +100,7 @@ def _domains(listing: Listing, expected: Sequence[str]) -> Iterator[Finding]:
         yield _error(
             f"it has the {len(expected)} domains {', '.join(expected)}, but DomainBed "
             f"would take each of the {len(found)} folders in {listing.root} for one: "
-            f"{some(found, 12)}. Move stray folders out, or restore the missing ones."
+            f"{abridged(found, 12)}. Move stray folders out, or restore the missing ones."
         )
     elif not same_domains(expected, found):
         misplaced = any(
@@ -137,7 +137,7 @@ def _classes(listing: Listing, own: bool) -> Iterator[Finding]:
                 "with images. Move it out, or fill it."
             )
         elif absent := [name for name in classes if not images.get(name)]:
-            lacks = f"the domain {domain} has no images of {some(absent)}."
+            lacks = f"the domain {domain} has no images of {abridged(absent)}."
             if own:
                 yield Finding("warning", f"{lacks} Check that it is meant.")
             else:

@@ -4,12 +4,14 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import file_digest, json_digest
 
+_declared_in_call: dict[str, Path] = {}
 VARIABLE = "DARE_DOMAINBED_DATASETS"
 # The same as torchvision's ImageFolder takes.
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -23,7 +25,7 @@ def check_name(name: str) -> None:
         )
 
 
-def declared() -> dict[str, Path]:
+def declared_by_variable() -> dict[str, Path]:
     """Give the datasets that the environment declares, as `Name=folder` joined like PATH."""
     folders = {}
     for item in filter(None, os.environ.get(VARIABLE, "").split(os.pathsep)):
@@ -35,14 +37,29 @@ def declared() -> dict[str, Path]:
     return folders
 
 
+def declared() -> dict[str, Path]:
+    """Give the user's own datasets by name: the variable's, and those of the running call."""
+    return {**declared_by_variable(), **_declared_in_call}
+
+
 def declare(folders: Mapping[str, Path]) -> None:
-    """Add datasets to the environment, for this process and its children."""
+    """Make these names stand for these folders, until the running call ends."""
     for name, folder in folders.items():
         check_name(name)
         if os.pathsep in str(folder):
             raise UserError(f"The folder of {name} has a {os.pathsep!r} in its path: {folder}.")
-    if every := {**declared(), **folders}:
-        os.environ[VARIABLE] = os.pathsep.join(f"{name}={path}" for name, path in every.items())
+    _declared_in_call.update(folders)
+
+
+@contextmanager
+def declarations_undone() -> Iterator[None]:
+    """Forget afterwards what the block declares."""
+    before = dict(_declared_in_call)
+    try:
+        yield
+    finally:
+        _declared_in_call.clear()
+        _declared_in_call.update(before)
 
 
 def is_clutter(name: str) -> bool:

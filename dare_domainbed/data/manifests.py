@@ -14,7 +14,7 @@ from dare_domainbed.data.image_folders import (
 )
 from dare_domainbed.data.tabular.tables import open_table
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import some
+from dare_domainbed.notices import abridged
 
 _COLUMNS = ("path", "label", "domain")
 
@@ -60,9 +60,11 @@ def _list_manifest(manifest: Path, to_compare: bool = True) -> Listing:
         if before != line:
             repeated.append(f"{written} (line {line} in {domain}, and line {before} in {where})")
         listed.append((domain, label, path))
-    faults = [f"lists {len(missing):,} missing file(s): {some(missing)}"] if missing else []
+    faults = [f"lists {len(missing):,} missing file(s): {abridged(missing)}"] if missing else []
     if repeated:
-        faults.append(f"lists {len(repeated):,} image(s) twice, which would leak: {some(repeated)}")
+        faults.append(
+            f"lists {len(repeated):,} image(s) twice, which would leak: {abridged(repeated)}"
+        )
     if faults:
         raise UserError(f"{manifest} {', and '.join(faults)}. Paths start at {manifest.parent}.")
     # Sorted as a folder is, so that the order of the lines changes no split.

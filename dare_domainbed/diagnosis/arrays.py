@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
+import torch
 
 from dare_domainbed.data.splits import Holdout, split_domains
 from dare_domainbed.data.tabular.encoding import Encoding
-from dare_domainbed.devices import chosen_device
 from dare_domainbed.diagnosis.arms import Case, Scores, run_arms
 from dare_domainbed.diagnosis.geometry import measure_geometry
 from dare_domainbed.diagnosis.study import Study
@@ -55,6 +55,7 @@ def study_features(
     n_trials: int,
     n_hparams: int,
     test_domains: Collection[str] | None,
+    device: torch.device,
 ) -> Study:
     """Hold out each of `test_domains` in turn, or else all that the source has not seen."""
     names = source.features.domain_names
@@ -68,7 +69,7 @@ def study_features(
         for trial in range(n_trials):
             splits = split_domains(source.features.domain, trial)
             cases = [
-                Case(_encoded(source, Holdout(splits, [env])), splits, env, trial, chosen_device())
+                Case(_encoded(source, Holdout(splits, [env])), splits, env, trial, device)
                 for env in held_out
             ]
             for column, scores in enumerate(run_cases(cases, n_hparams)):

@@ -21,9 +21,9 @@ from dare_domainbed.heads import adapter, registry
 from dare_domainbed.heads.adapter import Predictor
 from dare_domainbed.heads.contract import TrainingData
 from dare_domainbed.heads.training_set import labels_known_to_match
-from dare_domainbed.notices import is_ours, some, suggest, warn, warnings_noted
+from dare_domainbed.notices import abridged, is_ours, suggest, warn, warnings_noted
 from dare_domainbed.patching import swapped
-from dare_domainbed.store.inputs import Fit
+from dare_domainbed.store.inputs import FitSummary
 from dare_domainbed.store.job import Hparams
 
 
@@ -135,13 +135,13 @@ class Evaluation:
             self._data.shared.clear()
             return _once_each(self._predictors_of, self._fit_on("cpu"))
 
-    def fit(self, draw: int) -> Fit:
+    def fit(self, draw: int) -> FitSummary:
         """Say how the fit of one draw went."""
         info = adapter.fit_info(head := self.predictors[draw].head)
         converged = bool(info.converged) and not any(head is one for one in self._unconverged)
         noted = tuple(dict.fromkeys(self._warnings))
         rest = int(info.candidates), str(info.choice), noted, self._spec.revision
-        return Fit(len(self._data.y), converged, *rest)
+        return FitSummary(len(self._data.y), converged, *rest)
 
     def predictors_for(self, env: int) -> list[Predictor]:
         """One for each draw. A head that adapts has seen the inputs of that domain's in split."""
@@ -185,8 +185,8 @@ def evaluate(
     """Give an evaluation for each search. They share their rows and their decompositions."""
     if leaked := sorted(set(source.seen_domains) & set(holdout.test_envs)):
         raise UserError(
-            f"{source.description} has seen env {some(leaked)}, which is held out here. A score "
-            "on that domain would not be one of generalization."
+            f"{source.description} has seen env {abridged(leaked)}, which is held out here. A "
+            "score on that domain would not be one of generalization."
         )
     features, members, encoding = source.features, holdout.training_rows(), None
     if features.categories is not None:

@@ -12,7 +12,7 @@ import numpy as np
 from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import json_digest
-from dare_domainbed.store.inputs import Inputs
+from dare_domainbed.store.inputs import RecordedInputs
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.records import Provenance, Record
 
@@ -92,9 +92,9 @@ class FeatureSource(ABC):
         return False
 
     @cached_property
-    def recorded_inputs(self) -> Inputs:
+    def recorded_inputs(self) -> RecordedInputs:
         sizes = np.bincount(self.features.domain).tolist()
-        return Inputs(tuple(self.features.domain_names), tuple(sizes), data=self.digest)
+        return RecordedInputs(tuple(self.features.domain_names), tuple(sizes), data=self.digest)
 
 
 @dataclass

@@ -24,7 +24,7 @@ from dare_domainbed.host import declarations, modules
 from dare_domainbed.host.hparams import default_hparams
 from dare_domainbed.host.patches.datasets import add_own_datasets
 from dare_domainbed.networks.names import absolute_name, local_weights_digest
-from dare_domainbed.store.inputs import MAX_NAMED_CLASSES, Inputs
+from dare_domainbed.store.inputs import MAX_NAMED_CLASSES, RecordedInputs
 from dare_domainbed.store.job import Hparams
 
 _SAMPLED_ROWS = 64
@@ -115,10 +115,10 @@ def _folder_warnings(name: str, data_dir: Path | None) -> tuple[str, ...]:
     return tuple(finding.text for finding in findings if finding.level == "warning")
 
 
-def inputs_of(name: str, dataset: Any, hparams: Hparams, data_dir: Path | None) -> Inputs:
+def inputs_of(name: str, dataset: Any, hparams: Hparams, data_dir: Path | None) -> RecordedInputs:
     classes, network = class_names(dataset), hparams.get("timm_backbone") or ""
     weights = local_weights_digest(network)
-    return Inputs(
+    return RecordedInputs(
         tuple(domain_names(dataset)),
         tuple(map(len, dataset)),
         tuple(classes) if len(classes) <= MAX_NAMED_CLASSES else (),

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dare_domainbed.devices import chosen_device
-
 
 class RunningMean:
     """The mean of state dicts, on the CPU. Counters keep their last value."""
@@ -36,14 +34,16 @@ class RunningMean:
 
 
 @torch.no_grad()
-def estimate_batch_norm(network: nn.Module, batches: Iterable[Tensor]) -> None:
+def estimate_batch_norm(
+    network: nn.Module, batches: Iterable[Tensor], device: torch.device
+) -> None:
     """The mean of the statistics is not the statistics of the mean. Frozen layers keep theirs."""
-    network.to(chosen_device()).train()
+    network.to(device).train()
     norms = [one for one in network.modules() if isinstance(one, _BatchNorm) and one.training]
     network.eval()  # Dropout stays off, as it is when features are extracted.
     for norm in norms:
         norm.reset_running_stats()
         norm.momentum, norm.training = None, True
     for batch in batches if norms else ():
-        network(batch.to(chosen_device()))
+        network(batch.to(device))
     network.eval()

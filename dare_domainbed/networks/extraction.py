@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from dare_domainbed.allocation import usable_cpus
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import seed_hash
-from dare_domainbed.devices import chosen_device
+from dare_domainbed.devices import CPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.progress import progress_bar
 
@@ -21,13 +21,13 @@ _CPU_BATCH, _GPU_BATCH = 8, 64
 _MOST_WORKERS = 8
 
 
-def batch_size() -> int:
-    return _CPU_BATCH if chosen_device().type == "cpu" else _GPU_BATCH
+def batch_size(device: torch.device) -> int:
+    return _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
 
 
-def default_workers() -> int:
+def default_workers(device: torch.device) -> int:
     """Without a GPU, the network wants every core."""
-    return min(usable_cpus(), _MOST_WORKERS) if chosen_device().type == "cuda" else 0
+    return min(usable_cpus(), _MOST_WORKERS) if device.type == "cuda" else 0
 
 
 class _Rows(Dataset):
@@ -80,16 +80,15 @@ def extract(
     envs: Mapping[int, Any],
     seed: int = 0,
     workers: int | None = None,
-    device: torch.device | None = None,
+    device: torch.device = CPU,
 ) -> Features:
     """Give the features in the order of `envs` and of their rows."""
-    device = device or chosen_device()
-    workers = default_workers() if workers is None else workers
+    workers = default_workers(device) if workers is None else workers
     network.to(device).eval()
     rows = _Rows(envs, seed)
     loader = DataLoader(
         rows,
-        batch_size(),
+        batch_size(device),
         num_workers=workers,
         pin_memory=device.type == "cuda",
         worker_init_fn=partial(_pad_truncated_images, ImageFile.LOAD_TRUNCATED_IMAGES),

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from dare_domainbed import __version__
 from dare_domainbed.data.images import open_rgb
-from dare_domainbed.devices import chosen_device
+from dare_domainbed.devices import CPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import file_digest, json_digest
 from dare_domainbed.networks.custom import CODE
@@ -78,9 +78,10 @@ class ImageNetwork:
 
     module: nn.Module
     transform: Transform
+    device: torch.device = CPU
 
     def _forward(self, images: Tensor) -> np.ndarray:
-        return as_rows(self.module(images.to(chosen_device())))
+        return as_rows(self.module(images.to(self.device)))
 
     def _cache(self) -> ImageCache:
         """A transform has no description to go by, so hash what it makes of one picture."""
@@ -97,7 +98,7 @@ class ImageNetwork:
         self, paths: Sequence[str], workers: int | None = None
     ) -> tuple[np.ndarray, dict[int, str]]:
         """Give a row for each path; and by row, why each unreadable image has only zeros."""
-        self.module.to(chosen_device()).eval()
+        self.module.to(self.device).eval()
         cache, rows_of, new, faults = self._cache(), defaultdict(list), {}, {}
         with ThreadPoolExecutor(_READERS) as pool:
             for row, digest in enumerate(pool.map(_digest, paths)):
@@ -106,8 +107,10 @@ class ImageNetwork:
         for digest, features in cache.find(rows_of):
             X[rows_of.pop(digest)] = features
         inputs = _Inputs([(key, paths[rows[0]]) for key, rows in rows_of.items()], self.transform)
-        workers = default_workers() if workers is None else workers
-        loader = DataLoader(inputs, batch_size(), num_workers=workers, collate_fn=_stacked)
+        workers = default_workers(self.device) if workers is None else workers
+        loader = DataLoader(
+            inputs, batch_size(self.device), num_workers=workers, collate_fn=_stacked
+        )
         with progress_bar(total=len(inputs), desc="Images", unit="image", leave=False) as progress:
             for number, (batch, images) in enumerate(loader, 1):
                 found = iter(() if images is None else self._forward(images))

@@ -61,14 +61,17 @@ class AveragedSource(CheckpointSource):
 
     @cached_property
     def featurizer(self) -> Any:
-        estimate_batch_norm(self.trained.featurizer, self._training_batches())
+        estimate_batch_norm(self.trained.featurizer, self._training_batches(), self.device)
         return self.trained.featurizer
 
     def load(self) -> Features:
         # The job never scored this network, so its last one must show that the data is the same.
         if not self.record.inputs.data and job_data.is_of_files(self.dataset):
             CheckpointSource(
-                JobResult(self.path.parent, [self.record]), self.data_dir, self.cache
+                JobResult(self.path.parent, [self.record]),
+                self.data_dir,
+                self.cache,
+                device=self.device,
             ).load()
         return super().load()
 

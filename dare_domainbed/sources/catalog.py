@@ -5,6 +5,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
+from dare_domainbed.devices import CPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.names import absolute_name
@@ -26,12 +29,17 @@ OF_A_JOB = {
 
 
 def pretrained(
-    dataset: str, overrides: Hparams, data_dir: Path | None, cache: FeatureCache, place: str = ""
+    dataset: str,
+    overrides: Hparams,
+    data_dir: Path | None,
+    cache: FeatureCache,
+    place: str = "",
+    device: torch.device = CPU,
 ) -> PretrainedSource:
     source_class = (
         CustomSource if is_custom(overrides.get("timm_backbone") or "") else PretrainedSource
     )
-    return source_class(dataset, overrides, data_dir, cache, place)
+    return source_class(dataset, overrides, data_dir, cache, place, device)
 
 
 def _place_of_network(head: JobResult, moved_to: Path | None) -> str:
@@ -45,7 +53,9 @@ def _place_of_network(head: JobResult, moved_to: Path | None) -> str:
     return next((one for one in places if os.path.exists(re.sub(r"^(hf:|[^/=]+=)", "", one))), name)
 
 
-def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None) -> NetworkSource:
+def network_behind(
+    head: JobResult, data_dir: Path | None, moved_to: Path | None, device: torch.device
+) -> NetworkSource:
     """Give the network that a stored head was fitted on, whose checkpoint may have moved."""
     provenance, job = head.last.source, head.job
     assert provenance is not None
@@ -57,15 +67,15 @@ def network_behind(head: JobResult, data_dir: Path | None, moved_to: Path | None
     source: NetworkSource
     if not provenance.fine_tuned:
         place = _place_of_network(head, moved_to)
-        source = pretrained(job.dataset, job.overrides, data_dir, FeatureCache(), place)
+        source = pretrained(job.dataset, job.overrides, data_dir, FeatureCache(), place, device)
     elif not (file := moved_to or provenance.find_checkpoint(head.folder)) or not file.is_file():
         raise UserError(
             f"{moved_to or provenance.checkpoint} is not there. Name its place with --checkpoint."
         )
     elif provenance.weights != "averaged":
-        source = CheckpointSource(head, data_dir, FeatureCache(), path=file)
+        source = CheckpointSource(head, data_dir, FeatureCache(), path=file, device=device)
     elif trained := read_finished(file.parent):
-        source = AveragedSource(trained, data_dir, FeatureCache())
+        source = AveragedSource(trained, data_dir, FeatureCache(), device=device)
     else:
         raise UserError(
             f"Averaged weights need their job's whole folder, which {file.parent} is not."

@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import torch
 
 from dare_domainbed.data.features import Features
+from dare_domainbed.devices import CPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.files import file_digest, json_digest
@@ -20,7 +22,7 @@ from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store import checkpoint_files
 from dare_domainbed.store.features import FeatureCache
-from dare_domainbed.store.inputs import Inputs
+from dare_domainbed.store.inputs import RecordedInputs
 from dare_domainbed.store.records import Provenance, accuracy_key
 from dare_domainbed.store.results import JobResult
 
@@ -45,6 +47,7 @@ class CheckpointSource(NetworkSource):
         cache: FeatureCache,
         folder_keys: tuple[str, ...] = (),
         path: Path | None = None,
+        device: torch.device = CPU,
     ) -> None:
         self.files = [path] if path else checkpoint_files.files_of(result, self.weights)
         record = (
@@ -55,7 +58,7 @@ class CheckpointSource(NetworkSource):
         if job.seed is None or record.hparams is None:
             raise UserError(f"The records in {path.parent} lack the job's seed or hparams.")
         data = DatasetSpec(job.dataset, record.hparams, data_dir, job.seed, job.test_envs)
-        super().__init__(data, cache)
+        super().__init__(data, cache, device)
         self.record, self.path, self.description = record, path, str(path)
         self.step, self.epoch = result.last.step, record.epoch or 0
         self.seen_domains = set(range(record.n_envs)) - set(job.test_envs)
@@ -164,7 +167,7 @@ class CheckpointSource(NetworkSource):
         return features
 
     @cached_property
-    def recorded_inputs(self) -> Inputs:
+    def recorded_inputs(self) -> RecordedInputs:
         if self.record.inputs.data:
             return self.record.inputs
         now = job_data.inputs_of(self.data.name, self.dataset, {}, self.data_dir)

@@ -13,10 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset
 from torchvision.transforms import functional
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads.layer import Layer
 from dare_domainbed.networks.custom import CustomNetwork, load_custom
-from dare_domainbed.networks.export import Description, ExportedModel
-from dare_domainbed.networks.transformers_models import TransformersFeaturizer
 from dare_domainbed.sources.pretrained import PretrainedSource
 from dare_domainbed.store.features import Origin
 
@@ -47,19 +44,6 @@ def _with_transform(env: Any, transform: Transform) -> Any:
     env = copy.copy(env)
     env.transform = transform
     return env
-
-
-@torch.no_grad()
-def custom_model(
-    network: CustomNetwork, name: str, shape: Any, head: Layer, classes: list[str]
-) -> ExportedModel:
-    module: Any = network.module
-    is_hf = isinstance(module, TransformersFeaturizer)
-    arguments = {"n_outputs": head.n_features, **(module.described() if is_hf else {})}
-    description = Description("hf" if is_hf else "function", name, shape, None, classes, arguments)
-    model = ExportedModel(description, network)
-    model.set_head(head)
-    return model
 
 
 class CustomSource(PretrainedSource):
@@ -97,6 +81,3 @@ class CustomSource(PretrainedSource):
                 f"{self.description} has its own preprocessing, and so no augmented passes."
             )
         return {env: _with_transform(rows, transform) for env, rows in enumerate(self.dataset)}
-
-    def portable(self, head: Layer, classes: list[str]) -> ExportedModel:
-        return custom_model(self.network, self.description, self.dataset.input_shape, head, classes)

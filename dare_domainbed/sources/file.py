@@ -11,7 +11,7 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.notices import warnings_noted
-from dare_domainbed.store.inputs import Inputs
+from dare_domainbed.store.inputs import RecordedInputs
 from dare_domainbed.store.records import FEATURES_FILE, Provenance, Record
 
 
@@ -58,5 +58,5 @@ class FileSource(FeatureSource):
         )
 
     @cached_property
-    def recorded_inputs(self) -> Inputs:
+    def recorded_inputs(self) -> RecordedInputs:
         return msgspec.structs.replace(super().recorded_inputs, warnings=tuple(self._warnings))

@@ -7,15 +7,13 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from dare_domainbed.data.digits import DEALT_AT_RANDOM
 from dare_domainbed.data.features import Features
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host import job_data
-from dare_domainbed.host.backbones.trained import Trained, portable
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
-from dare_domainbed.networks.export import ExportedModel
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.notices import warn
 from dare_domainbed.store.features import FeatureCache, Origin, origin_digest
@@ -28,8 +26,10 @@ class NetworkSource(FeatureSource):
     folder_keys: tuple[str, ...] = ()
     can_be_reread = True
 
-    def __init__(self, data: job_data.DatasetSpec, cache: FeatureCache) -> None:
-        self.data, self.cache = data, cache
+    def __init__(
+        self, data: job_data.DatasetSpec, cache: FeatureCache, device: torch.device
+    ) -> None:
+        self.data, self.cache, self.device = data, cache, device
         self.hparams, self.data_dir = data.hparams, data.data_dir
         self._passes: dict[int, Features] = {}
 
@@ -91,7 +91,7 @@ class NetworkSource(FeatureSource):
 
     def _extract(self, augmented_pass: int) -> Features:
         envs, workers = self.inputs(augmented_pass > 0), self.hparams.get("loader_workers")
-        return self._named(extract(self.featurizer, envs, augmented_pass, workers))
+        return self._named(extract(self.featurizer, envs, augmented_pass, workers, self.device))
 
     def _named(self, features: Features) -> Features:
         domains = job_data.domain_names(self.dataset)
@@ -101,11 +101,6 @@ class NetworkSource(FeatureSource):
         return replace(
             features, class_names=classes, domain_names=domains, row_names=np.array(rows, object)
         )
-
-    def portable(self, head: Layer, classes: list[str]) -> ExportedModel:
-        """Copy the network and `head` into a module that needs no DomainBed."""
-        trained = Trained(self.featurizer, head, tuple(self.dataset.input_shape))
-        return portable(trained, self.hparams.get("timm_input_size"), classes)
 
     def augmented(self, number: int) -> Features:
         if number not in self._passes:

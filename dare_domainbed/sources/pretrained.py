@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import ImageFolder
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.images import is_plain
+from dare_domainbed.devices import CPU
 from dare_domainbed.files import json_digest
 from dare_domainbed.host import job_data
 from dare_domainbed.host.backbones.pretrained import pretrained_featurizer
@@ -20,7 +22,7 @@ from dare_domainbed.networks.extraction import extract
 from dare_domainbed.networks.image_features import ImageNetwork, weights_digest
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store.features import FeatureCache
-from dare_domainbed.store.inputs import Inputs
+from dare_domainbed.store.inputs import RecordedInputs
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.records import Record
 
@@ -37,10 +39,11 @@ class PretrainedSource(NetworkSource):
         data_dir: Path | None,
         cache: FeatureCache,
         place: str = "",
+        device: torch.device = CPU,
     ) -> None:
         """`place` is the backbone's name with an absolute path, if `overrides` has another."""
         hparams = {**default_hparams("ERM", dataset), **overrides}
-        super().__init__(DatasetSpec(dataset, hparams, data_dir), cache)
+        super().__init__(DatasetSpec(dataset, hparams, data_dir), cache, device)
         self._network = place or hparams.get("timm_backbone")
         self.description = self._network or "DomainBed's pretrained network"
 
@@ -54,7 +57,7 @@ class PretrainedSource(NetworkSource):
         return {**self.hparams, "timm_backbone": self._network}
 
     @cached_property
-    def recorded_inputs(self) -> Inputs:
+    def recorded_inputs(self) -> RecordedInputs:
         return job_data.inputs_of(self.data.name, self.dataset, self._located, self.data_dir)
 
     def outdates(self, head: Record) -> bool:
@@ -81,9 +84,11 @@ class PretrainedSource(NetworkSource):
         paths, y = zip(*(sample for env in envs for sample in env.samples), strict=True)
         if isinstance(envs[0], ImageFolder):  # With no path, an image counts as unreadable here.
             paths = tuple(path if is_plain(path) else "" for path in paths)
-        network = ImageNetwork(self.featurizer, envs[0].transform)
+        network = ImageNetwork(self.featurizer, envs[0].transform, self.device)
         X, faults = network.features(paths, workers)
         if rest := sorted(faults):  # The dataset reads these in its own way, or refuses them.
-            X[rest] = extract(self.featurizer, {0: Subset(ConcatDataset(envs), rest)}, 0, workers).X
+            X[rest] = extract(
+                self.featurizer, {0: Subset(ConcatDataset(envs), rest)}, 0, workers, self.device
+            ).X
         domain = np.repeat(np.arange(len(envs)), list(map(len, envs)))
         return self._named(Features(X, np.array(y), domain))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import some
+from dare_domainbed.notices import abridged
 from dare_domainbed.store.records import CHECKPOINT, Record
 from dare_domainbed.store.results import JobResult
 
@@ -59,6 +59,6 @@ def files_of(result: JobResult, weights: str) -> list[Path]:
     files = [file_of(result, record) for record in records]
     if absent := [file.name for file in files if not file.is_file()]:
         raise UserError(
-            f"{result.folder} lacks {some(absent, 3)}, for its {weights} weights. {_REMEDY}"
+            f"{result.folder} lacks {abridged(absent, 3)}, for its {weights} weights. {_REMEDY}"
         )
     return files

@@ -2,13 +2,13 @@
 
 import msgspec
 
-from dare_domainbed.notices import some
+from dare_domainbed.notices import abridged
 
 # Each record repeats the names, and must stay far below the limit of a line.
 MAX_NAMED_CLASSES = 10_000
 
 
-class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
+class RecordedInputs(msgspec.Struct, frozen=True, omit_defaults=True):
     """What is empty is not known."""
 
     domains: tuple[str, ...] = ()
@@ -28,18 +28,18 @@ class Inputs(msgspec.Struct, frozen=True, omit_defaults=True):
     code: str = ""
     """A digest of the code and the search space of an algorithm that was added to DomainBed."""
 
-    def difference_from(self, before: "Inputs") -> str:
+    def difference_from(self, before: "RecordedInputs") -> str:
         """Say how this data differs from other data."""
         if self.domains != before.domains:
-            return f"the domains {some(self.domains)} in place of {some(before.domains)}"
+            return f"the domains {abridged(self.domains)} in place of {abridged(before.domains)}"
         if new := sorted(set(self.classes) - set(before.classes)) if before.classes else ():
-            return f"the new class(es) {some(new)}"
+            return f"the new class(es) {abridged(new)}"
         if before.sizes and self.sizes != before.sizes:
-            return f"{some(self.sizes)} images in place of {some(before.sizes)}"
+            return f"{abridged(self.sizes)} images in place of {abridged(before.sizes)}"
         return "other images or labels"
 
 
-class Fit(msgspec.Struct, frozen=True, omit_defaults=True):
+class FitSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     """How the fit of a head went."""
 
     rows: int = 0

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from dare_domainbed.store.inputs import FIT, INPUTS, Fit, Inputs
+from dare_domainbed.store.inputs import FIT, INPUTS, FitSummary, RecordedInputs
 from dare_domainbed.store.job import Job, plain
 from dare_domainbed.store.records import Provenance, Record, accuracy_key
 
@@ -71,16 +71,18 @@ def _read_ours(raw: Mapping[str, Any], record: Record, twin: Record | None) -> N
     source = raw["source"] if record.source else {}
     if twin:
         record.inputs = twin.inputs
-    elif inputs := _struct(raw.get(INPUTS) or raw["args"].get(INPUTS), Inputs):
+    elif inputs := _struct(raw.get(INPUTS) or raw["args"].get(INPUTS), RecordedInputs):
         record.inputs = inputs
     elif record.source:
-        record.inputs = Inputs(tuple(source.get("domains", ())), data=record.source.data or "")
-    if fit := _struct(raw.get(FIT) or raw["args"].get(FIT), Fit):
+        record.inputs = RecordedInputs(
+            tuple(source.get("domains", ())), data=record.source.data or ""
+        )
+    if fit := _struct(raw.get(FIT) or raw["args"].get(FIT), FitSummary):
         record.fit = fit
     elif source or "head_converged" in raw or "inner_fits" in raw:
         candidates = int(source.get("inner_fits") or raw.get("inner_fits") or 0)
         converged = raw.get("head_converged") is not False
-        record.fit = Fit(0, converged, candidates, source.get("choice", ""))
+        record.fit = FitSummary(0, converged, candidates, source.get("choice", ""))
 
 
 def _has_diverged(loss: Any) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from dare_domainbed.data.columns import Columns
-from dare_domainbed.store.inputs import FIT, INPUTS, Fit, Inputs
+from dare_domainbed.store.inputs import FIT, INPUTS, FitSummary, RecordedInputs
 from dare_domainbed.store.job import Hparams, Job
 
 FORMAT = 1
@@ -66,8 +66,8 @@ class Record(msgspec.Struct, gc=False):
     source: Provenance | None = None
     uses_test_inputs: bool = False
     loss_diverged: bool = False
-    inputs: Inputs = Inputs()
-    fit: Fit = Fit()
+    inputs: RecordedInputs = RecordedInputs()
+    fit: FitSummary = FitSummary()
 
     @property
     def is_stock_head(self) -> bool:

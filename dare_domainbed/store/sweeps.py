@@ -11,13 +11,15 @@ from pathlib import Path
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.garbage import uncollected
-from dare_domainbed.notices import some, warn
+from dare_domainbed.notices import abridged, warn
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.store.head_folders import Failure, failures_in
 from dare_domainbed.store.records import RESULTS
 from dare_domainbed.store.results import DefaultSteps, JobResult, cut_short, read_folder
 
 MAX_RUNS = 2_000_000
+# Collectors read one level of a sweep, so jobs in here can never reach a leaderboard.
+CHEATING_FOLDER = f"{STATE_FOLDER}/cheating"
 _UNFINISHED = "unfinished run(s) left out"
 
 
@@ -34,7 +36,7 @@ class Sweeps:
     def require(self, wanted: Sequence[JobResult], lack: str, if_unfinished: str = "") -> None:
         """Give the remarks as warnings; or, if they explain why `wanted` is empty, as an error."""
         lines = [
-            f"{len(paths)} {remark}{if_unfinished * (remark == _UNFINISHED)}: {some(paths, 3)}."
+            f"{len(paths)} {remark}{if_unfinished * (remark == _UNFINISHED)}: {abridged(paths, 3)}."
             for remark, paths in self.remarks.items()
         ]
         if not wanted:

@@ -7,7 +7,7 @@ import timm
 import torch
 
 from benchmarks.measure import in_turns, timed
-from dare_domainbed.devices import chosen_device
+from dare_domainbed.devices import resolve_device
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.sources.pretrained import PretrainedSource
 from dare_domainbed.store.features import FeatureCache
@@ -22,12 +22,22 @@ def _bare_loop(network, images, batch_size):
 def rows():
     found = []
     for name in ("resnet18.a1_in1k", "resnet50.a1_in1k"):
-        backbone = PretrainedSource("PACS", {"timm_backbone": name}, data.REAL, FeatureCache())
+        backbone = PretrainedSource(
+            "PACS",
+            {"timm_backbone": name},
+            data.REAL,
+            FeatureCache(),
+            device=resolve_device("auto"),
+        )
         envs = {0: backbone.dataset[0]}
         images = torch.stack([image for env in envs.values() for image, _ in env]).to(
-            chosen_device()
+            resolve_device("auto")
         )
-        network = timm.create_model(name, pretrained=True, num_classes=0).eval().to(chosen_device())
+        network = (
+            timm.create_model(name, pretrained=True, num_classes=0)
+            .eval()
+            .to(resolve_device("auto"))
+        )
         # The bare loop gets its best batch size and memory layout.
         layouts = torch.contiguous_format, torch.channels_last
         inputs = [images.contiguous(memory_format=layout) for layout in layouts]

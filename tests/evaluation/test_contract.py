@@ -27,16 +27,17 @@ from dare_domainbed import (
 )
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout, split_domains
+from dare_domainbed.devices import CPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.metrics import METRICS
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads import registry
-from dare_domainbed.pipeline.fitting.request import Request
-from dare_domainbed.pipeline.fitting.run import carry_out
-from dare_domainbed.pipeline.sweep.plan import plan
-from dare_domainbed.pipeline.sweep.spec import read_spec
+from dare_domainbed.probing.request import Request
+from dare_domainbed.probing.run import carry_out
 from dare_domainbed.store.results import jobs_in
+from dare_domainbed.sweep.plan import plan
+from dare_domainbed.sweep.spec import read_spec
 from support import data
 from support.commands import cli
 
@@ -378,7 +379,7 @@ def test_a_worker_refuses_a_head_that_was_edited_after_the_launch(fit, spec, tmp
     register_neighbours(25)
     [run] = plan(read_spec(spec)).runs
     register_neighbours(1)
-    written, problem = carry_out(msgspec.json.decode(run.stages[0].argv[-1], type=Request))
+    written, problem = carry_out(msgspec.json.decode(run.stages[0].argv[-1], type=Request), CPU)
     assert (written, list(tmp_path.glob("out/*/done"))) == ([], [])
     assert "Launch again" in problem
 

@@ -10,7 +10,7 @@ from dare_domainbed import DAREClassifier, LinearProbe, fit_many, register_head
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
 from dare_domainbed.heads.adapter import layer_of
-from dare_domainbed.pipeline.fitting.search import head_rows
+from dare_domainbed.probing.search import head_rows
 from support import data
 
 

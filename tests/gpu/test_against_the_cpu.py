@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from dare_domainbed import DARERegressor, LinearProbe
+from dare_domainbed.devices import resolve_device
 from dare_domainbed.heads import adapter, registry
 from dare_domainbed.host import modules
 from dare_domainbed.host.training import wrapper
@@ -95,7 +96,9 @@ def features(architecture):
         torch.default_generator.manual_seed(0)
         source = TimmSource(architecture)
         network = TimmFeaturizer(source, (3, 40, 40), input_size=32, dropout=0.5, pretrained=False)
-    return extraction.extract(network, dict(enumerate(map(TensorDataset, *rows))))
+    return extraction.extract(
+        network, dict(enumerate(map(TensorDataset, *rows))), device=resolve_device("auto")
+    )
 
 
 @on_a_card

@@ -11,6 +11,7 @@ from torchvision.transforms.functional import to_tensor
 
 from benchmarks import gpu
 from dare_domainbed import devices
+from dare_domainbed.devices import resolve_device
 from dare_domainbed.heads import adapter, registry
 from dare_domainbed.heads.contract import TrainingData
 from dare_domainbed.networks.image_features import ImageNetwork
@@ -38,7 +39,7 @@ def test_a_cards_batch_of_images_does_not_hold_a_file_open_for_each(tmp_path):
     open_files = []
     network.register_forward_hook(lambda *_: open_files.append(len(os.listdir("/dev/fd"))))
     with card.on_card(tf32=False):
-        ImageNetwork(network, to_tensor).features(paths, workers=1)
+        ImageNetwork(network, to_tensor, resolve_device("auto")).features(paths, workers=1)
     before, with_the_batch = open_files
     assert with_the_batch - before < len(paths) / 2
 
@@ -66,5 +67,5 @@ def test_the_card_that_is_named_becomes_torchs_current_one():
     current = []
     with card.real_or_stand_in():
         torch.cuda.set_device = current.append  # The stand-in puts the real one back.
-        devices._device.__wrapped__("cuda:1")
+        devices.resolve_device.__wrapped__("cuda:1")
     assert current == ["cuda:1"]

@@ -8,7 +8,7 @@ import torch
 
 from dare_domainbed import AdaptiveProbe, DAREClassifier, LinearProbe
 from dare_domainbed.heads.t3a import T3AProbe
-from dare_domainbed.networks.exported_heads import head_of
+from dare_domainbed.model.exported_heads import head_of
 from support import data
 
 NAMES = np.array(["ant", "bee", "cat"])

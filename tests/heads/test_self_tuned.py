@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from dare_domainbed import AdaptiveProbe, DAREClassifier, EnsembleProbe, LinearProbe, fit_many
 from dare_domainbed.heads.tuning import cross_validation, members, self_training
-from dare_domainbed.networks.exported_heads import head_of
+from dare_domainbed.model.exported_heads import head_of
 from support import data
 
 X, Y, DOMAIN = data.domains()

@@ -15,7 +15,7 @@ from dare_domainbed import LinearProbe, register_algorithm
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import modules, own_algorithms
 from dare_domainbed.host.training import loaders, lp_ft
-from dare_domainbed.pipeline import finished
+from dare_domainbed.sources import finished
 from dare_domainbed.store import launches
 from dare_domainbed.store.results import read_finished
 from support import data, fake_sweeps, stock

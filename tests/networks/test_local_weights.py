@@ -11,8 +11,9 @@ from dare_domainbed import load_model
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads.layer import Layer
 from dare_domainbed.host.backbones.pretrained import needed
-from dare_domainbed.host.backbones.trained import Trained, portable
-from dare_domainbed.networks.export import save_model
+from dare_domainbed.host.backbones.trained import Trained
+from dare_domainbed.model.model_file import save_model
+from dare_domainbed.model.portable import portable
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.networks.weights import timm_source
 

@@ -6,9 +6,9 @@ import pytest
 from dare_domainbed.data.digits import rotated_digits
 from dare_domainbed.data.features import Features
 from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.pipeline.fitting.request import SplitPlan
-from dare_domainbed.pipeline.fitting.run import Fitting
-from dare_domainbed.pipeline.fitting.search import HeadRow, Search
+from dare_domainbed.probing.request import SplitPlan
+from dare_domainbed.probing.run import Fitting
+from dare_domainbed.probing.search import HeadRow, Search
 from support.commands import leaderboard
 
 

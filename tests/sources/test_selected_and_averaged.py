@@ -11,8 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dare_domainbed import load_model
 from dare_domainbed.data import digits
-from dare_domainbed.host import selection
 from dare_domainbed.networks.weights import load_checkpoint
+from dare_domainbed.report import rules as selection
 from dare_domainbed.sources.averaged import AveragedSource
 from dare_domainbed.store import checkpoint_files
 from dare_domainbed.store.features import FeatureCache

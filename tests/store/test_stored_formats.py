@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from dare_domainbed import load_model
 from dare_domainbed.cluster.ledger import Ledger
-from dare_domainbed.pipeline.fitting.search import HeadRow, Search
+from dare_domainbed.probing.search import HeadRow, Search
 from dare_domainbed.store import features
 from dare_domainbed.store.job import Job
 from support.cheap_runs import states

@@ -40,13 +40,13 @@ class _Products(TorchFunctionMode):
 def _afresh():
     """Forget the chosen device, and the cached features, which may be another device's."""
     with tempfile.TemporaryDirectory() as folder:
-        variables = {"DARE_DOMAINBED_CACHE": folder, "DARE_DOMAINBED_DEVICE": "auto"}
-        devices._device.cache_clear()
+        variables = {"DARE_DOMAINBED_CACHE": folder}
+        devices.resolve_device.cache_clear()
         try:
             with mock.patch.dict(os.environ, variables):
                 yield
         finally:
-            devices._device.cache_clear()
+            devices.resolve_device.cache_clear()
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from unittest import mock
 
 from dare_domainbed.host import modules
 from dare_domainbed.host.patches.datasets import add_own_datasets
-from dare_domainbed.pipeline.sweep.plan import plan
-from dare_domainbed.pipeline.sweep.spec import read_spec
+from dare_domainbed.sweep.plan import plan
+from dare_domainbed.sweep.spec import read_spec
 
 
 def carry_out_in_this_process(spec):

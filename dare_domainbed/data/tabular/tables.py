@@ -9,7 +9,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import some
+from dare_domainbed.notices import abridged
 
 MAX_BYTES = 16 << 30
 _DELIMITERS = ",;\t|"
@@ -120,7 +120,7 @@ def open_table(path: Path, required: Sequence[str]) -> Table:
     if set(required) <= {cell.casefold() for cell in spaced}:
         raise UserError(f"{path} has spaces between its cells. Use commas. {_FROM_R}.")
     raise UserError(
-        f"{path} has no header with the columns {some(lacking, 8)}. Its first line has: "
-        f"{some(map(ascii, widest), 8) or 'nothing'}. Begin the file with a line that names "
+        f"{path} has no header with the columns {abridged(lacking, 8)}. Its first line has: "
+        f"{abridged(map(ascii, widest), 8) or 'nothing'}. Begin the file with a line that names "
         "every column, those among them, with commas between."
     )

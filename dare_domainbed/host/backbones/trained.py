@@ -15,9 +15,6 @@ from dare_domainbed.host.backbones.tracing import network_and_head
 from dare_domainbed.host.hparams import check_algorithm, default_hparams
 from dare_domainbed.host.patches.networks import without_downloads
 from dare_domainbed.host.training.stock_route import layer_in
-from dare_domainbed.networks.export import Description, ExportedModel
-from dare_domainbed.networks.small import DigitsNetwork
-from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.store.job import Hparams, Job
 
@@ -103,33 +100,3 @@ def trained_of(saved: Any, path: Path) -> Trained:
 
 def own_head(path: Path) -> Layer:
     return trained_of(read_checkpoint(path, None), path).head
-
-
-def _family_and_architecture(featurizer: Any) -> tuple[Any, str]:
-    if isinstance(featurizer, TimmFeaturizer):
-        return "timm", featurizer.network.pretrained_cfg["architecture"]
-    if isinstance(featurizer, DigitsNetwork):
-        return "digits", ""
-    if type(featurizer).__name__ == "MNIST_CNN":
-        return "mnist", ""
-    if type(featurizer).__name__ == "ResNet":  # timm's ResNets take torchvision's weights.
-        return "timm", "resnet18" if featurizer.n_outputs == 512 else "resnet50"
-    raise UserError(f"A network of the class {type(featurizer).__name__} cannot be exported.")
-
-
-@torch.no_grad()
-def portable(trained: Trained, input_size: int | None, classes: list[str]) -> ExportedModel:
-    """Copy the networks into a module that needs no DomainBed, and prove the copy."""
-    original: Any = trained.featurizer.cpu()
-    original.eval()
-    shape: Any = trained.input_shape
-    family, architecture = _family_and_architecture(original)
-    arguments = original.source.arguments if isinstance(original, TimmFeaturizer) else {}
-    model = ExportedModel(Description(family, architecture, shape, input_size, classes, arguments))
-    model.featurizer.load_state_dict({**model.featurizer.state_dict(), **original.state_dict()})
-    model.set_head(trained.head)
-    probe = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
-    expected = original(probe)
-    if not (model.featurizer(probe) - expected).abs().max() <= 1e-3 * expected.abs().max():
-        raise UserError("This backbone cannot be exported: its copy gives other features.")
-    return model

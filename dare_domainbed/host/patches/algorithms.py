@@ -17,7 +17,7 @@ from dare_domainbed.host.training.stock_route import RefittedHead
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.patching import swapped
-from dare_domainbed.store.inputs import INPUTS, Inputs
+from dare_domainbed.store.inputs import INPUTS, RecordedInputs
 
 
 def _incompatibility(algorithms: Any) -> str | None:
@@ -71,14 +71,14 @@ def prepare_job(algorithms: Any) -> None:
     def get_algorithm_class(lookup: Any, algorithm_name: str) -> type:
         require_gpu_if_asked_for()
         script = train_script.variables()
-        inputs = Inputs()
+        inputs = RecordedInputs()
         if (dataset := script.get("dataset")) and job_data.is_of_files(dataset):
             args = script["args"]
             data_dir = Path(args.data_dir) if args.data_dir else None
             inputs = job_data.inputs_of(args.dataset, dataset, script["hparams"], data_dir)
         if added := own_algorithms.added(algorithm_name):
             inputs = msgspec.structs.replace(inputs, code=added.digest)
-        if inputs != Inputs():
+        if inputs != RecordedInputs():
             train_script.note_in_records(INPUTS, inputs)
         return lookup(algorithm_name)
 

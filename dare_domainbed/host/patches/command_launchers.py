@@ -5,7 +5,7 @@ from typing import Any
 
 
 def _submitit(commands: Sequence[str]) -> None:
-    from dare_domainbed.pipeline.sweep.stock_launcher import launch  # It imports torch.
+    from dare_domainbed.sweep.stock_launcher import launch  # It imports torch.
 
     launch(commands)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dare_domainbed.data.label_sets import same_domains
 from dare_domainbed.experiments.settings import grouped
-from dare_domainbed.notices import some, warn
+from dare_domainbed.notices import abridged, warn
 from dare_domainbed.report.boards.board import apart_from_the_average
 from dare_domainbed.store.launches import Launch
 from dare_domainbed.store.records import RESULTS
@@ -55,7 +55,7 @@ class DomainNames:
             for result in group:
                 own = (one for one in namings if same_domains(one, self._of(result)))
                 names = next(own, ()) if len(namings) > 1 else ()
-                titles[id(result)] = f"{dataset} ({some(names, 100)})" if names else dataset
+                titles[id(result)] = f"{dataset} ({abridged(names, 100)})" if names else dataset
         return titles
 
     def columns(self, results: Sequence[JobResult]) -> list[str]:

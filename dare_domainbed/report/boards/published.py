@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from dare_domainbed.experiments.settings import PUBLISHED_BACKBONE, grouped
-from dare_domainbed.notices import some, warn
+from dare_domainbed.notices import abridged, warn
 from dare_domainbed.report.boards.board import PUBLISHED, Board, Cell, Row
 from dare_domainbed.report.boards.rows import Entry
 from dare_domainbed.report.statistics import Estimate
@@ -67,7 +67,7 @@ def _warn_of_differences(dataset: str, entries: list[Entry]) -> None:
         warn(
             f"{dataset}: the published rows used DomainBed's default protocol and, on large "
             f"images, a {PUBLISHED_BACKBONE} with frozen batch norm. Your runs used "
-            f"{some(sorted(differences))}. They are not comparable."
+            f"{abridged(sorted(differences))}. They are not comparable."
         )
 
 

@@ -12,7 +12,7 @@ from dare_domainbed.data.digits import SMALL_IMAGES
 from dare_domainbed.experiments.grouping import differing_flags
 from dare_domainbed.experiments.settings import MUST_MATCH, NETWORK, differing, grouped, value_of
 from dare_domainbed.files import file_digest
-from dare_domainbed.notices import some, warn
+from dare_domainbed.notices import abridged, warn
 from dare_domainbed.report.boards.board import Board, Scored
 from dare_domainbed.report.boards.labels import short_value
 from dare_domainbed.report.boards.rows import Entry
@@ -29,8 +29,11 @@ def _of_settings(dataset: str, entries: Sequence[Entry], keys: set[str]) -> None
         of_bare_names = {e.settings.get(key) for e in entries if e.label == e.algorithm}
         if len(of_bare_names) > 1 or not all(key in entry.distinguishing for entry in entries):
             rows = grouped((value_of(entry.settings, key), entry.label) for entry in entries)
-            values = (f"{short_value(value)} ({some(rows[value], 2)})" for value in rows)
-            warn(f"{dataset}: rows differ in {key}, and not only in algorithm: {some(values, 3)}.")
+            values = (f"{short_value(value)} ({abridged(rows[value], 2)})" for value in rows)
+            warn(
+                f"{dataset}: rows differ in {key}, and not only in algorithm: "
+                f"{abridged(values, 3)}."
+            )
 
 
 def _of_digests(dataset: str, entries: Sequence[Entry]) -> None:
@@ -70,13 +73,13 @@ def of_rows(entries: Sequence[Entry]) -> None:
         _of_settings(dataset, shared, {"backbone_draws"})
         _of_digests(dataset, rows)
         if flags := _unshown_flags(rows):
-            warn(f"{dataset}: rows differ in {some(sorted(flags))}, and not only in algorithm.")
+            warn(f"{dataset}: rows differ in {abridged(sorted(flags))}, and not only in algorithm.")
     for label, every in grouped(
         (e.label, e) for e in entries if e.table not in SMALL_IMAGES
     ).items():
         keys = differing(entry.settings for entry in every) & _ACROSS_DATASETS
         if keys := keys | _unshown_flags(every):
-            warn(f"The average of {label} joins datasets that differ in {some(sorted(keys))}.")
+            warn(f"The average of {label} joins datasets that differ in {abridged(sorted(keys))}.")
 
 
 def of_launches(results: Sequence[JobResult], known: Mapping[Path, Launch]) -> None:
@@ -134,4 +137,4 @@ def of_selected_runs(boards: Sequence[Board]) -> None:
     for fault, folders in grouped(faults).items():
         warn(f"{len(set(folders))} selected head(s) {fault}, such as {min(folders)}.")
     if diverged := {cell: one.result.folder for _, cell, one in runs if one.result.has_diverged()}:
-        warn(f"A backbone diverged behind {some(diverged)}. See {min(diverged.values())}.")
+        warn(f"A backbone diverged behind {abridged(diverged)}. See {min(diverged.values())}.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dare_domainbed.experiments.settings import grouped, stated_settings
-from dare_domainbed.notices import some
+from dare_domainbed.notices import abridged
 from dare_domainbed.report.boards.board import AVERAGE, USES_TEST_INPUTS, Board, Row
 from dare_domainbed.report.boards.labels import short_value
 from dare_domainbed.report.boards.published import FULL_DRAWS, FULL_TRIALS
@@ -33,12 +33,14 @@ def _empty_cells(rows: Mapping[str, Row], columns: Sequence[str]) -> Iterator[_N
         if {row.cells[at].why_empty for row in rows.values()} == {NOT_HELD_OUT}
     ]
     if left_out:
-        yield _Note(f"No run tests on {some(left_out)}, so there is no result there and no Avg.")
+        yield _Note(
+            f"No run tests on {abridged(left_out)}, so there is no result there and no Avg."
+        )
     for name, row in rows.items():
         reasons = zip((cell.why_empty for cell in row.cells), columns, strict=True)
         for why, where in grouped(pair for pair in reasons if pair[1] not in left_out).items():
             if why:
-                yield _Note("There is an X for ", name, f" on {some(where)}, because {why}.")
+                yield _Note("There is an X for ", name, f" on {abridged(where)}, because {why}.")
 
 
 def _extent(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[_Note]:
@@ -54,14 +56,14 @@ def _extent(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[_Note]:
         if (known := [size for row in rows for size in row.cells[at].test_sizes()])
     ]
     if sizes:
-        yield _Note(f"The number of test examples is {some(sizes, 8)}.")
+        yield _Note(f"The number of test examples is {abridged(sizes, 8)}.")
 
 
 def _of_row(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
     [entry] = row.entries
     settings = stated_settings(entry.settings, entry.distinguishing)
     if unsaid := [f"{k}={short_value(v)}" for k, v in settings.items() if f"{k}={v}" not in name]:
-        yield _Note("The runs of ", name, f" have {some(unsaid, 5)}.", of_the_row=True)
+        yield _Note("The runs of ", name, f" have {abridged(unsaid, 5)}.", of_the_row=True)
     if row.unranked == USES_TEST_INPUTS:
         why = "using the test domain's unlabelled inputs is not domain generalization"
         yield _Note("There is no rank for ", name, f", because {why}.", of_the_row=True)
@@ -81,14 +83,14 @@ def _own_choices(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]
     ]
     where = grouped(made)
     for choice, count in Counter(choice for choice, _ in made if choice).most_common(_MOST_CHOICES):
-        domains = some(dict.fromkeys(where[choice]))
+        domains = abridged(dict.fromkeys(where[choice]))
         runs = f"{count} of {len(made)} selected runs, with test domain {domains}"
         yield _Note("", name, f' chose "{choice}" in {runs}.')
 
 
 def _against(base: Row, name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
     if row is not base and 0 < len(shared := shared_columns(row, base)) < len(columns):
-        where = some(columns[at] for at in shared)
+        where = abridged(columns[at] for at in shared)
         yield _Note("The difference for ", name, f" is over {where} alone, which both rows have.")
     ours, theirs = (one.average.estimate.by_trial.keys() for one in (row, base))
     if ours and theirs and ours != theirs:
@@ -121,7 +123,9 @@ def _of_board(board: Board, view: View, rows: Mapping[str, Row]) -> Iterator[_No
     if view.baseline and not base:
         yield _Note("The baseline has no runs to compare with.")
     if hidden := [name for name in board.columns if name in axis.hide]:
-        yield _Note(f"{axis.name_of(AVERAGE)} still counts {some(hidden)}, which the layout hides.")
+        yield _Note(
+            f"{axis.name_of(AVERAGE)} still counts {abridged(hidden)}, which the layout hides."
+        )
 
 
 def _scope(found: Sequence[Board], possible: Sequence[Board]) -> str:
@@ -130,7 +134,7 @@ def _scope(found: Sequence[Board], possible: Sequence[Board]) -> str:
     rules_of = grouped(("Averages" if b.is_averages else b.dataset, b.rule.key) for b in found)
     places = []
     for rules, names in grouped((tuple(keys), name) for name, keys in rules_of.items()).items():
-        words = [] if datasets <= set(names) else [some(names)]
+        words = [] if datasets <= set(names) else [abridged(names)]
         words += [] if len(rules) == n_rules else [f"{' and '.join(rules)} selection"]
         places.append(", ".join(words))
     return f"{'; '.join(places)}: " if any(places) else ""
@@ -152,7 +156,7 @@ def notes_on(boards: Sequence[Board], view: View) -> list[str]:
         for note, found in grouped(notes).items()
     )
     sentences = [
-        f"{scope}{start}{some(shared[scope, start, end], 4)}{end}"
+        f"{scope}{start}{abridged(shared[scope, start, end], 4)}{end}"
         for scope, start, end in sorted(shared, key=lambda key: key[0])
     ]
     if view.baseline:

@@ -1,0 +1,1 @@
+"""The model file, and the commands that make and use it: `fit`, `export` and `predict`."""

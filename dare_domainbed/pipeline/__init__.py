@@ -1,1 +1,0 @@
-"""What the commands do: spec -> jobs -> sources -> heads -> records."""

@@ -1,1 +1,0 @@
-"""From a request for heads to their records."""

@@ -1,1 +1,0 @@
-"""From labelled domains to labels for a new one. None of it needs DomainBed."""

@@ -1,0 +1,1 @@
+"""`fit-heads`: from a request for heads to their records."""

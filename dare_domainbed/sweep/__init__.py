@@ -1,0 +1,1 @@
+"""Sweeps: from a spec to runs on a cluster, and `launch`, `status`, `cancel` and `doctor`."""
