@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from dare_domainbed.data.columns import Columns
-from dare_domainbed.errors import UserError
 
 
 def path(text: str) -> Path:
@@ -41,13 +40,31 @@ def add_device_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", metavar="NAME", help=text)
 
 
+def add_allow_flag(parser: argparse.ArgumentParser) -> None:
+    text = "accept these findings about the data; a refusal names their codes"
+    parser.add_argument(
+        "--allow", nargs="+", action="extend", default=[], metavar="CODE", help=text
+    )
+
+
 def add_column_flags(parser: argparse.ArgumentParser) -> None:
-    add = partial(parser.add_argument, nargs="+", default=(), metavar="NAME")
-    add("--ignore_columns", help="columns of a features file to leave out")
-    add("--feature_columns", help="columns that are features, though they look like ids")
+    """Add the flags of every command that reads a features file."""
+    add_name = partial(parser.add_argument, metavar="NAME")
+    add_name("--label_column", help="the column of a table that holds the class (default: label)")
+    add_name("--domain_column", help="the column that holds the domain (default: domain)")
+    add_names = partial(add_name, nargs="+", action="extend", default=[])
+    add_names("--ignore_columns", help="columns of a features file to leave out")
+    add_names("--feature_columns", help="columns that are features, whatever they look like")
+    add_allow_flag(parser)
+
+
+def column_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Give the flags of `add_column_flags` as the keywords of a public function."""
+    names = ("label_column", "domain_column", "ignore_columns", "feature_columns", "allow")
+    return {name: getattr(args, name) for name in names}
 
 
 def columns(args: argparse.Namespace) -> Columns:
-    if (args.ignore_columns or args.feature_columns) and not args.features:
-        raise UserError("--ignore_columns and --feature_columns go with --features only.")
-    return Columns(tuple(args.ignore_columns), tuple(args.feature_columns))
+    stated = Columns.from_options(**column_options(args))
+    stated.require_features(bool(args.features))
+    return stated

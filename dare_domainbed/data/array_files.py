@@ -143,9 +143,16 @@ def read_arrays(path: Path, wanted: Collection[str]) -> Arrays:
         raise UserError(f"{path} cannot be read as features ({known}): {error}") from error
 
 
-def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+def save_arrays(
+    path: Path,
+    arrays: Mapping[str, np.ndarray],
+    metadata: dict[str, str],
+    *,
+    overwrite: bool = True,
+) -> None:
+    """Write a safetensors file atomically. Without `overwrite`, a taken name is refused."""
     dense = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-    with atomic_path(path) as temporary:
+    with atomic_path(path, overwrite=overwrite) as temporary:
         try:
             safetensors.numpy.save_file(dense, temporary, metadata)
         except safetensors.SafetensorError as error:  # This is how it reports a full disk.

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-import safetensors.torch
+import numpy as np
+import safetensors.numpy
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -18,12 +19,12 @@ from dare_domainbed.data.array_files import save_arrays
 from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import check_version
+from dare_domainbed.files import check_version, require_new_file
 from dare_domainbed.heads.layer import Layer, LayerConfig
+from dare_domainbed.model import legacy
 from dare_domainbed.model.exported_heads import (
     Shapes,
     build_head,
-    has_feature_map,
     head_of,
     state_of,
 )
@@ -33,9 +34,9 @@ from dare_domainbed.networks.custom import CustomNetwork, from_function
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
+from dare_domainbed.store import checksums
 
-FORMAT = 5
-_IN_FORMAT_1 = ("timm", "digits", "mnist")
+FORMAT = 6
 _OF_HF = "featurizer.model."
 
 
@@ -53,14 +54,6 @@ class Description(msgspec.Struct):
     """The head's feature map, and what it needs to adapt."""
     encoding: Encoding | None = None
     """Only a model of rows has one. It stands in the place of a network."""
-
-    def oldest_format(self) -> int:
-        """The file states this, so that every release which can read it does."""
-        if self.encoding or has_feature_map(self.state):
-            return 5
-        if self.kind == "hf":
-            return 4
-        return 3 if self.form != LayerConfig() else 1 if self.kind in _IN_FORMAT_1 else 2
 
 
 @dataclass(frozen=True)
@@ -137,6 +130,13 @@ class ExportedModel(nn.Module):
         arrays = {name: one.cpu().numpy() for name, one in self.head.state_dict().items()}
         return Layer.stored(self.description.form, arrays)
 
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the model to a new file, which `load_model` and `predict` read.
+
+        A file that exists is never replaced.
+        """
+        save_model(self, Path(path).expanduser())
+
     def features(self, images: Tensor) -> Tensor:
         return self.featurizer(images).flatten(1)
 
@@ -152,14 +152,60 @@ def row_model(encoding: Encoding, head: Layer, classes: list[str]) -> ExportedMo
     return model
 
 
+def _arrays_to_store(model: ExportedModel) -> dict[str, np.ndarray]:
+    """Give the model's tensors by name. Those of an `hf:` network are named as it saves them."""
+    is_hf = model.description.kind == "hf"
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        if not (is_hf and name.startswith(_OF_HF)):
+            tensors[name] = tensor
+    if is_hf:
+        for name, tensor in model.featurizer.saved().items():
+            tensors[_OF_HF + name] = tensor
+    return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+
+
 def save_model(model: ExportedModel, path: Path) -> None:
-    version = model.description.oldest_format()
-    metadata = {"format": str(version), "model": msgspec.json.encode(model.description).decode()}
-    tensors = model.state_dict()
-    if model.description.kind == "hf":
-        tensors = {name: one for name, one in tensors.items() if not name.startswith(_OF_HF)}
-        tensors |= {_OF_HF + name: one for name, one in model.featurizer.saved().items()}
-    save_arrays(path, {name: one.cpu().numpy() for name, one in tensors.items()}, metadata)
+    """Write a model with its checksum. A taken name is refused, also if it is taken meanwhile."""
+    require_new_file(path)
+    arrays = _arrays_to_store(model)
+    metadata = {"format": str(FORMAT), "model": msgspec.json.encode(model.description).decode()}
+    metadata[checksums.KEY] = checksums.checksum(arrays, metadata)
+    save_arrays(path, arrays, metadata, overwrite=False)
+
+
+def _rebuild_hf(
+    description: Description, tensors: dict[str, Tensor], named_as_saved: bool
+) -> CustomNetwork:
+    """Build an `hf:` network, and give its tensors in `tensors` the names that it has in memory."""
+    stored = {}
+    for name in list(tensors):
+        if name.startswith(_OF_HF):
+            stored[name.removeprefix(_OF_HF)] = tensors.pop(name)
+    network = transformers_models.rebuild(description.arguments, stored, named_as_saved)
+    tensors.update(network.state_dict(prefix="featurizer."))
+    return CustomNetwork(network, network.preprocess)
+
+
+def _read_model(path: Path, backbone: Callable[[], Any] | None) -> ExportedModel:
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata() or {}
+    check_version(path, int(metadata["format"]), FORMAT)
+    facts = legacy.facts_of(metadata)
+    arrays = safetensors.numpy.load_file(path)
+    if facts.has_checksum:
+        checksums.require_whole(path, arrays, metadata)
+    description = msgspec.json.decode(metadata["model"], type=Description)
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    with torch.random.fork_rng([]):  # Building a network draws its first weights.
+        network = None
+        if description.kind == "function" and backbone:
+            network = from_function(backbone, description.architecture)
+        elif description.kind == "hf":
+            network = _rebuild_hf(description, tensors, facts.hf_tensors_named_as_saved)
+        model = ExportedModel(description, network)
+    model.load_state_dict(tensors)
+    return model
 
 
 def load_model(path: str | os.PathLike, backbone: Callable[[], Any] | None = None) -> ExportedModel:
@@ -169,22 +215,15 @@ def load_model(path: str | os.PathLike, backbone: Callable[[], Any] | None = Non
     """
     path = Path(path).expanduser()
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-        check_version(path, version := int(metadata["format"]), FORMAT)
-        description = msgspec.json.decode(metadata["model"], type=Description)
-        tensors, own = safetensors.torch.load_file(path), None
-        with torch.random.fork_rng([]):
-            if description.kind == "function" and backbone:
-                own = from_function(backbone, description.architecture)
-            elif description.kind == "hf":
-                names = [name for name in tensors if name.startswith(_OF_HF)]
-                stored = {name.removeprefix(_OF_HF): tensors.pop(name) for name in names}
-                network = transformers_models.rebuild(description.arguments, stored, version >= 4)
-                own = CustomNetwork(network, network.preprocess)
-                tensors |= network.state_dict(prefix="featurizer.")
-            model = ExportedModel(description, own)
-        model.load_state_dict(tensors)
-    except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, RuntimeError) as error:
+        return _read_model(path, backbone)
+    except UserError:
+        raise
+    except (
+        safetensors.SafetensorError,
+        msgspec.DecodeError,
+        KeyError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise UserError(f"{path} is damaged, or is no exported model: {error}") from error
-    return model

@@ -83,7 +83,7 @@ def write(
 ) -> None:
     header = [inputs.key, "label", "probability", *map(inputs.output_name, inputs.carried)]
     with (
-        atomic_path(path) as temporary,
+        atomic_path(path, overwrite=False) as temporary,
         temporary.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
         file.write(csv_line(header))

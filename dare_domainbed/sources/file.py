@@ -18,7 +18,15 @@ from dare_domainbed.store.records import FEATURES_FILE, Provenance, Record
 class FileSource(FeatureSource):
     """Its heads are known by its content, so a moved file keeps them and an edited one does not."""
 
-    def __init__(self, path: Path, columns: Columns = Columns(), to_compare: bool = True) -> None:  # noqa: B008
+    def __init__(
+        self,
+        path: Path,
+        columns: Columns = Columns(),  # noqa: B008
+        to_compare: bool = True,
+        *,
+        sweep: Path | None = None,
+    ) -> None:
+        self.sweep = sweep
         self.columns, self.description = columns, str(path.absolute())
         with warnings_noted() as self._warnings:
             self._file = read_features(path, columns, to_compare)

@@ -45,11 +45,18 @@ def mixed(sizes=(40, 40, 40, 40)):
     }
 
 
+def middle_mean(values):
+    values = sorted(values)
+    while len(values) > 6:
+        values = values[1:-1]
+    return np.mean(values)
+
+
 def encoded(columns, training_rows):
     numbers = ([np.nan if cell == "" else cell for cell in columns[name]] for name in "abc")
     cells = np.array([*numbers, columns["colour"]], object).T
     encoder = make_column_transformer(
-        (SimpleImputer(strategy="median", add_indicator=True), [0, 1, 2]),
+        (SimpleImputer(strategy=middle_mean, add_indicator=True), [0, 1, 2]),
         (OneHotEncoder(handle_unknown="ignore", sparse_output=False), [3]),
     )
     return encoder.fit(cells[training_rows]).transform(cells).astype(np.float32)

@@ -4,12 +4,22 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
-from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
 
 from dare_domainbed.data.features import Features
 
 _NUMBERS_FOR_MEDIANS = 20_000_000
+# A stored summary averages at least this many rows, so that a model holds no row's own cell.
+GROUP_SIZE = 5
+
+
+def grouped_median(column: np.ndarray) -> float:
+    """Give the mean of the middle five or six numbers of a column, or 0 if it has fewer."""
+    values = np.sort(column[~np.isnan(column)])
+    if len(values) < GROUP_SIZE:
+        return 0.0
+    outer = (len(values) - GROUP_SIZE) // 2
+    return float(values[outer : len(values) - outer].mean(dtype=np.float64))
 
 
 def _split(rows: Features) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -38,10 +48,8 @@ class Encoding(msgspec.Struct, frozen=True):
     @classmethod
     def fitted(cls, rows: Features) -> "Encoding":
         (X, texts), named = _split(rows), rows.categories or {}
-        medians = []
-        if X.size:
-            imputer = SimpleImputer(strategy="median", keep_empty_features=True)
-            medians = imputer.fit(X[:: X.size // _NUMBERS_FOR_MEDIANS + 1]).statistics_.tolist()
+        sample = X[:: X.size // _NUMBERS_FOR_MEDIANS + 1]
+        medians = [grouped_median(column) for column in sample.T]
         names = rows.column_names or list(map(str, range(rows.X.shape[1])))
         return cls(
             [name for at, name in enumerate(names) if at not in named],
