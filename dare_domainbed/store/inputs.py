@@ -9,7 +9,7 @@ MAX_NAMED_CLASSES = 10_000
 
 
 class RecordedInputs(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What is empty is not known."""
+    """The data, weights and code behind a result. What is empty is not known."""
 
     domains: tuple[str, ...] = ()
     sizes: tuple[int, ...] = ()
@@ -28,12 +28,18 @@ class RecordedInputs(msgspec.Struct, frozen=True, omit_defaults=True):
     code: str = ""
     """A digest of the code and the search space of an algorithm that was added to DomainBed."""
 
+    @property
+    def identifies_data(self) -> bool:
+        """Whether there is a digest of the data. A job of DomainBed alone records none."""
+        return bool(self.data)
+
     def difference_from(self, before: "RecordedInputs") -> str:
         """Say how this data differs from other data."""
         if self.domains != before.domains:
             return f"the domains {abridged(self.domains)} in place of {abridged(before.domains)}"
-        if new := sorted(set(self.classes) - set(before.classes)) if before.classes else ():
-            return f"the new class(es) {abridged(new)}"
+        new_classes = sorted(set(self.classes) - set(before.classes))
+        if before.classes and new_classes:
+            return f"the new class(es) {abridged(new_classes)}"
         if before.sizes and self.sizes != before.sizes:
             return f"{abridged(self.sizes)} images in place of {abridged(before.sizes)}"
         return "other images or labels"
@@ -54,4 +60,5 @@ class FitSummary(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 # Their keys in a record. DomainBed's script writes its own records, so there they are in `args`.
-INPUTS, FIT = "dare_inputs", "dare_fit"
+INPUTS = "dare_inputs"
+FIT = "dare_fit"

@@ -12,7 +12,9 @@ from dare_domainbed.store.job import Hparams, Job
 
 FORMAT = 1
 FEATURES_FILE = "features file"  # The `backbone` of heads that have no network.
-RESULTS, DONE, CHECKPOINT = "results.jsonl", "done", "model.pkl"
+RESULTS = "results.jsonl"
+DONE = "done"
+CHECKPOINT = "model.pkl"
 NEEDS_NO_PRIOR = "needs_no_prior"  # Marks a stored DARE head that `auto` would fit alike.
 Part = tuple[int, str]  # An env, and its "in" or "out" split.
 
@@ -46,10 +48,33 @@ class Provenance(msgspec.Struct, frozen=True):
     """How a features file was read."""
 
     def find_checkpoint(self, head_folder: Path) -> Path | None:
-        """Look where it was, and then beside the head, since a sweep may have moved."""
+        """Look for the checkpoint where it was, and then beside the head: a sweep may move."""
         recorded = Path(self.checkpoint)
         beside = head_folder.parent / recorded.parent.name / recorded.name
-        return next(filter(os.path.isfile, (recorded, beside)), None)
+        for path in (recorded, beside):
+            if os.path.isfile(path):
+                return path
+        return None
+
+
+class LegacyFacts(msgspec.Struct, frozen=True):
+    """How a result of an earlier release differs from one of today. `store.legacy` finds these.
+
+    All are false for today's results, and for those of DomainBed alone.
+    """
+
+    fitted_by_old_rules: bool = False
+    """Whether it is a head from before heads recorded their fit. A new fit takes its label."""
+    saw_recent_inputs: bool = False
+    """Whether its head was fitted on a store of the last batches, and not on every row."""
+    knew_no_prior: bool = False
+    """Whether it is a DARE head from before DARE could take a prior."""
+    digests_one_file: bool = False
+    """Whether its digest of a user's network covers only the file that defines the function."""
+    inputs_had_changed: bool = False
+    """Whether it was fitted on data or weights that had changed since its backbone trained."""
+    ignored_class_balanced: bool = False
+    """Whether it did not weigh the classes equally, though its backbone did."""
 
 
 class Record(msgspec.Struct, gc=False):
@@ -68,26 +93,34 @@ class Record(msgspec.Struct, gc=False):
     loss_diverged: bool = False
     inputs: RecordedInputs = RecordedInputs()
     fit: FitSummary = FitSummary()
+    legacy: LegacyFacts = LegacyFacts()
 
     @property
     def is_stock_head(self) -> bool:
         """Whether the job fitted one of our heads itself."""
-        return "head_store_size" in (self.hparams or {})
+        return self.hparams is not None and "head_store_size" in self.hparams
 
     @property
     def saw_recent_inputs(self) -> bool:
-        """Whether its head was fitted on a store of the last batches, and not on every row."""
-        return self.is_stock_head and not self.fit.rows
+        return self.legacy.saw_recent_inputs
 
     def accuracy(self, env: int, split: str) -> float:
         return self.accuracies[accuracy_key(env, split)]
 
     def as_line(self, folder: Path) -> str:
-        args = {**self.job.as_args(), "data_dir": self.data_dir, "output_dir": str(folder)}
-        rest = ("step", "hparams", "epoch", "uses_test_inputs")
-        content = {"args": args, **self.accuracies, **{key: getattr(self, key) for key in rest}}
-        content["source"] = {**msgspec.to_builtins(self.source), "choice": self.fit.choice}
-        content.update({INPUTS: self.inputs, FIT: self.fit, "head_converged": self.fit.converged})
+        """Give the line of results.jsonl for a head whose folder is `folder`."""
+        content = {
+            "args": {**self.job.as_args(), "data_dir": self.data_dir, "output_dir": str(folder)},
+            **self.accuracies,
+            "step": self.step,
+            "epoch": self.epoch,
+            "hparams": self.hparams,
+            "source": {**msgspec.to_builtins(self.source), "choice": self.fit.choice},
+            "uses_test_inputs": self.uses_test_inputs,
+            "head_converged": self.fit.converged,
+            INPUTS: self.inputs,
+            FIT: self.fit,
+        }
         return json.dumps(content, sort_keys=True, default=msgspec.to_builtins) + "\n"
 
 

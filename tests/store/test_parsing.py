@@ -1,4 +1,4 @@
-"""The quick reading of a job's later lines, judged by reading each line alone."""
+"""The reading of a job's later lines, which share its values, judged by reading each line alone."""
 
 import json
 import math
