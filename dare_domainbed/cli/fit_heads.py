@@ -93,10 +93,17 @@ def _requests(args: argparse.Namespace) -> list[Request]:
     rows = head_rows(args.algorithms, hparams)
     search = Search(rows, args.n_hparams, 1, args.augmented_passes, not args.discard_features)
     if args.input_dir:
-        weights = [args.backbone_step or "last", *["averaged"] * args.average_weights]
         backbones = args.backbones or ["ERM"]
         return list(
-            requests_on_sweeps(args.input_dir, backbones, weights, args.data_dir, search, sweep)
+            requests_on_sweeps(
+                args.input_dir,
+                backbones,
+                args.backbone_step,
+                args.average_weights,
+                args.data_dir,
+                search,
+                sweep,
+            )
         )
     split = SplitPlan(args.n_trials or 3, not args.single_test_envs, args.test_envs or ())
     if args.features:

@@ -18,6 +18,7 @@ from dare_domainbed.host.training.resume.saving import RESTARTING
 from dare_domainbed.store import launches
 from dare_domainbed.store.checkpoint_files import AVERAGED
 from dare_domainbed.store.records import CHECKPOINT, DONE, RESULTS
+from dare_domainbed.sweep.backbone_step import StepChoice, record_choice
 
 SCRIPT = "domainbed.scripts.train"
 
@@ -41,6 +42,7 @@ class Launcher:
     context: Context
     options: SlurmOptions | control.LocalOptions
     owner: str = ""
+    step_choice: StepChoice | None = None
 
     def __post_init__(self) -> None:
         self.ledger = Ledger(self.preflight.sweep)
@@ -64,6 +66,8 @@ class Launcher:
             for marker in stage.markers
             if not (is_finished(stage) if stage.appends_to else self.ledger.exist([marker]))
         )
+        if self.step_choice:
+            record_choice(sweep, self.step_choice)
         launches.record(sweep, catalog.facts_of(context), unfinished)
 
     def launch(self, runs: Sequence[Run]) -> control.Launched:

@@ -65,7 +65,13 @@ class Plan:
             environment["PYTHONPATH"] += os.pathsep + os.getcwd()  # The user's module may be here.
         options = preflight.slurm or LocalOptions(spec.workers, on_cpu)
         # `python -m` looks in the working folder first, which must not hold another checkout.
-        return Launcher(preflight, Context(str(checkout.root()), environment), options, spec.name)
+        return Launcher(
+            preflight,
+            Context(str(checkout.root()), environment),
+            options,
+            spec.name,
+            spec.step_choice,
+        )
 
 
 def _lacking_a_prior(request: Request, names: list[str]) -> Iterator[Path]:
@@ -117,6 +123,12 @@ class _Planner:
     ) -> Stage:
         places = {"data_dir": self.spec.data_dir, "output_dir": self.spec.output_dir / folder}
         kept = [weights for weights in self.spec.weights if weights != "last" and has_heads]
+        if (
+            self.spec.step_choice
+            and self.spec.step_choice.keeps_selected
+            and "selected" not in kept
+        ):
+            kept.insert(0, "selected")
         argv = [sys.executable, "-u", "-m", *training_module([*kept, *self.file.options()])]
         for key, value in {**job.as_args(), **places}.items():
             if value is not None and key != "uda_holdout_fraction":

@@ -31,6 +31,7 @@ from dare_domainbed.probing.request import (
 from dare_domainbed.probing.search import HeadRow, head_row
 from dare_domainbed.store.checkpoint_files import is_averaged
 from dare_domainbed.store.job import Hparams
+from dare_domainbed.sweep.backbone_step import StepChoice, step_choice
 from dare_domainbed.sweep.spec_file import (
     LocalKeys,
     SpecFile,
@@ -63,10 +64,12 @@ class Spec:
     features: list[Path]
     slurm: SlurmOptions
     workers: int | None
+    step_choice: StepChoice | None
 
     @property
     def weights(self) -> list[str]:
-        return [self.file.backbone_step, *["averaged"] * self.file.average_weights]
+        step = self.file.backbone_step or (self.step_choice and self.step_choice.backbone_step)
+        return [step or "last", *["averaged"] * self.file.average_weights]
 
     @property
     def split_plan(self) -> SplitPlan:
@@ -221,7 +224,7 @@ def _trains_nothing(file: SpecFile) -> str:
 
 
 def _given(file: SpecFile, *keys: str) -> list[str]:
-    return [key for key in keys if getattr(file, key) != getattr(SpecFile(), key)]
+    return [key for key in keys if getattr(file, key) not in (getattr(SpecFile(), key), "last")]
 
 
 def _check_route(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> None:
@@ -306,4 +309,5 @@ def read_spec(
         [resolve_path(text, path.parent) for text in file.features],
         slurm_options(file.slurm, f"[slurm] of {path}"),
         convert(file.local, LocalKeys, f"[local] of {path}").workers,
+        step_choice(output_dir, file.backbone_step) if trained else None,
     )

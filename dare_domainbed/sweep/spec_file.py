@@ -60,7 +60,7 @@ class SpecFile(Running):
     backbone: list[str] = []
     fine_tune: bool = True
     backbones: Names | None = None
-    backbone_step: str = "last"
+    backbone_step: str | None = None
     average_weights: bool = False
     n_trials: Count = 3
     n_hparams: Count = 20
@@ -118,7 +118,8 @@ def read_spec_file(path: Path) -> SpecFile:
     file.check()
     check_choice("cluster", file.cluster, ["slurm", "local"])
     check_choice("device", file.device, ["auto", "cpu", "cuda"])
-    check_choice("backbone_step", file.backbone_step, ["last", "selected"])
+    if file.backbone_step is not None:
+        check_choice("backbone_step", file.backbone_step, ["last", "selected"])
     for rule in file.selection:
         check_choice("selection rule", rule, RULES)
     return file
