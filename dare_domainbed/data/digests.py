@@ -9,32 +9,52 @@ from pathlib import Path
 
 from dare_domainbed.files import cache_folder, file_digest, json_digest, write_text
 
+# Each reader hashes its own share of the files, so stored digests depend on this number.
 _READERS = 8
 _DIGEST_BYTES = 32
+# The cache's folder may be closed to this user, read-only, or on a mount that has gone stale. For
+# a user with no home, pathlib raises RuntimeError.
+CACHE_ERRORS = (OSError, RuntimeError)
 
-Labelled = Sequence[tuple[str, int]]
-
-
-def _stamps(files: Labelled) -> str:
-    # A copy can set the time of modification back, but not that of the last change.
-    stats = ((path, label, os.stat(path)) for path, label in files)
-    return json_digest([[path, int(label), s.st_size, s.st_ctime_ns] for path, label, s in stats])
+LabelledFiles = Sequence[tuple[str, int]]
 
 
-def _contents(files: Labelled) -> bytes:
-    lines = (f"{file_digest(Path(path))} {label}" for path, label in files)
+def _stamps_digest(files: LabelledFiles) -> str:
+    """Hash each file's path, label, size and time, which change whenever its content does."""
+    stamps = []
+    for path, label in files:
+        status = os.stat(path)
+        # A copy can set the time of modification back, but not that of the last change.
+        stamps.append([path, int(label), status.st_size, status.st_ctime_ns])
+    return json_digest(stamps)
+
+
+def _contents_digest(files: LabelledFiles) -> bytes:
+    lines = [f"{file_digest(Path(path))} {label}" for path, label in files]
     return hashlib.sha256("\n".join(lines).encode()).digest()
 
 
-def files_digest(files: Labelled) -> bytes:
+def _remembered(stamps: str) -> bytes | None:
+    """Give the digest that the cache holds for these stamps, if it can be read whole."""
+    try:
+        digest = bytes.fromhex((cache_folder() / "digests" / stamps).read_text())
+    except (*CACHE_ERRORS, ValueError):
+        return None
+    return digest if len(digest) == _READERS * _DIGEST_BYTES else None
+
+
+def _remember(stamps: str, digest: bytes) -> None:
+    with suppress(*CACHE_ERRORS):
+        write_text(cache_folder() / "digests" / stamps, digest.hex())
+
+
+def files_digest(files: LabelledFiles) -> bytes:
     """Hash each file's content and label, in order. Their paths do not count."""
     shares = [files[start::_READERS] for start in range(_READERS)]
     with ThreadPoolExecutor(_READERS) as pool:
-        note = cache_folder() / "digests" / json_digest(list(pool.map(_stamps, shares)))
-        with suppress(OSError, ValueError):
-            if len(known := bytes.fromhex(note.read_text())) == _READERS * _DIGEST_BYTES:
-                return known
-        digest = b"".join(pool.map(_contents, shares))
-    with suppress(OSError):  # A node's home may be read-only.
-        write_text(note, digest.hex())
+        stamps = json_digest(list(pool.map(_stamps_digest, shares)))
+        digest = _remembered(stamps)
+        if digest is None:
+            digest = b"".join(pool.map(_contents_digest, shares))
+            _remember(stamps, digest)
     return digest

@@ -32,11 +32,13 @@ class CustomNetwork:
 
 
 def is_custom(name: str) -> bool:
+    """Say whether a backbone's name is `hf:NAME` or `my_module:function`, and so not timm's."""
     is_function = re.fullmatch(r"(?!hf_hub:)[^\W\d][\w.]*:[^\W\d]\w*", name)
     return name.startswith(HF) or bool(is_function)
 
 
 def find_function(name: str) -> Callable[[], Any]:
+    """Import the function that `my_module:function` names."""
     module, _, function = name.partition(":")
     try:
         return getattr(importlib.import_module(module), function)
@@ -46,29 +48,37 @@ def find_function(name: str) -> Callable[[], Any]:
         ) from error
 
 
-def _digest(function: Callable[[], Any], module: nn.Module, transform: Any) -> str:
+def _code_digest(function: Callable[[], Any], network: nn.Module, transform: Any) -> str:
     """Hash the function's file, and each other file of the user's that its network uses."""
-    code = Code([function, transform, type(transform), *map(type, module.modules())])
-    scopes = [one for one in (inspect.getmodule(function), *code.modules) if one]
-    files = [getattr(one, "__file__", None) for one in scopes]
-    files += [file for one in scopes for file in files_imported(one)]
+    layer_classes = [type(layer) for layer in network.modules()]
+    code = Code([function, transform, type(transform), *layer_classes])
+    modules = list(filter(None, [inspect.getmodule(function), *code.modules]))
+    files = [getattr(module, "__file__", None) for module in modules]
+    for module in modules:
+        files.extend(files_imported(module))
     return "".join(file_digest(Path(file)) for file in dict.fromkeys(files) if file)
 
 
 def from_function(function: Callable[[], Any], name: str) -> CustomNetwork:
+    """Call a user's function, which returns a module, or a module and a transform."""
     with torch.random.fork_rng([]):  # Whatever it leaves random is then the same in every process.
         torch.default_generator.manual_seed(0)
         made = function()
-    module, transform = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if isinstance(made, tuple) and len(made) == 2:
+        module, transform = made
+    else:
+        module, transform = made, None
     if not isinstance(module, nn.Module) or not (transform is None or callable(transform)):
         raise UserError(
             f"{name} must return a torch module and a transform, not {type(made).__name__}."
         )
-    code = vars(module)[CODE] = _digest(function, module, transform)
+    code = _code_digest(function, module, transform)
+    vars(module)[CODE] = code  # A scripted module takes no new attribute in the usual way.
     return CustomNetwork(module.eval(), transform, code)
 
 
 def load_custom(name: str) -> CustomNetwork:
+    """Build the network that `hf:NAME` or `my_module:function` names."""
     if name.startswith(HF):
         network = transformers_models.from_hub(name.removeprefix(HF))
         return CustomNetwork(network, network.preprocess)

@@ -17,7 +17,8 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.progress import progress_bar
 
 # On a CPU, small batches keep the activations in cache.
-_CPU_BATCH, _GPU_BATCH = 8, 64
+_CPU_BATCH = 8
+_GPU_BATCH = 64
 _MOST_WORKERS = 8
 
 
@@ -26,7 +27,7 @@ def batch_size(device: torch.device) -> int:
 
 
 def default_workers(device: torch.device) -> int:
-    """Without a GPU, the network wants every core."""
+    """Give the number of processes that read images. On a CPU, the network wants every core."""
     return min(usable_cpus(), _MOST_WORKERS) if device.type == "cuda" else 0
 
 
@@ -54,6 +55,7 @@ def _pad_truncated_images(as_the_parent_does: bool, worker: int) -> None:
 
 
 def _batches(loader: DataLoader) -> Iterator[Any]:
+    """Yield the loader's batches, with one plain error for an image that cannot be read."""
     try:
         yield from loader
     except (OSError, UserError) as error:
@@ -65,13 +67,17 @@ def _batches(loader: DataLoader) -> Iterator[Any]:
 
 
 def as_rows(output: Any) -> np.ndarray:
+    """Copy a network's output into an array with a row for each input.
+
+    The output may be a view of much more, as a ViT's class token is of all its tokens.
+    """
     shape = getattr(output, "shape", ())
     if not isinstance(output, torch.Tensor) or len(shape) < 2 or output.shape[2:].numel() > 1:
         found = f"the shape {tuple(shape)}" if shape else f"a {type(output).__name__}"
         raise UserError(
             f"The backbone must give a row of features for each input, but gives {found}."
         )
-    return output.flatten(1).float().cpu().numpy()
+    return output.flatten(1).to(CPU, torch.float32, copy=True).numpy()
 
 
 @torch.no_grad()
@@ -93,14 +99,18 @@ def extract(
         pin_memory=device.type == "cuda",
         worker_init_fn=partial(_pad_truncated_images, ImageFile.LOAD_TRUNCATED_IMAGES),
     )
-    X, y, start = np.empty((0, 0), np.float32), np.empty(len(rows), np.int64), 0
+    X = np.empty((0, 0), np.float32)
+    y = np.empty(len(rows), np.int64)
+    start = 0
     progress = progress_bar(total=len(rows), desc="Features", unit="image", leave=False)
     with torch.random.fork_rng([]), progress:
         for images, labels in _batches(loader):
             batch = as_rows(network(images.to(device, non_blocking=True)))
             if not start:
                 X = np.empty((len(rows), batch.shape[1]), np.float32)
-            X[start : start + len(batch)], y[start : start + len(batch)] = batch, labels.numpy()
-            start += len(batch)
+            end = start + len(batch)
+            X[start:end] = batch
+            y[start:end] = labels.numpy()
+            start = end
             progress.update(len(batch))
     return Features(X, y, rows.domain.astype(np.int64))

@@ -32,6 +32,7 @@ _ROWS_PER_FILE = 512
 
 
 def weights_digest(network: nn.Module) -> str:
+    """Hash the values of a network's tensors."""
     digest = hashlib.sha256()
     for tensor in network.state_dict().values():
         digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
@@ -66,9 +67,18 @@ class _Inputs(Dataset):
 
 
 def _stacked(batch: list[tuple[str, Tensor | str, list[str]]]) -> tuple[list[Any], Tensor | None]:
-    """Each tensor from a worker holds a file open, so one for each image would pass the limit."""
-    images = [image for _, image, _ in batch if isinstance(image, Tensor)]
-    notes = [(key, one if isinstance(one, str) else None, said) for key, one, said in batch]
+    """Give each file's digest, fault and warnings, and the readable images as one tensor.
+
+    Each tensor from a worker holds a file open, so one for each image would pass the limit.
+    """
+    images = []
+    notes: list[Any] = []
+    for digest, image_or_fault, said in batch:
+        if isinstance(image_or_fault, Tensor):
+            images.append(image_or_fault)
+            notes.append((digest, None, said))
+        else:
+            notes.append((digest, image_or_fault, said))
     return notes, torch.stack(images) if images else None
 
 
@@ -84,9 +94,10 @@ class ImageNetwork:
         return as_rows(self.module(images.to(self.device)))
 
     def _cache(self) -> ImageCache:
-        """A transform has no description to go by, so hash what it makes of one picture."""
+        """Give the cache of this network. Its transform counts by what it makes of one picture."""
         noise = np.random.RandomState(0).randint(256, size=(300, 400, 3), dtype=np.uint8)
-        if not isinstance(made := self.transform(Image.fromarray(noise)), Tensor):
+        made = self.transform(Image.fromarray(noise))
+        if not isinstance(made, Tensor):
             raise UserError("The backbone's transform must turn a picture into a tensor.")
         preprocessing = hashlib.sha256(made.half().numpy().tobytes()).hexdigest()
         code = getattr(self.module, CODE, "")
@@ -99,7 +110,10 @@ class ImageNetwork:
     ) -> tuple[np.ndarray, dict[int, str]]:
         """Give a row for each path; and by row, why each unreadable image has only zeros."""
         self.module.to(self.device).eval()
-        cache, rows_of, new, faults = self._cache(), defaultdict(list), {}, {}
+        cache = self._cache()
+        rows_of: dict[str, list[int]] = defaultdict(list)  # By digest, so that copies go once.
+        new: dict[str, np.ndarray] = {}  # What waits to be written to the cache.
+        faults: dict[int, str] = {}
         with ThreadPoolExecutor(_READERS) as pool:
             for row, digest in enumerate(pool.map(_digest, paths)):
                 rows_of[digest].append(row)
@@ -132,7 +146,8 @@ class ImageNetwork:
         X, faults = self.features(paths)
         for row, why in sorted(faults.items()):
             warn(one_line(f"{paths[row]} cannot be read, and is left out: {why}"))
-        if not len(kept := np.setdiff1d(np.arange(len(paths)), list(faults))):
+        kept = np.setdiff1d(np.arange(len(paths)), list(faults))
+        if not len(kept):
             raise UserError("None of the images can be read.")
         if not np.isfinite(X).all():
             raise UserError("The backbone gives NaN or infinity. It may have diverged.")

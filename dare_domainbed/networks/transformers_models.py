@@ -21,9 +21,12 @@ from dare_domainbed.errors import UserError
 _NOT_FROM_A_FILE = ("dtype", "attn_implementation", "quantization_config", "checkpoint_path")
 # Features do without these, but for the last, which the model computes.
 _MAY_BE_MISSING = ("pooler", "mask_token", "classifier.", "relative_position_index")
+# An image processor's bare name meant Pillow before this version, and torchvision since.
+_TORCHVISION_BY_DEFAULT = Version("5.4")
 
 
 def library() -> Any:
+    """Import transformers, which is an optional dependency."""
     try:
         transformers = importlib.import_module("transformers")
     except ImportError as error:
@@ -44,7 +47,9 @@ class TransformersFeaturizer(nn.Module):
 
     def __init__(self, model: Any, processor: Any, pooled: bool) -> None:
         super().__init__()
-        self.model, self.processor, self.pooled = model, processor, pooled
+        self.model = model
+        self.processor = processor
+        self.pooled = pooled
         if hasattr(model.config, "mask_ratio"):  # A masked autoencoder would drop most patches.
             model.config.mask_ratio = 0.0
         self.has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
@@ -52,6 +57,10 @@ class TransformersFeaturizer(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
+        # The class token is a view, which would keep all of the tokens alive.
+        return self._features(pixels).clone()
+
+    def _features(self, pixels: Tensor) -> Tensor:
         # A model of both images and text has a method for the former alone.
         output = getattr(self.model, "get_image_features", self.model)(pixel_values=pixels)
         if isinstance(output, Tensor):
@@ -67,57 +76,70 @@ class TransformersFeaturizer(nn.Module):
 
     def described(self) -> Mapping[str, Any]:
         """Give, as plain data, all that `rebuild` needs."""
-        parts = {"config": self.model.config, "processor": self.processor}
-        described = {name: json.loads(json.dumps(one.to_dict())) for name, one in parts.items()}
         return {
-            **described,
+            "config": json.loads(json.dumps(self.model.config.to_dict())),
+            "processor": json.loads(json.dumps(self.processor.to_dict())),
             "processor_class": type(self.processor).__name__,
             "pooled": self.pooled,
         }
 
     def saved(self) -> dict[str, Tensor]:
-        """The names in memory change with transformers' version, but the saved ones do not."""
+        """Give the tensors by their saved names, which stay the same in every version."""
+        tensors = {}
         with tempfile.TemporaryDirectory() as folder:
             self.model.save_pretrained(folder)
-            parts = map(safetensors.torch.load_file, Path(folder).glob("*.safetensors"))
-            return {name: one for part in parts for name, one in part.items()}
+            for file in Path(folder).glob("*.safetensors"):
+                tensors.update(safetensors.torch.load_file(file))
+        return tensors
 
 
 def _load(place: str | None, config: Any, **options: Any) -> tuple[Any, list[str], bool]:
     """Give the model, the tensors that it lacks, and whether its pooler was among the weights."""
-    transformers, saved_as = library(), "".join(config.architectures or ())
+    transformers = library()
+    saved_as = "".join(config.architectures or ())
     # A classifier made of CLIP or its kin has only the vision tower.
-    tower = hasattr(config, "vision_config") and saved_as.endswith("ForImageClassification")
-    of_classifiers = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-    cls = (of_classifiers if tower else transformers.MODEL_MAPPING)[type(config)]
-    load = partial(cls.from_pretrained, place, output_loading_info=True, **options)
+    is_tower = hasattr(config, "vision_config") and saved_as.endswith("ForImageClassification")
+    if is_tower:
+        model_class = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+    else:
+        model_class = transformers.MODEL_MAPPING[type(config)]
+    load = partial(model_class.from_pretrained, place, output_loading_info=True, **options)
     model, report = load(config=config)
-    left_out = any("pooler." in key for key in report["unexpected_keys"])
-    if left_out and getattr(model, "pooler", True) is None:  # data2vec's is built on request.
-        model, report = load(config=config, add_pooling_layer=True)
-    if tower:  # Its logits are then what that layer read.
+    pooler_is_unused = any("pooler." in key for key in report["unexpected_keys"])
+    if pooler_is_unused and getattr(model, "pooler", True) is None:
+        model, report = load(config=config, add_pooling_layer=True)  # data2vec's is on request.
+    if is_tower:  # Its logits are then what that layer read.
         model.classifier = nn.Identity()
-    missing = sorted(report["missing_keys"])
-    lacking = [key for key in missing if not any(word in key for word in _MAY_BE_MISSING)]
-    return model.float(), lacking, not any("pooler" in key for key in missing)
+    lacking = []
+    has_pooler = True
+    for key in sorted(report["missing_keys"]):
+        if "pooler" in key:
+            has_pooler = False
+        if not any(word in key for word in _MAY_BE_MISSING):
+            lacking.append(key)
+    return model.float(), lacking, has_pooler
 
 
 @torch.no_grad()
 def _check_pixels_suffice(network: TransformersFeaturizer, name: str) -> None:
+    """Refuse a model that cannot do without the other inputs that its processor makes."""
     made = network.processor(images=Image.new("RGB", (224, 224)), return_tensors="pt")
-    if more := [key for key in made if key != "pixel_values"]:
-        try:
-            network(made["pixel_values"])
-        except Exception as error:  # Each model misses its inputs in its own way.
-            raise UserError(
-                f"hf:{name} needs more than pixels: its processor also gives {', '.join(more)}. "
-                "Choose a model of a fixed resolution, or wrap this one in a my_module:function."
-            ) from error
+    others = [key for key in made if key != "pixel_values"]
+    if not others:
+        return
+    try:
+        network(made["pixel_values"])
+    except Exception as error:  # Each model misses its inputs in its own way.
+        raise UserError(
+            f"hf:{name} needs more than pixels: its processor also gives {', '.join(others)}. "
+            "Choose a model of a fixed resolution, or wrap this one in a my_module:function."
+        ) from error
 
 
 def from_hub(name: str) -> TransformersFeaturizer:
-    """`name` is a repository, perhaps with `@revision`, or a folder."""
-    transformers, (place, _, revision) = library(), name.partition("@")
+    """Load a vision model. `name` is a repository, perhaps with `@revision`, or a folder."""
+    transformers = library()
+    place, _, revision = name.partition("@")
     options = {"revision": revision or "main", "trust_remote_code": False}
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(place, **options)
@@ -141,44 +163,60 @@ def from_hub(name: str) -> TransformersFeaturizer:
 
 
 def _processor(name: str, settings: Mapping[str, Any], written_by: str) -> Any:
-    """Resize as the writer did. A bare name meant Pillow before 5.4, and torchvision since."""
-    transformers, bare = library(), name.removesuffix("Fast").removesuffix("Pil")
+    """Build an image processor that resizes with the same library as its writer's did."""
+    transformers = library()
+    bare = name.removesuffix("Fast").removesuffix("Pil")
     if name == bare:
-        name += "Pil" if Version(written_by) < Version("5.4") else "Fast"
-    if name.endswith("Pil") == (Version(transformers.__version__) < Version("5.4")):
+        name += "Pil" if Version(written_by) < _TORCHVISION_BY_DEFAULT else "Fast"
+    bare_means_pillow = Version(transformers.__version__) < _TORCHVISION_BY_DEFAULT
+    if name.endswith("Pil") == bare_means_pillow:
         name = bare
     cls: Any = getattr(transformers, name, None) or getattr(transformers, bare, None)
     if not (isinstance(cls, type) and issubclass(cls, transformers.ImageProcessingMixin)):
         raise ValueError(f"there is no image processor named {bare}")
-    of_timm = {"pretrained_cfg": settings["data_config"]} if "data_config" in settings else {}
-    return cls.from_dict({**settings, **of_timm})  # type: ignore[attr-defined]
+    arguments = dict(settings)
+    if "data_config" in settings:  # The processor of a timm model takes it by another name.
+        arguments["pretrained_cfg"] = settings["data_config"]
+    return cls.from_dict(arguments)  # type: ignore[attr-defined]
 
 
 def _harmless(settings: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: one for key, one in settings.items() if not key.endswith(_NOT_FROM_A_FILE)}
-    return {key: _harmless(one) if isinstance(one, dict) else one for key, one in kept.items()}
+    """Copy a stored config without the keys that a file may not set, at any depth."""
+    kept = {}
+    for key, value in settings.items():
+        if not key.endswith(_NOT_FROM_A_FILE):
+            kept[key] = _harmless(value) if isinstance(value, dict) else value
+    return kept
 
 
 def _restored(settings: dict[str, Any], tensors: dict[str, Tensor], as_saved: bool) -> Any:
-    """Unless they are `as_saved`, the tensors have the names that their writer had in memory."""
+    """Build a model from its config's settings and its tensors.
+
+    Unless they are `as_saved`, the tensors have the names that their writer had in memory.
+    """
     transformers = library()
     if ":" in settings.get("architecture", ""):
         raise ValueError(f"timm would fetch {settings['architecture']}")
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    model = None if as_saved else transformers.AutoModel.from_config(config).float()
-    if model and model.state_dict().keys() == tensors.keys():
-        model.load_state_dict(tensors)
-        return model
+    if not as_saved:
+        model = transformers.AutoModel.from_config(config).float()
+        if model.state_dict().keys() == tensors.keys():
+            model.load_state_dict(tensors)
+            return model
     model, lacking, has_pooler = _load(None, config, state_dict=tensors)
-    if lacking or not has_pooler:
-        raise ValueError(f"it lacks {lacking[0] if lacking else 'the pooler'}")
+    if lacking:
+        raise ValueError(f"it lacks {lacking[0]}")
+    if not has_pooler:
+        raise ValueError("it lacks the pooler")
     return model
 
 
 def rebuild(
     described: Mapping[str, Any], tensors: dict[str, Tensor], as_saved: bool
 ) -> TransformersFeaturizer:
-    ours, theirs = library().__version__, described["config"]["transformers_version"]
+    """Build an exported featurizer again, from what `described` gave and from its tensors."""
+    ours = library().__version__
+    theirs = described["config"]["transformers_version"]
     verbosity = library().logging.get_verbosity()
     library().logging.set_verbosity_error()  # It would report tensors that are left out on purpose.
     try:

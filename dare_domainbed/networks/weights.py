@@ -18,17 +18,18 @@ from dare_domainbed.errors import UserError
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar")
 # What DataParallel and torch.compile put before every name.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+# NumPy's codes of booleans, integers, floats and text. Drawn hparams have these types.
+_NUMPY_SCALARS = "?bhilqBHILQefdU"
 
 
 def load_checkpoint(path: Path) -> Any:
     """Read tensors and plain data. That includes what DomainBed's and timm's scripts save."""
-    scalar = np.float64(0).__reduce__()[0]
-    allowed: list[Any] = [
-        argparse.Namespace,
-        np.dtype,
-        *(type(np.dtype(code)) for code in "?bhilqBHILQefdU"),
-        *((scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-    ]
+    allowed: list[Any] = [argparse.Namespace, np.dtype]
+    for code in _NUMPY_SCALARS:
+        allowed.append(type(np.dtype(code)))
+    make_scalar = np.float64(0).__reduce__()[0]
+    for package in ("core", "_core"):  # NumPy 2 renamed it.
+        allowed.append((make_scalar, f"numpy.{package}.multiarray.scalar"))
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -60,6 +61,7 @@ class TimmSource:
         return self.architecture.partition(":")[2]
 
     def state_dict(self) -> dict[str, torch.Tensor]:
+        """Read the file's tensors, by the names that the bare network has for them."""
         assert self.file is not None
         state = load_checkpoint(self.file)
         if isinstance(state, dict) and "args" in state and state.get("state_dict_ema"):
@@ -73,6 +75,7 @@ class TimmSource:
 
 
 def _check_architecture(name: str) -> str:
+    """Give timm's current name for a model, or refuse a name that it does not know."""
     if name.startswith(("hf-hub:", "hf_hub:")):
         return name
     name = timm.models.get_deprecated_models().get(name) or name
@@ -93,37 +96,56 @@ def _check_architecture(name: str) -> str:
     return name
 
 
+def _weight_file_in(folder: Path) -> Path:
+    """Give a folder's one file of weights, in the first of the formats that it has."""
+    for suffix in _WEIGHT_SUFFIXES:
+        files = list(folder.glob(f"*{suffix}"))
+        if len(files) == 1:
+            return files[0]
+        if files:
+            break
+    raise UserError(f"{folder} must hold exactly one weight file; name the file instead.")
+
+
+def _described_by(config_path: Path, weights: Path) -> TimmSource:
+    """Read the config.json that timm saves beside its weights."""
+    try:
+        config = json.loads(config_path.read_bytes())
+        known = config.get("pretrained_cfg", {})
+        statistics = {key: known[key] for key in ("mean", "std") if key in known}
+        architecture = _check_architecture(config["architecture"])
+        return TimmSource(architecture, weights, statistics, {**(config.get("model_args") or {})})
+    except (json.JSONDecodeError, KeyError, AttributeError, TypeError) as error:
+        raise UserError(f"{config_path} is not timm's: it names no architecture.") from error
+
+
+def _of_file(weights: Path, value: str) -> TimmSource:
+    """Find a file's architecture: in a config.json beside it, in its name, or inside it."""
+    config_path = weights.with_name("config.json")
+    if config_path.is_file():
+        return _described_by(config_path, weights)
+    name = weights.stem
+    if timm.is_model(name):
+        is_tagged = name in timm.list_pretrained(f"{name}*")
+        return TimmSource(name if is_tagged else name.split(".")[0], weights)
+    saved = load_checkpoint(weights)
+    if isinstance(saved, dict) and isinstance(saved.get("arch"), str):  # As timm saves it.
+        return TimmSource(_check_architecture(saved["arch"]), weights)
+    raise UserError(f"The architecture of {weights} is unknown. Write it as 'resnet18={value}'.")
+
+
 def timm_source(value: str) -> TimmSource:
     """Parse a timm name, `NAME=FILE`, or a path to weights with timm's config.json beside them."""
-    name, _, rest = value.partition("=")
-    if rest and timm.is_model(name):
-        return TimmSource(_check_architecture(name), Path(rest).expanduser())
+    name, _, file = value.partition("=")
+    if file and timm.is_model(name):
+        return TimmSource(_check_architecture(name), Path(file).expanduser())
     path = Path(value).expanduser()
     if timm.is_model(value) and path.suffix not in _WEIGHT_SUFFIXES:
         return TimmSource(_check_architecture(value))
     if path.is_dir():
-        files = [file for suffix in _WEIGHT_SUFFIXES for file in sorted(path.glob(f"*{suffix}"))]
-        if not files or [file.suffix for file in files].count(files[0].suffix) > 1:
-            raise UserError(f"{path} must hold exactly one weight file; name the file instead.")
-        path = files[0]
-    if not path.is_file():
-        if path.suffix in _WEIGHT_SUFFIXES:
-            raise UserError(f"timm_backbone: the file {path} does not exist.")
-        return TimmSource(_check_architecture(value))
-    config_path = path.with_name("config.json")
-    if config_path.is_file():
-        try:
-            config = json.loads(config_path.read_bytes())
-            known = config.get("pretrained_cfg", {})
-            statistics = {key: known[key] for key in ("mean", "std") if key in known}
-            architecture = _check_architecture(config["architecture"])
-            return TimmSource(architecture, path, statistics, {**(config.get("model_args") or {})})
-        except (json.JSONDecodeError, KeyError, AttributeError, TypeError) as error:
-            raise UserError(f"{config_path} is not timm's: it names no architecture.") from error
-    if not timm.is_model(path.stem):
-        saved = load_checkpoint(path)
-        if isinstance(saved, dict) and isinstance(saved.get("arch"), str):  # As timm saves it.
-            return TimmSource(_check_architecture(saved["arch"]), path)
-        raise UserError(f"The architecture of {path} is unknown. Write it as 'resnet18={value}'.")
-    tagged = path.stem in timm.list_pretrained(f"{path.stem}*")
-    return TimmSource(path.stem if tagged else path.stem.split(".")[0], path)
+        path = _weight_file_in(path)
+    if path.is_file():
+        return _of_file(path, value)
+    if path.suffix in _WEIGHT_SUFFIXES:
+        raise UserError(f"timm_backbone: the file {path} does not exist.")
+    return TimmSource(_check_architecture(value))

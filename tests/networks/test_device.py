@@ -32,9 +32,9 @@ def _unusable_card(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "ones", ones)
-    devices._device.cache_clear()
+    devices.resolve_device.cache_clear()
     yield
-    devices._device.cache_clear()
+    devices.resolve_device.cache_clear()
 
 
 @pytest.mark.usefixtures("_unusable_card")
@@ -67,6 +67,8 @@ def test_a_head_is_fitted_on_the_cpu_if_the_card_runs_out_of_memory(fit, tmp_pat
         return real(cls, head, *inputs)
 
     monkeypatch.setattr(TrainingSet, "of", classmethod(of))
-    monkeypatch.setattr(devices, "_device", lambda name: torch.device("meta"))
-    assert "so the CPU fits it" in cli(*fit, tmp_path / "small").err
+    monkeypatch.setattr(devices, "gpu_fault", lambda name: None)
+    said = cli(*fit, tmp_path / "small", "--device", "meta").err
+    devices.resolve_device.cache_clear()
+    assert "so the CPU fits it" in said
     assert leaderboard(tmp_path / "small") == leaderboard(tmp_path / "plain")
