@@ -57,6 +57,8 @@ class FitSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     warnings: tuple[str, ...] = ()
     revision: str = ""
     """That of the head's code."""
+    recipe: int = 0
+    """Which form of a built-in head's method fitted it. The first is 0."""
 
 
 # Their keys in a record. DomainBed's script writes its own records, so there they are in `args`.
