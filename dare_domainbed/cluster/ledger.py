@@ -39,6 +39,7 @@ class Stage(msgspec.Struct, omit_defaults=True):
 
     @property
     def last_steps(self) -> dict[str, int]:
+        """The step that each file of records must reach."""
         if self.appends_to and self.last_step is not None:
             return {self.appends_to: self.last_step}
         return {}
@@ -128,6 +129,7 @@ Stored = TypeVar("Stored", bound=_Versioned)
 
 
 def _read(path: Path, cls: type[Stored]) -> Stored | None:
+    """Give the content of a file of the ledger, or None if there is no such file."""
     try:
         content = path.read_bytes()
         check_version(path, msgspec.json.decode(content, type=_Versioned).format, FORMAT)
@@ -147,6 +149,7 @@ def _write(path: Path, value: _Versioned) -> None:
 
 
 def last_lines(path: str | Path) -> list[str]:
+    """Give the lines at the end of a file. The first may be only part of one."""
     with open(path, "rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
         return file.read().decode(errors="replace").splitlines()
@@ -160,33 +163,45 @@ class Ledger:
         self.folder = self.sweep / STATE_FOLDER / "cluster"
 
     def lock(self) -> AbstractContextManager[object]:
+        """Give the lock that a launch or a cancellation holds."""
         return locked(self.folder / "launch.lock")
 
     def exist(self, markers: Iterable[str]) -> bool:
         return all(os.path.exists(os.path.join(self.sweep, marker)) for marker in markers)
 
     def _reaches(self, records: str, step: int) -> bool:
+        """Say whether the last whole line of the file `records` is of `step` or a later one."""
         try:
             lines = last_lines(os.path.join(self.sweep, records))
         except OSError:
             return False
-        whole = (line for line in reversed(lines) if line.rstrip().endswith("}"))
-        steps = re.findall(r'"step": ?(\d+)', next(whole, ""))
-        return bool(steps) and int(steps[-1]) >= step
+        for line in reversed(lines):
+            if line.rstrip().endswith("}"):
+                steps = re.findall(r'"step": ?(\d+)', line)
+                return bool(steps) and int(steps[-1]) >= step
+        return False
 
     def is_finished(self, work: Stage | Planned) -> bool:
-        ends = work.last_steps.items()
-        return self.exist(work.markers) and all(self._reaches(*end) for end in ends)
+        """Say whether all markers exist, and all records reach their last step."""
+        if not self.exist(work.markers):
+            return False
+        return all(self._reaches(records, step) for records, step in work.last_steps.items())
 
     def is_finished_now(self, work: Stage | Planned) -> bool:
-        """NFS remembers that a file was absent, until the folder that lacked it is opened."""
-        folders = {folder for marker in work.markers for folder in Path(marker).parents}
+        """Say whether the work is finished, after a fresh look at its folders.
+
+        NFS remembers that a file was absent, until the folder that lacked it is opened.
+        """
+        folders: set[Path] = set()
+        for marker in work.markers:
+            folders.update(Path(marker).parents)
         for folder in sorted(folders):
             with suppress(OSError):
                 os.close(os.open(self.sweep / folder, os.O_RDONLY))
         return self.is_finished(work)
 
     def plan(self) -> dict[str, Planned]:
+        """Give every run that has been asked for, by name."""
         stored = _read(self.folder / "plan.json", _Plan)
         return stored.runs if stored else {}
 
@@ -200,9 +215,13 @@ class Ledger:
         return _read(self.submission_folder(token) / "tasks.json", Submission)
 
     def submissions(self) -> list[Submission]:
-        """Give them oldest first. One that Slurm refuses is removed, perhaps as we read."""
-        paths = sorted(self.folder.glob("submissions/*/tasks.json"))
-        return [found for path in paths if (found := _read(path, Submission))]
+        """Give every submission, oldest first."""
+        submissions = []
+        for path in sorted(self.folder.glob("submissions/*/tasks.json")):
+            submission = _read(path, Submission)
+            if submission:  # One that Slurm refuses is removed, perhaps as we read.
+                submissions.append(submission)
+        return submissions
 
     def new_submission(
         self,
@@ -212,21 +231,32 @@ class Ledger:
         max_requeues: int = 0,
         slurm_cluster: str = "",
     ) -> Submission:
-        token = f"{time.time_ns() // 1_000_000:011x}{uuid.uuid4().hex[:5]}"
-        rest = os.getuid(), tasks, context, max_requeues, slurm_cluster
-        self.save_submission(submission := Submission(token, cluster, str(self.sweep), *rest))
+        """Record a submission under a new token. Tokens sort by their time."""
+        milliseconds = time.time_ns() // 1_000_000
+        submission = Submission(
+            token=f"{milliseconds:011x}{uuid.uuid4().hex[:5]}",
+            cluster=cluster,
+            sweep=str(self.sweep),
+            user=os.getuid(),
+            tasks=tasks,
+            context=context,
+            max_requeues=max_requeues,
+            slurm_cluster=slurm_cluster,
+        )
+        self.save_submission(submission)
         return submission
 
     def save_submission(self, submission: Submission) -> None:
         _write(self.submission_folder(submission.token) / "tasks.json", submission)
 
     def has_moved(self, submission: Submission) -> bool:
-        """Live jobs may have made the old folder again, but not their submission in it."""
+        """Say whether the sweep has left the folder from which it was submitted."""
+        # Live jobs may have made the old folder again, but not their submission in it.
         there = Ledger(Path(submission.sweep)).submission_folder(submission.token)
         return not os.path.exists(there / "tasks.json")
 
     def owns(self, submission: Submission) -> bool:
-        """A copy of a sweep has the original's submissions, whose jobs are not its own."""
+        """Say whether its jobs are this sweep's. A copy of a sweep has the original's too."""
         return self.has_moved(submission) or self.sweep.samefile(submission.sweep)
 
     def slice(self, token: str, index: int) -> Slice | None:
@@ -240,7 +270,7 @@ class Ledger:
             file.write(f"{time.ctime()}\n")
 
     def cancellations(self) -> int:
-        """A launch that is waiting to submit more watches this, and stops when it grows."""
+        """Count the cancellations. A launch that waits to submit more stops when this grows."""
         path = self.folder / "cancellations"
         return len(path.read_text().splitlines()) if path.exists() else 0
 

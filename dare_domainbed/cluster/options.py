@@ -24,6 +24,10 @@ _RESERVED = """
 array error job_name open_mode output parsable quiet signal test_only wait wrap
 """.split()  # noqa: SIM905
 _GPU_COUNTS = ("gpus", "gpus_per_node", "gpus_per_task", "gpus_per_socket")
+# Such as gpu, gpu:2 or gres/gpu:a100:1, but not gpu:0.
+_SOME_GPUS = re.compile(r"(gres[:/])?gpu(:.*)?(?<!:0)")
+# Whoever asks for fewer megabytes than this has meant gigabytes.
+_LEAST_MEGABYTES = 1024
 _SUBMITIT_NAMES = {
     "timeout_min": "time",
     "mem_gb": "mem",
@@ -49,12 +53,16 @@ class SlurmOptions(msgspec.Struct, frozen=True):
 
     @property
     def asks_for_gpu(self) -> bool:
-        asked = [f"gpu:{self.sbatch[key]}" for key in _GPU_COUNTS if key in self.sbatch]
-        asked += str(self.sbatch.get("gres", "")).split(",")
-        return any(re.fullmatch(r"(gres[:/])?gpu(:.*)?(?<!:0)", one.strip()) for one in asked)
+        """Whether any sbatch option asks for one GPU or more."""
+        resources = str(self.sbatch.get("gres", "")).split(",")
+        for key in _GPU_COUNTS:
+            if key in self.sbatch:
+                resources.append(f"gpu:{self.sbatch[key]}")
+        return any(_SOME_GPUS.fullmatch(resource.strip()) for resource in resources)
 
 
-def _sbatch_value(key: str, value: Any, where: str) -> Any:
+def _check_sbatch_option(key: str, value: Any, where: str) -> None:
+    """Refuse an option that would break the launcher, or that cannot be meant."""
     if key in _RESERVED or not re.fullmatch(r"[a-z]\w+", key):
         raise UserError(f"In {where}: {key} is set by the launcher, or is no sbatch option.")
     if not isinstance(value, str | int | datetime.time) or not str(value).isprintable():
@@ -63,28 +71,41 @@ def _sbatch_value(key: str, value: Any, where: str) -> Any:
         raise UserError(f"In {where}: {key} is empty. Fill it in, or remove the line.")
     if key in ("nodes", "ntasks", "ntasks_per_node") and str(value) != "1":
         raise UserError(f"In {where}: {key} must be 1, since a run is one process.")
-    if key.startswith("mem") and isinstance(value, int) and 0 < value < 1024:
+    if key.startswith("mem") and isinstance(value, int) and 0 < value < _LEAST_MEGABYTES:
         raise UserError(f'In {where}: Slurm reads {key} = {value} as megabytes. Write "{value}G".')
-    return value
+
+
+def _unknown_key(written: str, key: str, where: str) -> UserError:
+    """Build the error for a key, with our name for it if it is one of submitit's."""
+    meant = _SUBMITIT_NAMES.get(key.removeprefix("slurm_"))
+    if meant:
+        return UserError(f"Unknown key in {where}: {written!r}. Did you mean {meant!r}?")
+    valid = [*SlurmOptions.__struct_fields__, *_SBATCH_OPTIONS]
+    error = unknown_name(f"key in {where}:", written, valid)
+    return UserError(f"{error} Any other sbatch option goes in the table [slurm.sbatch].")
 
 
 def slurm_options(table: Mapping[str, Any], where: str) -> SlurmOptions:
-    ours, passed_on = {}, {}
+    """Check a table of options, and gather those for sbatch. Errors name the table as `where`."""
+    ours = {}
+    passed_on = {}
     for written, value in table.items():
         key = written.replace("-", "_")
         if key in SlurmOptions.__struct_fields__:
             ours[key] = value
-        elif key in (*_SBATCH_OPTIONS, *_RESERVED):
+        elif key in _SBATCH_OPTIONS or key in _RESERVED:
             passed_on[key] = value
-        elif meant := _SUBMITIT_NAMES.get(key.removeprefix("slurm_")):
-            raise UserError(f"Unknown key in {where}: {written!r}. Did you mean {meant!r}?")
         else:
-            valid = [*SlurmOptions.__struct_fields__, *_SBATCH_OPTIONS]
-            error = unknown_name(f"key in {where}:", written, valid)
-            raise UserError(f"{error} Any other sbatch option goes in the table [slurm.sbatch].")
+            raise _unknown_key(written, key, where)
     options = convert(ours, SlurmOptions, where)
-    passed_on.update({k.lstrip("-").replace("-", "_"): v for k, v in options.sbatch.items()})
-    sbatch = {k: _sbatch_value(k, v, where) for k, v in passed_on.items() if v is not False}
+    for written, value in options.sbatch.items():
+        passed_on[written.lstrip("-").replace("-", "_")] = value
+
+    sbatch = {}
+    for key, value in passed_on.items():
+        if value is not False:
+            _check_sbatch_option(key, value, where)
+            sbatch[key] = value
     if passed_on.get("requeue") is False:
         sbatch["no_requeue"] = True
         options = msgspec.structs.replace(options, max_requeues=0)

@@ -12,6 +12,10 @@ def save_file(folder: Path, step: int) -> Path:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Give them oldest first."""
-    steps = (path.stem.removeprefix("step") for path in folder.glob("step*.pt"))
-    return sorted(int(step) for step in steps if step.isdecimal())
+    """Give the steps of the saves in `folder`, oldest first."""
+    steps = []
+    for path in folder.glob("step*.pt"):
+        number = path.stem.removeprefix("step")
+        if number.isdecimal():
+            steps.append(int(number))
+    return sorted(steps)

@@ -7,11 +7,11 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
+from typing import NamedTuple
 
-import msgspec
 import submitit
 import submitit.slurm.slurm
 from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -32,7 +32,40 @@ _QUEUE_FULL = re.compile(r"temporarily un(available|able)|queue full", re.IGNORE
 _NO_ANSWER = re.compile(r"timed out|Zero Bytes|Unexpected missing socket", re.IGNORECASE)
 # sbatch's own words, or the bare id that some sites' wrappers print.
 _ACCEPTED = re.compile(r"batch job (\d+)(?: on cluster (\S+))?|^(\d+)(?:;(\S+))?\s*$", re.MULTILINE)
+# Variables of an allocation that we may be inside of. A new job must not inherit them.
+_PREFIXES_OF_AN_ALLOCATION = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_")
+_NAMES_OF_AN_ALLOCATION = (
+    *("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
+)
+_TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+# A site may give defaults for these, as in SBATCH_ACCOUNT.
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
+
+
+class Submitted(NamedTuple):
+    """The ids of the arrays that Slurm took, the runs that a limit left, and its message."""
+
+    jobs: list[str]
+    left: list[Run]
+    limit: str
+
+
+def _sbatch_command(given_options: Collection[str]) -> list[str]:
+    """Give the words that run sbatch with no trace of our own allocation in its environment.
+
+    A site's default stays, unless it would override one of the `given_options`.
+    """
+    kept = set(_TO_REACH_SLURM)
+    for option in _SITE_DEFAULTS:
+        if option not in given_options:
+            kept.add(f"SBATCH_{option.upper()}")
+    command = ["env"]
+    for name in os.environ:
+        inherited = name.startswith(_PREFIXES_OF_AN_ALLOCATION) or name in _NAMES_OF_AN_ALLOCATION
+        if inherited and name not in kept:
+            command += ["-u", name]
+    return [*command, "sbatch"]
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -40,30 +73,38 @@ class _Executor(submitit.SlurmExecutor):
 
     cluster = ""
 
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        sbatch = _sbatch_command(self.parameters["additional_parameters"])
+        return [*sbatch, str(submission_file_path)]
+
     @staticmethod
     def _get_job_id_from_submission_command(string: bytes | str) -> str:
         said = string if isinstance(string, str) else string.decode()
-        if not (found := _ACCEPTED.search(said)):
+        found = _ACCEPTED.search(said)
+        if not found:
             raise FailedSubmissionError(f"sbatch gave no job id, but said {said!r}")
-        _Executor.cluster = found[2] or found[4] or ""
-        return found[1] or found[3]
+        job, cluster, bare_job, bare_cluster = found.groups()
+        _Executor.cluster = cluster or bare_cluster or ""
+        return job or bare_job
 
     @classmethod
     def affinity(cls) -> int:
         return 1  # A script can be shown where there is no Slurm.
 
     def script(self, n_tasks: int) -> str:
+        """Give the batch script of an array with this many tasks."""
         self.parameters["map_count"] = n_tasks if n_tasks > 1 else None
         return self._make_submission_file_text(self._submitit_command_str, "")
 
 
 def _clusters(options: SlurmOptions) -> str:
-    """Give those that the jobs are to go to, if that is not left to Slurm."""
+    """Give the clusters that the jobs are to go to, if that is not left to Slurm."""
     default = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
     return str(options.sbatch.get("clusters", default))
 
 
 def _site(options: SlurmOptions) -> scheduler.Site:
+    """Ask for the configuration of the first cluster that the jobs may go to."""
     first = _clusters(options).partition(",")[0]
     return scheduler.site("" if first == "all" else first)
 
@@ -71,22 +112,26 @@ def _site(options: SlurmOptions) -> scheduler.Site:
 def _executor(
     folder: Path, token: str, options: SlurmOptions, n_tasks: int, after: Collection[str] = ()
 ) -> _Executor:
+    """Make the executor of one array, which starts once the jobs `after` have ended."""
     # Some requests would else start the task several times, and some sites would not requeue it.
     sbatch = {"ntasks": 1, "requeue": True, **options.sbatch}
     if "no_requeue" in sbatch:
         del sbatch["requeue"]
-    if clusters := _clusters(options):
+    clusters = _clusters(options)
+    if clusters:
         sbatch["clusters"] = clusters
     if after:
         ours = "afterany:" + ":".join(sorted(after))
-        sbatch["dependency"] = ",".join(filter(None, [sbatch.get("dependency"), ours]))
+        theirs = sbatch.get("dependency")
+        sbatch["dependency"] = f"{theirs},{ours}" if theirs else ours
     # srun would inherit --export=NONE, and lose what `setup` has set.
     srun_args = ["--ntasks=1", "--export=ALL", *options.srun_args]
     if "cpus_per_task" in sbatch:  # Some versions of srun do not inherit it.
         srun_args.insert(0, f"--cpus-per-task={sbatch['cpus_per_task']}")
     python = shlex.quote(sys.executable)
     if not options.use_srun:  # The signal then goes to the batch shell, which we must become.
-        python, sbatch["signal"] = f"exec {python}", f"B:USR2@{options.signal_delay_s}"
+        python = f"exec {python}"
+        sbatch["signal"] = f"B:USR2@{options.signal_delay_s}"
     executor = _Executor(folder, python=python)
     executor.update_parameters(
         job_name=f"{options.job_name}-{token}",
@@ -104,11 +149,13 @@ def _executor(
 
 
 def pack(runs: Sequence[Run], options: SlurmOptions) -> list[list[Run]]:
+    """Divide the runs among tasks."""
     size = options.runs_per_task
     return [list(runs[start : start + size]) for start in range(0, len(runs), size)]
 
 
 def batch_script(sweep: Path, options: SlurmOptions, n_tasks: int) -> str:
+    """Give the script that a submission of this many tasks would have."""
     if re.search(r"[%\\\n]", str(sweep.absolute())):
         raise UserError(
             f"Slurm cannot write logs under {sweep.absolute()}: the path has a %, a backslash "
@@ -118,38 +165,35 @@ def batch_script(sweep: Path, options: SlurmOptions, n_tasks: int) -> str:
     return _executor(folder, "ID", options, n_tasks).script(n_tasks)
 
 
-@contextmanager
-def _submitting_environment(options: SlurmOptions) -> Iterator[None]:
-    """Hide the allocation that we may be inside of, but not how to reach and use the cluster."""
-    defaults = [f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS if key not in options.sbatch]
-    needed = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", *defaults)
-    kept = {name: os.environ[name] for name in needed if name in os.environ}
-    devices = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
-    with submitit.helpers.clean_env(devices):
-        os.environ.update(kept)
-        yield
-
-
 def objection(sweep: Path, options: SlurmOptions) -> str | None:
     """Ask Slurm, without submitting, why it could never run this request."""
     script = batch_script(sweep, options, 1)
     _site(options)  # It raises if Slurm does not answer.
-    with _submitting_environment(options):
-        command = ["sbatch", "--test-only"]
-        done = subprocess.run(command, input=script, capture_output=True, errors="replace")
+    command = [*_sbatch_command(options.sbatch), "--test-only"]
+    try:
+        done = subprocess.run(
+            command,
+            input=script,
+            capture_output=True,
+            errors="replace",
+            timeout=scheduler.TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise scheduler.SlurmUnreachable("Slurm's sbatch did not answer.") from error
     said = " ".join(done.stderr.split())
-    passing = _SUBMIT_LIMIT.search(said) or _QUEUE_FULL.search(said) or "down, drained" in said
-    return said if done.returncode and not passing else None
+    is_temporary = _SUBMIT_LIMIT.search(said) or _QUEUE_FULL.search(said) or "down, drained" in said
+    if done.returncode and not is_temporary:
+        return said
+    return None
 
 
 def refuse_strays(ledger: Ledger, options: SlurmOptions) -> None:
-    """Jobs of a sweep that has moved away from here would run beside the new ones."""
+    """Refuse to launch beside the live jobs of a sweep that has moved away from this folder."""
     submissions = str(ledger.folder.resolve() / "submissions") + os.sep
-    strays = {
-        job
-        for job, script in scheduler.scripts(_clusters(options))
-        if script.startswith(submissions) and not os.path.exists(os.path.dirname(script))
-    }
+    strays = set()
+    for job, script in scheduler.scripts(_clusters(options)):
+        if script.startswith(submissions) and not os.path.exists(os.path.dirname(script)):
+            strays.add(job)
     if strays:
         raise UserError(
             f"Slurm job(s) {abridged(sorted(strays))} are alive for a sweep that was in "
@@ -166,16 +210,19 @@ def _submit_array(
     after: Collection[str],
     clusters: str,
 ) -> str:
+    """Record the tasks as one submission, give them to Slurm, and give the array's id."""
     submission = ledger.new_submission("slurm", tasks, context, options.max_requeues, clusters)
-    token, folder = submission.token, ledger.submission_folder(submission.token)
-    executor = _executor(folder, token, options, len(tasks), after)
-    arguments = [str(ledger.sweep)] * len(tasks), [token] * len(tasks), range(len(tasks))
-    # For an array, submitit makes a second executor, of the class that has this name.
-    ours = swapped(submitit.slurm.slurm, "SlurmExecutor", _Executor)
+    folder = ledger.submission_folder(submission.token)
+    executor = _executor(folder, submission.token, options, len(tasks), after)
+    sweeps = [str(ledger.sweep)] * len(tasks)
+    tokens = [submission.token] * len(tasks)
     try:
-        # submitit prints sbatch's complaint as well as raising it.
-        with _submitting_environment(options), redirect_stderr(io.StringIO()), ours:
-            job = executor.map_array(run_task, *arguments)[0].job_id.partition("_")[0]
+        with (
+            # For an array, submitit makes a second executor, of the class that has this name.
+            swapped(submitit.slurm.slurm, "SlurmExecutor", _Executor),
+            redirect_stderr(io.StringIO()),  # It prints sbatch's complaint as well as raising it.
+        ):
+            jobs = executor.map_array(run_task, sweeps, tokens, range(len(tasks)))
     except FailedJobError as error:
         if not _NO_ANSWER.search(str(error)):
             shutil.rmtree(folder)
@@ -183,7 +230,25 @@ def _submit_array(
     if _Executor.cluster not in ("", clusters):
         submission.slurm_cluster = _Executor.cluster
         ledger.save_submission(submission)
-    return job
+    return jobs[0].job_id.partition("_")[0]
+
+
+def _requiring_the_gpu(context: Context, options: SlurmOptions) -> Context:
+    """Make the tasks fail without a GPU, if they ask Slurm for one and do not hide it."""
+    environment = {**context.environment}
+    environment.setdefault(NEEDS_GPU, "")
+    if options.asks_for_gpu and environment.get("CUDA_VISIBLE_DEVICES") != "":
+        environment[NEEDS_GPU] = "1"
+    return Context(context.cwd, environment)
+
+
+def _refusal(said: str, n_accepted: int) -> UserError:
+    """Build the error for a submission that Slurm refused, and not for a limit."""
+    kept = f" The {n_accepted} array(s) that it accepted stay queued." if n_accepted else ""
+    return UserError(
+        f"Slurm refused the submission: {said}.{kept} Once that is mended, run the same command "
+        "again."
+    )
 
 
 def submit(
@@ -193,40 +258,48 @@ def submit(
     options: SlurmOptions,
     alive: Mapping[Array, int],
     topping_up: bool = False,
-) -> tuple[list[str], list[Run], str]:
-    """Give the ids of the arrays that Slurm took, the runs that a limit left, and its message.
+) -> Submitted:
+    """Submit the runs as arrays, until all are queued or a limit stops the rest.
 
     `alive` counts the tasks of this sweep's live arrays. `topping_up` sends only what fits under
     the cap, since more would wait in a chain of tiny arrays.
     """
-    site, cap, n_alive = _site(options), options.max_concurrent, sum(alive.values())
-    asked = options.asks_for_gpu and context.environment.get("CUDA_VISIBLE_DEVICES") != ""
-    gpu = {NEEDS_GPU: "1" if asked else context.environment.get(NEEDS_GPU, "")}
-    context = msgspec.structs.replace(context, environment={**context.environment, **gpu})
-    tasks, size = pack(runs, options), site.largest_array
-    room = max(cap - n_alive, 0) if cap and topping_up else len(tasks)
-    tasks, beyond = tasks[:room], tasks[room:]
+    site = _site(options)
+    clusters = _clusters(options) or site.name
+    context = _requiring_the_gpu(context, options)
+    cap = options.max_concurrent
+    n_alive = sum(alive.values())
+    tasks = pack(runs, options)
+    held_back = []
+    if cap and topping_up:
+        room = max(cap - n_alive, 0)
+        held_back = tasks[room:]
+        tasks = tasks[:room]
+
     jobs: list[str] = []
-    ahead, limit, clusters = [array.job for array in alive], "", _clusters(options) or site.name
+    ahead = [array.job for array in alive]
+    size = site.largest_array
+    limit = ""
     while tasks and size:
+        batch = tasks[:size]
         # Slurm's own cap holds for one array, so one that could exceed ours waits for the others.
-        waits = bool(cap and n_alive + len(tasks[:size]) > cap)
+        waits = cap is not None and n_alive + len(batch) > cap
         try:
-            after = ahead if waits else ()
-            jobs.append(_submit_array(ledger, tasks[:size], context, options, after, clusters))
-            ahead = jobs[-1:] if waits else [*ahead, jobs[-1]]
-            n_alive, tasks = n_alive + len(tasks[:size]), tasks[size:]
+            job = _submit_array(ledger, batch, context, options, ahead if waits else (), clusters)
         except (FailedJobError, FailedSubmissionError) as error:
             limit = " ".join(str(error).split())
             if _SUBMIT_LIMIT.search(limit):
-                size = min(size, len(tasks)) // 2
-            elif _QUEUE_FULL.search(limit):  # Each further try would block for minutes.
+                size = len(batch) // 2
+                continue
+            if _QUEUE_FULL.search(limit):  # Each further try would block for minutes.
                 break
-            else:
-                kept = f" The {len(jobs)} array(s) that it accepted stay queued." if jobs else ""
-                raise UserError(
-                    f"Slurm refused the submission: {limit}.{kept} Once that is mended, run the "
-                    "same command again."
-                ) from error
-    left = [run for task in (*tasks, *beyond) for run in task]
-    return jobs, left, limit if tasks else ""
+            raise _refusal(limit, len(jobs)) from error
+        jobs.append(job)
+        ahead = [job] if waits else [*ahead, job]
+        n_alive += len(batch)
+        tasks = tasks[size:]
+
+    left = []
+    for task in tasks + held_back:
+        left += task
+    return Submitted(jobs, left, limit if tasks else "")

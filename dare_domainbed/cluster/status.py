@@ -3,9 +3,10 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from dare_domainbed.cluster import local, scheduler
 from dare_domainbed.cluster.ledger import Ledger, Planned, Run, Submission, last_lines
@@ -15,6 +16,17 @@ from dare_domainbed.locks import this_node
 STATES = ("done", "running", "queued", "failed", "stopped", "unknown")
 ALIVE = ("running", "queued")
 _SECONDS_TO_SHOW = 90  # NFS may take a minute to show a file that another node wrote.
+_LINES_SEARCHED = 50  # Slurm says why a task ended at the end of its log.
+
+LiveTasks = dict[tuple[str, int], QueuedTask]  # By the submission's token and the task's index.
+
+
+class _Placement(NamedTuple):
+    """The submission and the task in which a run was last started, and the run as it was then."""
+
+    submission: Submission
+    task: int
+    run: Run
 
 
 @dataclass(frozen=True)
@@ -41,108 +53,165 @@ class Survey:
     """What to say if jobs are alive, and write to where the sweep no longer is."""
 
     def counts(self) -> Counter[str]:
+        """Count the runs in each state."""
         return Counter(run.state for run in self.runs.values())
 
 
 def log_tail(path: Path, n_lines: int) -> list[str]:
-    printable = ("".join(c if c.isprintable() else " " for c in one) for one in last_lines(path))
-    return [line for line in printable if line.strip()][-n_lines:]
+    """Give a log's last lines that are not blank, with a space for what cannot be printed."""
+    lines = []
+    for line in last_lines(path):
+        printable = "".join(character if character.isprintable() else " " for character in line)
+        if printable.strip():
+            lines.append(printable)
+    return lines[-n_lines:]
 
 
 class _Inspector:
     """Works out the state of an unfinished run from its attempt, the queue and the logs."""
 
-    def __init__(self, ledger: Ledger, live: Mapping[tuple[str, int], QueuedTask]) -> None:
-        self.ledger, self.live = ledger, live
+    def __init__(self, ledger: Ledger, live: LiveTasks) -> None:
+        self.ledger = ledger
+        self.live = live
         self._task_logs: dict[str, dict[int, Path]] = {}
 
     def task_log(self, token: str, index: int) -> Path | None:
+        """Give Slurm's log of a task, which exists once the task has started."""
         if token not in self._task_logs:
             # submitit names them JOB_0_log.out, or JOB_INDEX_0_log.out in an array.
             logs = self.ledger.submission_folder(token).glob("*_0_log.out")
             self._task_logs[token] = {int(log.name.split("_")[1]): log for log in logs}
         return self._task_logs[token].get(index)
 
-    def state(self, planned: Planned, submission: Submission, index: int, run: Run) -> RunState:
-        state = self._as_submitted(run.name, submission, index)
+    def state(self, planned: Planned, placement: _Placement) -> RunState:
+        """Give the state of a run as it is planned now, which may be more than was submitted."""
+        state = self._state_as_submitted(placement)
         if state.state not in ALIVE and self.ledger.exist(planned.markers):
             return RunState(
                 "failed", "its records stop short of its last step, though it has a `done`"
             )
-        submitted = {marker for stage in run.stages for marker in stage.markers}
+        submitted: set[str] = set()
+        for stage in placement.run.stages:
+            submitted.update(stage.markers)
         if submitted.issuperset(planned.markers):
             return state
         if state.state not in ALIVE and self.ledger.exist(submitted):
             return RunState("stopped")
         return replace(state, outdated=True)
 
-    def _as_submitted(self, name: str, submission: Submission, index: int) -> RunState:
-        attempt = self.ledger.attempt(name)
-        if attempt and attempt.token != submission.token:
+    def _state_as_submitted(self, placement: _Placement) -> RunState:
+        """Give the state of the run that was submitted."""
+        token = placement.submission.token
+        run_log = self.ledger.run_file(placement.run.name, "log")
+        attempt = self.ledger.attempt(placement.run.name)
+        if attempt and attempt.token != token:
             attempt = None
         if attempt and attempt.state == "failed":
-            return RunState("failed", attempt.reason, (self.ledger.run_file(name, "log"),))
-        if task := self.live.get((submission.token, index)):
-            if attempt and attempt.state == "running" and task.state != "PENDING":
-                return RunState("running")
-            return RunState("queued", task.reason if task.state == "PENDING" else "")
+            return RunState("failed", attempt.reason, (run_log,))
+        has_started = attempt is not None and attempt.state == "running"
+
+        task = self.live.get((token, placement.task))
+        if task and task.state == "PENDING":
+            return RunState("queued", task.reason)
+        if task:
+            return RunState("running" if has_started else "queued")
+
         finish = attempt.finish if attempt else None
         if finish and finish.node != this_node() and time.time() < finish.time + _SECONDS_TO_SHOW:
             return RunState("running")
-        task_log = self.task_log(submission.token, index)
-        task_logs = (task_log,) if task_log else ()
-        if attempt and attempt.state == "running":
-            logs = (self.ledger.run_file(name, "log"), *task_logs)
+        task_log = self.task_log(token, placement.task)
+        if has_started:
+            logs = (run_log, task_log) if task_log else (run_log,)
             return RunState("failed", "its task was killed, or its machine failed", logs)
-        said = " ".join(log_tail(task_log, 50)) if task_log else ""
-        if task_log and ("CANCELLED" not in said or "DUE TO" in said):
-            return RunState("failed", "its task ended before the run could finish", task_logs)
+        if task_log and not _was_cancelled(task_log):
+            return RunState("failed", "its task ended before the run could finish", (task_log,))
         return RunState("stopped")
 
 
-def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
-    result = Survey()
-    submissions = list(filter(ledger.owns, ledger.submissions()))
-    latest = {
-        run.name: (submission, index, run)
-        for submission in submissions
-        for index, task in enumerate(submission.tasks)
-        for run in task
-        if run.name in plan
-    }
-    unfinished = {name for name, planned in plan.items() if not ledger.is_finished(planned)}
-    on_slurm = {name for name in unfinished & latest.keys() if latest[name][0].cluster == "slurm"}
-    live = {}
-    if on_slurm:
-        try:
-            asked = list({latest[name][0].token: latest[name][0] for name in on_slurm}.values())
-            live = scheduler.queue([s for s in submissions if s.cluster == "slurm"], asked)
-        except scheduler.SlurmUnreachable as error:
-            result.unreachable = str(error)
-    result.slurm_jobs = Counter(task.array for task in live.values())
-    for pool in submissions:
-        if pool.cluster == "local" and local.is_alive(ledger, pool.token):
-            result.pools.add(pool.token)
-            in_pool = QueuedTask(Array("", ""), "", "")
-            live.update({(pool.token, index): in_pool for index in range(len(pool.tasks))})
+def _was_cancelled(task_log: Path) -> bool:
+    """Say whether a person cancelled the task. Slurm's own cancellations give a reason."""
+    said = " ".join(log_tail(task_log, _LINES_SEARCHED))
+    return "CANCELLED" in said and "DUE TO" not in said
+
+
+def _latest_placements(submissions: Sequence[Submission]) -> dict[str, _Placement]:
+    """Give each run's last placement by its name. The submissions come oldest first."""
+    placements = {}
+    for submission in submissions:
+        for index, task in enumerate(submission.tasks):
+            for run in task:
+                placements[run.name] = _Placement(submission, index, run)
+    return placements
+
+
+def _tasks_on_slurm(
+    submissions: Sequence[Submission], unfinished: Iterable[Submission]
+) -> LiveTasks:
+    """Ask Slurm for the sweep's live tasks, unless it has had none of the `unfinished` runs."""
+    by_token = {submission.token: submission for submission in unfinished}
+    if not by_token:
+        return {}
+    on_slurm = [submission for submission in submissions if submission.cluster == "slurm"]
+    return scheduler.queue(on_slurm, list(by_token.values()))
+
+
+def _tasks_in_pools(ledger: Ledger, submissions: Sequence[Submission]) -> LiveTasks:
+    """Give every task of the local pools that are alive."""
+    tasks = {}
+    for submission in submissions:
+        if submission.cluster == "local" and local.is_alive(ledger, submission.token):
+            for index in range(len(submission.tasks)):
+                tasks[submission.token, index] = QueuedTask(Array("", ""), state="", reason="")
+    return tasks
+
+
+def _message_if_moved(ledger: Ledger, submissions: Sequence[Submission], live: LiveTasks) -> str:
+    """Say so if live jobs write to where the sweep no longer is."""
     tokens = {token for token, _ in live}
-    if moved := next((s for s in submissions if s.token in tokens and ledger.has_moved(s)), None):
-        result.moved = (
-            f"This sweep has moved from {moved.sweep}, where its live jobs look for it. Move it "
-            "back, or stop them with `dare-domainbed cancel` and then launch again."
-        )
+    for submission in submissions:
+        if submission.token in tokens and ledger.has_moved(submission):
+            return (
+                f"This sweep has moved from {submission.sweep}, where its live jobs look for it. "
+                "Move it back, or stop them with `dare-domainbed cancel` and then launch again."
+            )
+    return ""
+
+
+def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
+    """Find the state of every run in `plan`."""
+    result = Survey()
+    submissions = [submission for submission in ledger.submissions() if ledger.owns(submission)]
+    placements = _latest_placements(submissions)
+    unfinished = {name for name, planned in plan.items() if not ledger.is_finished(planned)}
+    sent_to_slurm = {}
+    for name in unfinished & placements.keys():
+        if placements[name].submission.cluster == "slurm":
+            sent_to_slurm[name] = placements[name].submission
+
+    on_slurm: LiveTasks = {}
+    try:
+        on_slurm = _tasks_on_slurm(submissions, sent_to_slurm.values())
+    except scheduler.SlurmUnreachable as error:
+        result.unreachable = str(error)
+    in_pools = _tasks_in_pools(ledger, submissions)
+    live = {**on_slurm, **in_pools}
+    result.slurm_jobs = Counter(task.array for task in on_slurm.values())
+    result.pools = {token for token, _ in in_pools}
+    result.moved = _message_if_moved(ledger, submissions, live)
+
     inspector = _Inspector(ledger, live)
     for name, planned in plan.items():
         if name not in unfinished:
             state = RunState("done")
-        elif name in on_slurm and result.unreachable:
+        elif name in sent_to_slurm and result.unreachable:
             state = RunState("unknown")
-        elif name not in latest:
+        elif name not in placements:
             state = RunState("stopped")
         else:
-            state = inspector.state(planned, *latest[name])
+            state = inspector.state(planned, placements[name])
             # It may have finished between the first look and the queue's answer.
             if state.state not in ALIVE and ledger.is_finished_now(planned):
                 state = RunState("done")
-        result.runs[name] = replace(state, logs=tuple(filter(os.path.exists, state.logs)))
+        logs = tuple(log for log in state.logs if os.path.exists(log))
+        result.runs[name] = replace(state, logs=logs)
     return result

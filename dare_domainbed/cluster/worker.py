@@ -7,14 +7,18 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import IO
 
+from dare_domainbed.cluster import legacy
 from dare_domainbed.cluster.ledger import Attempt, Finish, Ledger, Run, Stage, Submission
 from dare_domainbed.files import set_aside
-from dare_domainbed.locks import locked, this_node
+from dare_domainbed.locks import Lock, locked, this_node
 
 Stopping = Callable[[], bool]
 _POLL_SECONDS = 0.2
+# A signal for the whole task may reach the child this long before it reaches us.
+_SIGNAL_LAG_SECONDS = 1
 # A watcher kills the command's whole process group once our end of its stdin closes. That
 # happens however this process ends, kill -9 included, so no child can outlive it.
 _TETHER = (
@@ -22,33 +26,63 @@ _TETHER = (
 )
 
 
-def _call(
-    stage: Stage, cwd: str, env: Mapping[str, str], log: IO[bytes], lock: int, stopping: Stopping
-) -> int:
-    # The child inherits the lock, so that it is held for as long as anything could still write.
-    with subprocess.Popen(
-        ["/bin/sh", "-c", _TETHER, "sh", *stage.argv],
-        stdin=subprocess.PIPE,
-        stdout=log,
-        stderr=log,
-        cwd=cwd,
-        env=env,
-        pass_fds=[lock],
-        start_new_session=True,
-    ) as child:
-        while child.poll() is None and not stopping():
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_POLL_SECONDS)
-        if child.poll() is None:
-            os.killpg(child.pid, signal.SIGKILL)
-    return child.returncode
+@dataclass(frozen=True)
+class _Commands:
+    """Starts the commands of one run, while that run's lock is held."""
+
+    cwd: str
+    environment: Mapping[str, str]
+    lock: Lock
+    stopping: Stopping
+
+    def must_stop(self) -> bool:
+        return self.stopping() or self.lock.lost.is_set()
+
+    def call(self, stage: Stage, log: IO[bytes]) -> int:
+        """Run the stage's command until it ends or must stop, and give its exit status."""
+        with subprocess.Popen(
+            ["/bin/sh", "-c", _TETHER, "sh", *legacy.upgrade_command(stage.argv)],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=self.cwd,
+            env=self.environment,
+            # The child inherits the lock, so that it is held while anything could still write.
+            pass_fds=[self.lock.descriptor],
+            start_new_session=True,
+        ) as child:
+            while child.poll() is None and not self.must_stop():
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(_POLL_SECONDS)
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+        return child.returncode
 
 
-def _run_stages(
-    ledger: Ledger, run: Run, cwd: str, env: Mapping[str, str], lock: int, stopping: Stopping
-) -> str:
-    """Give the reason why the run did not finish, or nothing."""
-    finished = list(map(ledger.is_finished_now, run.stages))
+def _run_stage(ledger: Ledger, stage: Stage, commands: _Commands, log: IO[bytes]) -> str:
+    """Run one stage. Give the reason why it did not finish, or nothing."""
+    if commands.must_stop():
+        return "it was stopped"
+    for file in stage.overwrites:
+        set_aside(ledger.sweep / file)
+    if stage.appends_to and not stage.resumes:
+        set_aside(ledger.sweep / stage.appends_to)
+    log.write(f"--- {time.ctime()} on {os.uname().nodename}\n".encode())
+    status = commands.call(stage, log)
+    if status < 0:
+        if not commands.must_stop():
+            time.sleep(_SIGNAL_LAG_SECONDS)
+        return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
+    if status > 0:
+        return f"it exited with status {status}"
+    if not ledger.is_finished(stage):
+        return "it exited with status 0 but left no result"
+    return ""
+
+
+def _run_stages(ledger: Ledger, run: Run, commands: _Commands) -> str:
+    """Run the first unfinished stage and all later ones. Give the reason if one did not finish."""
+    finished = [ledger.is_finished_now(stage) for stage in run.stages]
     for stage, done in zip(run.stages, finished, strict=True):
         # Saves must not outlast an attempt that starts afresh, and overwrites what they count on.
         if stage.saves and (done or not stage.resumes):
@@ -57,19 +91,9 @@ def _run_stages(
         return ""
     with ledger.run_file(run.name, "log").open("ab", buffering=0) as log:
         for stage in run.stages[finished.index(False) :]:
-            if stopping():
-                return "it was stopped"
-            records = None if stage.resumes else stage.appends_to
-            for file in filter(None, [*stage.overwrites, records]):
-                set_aside(ledger.sweep / file)
-            log.write(f"--- {time.ctime()} on {os.uname().nodename}\n".encode())
-            status = _call(stage, cwd, env, log, lock, stopping)
-            if status < 0:
-                # A signal for the whole task may reach the child before it reaches us.
-                time.sleep(0 if stopping() else 1)
-                return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
-            if status or not ledger.is_finished(stage):
-                return f"it exited with status {status}" + ("" if status else " but left no result")
+            reason = _run_stage(ledger, stage, commands, log)
+            if reason:
+                return reason
     return ""
 
 
@@ -80,27 +104,28 @@ def execute(
     stopping: Stopping,
     environment: Mapping[str, str] | None = None,
 ) -> bool:
-    """Say whether the run is finished afterwards. It is safe to repeat, also at the same time."""
-    env = {**os.environ, **submission.context.environment, **(environment or {})}
-    token, cwd = submission.token, submission.context.cwd
+    """Do a run, and say whether it is finished. It is safe to repeat, also at the same time."""
     if ledger.has_moved(submission):  # Its results would land where nobody looks.
         return False
+    submitted = legacy.upgrade_environment(submission.context.environment)
+    variables = {**os.environ, **submitted, **(environment or {})}
+    token = submission.token
     with locked(ledger.run_file(run.name, "lock"), stopping, children_write=True) as lock:
         if not lock:
             return False
-        lost = lock.lost.is_set
         ledger.save_attempt(run.name, Attempt(token, "running"))
+        commands = _Commands(submission.context.cwd, variables, lock, stopping)
         try:
-            reason = _run_stages(
-                ledger, run, cwd, env, lock.descriptor, lambda: stopping() or lost()
-            )
+            reason = _run_stages(ledger, run, commands)
         except OSError as error:
             reason = f"it could not start: {error}"
-        if lost():  # The run is another's now, or its folder has gone.
+        if lock.lost.is_set():  # The run is another's now, or its folder has gone.
             return False
-        if reason and not stopping():
-            ledger.save_attempt(run.name, Attempt(token, "failed", reason))
+        if not reason:
+            outcome = Attempt(token, "stopped", finish=Finish(this_node(), time.time()))
+        elif stopping():
+            outcome = Attempt(token, "stopped")
         else:
-            ended = None if reason else Finish(this_node(), time.time())
-            ledger.save_attempt(run.name, Attempt(token, "stopped", finish=ended))
+            outcome = Attempt(token, "failed", reason)
+        ledger.save_attempt(run.name, outcome)
         return not reason

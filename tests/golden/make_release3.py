@@ -1,6 +1,6 @@
 """How `release3/` was made. With release 3 installed, run it from that commit's folder `tests`.
 
-It works in /tmp/release3, which the tests replace with their own folder.
+It works in /tmp/release3. The names of its results hash that path, so the tests put them there too.
 """
 
 import json
@@ -334,11 +334,12 @@ def reports():
 def tidy():
     shutil.rmtree("__pycache__", ignore_errors=True)
     Path("golden_plugin.py").rename("golden_plugin.txt")
-    for pattern in ("*.lock", "*.log", "out.txt", "err.txt"):
+    for pattern in ("*.lock", "*.log", "*.sh", "out.txt", "err.txt"):
         for file in ROOT.rglob(pattern):
             file.unlink()
-    for file in [*ROOT.rglob("*.json"), *ROOT.rglob("*.sh")]:
+    for file in ROOT.rglob("tasks.json"):
         text = file.read_text().replace(sys.executable, "@PYTHON@")
+        text = text.replace(f":{Path(data.__file__).parents[1]}", "")
         file.write_text(text.replace(str(checkout.root()), "@DOMAINBED@"))
 
 

@@ -62,7 +62,7 @@ def numbers(rows, *keys):
             row["stderr"] or 0,
         )
         for row in rows
-        if row["mean"] is not None
+        if row["mean"] is not None and not row.get("algorithm", "").endswith(" step)")
     )
 
 

@@ -47,6 +47,7 @@ def logits_of(file):
 
 def cells(rows):
     """Give each cell's numbers. A label may be reworded, so only its algorithm counts."""
+    rows = (row for row in rows if not row["algorithm"].endswith(" step)"))  # A row gained since.
     filled = (row for row in rows if row["mean"] is not None)
     return sorted(
         (row["dataset"], row["test_env"], row["algorithm"].split(" (")[0], key, round(row[key], 4))
