@@ -15,7 +15,7 @@ from dare_domainbed.garbage import uncollected
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import plain_warnings, suggest
 
-_COMMANDS = {
+COMMANDS = {
     "demo": "run the whole experiment on built-in data",
     "fit": "make one model from all of your labelled images or rows",
     "predict": "label new images or rows with a model",
@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dare-domainbed", description="DARE for DomainBed.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
+    for name, summary in COMMANDS.items():
         # Abbreviated flags would break whenever a release adds one.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in argv[:1]:  # Only the command that runs pays for its imports.
