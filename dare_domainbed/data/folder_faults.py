@@ -10,6 +10,7 @@ from dare_domainbed.data.label_sets import (
     RELABEL,
     label_mismatch,
     lookalikes,
+    misplaced_folders,
     naming_fault,
     same_domains,
 )
@@ -103,11 +104,7 @@ def _domains(listing: Listing, expected: Sequence[str]) -> Iterator[Finding]:
             f"{abridged(found, 12)}. Move stray folders out, or restore the missing ones."
         )
     elif not same_domains(expected, found):
-        misplaced = any(
-            same_domains([other], [folder]) and not same_domains([name], [folder])
-            for name, folder in zip(expected, found, strict=True)
-            for other in expected
-        )
+        misplaced = misplaced_folders(expected, found)
         yield Finding(
             "error" if misplaced else "warning",
             f"the folders {', '.join(found)} do not match DomainBed's names "

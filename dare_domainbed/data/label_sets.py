@@ -191,12 +191,45 @@ def naming_fault(classes_by_domain: Mapping[str, Collection[str]]) -> str:
     return ""
 
 
+# DomainBed's names for the domains of its image datasets, and the folders that they stand for.
+_FOLDERS_OF_DOMAINBED = {
+    ("A", "C", "P", "S"): ("art_painting", "cartoon", "photo", "sketch"),
+    ("C", "L", "S", "V"): ("Caltech101", "LabelMe", "SUN09", "VOC2007"),
+    ("A", "C", "P", "R"): ("Art", "Clipart", "Product", "Real World"),
+    ("L100", "L38", "L43", "L46"): ("location_100", "location_38", "location_43", "location_46"),
+    ("clip", "info", "paint", "quick", "real", "sketch"): (
+        "clipart",
+        "infograph",
+        "painting",
+        "quickdraw",
+        "real",
+        "sketch",
+    ),
+}
+
+
+def _folder_key(name: str) -> str:
+    """Copies of a dataset differ in case and separators: Real World, Real_World, RealWorld."""
+    return re.sub(r"[ _-]", "", name).casefold()
+
+
 def same_domains(short: Sequence[str], full: Sequence[str]) -> bool:
-    """Say whether each name is, or abbreviates, the other's in its place: A for art_painting."""
-    return len(short) == len(full) and all(
-        re.match(".*".join(map(re.escape, one)), other, re.IGNORECASE)
-        for one, other in zip(short, full, strict=True)
-    )
+    """Say whether the names are equal, or are DomainBed's own and those of its own folders."""
+    if tuple(short) == tuple(full):
+        return True
+    folders = _FOLDERS_OF_DOMAINBED.get(tuple(short))
+    return folders is not None and list(map(_folder_key, folders)) == list(map(_folder_key, full))
+
+
+def misplaced_folders(short: Sequence[str], found: Sequence[str]) -> list[str]:
+    """Give the folders of one of DomainBed's datasets that sort into another domain's place."""
+    meant = list(map(_folder_key, _FOLDERS_OF_DOMAINBED.get(tuple(short), short)))
+    misplaced = []
+    for place, folder in enumerate(found):
+        key = _folder_key(folder)
+        if key in meant and meant.index(key) != place:
+            misplaced.append(folder)
+    return misplaced
 
 
 def _as_read(name: str) -> str:
