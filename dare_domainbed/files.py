@@ -2,11 +2,12 @@
 
 import glob
 import hashlib
+import itertools
 import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,22 @@ from dare_domainbed.errors import UserError
 
 # What the product keeps inside a sweep's folder that is not a DomainBed job.
 STATE_FOLDER = "_dare"
+# With our additions, the name of a temporary file must still fit in 255 bytes.
+_NAME_CHARACTERS = 48
+_BLOCK_BYTES = 1 << 20
 
 
 def cache_folder() -> Path:
-    """Give the place of what can be computed again, and so may be removed at any time."""
+    """Give the place of what can be computed again, and so may be removed at any time.
+
+    For a user with no home it raises OSError, as the use of a folder that cannot be reached does.
+    """
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dare-domainbed")
-    return Path(os.environ.get("DARE_DOMAINBED_CACHE") or usual).expanduser()
+    folder = Path(os.environ.get("DARE_DOMAINBED_CACHE") or usual)
+    try:
+        return folder.expanduser()
+    except RuntimeError as error:
+        raise FileNotFoundError(f"The cache {folder} lies in a home that is not known.") from error
 
 
 def _taken(path: Path) -> UserError:
@@ -30,8 +41,8 @@ def require_new_file(file: Path) -> None:
     """Refuse a bad destination before the work, not after it."""
     if os.path.lexists(file):
         raise _taken(file)
-    folder = next(above for above in file.absolute().parents if above.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
+    folder = next(above for above in file.absolute().parents if os.path.exists(above))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise UserError(
             f"{file} cannot be written, since {folder} is no folder that you may write."
         )
@@ -39,14 +50,18 @@ def require_new_file(file: Path) -> None:
 
 def _move_to_free_name(temporary: Path, path: Path) -> None:
     """Move a file into place, unless the name is taken. Of two writers at once, one is refused."""
+    with suppress(OSError):  # The name is taken, or this file system has no hard links.
+        os.link(temporary, path)
+        return
     try:
-        try:
-            os.link(temporary, path)
-        except OSError:  # The name is taken, or this file system has no hard links.
-            path.touch(exist_ok=False)
-            temporary.replace(path)
+        path.touch(exist_ok=False)
     except FileExistsError:
         raise _taken(path) from None
+    try:
+        temporary.replace(path)
+    except OSError:
+        path.unlink()  # It is our own empty file, and would refuse the next try.
+        raise
 
 
 @contextmanager
@@ -56,7 +71,7 @@ def atomic_path(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     Without `overwrite`, a file that has appeared at `path` by then is kept, and this one refused.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name[:48]}.{uuid.uuid4().hex}.partial")
+    temporary = path.with_name(f".{path.name[:_NAME_CHARACTERS]}.{uuid.uuid4().hex}.partial")
     try:
         temporary.touch()
         mode = temporary.stat().st_mode
@@ -76,33 +91,38 @@ def atomic_path(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
 
 def remove_partials(path: Path) -> None:
     """Remove what killed writers of `path` left. The caller must hold a lock on it."""
-    for partial in path.parent.glob(f".{glob.escape(path.name[:48])}.*.partial"):
+    for partial in path.parent.glob(f".{glob.escape(path.name[:_NAME_CHARACTERS])}.*.partial"):
         partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write the file whole or not at all, as UTF-8."""
     with atomic_path(path) as temporary:
         temporary.write_bytes(text.encode("utf-8", "backslashreplace"))
 
 
 def set_aside(path: Path) -> None:
     """Rename `path`, if it exists, to the first free `NAME.1`, `NAME.2` and so on."""
-    if path.exists():
-        attempt = 1
-        while (kept := path.with_name(f"{path.name}.{attempt}")).exists():
-            attempt += 1
-        path.rename(kept)
+    if not path.exists():
+        return
+    for number in itertools.count(1):
+        kept = path.with_name(f"{path.name}.{number}")
+        if not kept.exists():
+            path.rename(kept)
+            return
 
 
 def check_version(path: Path, found: int, newest: int) -> None:
+    """Refuse a file whose format is newer than the `newest` that this release reads."""
     if found > newest:
         raise UserError(f"{path} is from a newer dare-domainbed. Upgrade to read it.")
 
 
 def file_digest(path: Path) -> str:
+    """Give the SHA-256 of a file's content, in hex."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
+        while block := file.read(_BLOCK_BYTES):
             digest.update(block)
     return digest.hexdigest()
 

@@ -23,24 +23,27 @@ from typing import IO
 from dare_domainbed.files import json_digest
 from dare_domainbed.notices import suggest
 
-BEAT_SECONDS, LEASE_SECONDS = 5.0, 90.0
+BEAT_SECONDS = 5.0
+LEASE_SECONDS = 90.0
 _SKEW_SECONDS = 300  # Slurm stops working well before its nodes' clocks differ by more.
 _POLL_SECONDS = 0.2
-_NO_FLOCK = (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK)
+# Any other error means that flock does not work here. Cray's DVS, for one, answers 524.
+_HELD_BY_ANOTHER = (errno.EAGAIN, errno.EACCES)
 
 
 def this_node() -> str:
-    """Two clusters may each have a node01, so Linux's id of this boot counts too."""
+    """Give a name for this machine, until it boots again."""
+    # Two clusters may each have a node01, so Linux's id of this boot counts too.
     boot = Path("/proc/sys/kernel/random/boot_id")
     return json_digest([os.uname().nodename, boot.exists() and boot.read_text()])[:12]
 
 
 def _flock(file: IO[bytes], mode: int) -> bool | None:
-    """None: this file system has no such locks."""
+    """Try to lock the file, and say whether that worked. Give None where flock does not work."""
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except OSError as error:
-        return None if error.errno in _NO_FLOCK else False
+        return False if error.errno in _HELD_BY_ANOTHER else None
     return True
 
 
@@ -49,12 +52,15 @@ def _folder(path: Path) -> Path:
 
 
 def _holders(path: Path) -> list[Path]:
-    with suppress(FileNotFoundError):
-        return [one for one in _folder(path).iterdir() if not one.name.startswith(".")]
-    return []
+    """Give the files of the lock's holders: one, or none if it is free."""
+    try:
+        return [file for file in _folder(path).iterdir() if not file.name.startswith(".")]
+    except FileNotFoundError:
+        return []
 
 
 def _is_known_dead(holder: Path, flocked: bool | None) -> bool:
+    """Say whether the holder was on this node, where its flock would keep us out if it lived."""
     return bool(flocked) and holder.name.startswith(this_node())
 
 
@@ -62,19 +68,33 @@ def _now() -> bytes:
     return f"{time.time():020.3f}".encode()
 
 
-def _age(beat: bytes) -> float:
-    """A file's own times are its server's, whose clock may be far off."""
-    with suppress(ValueError):
+def _age(beat: bytes) -> float | None:
+    """Give the seconds since a holder wrote this time, or None if it is no time."""
+    try:
         return time.time() - float(beat)
-    return 0.0
+    except ValueError:
+        return None
+
+
+def _is_renewed(holder: Path) -> bool:
+    """Say whether the holder has written its time within the lease."""
+    age = _age(holder.read_bytes())
+    if age is not None:
+        return age < LEASE_SECONDS
+    # A node that crashed may have left the file empty. A file's own times are its server's, whose
+    # clock may be off, so they serve only here.
+    return time.time() - holder.stat().st_mtime < LEASE_SECONDS + _SKEW_SECONDS
 
 
 def is_held(path: Path) -> bool:
+    """Say whether a live process holds the lock, on this node or on another."""
     with suppress(FileNotFoundError), path.open("rb") as file:
-        if (flocked := _flock(file, fcntl.LOCK_SH)) is False:
+        flocked = _flock(file, fcntl.LOCK_SH)
+        if flocked is False:
             return True
-        others = (one for one in _holders(path) if not _is_known_dead(one, flocked))
-        return any(_age(one.read_bytes()) < LEASE_SECONDS for one in others)
+        for holder in _holders(path):
+            if not _is_known_dead(holder, flocked) and _is_renewed(holder):
+                return True
     return False
 
 
@@ -88,6 +108,7 @@ class Lock:
 
 
 def _take(path: Path, name: str) -> bool:
+    """Try to become the holder under this `name`, and say whether that worked."""
     draft = path.with_name(f".{name}")
     draft.mkdir()
     try:
@@ -103,19 +124,31 @@ def _take(path: Path, name: str) -> bool:
     return (_folder(path) / name).exists()
 
 
+def _remove_dead_holders(
+    path: Path, flocked: bool | None, first_seen: dict[tuple[str, bytes], float]
+) -> None:
+    """Remove each holder that is known to be dead, or whose time has stood still for a lease.
+
+    `first_seen` notes when we first read each time, by our own clock, since nodes' clocks differ.
+    """
+    for holder in _holders(path):
+        with suppress(FileNotFoundError):
+            beat = holder.read_bytes()
+            long_ago = (_age(beat) or 0) > LEASE_SECONDS + _SKEW_SECONDS
+            since = first_seen.setdefault((holder.name, beat), time.monotonic())
+            stood_still = time.monotonic() - since > LEASE_SECONDS
+            if long_ago or stood_still or _is_known_dead(holder, flocked):
+                holder.unlink()
+
+
 def _acquire(path: Path, file: IO[bytes], name: str, stopping: Callable[[], bool]) -> bool:
-    since: dict[tuple[str, bytes], float] = {}  # By our own clock, since nodes' clocks differ.
+    """Wait until the lock is ours, and give True; or until `stopping`, and give False."""
+    first_seen: dict[tuple[str, bytes], float] = {}
     said = False
     while not stopping():
-        if (flocked := _flock(file, fcntl.LOCK_EX)) is not False:
-            for holder in _holders(path):
-                with suppress(FileNotFoundError):
-                    beat = holder.read_bytes()
-                    long_ago = _age(beat) > LEASE_SECONDS + _SKEW_SECONDS
-                    dead = long_ago or _is_known_dead(holder, flocked)
-                    first = since.setdefault((holder.name, beat), time.monotonic())
-                    if dead or time.monotonic() - first > LEASE_SECONDS:
-                        holder.unlink()
+        flocked = _flock(file, fcntl.LOCK_EX)
+        if flocked is not False:
+            _remove_dead_holders(path, flocked, first_seen)
             if not _holders(path) and _take(path, name):
                 return True
         if not said:
@@ -126,13 +159,15 @@ def _acquire(path: Path, file: IO[bytes], name: str, stopping: Callable[[], bool
 
 
 def _beat(ours: Path, lock: Lock, released: threading.Event) -> None:
+    """Write the time in our file until the lock is released, or until that file has gone."""
     while not released.wait(BEAT_SECONDS):
         try:
             with ours.open("r+b") as file:
                 file.write(_now())
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ESTALE):
-                return lock.lost.set()
+                lock.lost.set()
+                return
 
 
 @contextmanager
@@ -149,7 +184,8 @@ def locked(
         if not _acquire(path, file, ours.name, stopping):
             yield None
             return
-        lock, released = Lock(file.fileno()), threading.Event()
+        lock = Lock(file.fileno())
+        released = threading.Event()
         heart = threading.Thread(target=_beat, args=(ours, lock, released), daemon=True)
         heart.start()
         try:

@@ -9,20 +9,28 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import takewhile
 from typing import Literal
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.patching import swapped
 
+# Controls, surrogates, and the separators of lines and of paragraphs.
+_UNPRINTABLE_CATEGORIES = ("Cc", "Cs", "Zl", "Zp")
+
 
 def is_ours(file: str) -> bool:
+    """Say whether a file of code belongs to this package, at whose top this module must lie."""
     return file.startswith(os.path.dirname(__file__))
 
 
 def _warn_the_caller(text: str) -> None:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    warnings.warn(text, stacklevel=len(list(takewhile(is_ours, files))) + 1)
+    """Give a Python warning that points at the first line outside this package."""
+    level = 1
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not is_ours(frame.f_code.co_filename):
+            break
+        level += 1
+    warnings.warn(text, stacklevel=level)
 
 
 _listeners: list[Callable[[str], None]] = [_warn_the_caller]
@@ -34,11 +42,13 @@ def warn(text: str) -> None:
 
 
 def suggest(text: str) -> None:
+    """Print a line of progress or advice on stderr."""
     print(text, file=sys.stderr)
 
 
 @contextmanager
 def _listening(listener: Callable[[str], None]) -> Iterator[None]:
+    """Send the warnings of the block to `listener` alone."""
     _listeners.append(listener)
     try:
         yield
@@ -49,8 +59,15 @@ def _listening(listener: Callable[[str], None]) -> Iterator[None]:
 @contextmanager
 def plain_warnings() -> Iterator[None]:
     """Print each warning once, as one line with no file name or source. Libraries' too."""
-    show = cache(lambda text: suggest(f"warning: {text}"))
-    with _listening(show), swapped(warnings, "showwarning", lambda text, *_: show(str(text))):
+
+    @cache
+    def show(text: str) -> None:
+        suggest(f"warning: {text}")
+
+    def show_python_warning(message: Warning | str, *_: object) -> None:
+        show(str(message))
+
+    with _listening(show), swapped(warnings, "showwarning", show_python_warning):
         yield
 
 
@@ -90,6 +107,7 @@ class Finding:
 
 
 def enforce(findings: Iterable[Finding]) -> None:
+    """Give each warning once, and then raise all errors as one."""
     errors = []
     for finding in dict.fromkeys(findings):
         if finding.level == "warning":
@@ -101,11 +119,18 @@ def enforce(findings: Iterable[Finding]) -> None:
 
 
 def abridged(names: Iterable[object], most: int = 5) -> str:
-    listed = list(map(str, names))
-    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more
+    """List the first few names with commas between, and count the rest."""
+    listed = [str(name) for name in names]
+    text = ", ".join(listed[:most])
+    if len(listed) > most:
+        text += f" and {len(listed) - most:,} more"
+    return text
 
 
 def one_line(text: str) -> str:
     """Put a space for each character that would move the cursor, or cannot be written."""
-    return "".join(" " if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
+    characters = list(text)
+    for place, character in enumerate(text):
+        if unicodedata.category(character) in _UNPRINTABLE_CATEGORIES:
+            characters[place] = " "
+    return "".join(characters)

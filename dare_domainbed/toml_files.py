@@ -17,11 +17,13 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 1 << 20
-Table = dict[str, Any]
+# The curly quotes and the hard space that word processors put in.
+_TYPOGRAPHIC = "\u201c\u201d\u2018\u2019\u00a0"
 Struct = TypeVar("Struct", bound=msgspec.Struct)
 
 
-def read_toml(path: Path) -> Table:
+def _read_text(path: Path) -> str:
+    """Give the text of a file in UTF-8 or UTF-16, with plain line ends."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -35,15 +37,24 @@ def read_toml(path: Path) -> Table:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Give the content of a TOML file, or say what is wrong with it."""
+    text = _read_text(path)
     try:
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        typographic = [c for c in "\u201c\u201d\u2018\u2019\u00a0" if c in text]
-        hint = f" It holds {typographic[0]!a}; type plain quotes and spaces." if typographic else ""
-        raise UserError(f"{path} is not valid TOML: {error}.{hint}") from error
+        message = f"{path} is not valid TOML: {error}."
+        typographic = [character for character in _TYPOGRAPHIC if character in text]
+        if typographic:
+            message += f" It holds {typographic[0]!a}; type plain quotes and spaces."
+        raise UserError(message) from error
 
 
 def convert(table: Mapping[str, Any], kind: type[Struct], where: str) -> Struct:
+    """Give a table as a `kind`, or refuse an unknown key or a wrong value."""
     for key in table:
         if key not in kind.__struct_fields__:
             raise unknown_name(f"key in {where}:", key, kind.__struct_fields__)

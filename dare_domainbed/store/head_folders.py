@@ -121,8 +121,9 @@ def retire(folders: Sequence[Path]) -> None:
         set_aside(kept)
         folder.rename(kept)
     warn(
-        f"{len(folders)} head(s) were damaged, came from other weights or data, or lacked "
-        f"DARE's prior. They are now in {kept.parent}, and those asked for are fitted again."
+        f"{len(folders)} head(s) were damaged, came from other weights or data, or were fitted by "
+        f"an earlier form of their method. They are now in {kept.parent}, and those asked for are "
+        "fitted again."
     )
 
 

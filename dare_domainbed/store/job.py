@@ -18,6 +18,13 @@ from dare_domainbed.store.inputs import FIT, INPUTS
 Hparams = Mapping[str, Any]
 SETTINGS = ("steps", "checkpoint_freq", "holdout_fraction", "uda_holdout_fraction", "task")
 PLACES = ("data_dir", "output_dir")
+_REQUIRED_ARGS: dict[str, type | tuple[type, ...]] = {
+    "dataset": str,
+    "algorithm": str,
+    "trial_seed": int,
+    "hparams_seed": int,
+    "test_envs": (list, tuple),
+}
 
 
 def plain(value: Any) -> Any:
@@ -26,11 +33,27 @@ def plain(value: Any) -> Any:
 
 
 def _parse_overrides(text: Any) -> Hparams:
-    try:
-        overrides = json.loads(text) if isinstance(text, str) and text else text or {}
-    except ValueError:
-        overrides = None
-    return overrides if isinstance(overrides, dict) else {"hparams": text}
+    """Give the value of `--hparams` as a mapping. One that is no JSON object is kept whole."""
+    overrides = text or {}
+    if text and isinstance(text, str):
+        try:
+            overrides = json.loads(text)
+        except ValueError:
+            overrides = None
+    if isinstance(overrides, dict):
+        return overrides
+    return {"hparams": text}
+
+
+def _describes_a_job(args: Any) -> bool:
+    """Say whether `args` has what every job has, with the right types."""
+    if not isinstance(args, Mapping):
+        return False
+    for key, kind in _REQUIRED_ARGS.items():
+        if not isinstance(args.get(key), kind):
+            return False
+    envs = args["test_envs"]
+    return all(isinstance(env, int) for env in envs) and len(set(envs)) == len(envs)
 
 
 @dataclass(frozen=True)
@@ -64,30 +87,29 @@ class Job:
     @classmethod
     def of_args(cls, args: Any) -> "Job | None":
         """Read the `args` of a record or a checkpoint, if they are a job's."""
-        match args:
-            case {
-                "dataset": str(),
-                "algorithm": str(),
-                "trial_seed": int(),
-                "hparams_seed": int(),
-                "test_envs": [*envs],
-            } if all(isinstance(env, int) for env in envs) and len(set(envs)) == len(envs):
-                known: Any = {key: args[key] for key in _ARGS if key in args}
-                known["test_envs"] = tuple(envs)
-                flags = {k: v for k, v in args.items() if k not in _NO_FLAGS}
-                return cls(**known, overrides=_parse_overrides(args.get("hparams")), flags=flags)
-        return None
+        if not _describes_a_job(args):
+            return None
+        known = {key: args[key] for key in _ARGS if key in args}
+        known["test_envs"] = tuple(args["test_envs"])
+        flags = {key: value for key, value in args.items() if key not in _NO_FLAGS}
+        return cls(**known, overrides=_parse_overrides(args.get("hparams")), flags=flags)
 
     def as_args(self) -> Hparams:
-        args = {**self.flags, **{key: getattr(self, key) for key in _ARGS}}
-        text = json.dumps(self.overrides, sort_keys=True) if self.overrides else None
-        return {**args, "test_envs": list(self.test_envs), "hparams": text}
+        """Give the job as the `args` of a record."""
+        args = dict(self.flags)
+        for key in _ARGS:
+            args[key] = getattr(self, key)
+        args["test_envs"] = list(self.test_envs)
+        args["hparams"] = json.dumps(self.overrides, sort_keys=True) if self.overrides else None
+        return args
 
     @cached_property
     def name(self) -> str:
         """The job's folder: a hash of what decides its result. Stored sweeps rely on it."""
-        deciding = {k: plain(v) for k, v in self.overrides.items() if k != "loader_workers"}
-        return json_digest({**{k: plain(getattr(self, k)) for k in _ARGS}, "hparams": deciding})
+        args = {key: plain(getattr(self, key)) for key in _ARGS}
+        hparams = {key: plain(value) for key, value in self.overrides.items()}
+        hparams.pop("loader_workers", None)
+        return json_digest({**args, "hparams": hparams})
 
     @property
     def slot(self) -> tuple[int, int, frozenset[int]]:
@@ -96,10 +118,14 @@ class Job:
 
     def holdout(self, domain: np.ndarray) -> Holdout:
         """Split rows as this job did, given each one's domain."""
-        envs, uda = self.test_envs, self.uda_holdout_fraction
-        return Holdout(
-            split_domains(domain, self.trial_seed, self.holdout_fraction, envs, uda), envs
+        splits = split_domains(
+            domain,
+            self.trial_seed,
+            self.holdout_fraction,
+            self.test_envs,
+            self.uda_holdout_fraction,
         )
+        return Holdout(splits, self.test_envs)
 
     def n_test_rows(self, size: int) -> int:
         """Count the in split of a held-out domain of this size."""
@@ -110,35 +136,40 @@ class Job:
         """Name an argument that makes `other` another job."""
         if self.name == other.name:
             return None
-        return next((key for key in _ARGS if getattr(self, key) != getattr(other, key)), "hparams")
+        for key in _ARGS:
+            if getattr(self, key) != getattr(other, key):
+                return key
+        return "hparams"
 
     def last_step(self, default_steps: int | None) -> int | None:
-        steps = self.steps if isinstance(self.steps, int) and self.steps else default_steps
-        return steps - 1 if steps else None
+        """Give the last step, by the job's `steps` or else its dataset's, if either is known."""
+        if self.steps and isinstance(self.steps, int):
+            return self.steps - 1
+        return default_steps - 1 if default_steps else None
 
 
-_ARGS = tuple(one.name for one in fields(Job) if one.name not in ("overrides", "flags"))
+_ARGS = tuple(entry.name for entry in fields(Job) if entry.name not in ("overrides", "flags"))
 _NO_FLAGS = {*_ARGS, *PLACES, "hparams", INPUTS, FIT}
 
 
 def held_out_sets(
     n_envs: int, pairs: bool, only: Collection[int] = ()
 ) -> Iterator[tuple[int, ...]]:
-    """With `only`, give those that the cells of these envs need."""
-    for size in (1, 2) if pairs and n_envs > 2 else (1,):
-        yield from (
-            envs for envs in combinations(range(n_envs), size) if not only or {*envs} & {*only}
-        )
+    """Give each env, and then each pair. With `only`, give those that these envs' cells need."""
+    sizes = (1, 2) if pairs and n_envs > 2 else (1,)
+    for size in sizes:
+        for envs in combinations(range(n_envs), size):
+            if not only or not set(envs).isdisjoint(only):
+                yield envs
 
 
 def env_numbers(wanted: Iterable[int | str], names: Sequence[str], dataset: str) -> list[int]:
-    """Take test envs by name, or else by number."""
+    """Give the numbers of the `wanted` test envs. A string is a name, or else a number."""
+    by_number = {str(number): number for number in range(len(names))}
+    by_name = {name: number for number, name in enumerate(names)}
     numbers = set()
     for env in wanted:
-        known = {
-            **{str(n): n for n in range(len(names))},
-            **({} if isinstance(env, int) else {name: n for n, name in enumerate(names)}),
-        }
+        known = by_number if isinstance(env, int) else by_number | by_name
         if str(env) not in known:
             raise unknown_name(f"test env of {dataset}:", str(env), known)
         numbers.add(known[str(env)])

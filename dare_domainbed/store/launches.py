@@ -36,7 +36,8 @@ class Launch(msgspec.Struct):
 
 
 def versions(*packages: str) -> dict[str, str]:
-    """Ours is that of the code, since an editable install's metadata may be older."""
+    """Give the versions of Python, of this package and of the `packages`."""
+    # Ours is that of the code, since an editable install's metadata may be older.
     found = {name: importlib.metadata.version(name) for name in packages}
     return {"python": platform.python_version(), "dare-domainbed": __version__, **found}
 
@@ -49,6 +50,7 @@ def record(sweep: Path, facts: Launch, jobs: Iterable[str]) -> None:
 
 
 def of_sweep(sweep: Path) -> dict[Path, Launch]:
+    """Give the launch that last started each job, by the job's folder."""
     known = {}
     for path in sorted((sweep / STATE_FOLDER / "provenance").glob("[0-9]*.json")):
         try:
@@ -56,16 +58,21 @@ def of_sweep(sweep: Path) -> dict[Path, Launch]:
         except (OSError, ValueError):
             warn(f"The unreadable provenance file {path} is skipped.")
             continue
-        known.update({sweep / job: launch for job in launch.jobs})
+        for job in launch.jobs:
+            known[sweep / job] = launch
     return known
 
 
 def of_results(results: Sequence[JobResult]) -> dict[Path, Launch]:
-    sweeps = sorted({result.folder.parent for result in results})
-    return {job: one for sweep in sweeps for job, one in of_sweep(sweep).items()}
+    """Give the same for every sweep in which one of the results lies."""
+    known = {}
+    for sweep in sorted({result.folder.parent for result in results}):
+        known.update(of_sweep(sweep))
+    return known
 
 
 def record_revision(sweep: Path, head: str, revision: str) -> None:
+    """Note which revision of a head was last asked for, if it has one."""
     if revision:
         write_text(sweep / STATE_FOLDER / "revisions" / head, revision)
 

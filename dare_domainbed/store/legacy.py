@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from dare_domainbed.store.inputs import FitSummary, RecordedInputs
-from dare_domainbed.store.records import LegacyFacts, Record
+from dare_domainbed.store.records import FEATURES_FILE, LegacyFacts, Record
 
 # An empty file in the folder of a head that `knew_no_prior`, once it is known to need none.
 NEEDS_NO_PRIOR = "needs_no_prior"
@@ -32,6 +34,9 @@ def upgrade(record: Record, raw: Mapping[str, Any]) -> None:
             candidates=int(source.get("inner_fits") or raw.get("inner_fits") or 0),
             choice=source.get("choice", ""),
         )
+    if record.source and record.source.diverged and record.source.backbone == FEATURES_FILE:
+        # A table's empty cells were taken for the features of a network that had diverged.
+        record.source = msgspec.structs.replace(record.source, diverged=False)
     if is_head:
         record.legacy = _facts_of_head(record, source)
 

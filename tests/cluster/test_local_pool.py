@@ -1,5 +1,6 @@
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,12 @@ def test_a_marker_over_short_records_is_no_finished_run(tmp_path):
     assert "its records stop short" in cli("status", tmp_path).out
     assert cheap.launch(tmp_path, runs, LocalOptions()).n_started == 1
     assert (states(tmp_path), (tmp_path / "job/r.1").read_text()) == ({"done": 1}, cut)
+
+
+def test_a_pool_can_be_started_from_any_thread(tmp_path):
+    with ThreadPoolExecutor() as threads:
+        threads.submit(cheap.launch, tmp_path, cheap.runs(1), LocalOptions()).result()
+    assert states(tmp_path) == {"done": 1}
 
 
 def test_a_moved_sweep_is_still_done(tmp_path):

@@ -23,7 +23,7 @@ from support.cheap_runs import UNTIL_GO, assert_whole, starts, states
 from support.commands import wait_for
 
 
-@pytest.fixture(params=["on one node", errno.ENOSYS, errno.ENOLCK])
+@pytest.fixture(params=["on one node", errno.ENOLCK, 524])
 def nodes(request, monkeypatch):
     """Each thread is a node of its own, and flock keeps none of them out."""
 
@@ -56,6 +56,34 @@ def test_a_child_that_is_left_over_keeps_the_lock_only_if_it_writes(tmp_path, ch
         child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[lock.descriptor])
     with child:
         assert locks.is_held(tmp_path / "lock") == children_write
+
+
+@pytest.mark.parametrize(
+    ("number", "is_free"),
+    [
+        *((number, False) for number in (errno.EAGAIN, errno.EACCES)),
+        *((number, True) for number in (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EIO, 524)),
+    ],
+)
+def test_only_two_errors_of_flock_mean_that_another_holds_it(
+    tmp_path, monkeypatch, number, is_free
+):
+    def flock(*_):
+        raise OSError(number, "refused")
+
+    monkeypatch.setattr(locks.fcntl, "flock", flock)
+    with locks.locked(tmp_path / "a.lock", tries(1)) as lock:
+        assert bool(lock) == is_free
+    assert locks.is_held(tmp_path / "a.lock") != is_free
+
+
+@pytest.mark.parametrize(("age", "held"), [(100, True), (1000, False)])
+def test_a_holder_that_crashed_and_left_no_time_is_not_alive_for_ever(tmp_path, age, held):
+    (tmp_path / "a.lock").touch()
+    (tmp_path / "a.lock.holder").mkdir()
+    (holder := tmp_path / "a.lock.holder" / "elsewhere-0").touch()
+    os.utime(holder, (time.time() - age,) * 2)
+    assert locks.is_held(tmp_path / "a.lock") == held
 
 
 def test_nodes_extract_features_once(tmp_path, nodes):

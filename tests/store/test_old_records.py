@@ -50,3 +50,9 @@ def test_an_old_dare_may_lack_its_prior_until_it_is_marked(tmp_path):
     assert legacy.may_lack_its_prior(old, tmp_path)
     legacy.mark_needs_no_prior(tmp_path)
     assert not legacy.may_lack_its_prior(old, tmp_path)
+
+
+@pytest.mark.parametrize(("backbone", "diverged"), [("features file", False), ("", True)])
+def test_only_a_network_can_have_diverged(backbone, diverged):
+    head = parsed("DARE", source={"backbone": backbone, "diverged": True}, **FITTED)
+    assert head.source.diverged == diverged
