@@ -1,0 +1,9 @@
+"""The fast loader: DomainBed's augmentation, at a fraction of the processor time.
+
+A `recipes.Recipe` says what a torchvision transform does. `draws` makes each image's random
+choices, `decoding` reads its file, and `pixels` applies the choices. A `feed.Feed` runs those in
+one `pool` of workers, which share the decoded images in `held`, within a `budget`. The `loaders`
+ask the feed for batches.
+
+`choice`, `recipes`, `draws` and `budget` can be imported without OpenCV.
+"""
