@@ -9,10 +9,11 @@ from pathlib import Path
 
 from dare_domainbed.data.digits import MNIST_DATASETS
 from dare_domainbed.data.folder_faults import faults_of
-from dare_domainbed.data.image_folders import VARIABLE, Listing, declare, list_images, subfolders
-from dare_domainbed.data.manifests import is_manifest, list_own
+from dare_domainbed.data.image_folders import VARIABLE, Listing, list_images, subfolders
+from dare_domainbed.data.manifests import list_own
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.host import declarations
+from dare_domainbed.host.declarations import declare_paths as declare_paths
 from dare_domainbed.notices import Finding
 
 _WILDS_FOLDERS = {"WILDSCamelyon": "camelyon17_v*", "WILDSFMoW": "fmow_v*"}
@@ -36,21 +37,6 @@ def check_name(dataset: str) -> None:
     if dataset not in known:
         hint = f"Your own folder goes in --datasets, under [folders] in a spec, or in {VARIABLE}."
         raise UserError(f"{unknown_name('dataset', dataset, known)} {hint}")
-
-
-def declare_paths(datasets: Sequence[str]) -> list[str]:
-    """Give the datasets' names. A path is declared as one's own, under its last part."""
-    names, builtin = [], declarations.builtin_datasets()
-    for name in datasets:
-        place, own = Path(os.path.abspath(os.path.expanduser(name))), declarations.own_datasets()
-        if name not in builtin and name not in own and (place.exists() or os.sep in name):
-            name = re.sub(r"[^\w-]", "_", place.stem if is_manifest(place) else place.name)
-            name = name if re.match("[A-Za-z]", name) and name not in builtin else f"own-{name}"
-            if own.get(name, place) != place:
-                raise UserError(f"{own[name]} and {place} would both be {name}. Rename one.")
-            declare({name: place})
-        names.append(name)
-    return names
 
 
 def present(data_dir: Path | None) -> list[str]:

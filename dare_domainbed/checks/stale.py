@@ -1,11 +1,11 @@
-"""Whether a sweep's finished jobs are still of the data and the weights that are there now."""
+"""Whether a sweep's finished jobs are still of the data, weights and code that are there now."""
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import islice
 
 from dare_domainbed.checks.context import Preflight
-from dare_domainbed.host import job_data, own_algorithms
+from dare_domainbed.data.image_folders import Listing
+from dare_domainbed.host import code_names, job_data, own_algorithms
 from dare_domainbed.host.hparams import default_hparams
 from dare_domainbed.networks.names import local_weights_digest
 from dare_domainbed.notices import Finding
@@ -14,40 +14,101 @@ from dare_domainbed.store.inputs import RecordedInputs
 from dare_domainbed.store.results import JobResult, jobs_in
 
 
-def _changes(context: Preflight, results: list[JobResult]) -> Iterator[tuple[str, str]]:
-    """Each input is read once, and only if some finished job depends on it."""
+class _Present:
+    """Compares jobs with their inputs as they are now. Each is read once, and only if needed."""
 
-    @cache
-    def inputs(name: str) -> RecordedInputs:
-        dataset = job_data.DatasetSpec(name, default_hparams("ERM", name), context.data_dir).build()
-        return job_data.inputs_of(name, dataset, {}, context.data_dir)
+    def __init__(self, context: Preflight) -> None:
+        self._context = context
+        self._launches = launches.of_sweep(context.sweep)
+        self._weights = cache(local_weights_digest)
+        self._inputs = cache(self._read_inputs)
+        self._fingerprints: dict[str, str] = {}
 
-    weights, facts = cache(local_weights_digest), launches.of_sweep(context.sweep)
-    fingerprints = {name: cache(one.fingerprint) for name, one in context.listings.items() if one}
-    networks = {*context.networks, context.overrides.get("timm_backbone")}
-    for result in results:
-        name, known, launch = result.job.dataset, result.last.inputs, facts.get(result.folder)
-        if known.weights and known.network in networks and weights(known.network) != known.weights:
-            yield f"The weights in {known.network} have changed", str(result.folder)
-        added = own_algorithms.added(result.job.algorithm)
-        if added and known.code not in ("", added.digest):
-            yield f"The code of {result.job.algorithm} has changed", str(result.folder)
-        if not (listing := context.listings.get(name)):
-            continue
-        if known.data and inputs(name).data != known.data:
-            yield f"{name} now has {inputs(name).difference_from(known)}", str(result.folder)
-        elif not known.data and launch and name in launch.images:
-            same = name not in launch.contents or launch.contents[name] == fingerprints[name]()
-            if not same or launch.images[name] != listing.counts():
-                yield f"{name} now has other images", str(result.folder)
+    def _read_inputs(self, name: str) -> RecordedInputs:
+        data_dir = self._context.data_dir
+        dataset = job_data.DatasetSpec(name, default_hparams("ERM", name), data_dir).build()
+        return job_data.inputs_of(name, dataset, {}, data_dir)
+
+    def _change_of_weights(self, result: JobResult) -> str | None:
+        recorded = result.last.inputs
+        networks = {*self._context.networks, self._context.overrides.get("timm_backbone")}
+        if not recorded.weights or recorded.network not in networks:
+            return None
+        if self._weights(recorded.network) == recorded.weights:
+            return None
+        return f"The weights in {recorded.network} have changed"
+
+    def _change_of_code(self, result: JobResult) -> str | None:
+        name, stored = result.job.algorithm, result.last.inputs.code
+        added = own_algorithms.added(name)
+        if not added or not stored:
+            return None
+        if code_names.match(self._context.sweep, name, added.digests, stored):
+            return None
+        return f"The code of {name} has changed"
+
+    def _differs_from_launch(self, name: str, listing: Listing, launch: launches.Launch) -> bool:
+        if launch.images[name] != listing.counts():
+            return True
+        if name not in launch.contents:
+            return False
+        if name not in self._fingerprints:
+            self._fingerprints[name] = listing.fingerprint()
+        return launch.contents[name] != self._fingerprints[name]
+
+    def _change_of_data(self, result: JobResult) -> str | None:
+        name, recorded = result.job.dataset, result.last.inputs
+        listing = self._context.listings.get(name)
+        if not listing:
+            return None
+        if recorded.identifies_data:
+            now = self._inputs(name)
+            if now.data == recorded.data:
+                return None
+            return f"{name} now has {now.difference_from(recorded)}"
+        launch = self._launches.get(result.folder)
+        if launch and name in launch.images and self._differs_from_launch(name, listing, launch):
+            return f"{name} now has other images"
+        return None
+
+    def change(self, result: JobResult) -> str | None:
+        """Say what has changed since a job finished, if anything."""
+        return (
+            self._change_of_weights(result)
+            or self._change_of_code(result)
+            or self._change_of_data(result)
+        )
+
+
+def _finished(context: Preflight) -> list[JobResult]:
+    return [result for result in jobs_in(context.sweep) if result.folder.name in context.results]
 
 
 def finished_jobs(context: Preflight) -> Iterator[Finding]:
-    """Training costs too much to be repeated unasked, and new jobs must not stand beside these."""
-    results = [one for one in jobs_in(context.sweep) if one.folder.name in context.results]
-    for change, folder in islice(_changes(context, results), 1) if results else ():
-        yield Finding(
-            "error",
-            f"{change}, so finished jobs such as {folder} are out of date. For new results choose "
-            "a new output_dir, or else restore what they were made from.",
-        )
+    """Refuse to go on beside jobs that are out of date. Training is never repeated unasked."""
+    results = _finished(context)
+    if not results:
+        return
+    present = _Present(context)
+    for result in results:
+        change = present.change(result)
+        if change:
+            yield Finding(
+                "error",
+                f"{change}, so finished jobs such as {result.folder} are out of date. For new "
+                "results choose a new output_dir, or else restore what they were made from.",
+            )
+            return
+
+
+def remember_code(context: Preflight) -> None:
+    """Record in the sweep which of its stored digests are of today's code under another digest."""
+    added = {name: own_algorithms.added(name) for name in context.algorithms}
+    if not any(added.values()):
+        return
+    stored = {(result.job.algorithm, result.last.inputs.code) for result in _finished(context)}
+    for name, digest in stored:
+        spec = added.get(name)
+        if spec:
+            statement = code_names.match(context.sweep, name, spec.digests, digest)
+            code_names.remember(context.sweep, statement)

@@ -6,8 +6,9 @@ Both routes read this table, so they cannot drift apart.
 import inspect
 import math
 import re
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,56 +24,90 @@ from dare_domainbed.heads.classifiers import DAREClassifier, GroupDROProbe, IRMP
 from dare_domainbed.heads.ensemble import EnsembleProbe
 from dare_domainbed.heads.t3a import T3AProbe
 from dare_domainbed.heads.validation import SettingError
-from dare_domainbed.user_code import sources_behind
+from dare_domainbed.user_code import legacy
+from dare_domainbed.user_code.arguments import Argument, arguments_of_call
+from dare_domainbed.user_code.digest import Description
 
 Draw = Callable[[np.random.RandomState], Any]
+Space = Mapping[str, tuple[Any, Draw | None]]  # hparam -> (default, random draw)
 ALIASES = {"ERMProbe": "ERM-probe"}
 PREFIXES = ("dare_", "head_")
-_DRAWS_HASHED, _DRAWS_CHECKED = 20, 5
+_DRAWS_HASHED = 20  # Stored digests depend on this.
+_DRAWS_CHECKED = 5
+_REVISION_LENGTH = 6
+
+
+def _without_numpy(value: Any) -> Any:
+    """Turn NumPy's numbers and arrays into Python's, at any depth, since records are JSON."""
+    if isinstance(value, np.generic | np.ndarray):
+        return _without_numpy(value.tolist())
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    if isinstance(value, dict):
+        return {_without_numpy(key): _without_numpy(item) for key, item in value.items()}
+    return value
 
 
 @dataclass(frozen=True)
+class CodeDigests:
+    """What names the code of a head or an algorithm, as it is now."""
+
+    current: str
+    of_release3: str = ""
+    """What release 3 would have stored for it. It is empty if no stored result can have that."""
+
+
+@dataclass(frozen=True, eq=False)
 class Searched:
     """Something with a search space."""
 
-    space: Mapping[str, tuple[Any, Draw | None]]
-    """hparam -> (default, random draw)."""
+    space: Space
+
+    def _values(self, choose: Callable[[str, Any, Draw | None], Any]) -> Mapping[str, Any]:
+        values = {}
+        for name, (default, draw) in self.space.items():
+            if default is not ...:
+                values[name] = _without_numpy(choose(name, default, draw))
+        return values
 
     def defaults(self) -> Mapping[str, Any]:
-        return {name: default for name, (default, _) in self.space.items() if default is not ...}
+        return self._values(lambda name, default, draw: default)
+
+    def random(self, seed: int) -> Mapping[str, Any]:
+        """Draw each hparam from its own stream, as DomainBed does."""
+
+        def choose(name: str, default: Any, draw: Draw | None) -> Any:
+            return draw(np.random.RandomState(seed_hash(seed, name))) if draw else default
+
+        return self._values(choose)
 
     def of_draw(self, hparams_seed: int, trial: int) -> Mapping[str, Any]:
         """Give the hparams that DomainBed's training script gets for these two seeds."""
         return self.random(seed_hash(hparams_seed, trial)) if hparams_seed else self.defaults()
 
-    def random(self, seed: int) -> Mapping[str, Any]:
-        """Draw each hparam from its own stream, as DomainBed does."""
-        drawn = {
-            name: draw(np.random.RandomState(seed_hash(seed, name))) if draw else default
-            for name, (default, draw) in self.space.items()
-            if default is not ...
-        }
-        # NumPy's scalars would break DomainBed's JSON dump.
-        return {k: v.item() if isinstance(v, np.generic) else v for k, v in drawn.items()}
-
     def check_space(self, name: str) -> None:
+        """Refuse a space that is malformed, or whose draws could not be made again or recorded."""
         for key, entry in self.space.items():
-            if not (isinstance(entry, tuple | list) and len(entry) == 2):
+            if not isinstance(entry, tuple | list) or len(entry) != 2:
                 raise UserError(f"The hparam {key} of {name} must be (default, function or None).")
-        if any(
-            repr(self.random(seed)) != repr(self.random(seed)) for seed in range(_DRAWS_CHECKED)
-        ):
-            raise UserError(
-                f"The search space of {name} gives other values each time. Draw only from the "
-                "RandomState that each function is given."
-            )
+        for seed in range(_DRAWS_CHECKED):
+            if repr(self.random(seed)) != repr(self.random(seed)):
+                raise UserError(
+                    f"The search space of {name} gives other values each time. Draw only from the "
+                    "RandomState that each function is given."
+                )
 
     def first_draws(self) -> list[Mapping[str, Any]]:
-        """These stand for the space in a digest."""
+        """Give the draws that stand for the space in a digest."""
         return [self.of_draw(draw, trial=0) for draw in range(_DRAWS_HASHED)]
 
+    def drawn_argument(self, given: Argument) -> Argument:
+        """Put each hparam's first draws in the place of the search space that was `given`."""
+        draws = self.first_draws()
+        return replace(given, value={name: [draw[name] for draw in draws] for name in draws[0]})
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class HeadSpec(Searched):
     """How a sweep makes a head. Less its prefix, an hparam is an argument of the estimator."""
 
@@ -80,29 +115,49 @@ class HeadSpec(Searched):
     adapts: bool = False
     """Whether the head sees unlabelled inputs of the test domain."""
     version: str | None = None
+    origin: plugins.Origin = field(default_factory=plugins.Origin)
+    arguments: Mapping[str, Argument] = field(default_factory=dict)
+    """Those of `register_head`, with their expressions."""
 
-    @cached_property
+    def _compute_digests(self) -> CodeDigests:
+        if self.version is not None:
+            return CodeDigests(self.version)
+        estimator = self.arguments.get("estimator", Argument(self.estimator))
+        space = self.drawn_argument(self.arguments.get("search_space", Argument(self.space)))
+        current = json_digest([Description([estimator, space]).text, self.adapts])
+        earlier = legacy.head_digest(self.estimator, self.first_draws(), self.adapts)
+        return CodeDigests(current[:_REVISION_LENGTH], earlier[:_REVISION_LENGTH])
+
+    _first_digests = cached_property(_compute_digests)
+    _digests_in_call = plugins.cached_in_call(_compute_digests)
+
+    @property
+    def digests(self) -> CodeDigests:
+        """They are kept, since a fit may change what the code holds. A notebook may too."""
+        return self._digests_in_call() if self.origin.is_interactive else self._first_digests
+
+    @property
     def revision(self) -> str:
         """It changes when the head's results would, and is part of each one's folder name."""
-        if self.version is not None:
-            return self.version
-        return json_digest([sources_behind(self.estimator), self.first_draws(), self.adapts])[:6]
+        return self.digests.current
 
     def own(self, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        """Give those of `hparams` that this head has."""
         return {name: value for name, value in hparams.items() if name in self.space}
 
     def build(self, hparams: Mapping[str, Any], device: Any = None, seed: int = 0) -> Any:
         """Make the unfitted head, or refuse hparams that it could not be fitted with."""
-        values = {**self.defaults(), **self.own(hparams)}
-        # JSON has no infinity.
-        arguments = {_argument(k): math.inf if v == "inf" else v for k, v in values.items()}
+        arguments, hparam_of = {}, {}
+        for hparam, value in {**self.defaults(), **self.own(hparams)}.items():
+            arguments[_argument(hparam)] = math.inf if value == "inf" else value  # JSON has none.
+            hparam_of[_argument(hparam)] = hparam
         try:
             head = self.estimator(**arguments)
             adapter.configure(head, device, seed)
             adapter.check_params(head)
         except SettingError as error:
-            name = next((key for key in values if _argument(key) == error.argument), error.argument)
-            raise UserError(f"The hparam {name} {error.problem}") from error
+            hparam = hparam_of.get(error.argument, error.argument)
+            raise UserError(f"The hparam {hparam} {error.problem}") from error
         except ValueError as error:
             raise UserError(f"The head refuses its hparams: {error}") from error
         return head
@@ -120,43 +175,83 @@ def check_row_name(name: str) -> None:
         raise UserError(f"The name {name!r} must be a letter, then letters, digits or _.+-")
 
 
-def register_head(
-    name: str,
-    estimator: Callable[..., Any],
-    search_space: Mapping[str, tuple[Any, Draw | None]],
-    *,
-    adapts: bool = False,
-    version: str | int | None = None,
-) -> None:
-    """Make a classifier available to sweeps as the algorithm `name`.
-
-    `search_space` maps each hparam, named `head_` plus an argument of `estimator`, to its default
-    and a function that draws it from a `numpy.random.RandomState` (None keeps the default). With
-    the default `...`, the argument is passed only if a user sets the hparam.
-
-    A head that `adapts` gets the unlabelled inputs of each domain, and is ranked apart. Heads are
-    fitted anew when their code is edited, or else, if a `version` is given, when that changes.
-    """
-    check_row_name(name)
-    if name in _SPECS or name in ALIASES:
-        raise UserError(f"A head named {name!r} is already registered.")
-    for hparam in search_space:
+def _check_arguments(name: str, estimator: Callable[..., Any], space: Space) -> None:
+    """Refuse hparams that are not the estimator's arguments."""
+    for hparam in space:
         if not hparam.startswith(PREFIXES):
             raise UserError(f"The hparam {hparam!r} of {name} must start with 'head_'.")
     try:
-        inspect.signature(estimator).bind(**dict.fromkeys(map(_argument, search_space)))
+        inspect.signature(estimator).bind(**dict.fromkeys(map(_argument, space)))
     except TypeError as error:
         raise UserError(
             f"The hparams of {name}, less 'head_', must be the arguments of its class: {error}."
         ) from error
     except ValueError:
         pass  # A compiled class may show no signature.
+
+
+def _put(name: str, spec: HeadSpec | None) -> None:
+    if spec:
+        _SPECS[name] = spec
+    else:
+        _SPECS.pop(name, None)
+
+
+def register_head(
+    name: str,
+    estimator: Callable[..., Any],
+    search_space: Space,
+    *,
+    adapts: bool = False,
+    version: str | int | None = None,
+) -> None:
+    """Make a classifier available to sweeps as the algorithm `name`.
+
+    Running the same code again, as in a notebook's cell, replaces the head. The name of a built-in
+    head, or of one that another module has registered, is refused.
+
+    Parameters
+    ----------
+    name : str
+        The head's name in specs, commands and leaderboards.
+    estimator : class or function
+        It gives an unfitted head, which has `fit(X, y)` and `predict(X)`.
+    search_space : dict
+        It maps each hparam, named `head_` plus an argument of `estimator`, to its default and a
+        function that draws it from a `numpy.random.RandomState`. None in place of the function
+        keeps the default. With the default `...`, the argument is passed only if a user sets it.
+    adapts : bool, default=False
+        Whether the head gets the unlabelled inputs of each domain. It is then ranked apart.
+    version : str or int, optional
+        Stored heads are fitted anew when this changes. Without it, they are when the code does.
+
+    Examples
+    --------
+    >>> from sklearn.neighbors import KNeighborsClassifier
+    >>> from dare_domainbed import register_head
+    >>> space = {"head_n_neighbors": (5, lambda random: random.randint(1, 50))}
+    >>> register_head("Example-kNN", KNeighborsClassifier, space)
+    """
+    check_row_name(name)
+    caller = sys._getframe(1)
+    origin, earlier = plugins.Origin.of_caller(caller), _SPECS.get(ALIASES.get(name, name))
+    if earlier and not origin.may_replace(earlier.origin):
+        raise UserError(
+            f"A head named {name!r} is already registered, by {earlier.origin.module}. Register "
+            "yours under another name."
+        )
+    _check_arguments(name, estimator, search_space)
     spec = HeadSpec(
-        dict(search_space), estimator, adapts, None if version is None else str(version)
+        dict(search_space),
+        estimator,
+        adapts,
+        None if version is None else str(version),
+        origin,
+        arguments_of_call(caller, register_head, estimator=estimator, search_space=search_space),
     )
-    if version != "":  # Our own need no check at every start.
-        spec.check_space(name)
-    _SPECS[name] = spec
+    spec.check_space(name)
+    _put(name, spec)
+    origin.when_forgotten(partial(_put, name, earlier))
 
 
 def _log_uniform(low: float, high: float) -> Draw:
@@ -164,14 +259,14 @@ def _log_uniform(low: float, high: float) -> Draw:
 
 
 _L2 = _log_uniform(1e-4, 1)
-_SOLVER = {
+_SOLVER: Space = {
     "head_tol": (1e-4, None),
     "head_max_iter": (2000, None),
     "head_class_weight": (..., None),
 }
-_PROBE = {"head_l2": (1e-3, _L2), "head_normalize": (..., None), **_SOLVER}
+_PROBE: Space = {"head_l2": (1e-3, _L2), "head_normalize": (..., None), **_SOLVER}
 _WEIGHTED = {**_PROBE, "head_domain_weighting": ("equal", None)}
-_WHITENED = {
+_WHITENED: Space = {
     **_PROBE,
     "head_l2": (1e-2, _L2),
     "dare_shrinkage": (0.1, lambda random: random.uniform(0.03, 0.95)),
@@ -184,19 +279,26 @@ _SUPPORTS = (1, 5, 20, 50, 100, "inf")  # T3A's authors search these.
 _T3A = {**_WEIGHTED, "head_supports": (100, lambda random: _SUPPORTS[random.randint(6)])}
 _SELF_TUNED = {**_SOLVER, "head_tol": (2e-4, None)}
 
-# A version is part of the names of stored heads. Give one a new version if its numbers change.
-_ours = partial(register_head, version="")
+
+def _ours(
+    name: str, estimator: Callable[..., Any], space: Space, adapts: bool = False, version: str = ""
+) -> None:
+    """Add a built-in head. Its version is part of the names of its stored results."""
+    _SPECS[name] = HeadSpec(space, estimator, adapts, version, plugins.Origin(__name__))
+
+
 _ours("DARE", DAREClassifier, {**_WHITENED, "dare_penalty": (10.0, _log_uniform(1, 100))})
 _ours("ERM-probe", LinearProbe, _WEIGHTED)
 _ours("IRM-probe", IRMProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 1000))})
 _ours("GroupDRO-probe", GroupDROProbe, {**_PROBE, "head_strength": (10.0, _log_uniform(0.1, 100))})
 _ours("DARE-JIT", partial(DAREClassifier, penalty=0.0), _WHITENED, adapts=True)
-_ours("Ensemble-probe", EnsembleProbe, _SELF_TUNED, version=2)
-_ours("Adaptive-probe", AdaptiveProbe, _SELF_TUNED, adapts=True, version=2)
+_ours("Ensemble-probe", EnsembleProbe, _SELF_TUNED, version="2")
+_ours("Adaptive-probe", AdaptiveProbe, _SELF_TUNED, adapts=True, version="2")
 _ours("T3A-probe", T3AProbe, _T3A, adapts=True)
 
 
 def head_specs() -> Mapping[str, HeadSpec]:
+    """Give every head by name, those of the plugins too."""
     plugins.load()
     return _SPECS
 
@@ -206,9 +308,10 @@ def is_head(name: str) -> bool:
 
 
 def head_spec(name: str) -> HeadSpec:
+    """Give the head of this name, or refuse the name."""
     if not is_head(name):
         hint = f"For a head of your own, name its module in {plugins.VARIABLE}."
         raise UserError(f"{unknown_name('head', name, head_specs())} {hint}")
     for spec in _SPECS.values():
-        _ = spec.revision  # By now its whole module has run, and no fit has changed what it holds.
+        _ = spec.digests  # By now its whole module has run, and no fit has changed what it holds.
     return _SPECS[ALIASES.get(name, name)]

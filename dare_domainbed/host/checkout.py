@@ -57,8 +57,8 @@ def commit() -> str | None:
 
 def worker_environment() -> dict[str, str]:
     """Give the variables that make a child process use this checkout, plugin and own data."""
-    paths = [str(root()), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    paths += plugins.declared_folders()
+    paths = [str(root()), *plugins.declared_folders()]
+    paths += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     own = {name: str(folder) for name, folder in image_folders.declared().items()}
     return {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),

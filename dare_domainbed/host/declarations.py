@@ -4,7 +4,9 @@ Importing them would load torch: seconds and most of a gigabyte, on a login node
 """
 
 import ast
+import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dare_domainbed.data import digits, image_folders
-from dare_domainbed.data.manifests import domains_of
+from dare_domainbed.data.manifests import domains_of, is_manifest
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout, modules
 
@@ -149,3 +151,27 @@ def hparams_read(algorithm: str) -> set[str]:
     texts = [file.read_text(errors="replace") for file in shared]
     texts += [sources.get(name, "") for name in reached]
     return set(re.findall(r"""hparams(?:\[|\.get\()['"](\w+)""", " ".join(texts)))
+
+
+def _name_for(place: Path) -> str:
+    """Make a dataset's name of the last part of its path."""
+    name = re.sub(r"[^\w-]", "_", place.stem if is_manifest(place) else place.name)
+    if re.match("[A-Za-z]", name) and name not in builtin_datasets():
+        return name
+    return f"own-{name}"
+
+
+def declare_paths(datasets: Sequence[str]) -> list[str]:
+    """Give the datasets' names. A path is declared as one's own, under its last part."""
+    names = []
+    for name in datasets:
+        own = own_datasets()
+        place = Path(os.path.abspath(os.path.expanduser(name)))
+        is_known = name in builtin_datasets() or name in own
+        if not is_known and (place.exists() or os.sep in name):
+            name = _name_for(place)
+            if own.get(name, place) != place:
+                raise UserError(f"{own[name]} and {place} would both be {name}. Rename one.")
+            image_folders.declare({name: place})
+        names.append(name)
+    return names

@@ -1,8 +1,6 @@
 """A user's head has the powers of ours, and is held to the same rules."""
 
 import copy
-import importlib
-import sys
 from functools import partial
 
 import msgspec
@@ -23,6 +21,7 @@ from dare_domainbed import (
     Layer,
     LinearProbe,
     leaderboard,
+    plugins,
     register_head,
 )
 from dare_domainbed.data.features import Features
@@ -33,6 +32,7 @@ from dare_domainbed.evaluation.evaluate import Draws, evaluate
 from dare_domainbed.evaluation.metrics import METRICS
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads import registry
+from dare_domainbed.isolation import isolated
 from dare_domainbed.probing.request import Request
 from dare_domainbed.probing.run import carry_out
 from dare_domainbed.store.results import jobs_in
@@ -285,10 +285,10 @@ def below(): return 60
         ("1 / x", "2 / x", True),
         *((f"{size}", "99", True) for size in range(10, 80, 10)),
         ("return 1\n", "return 2\n", False),
-        ('"cpu", -1', '"cuda:0", 8', False),
+        ('"cpu", -1', '"cuda:0", 8', True),
     ],
 )
-def test_a_revision_follows_all_that_the_user_wrote(tmp_path, monkeypatch, old, new, matters):
+def test_a_revision_follows_all_that_the_user_wrote(tmp_path, old, new, matters):
     def revision(folder, edit, version=None):
         folder.mkdir()
         names = f"NAME, VERSION = {folder.name!r}, {version}\n"
@@ -296,12 +296,9 @@ def test_a_revision_follows_all_that_the_user_wrote(tmp_path, monkeypatch, old, 
         (folder / "helper.py").write_text(edit("def scale(x): return 1 / x\n") + names)
         (folder / "late.py").write_text("from sizes import SIZE\n")
         (folder / "sizes.py").write_text(edit("SIZE = 70\n"))
-        with monkeypatch.context() as patch:
-            patch.syspath_prepend(folder)
-            importlib.import_module("own")
-            found = registry.head_spec(folder.name).revision
-        del sys.modules["own"], sys.modules["helper"]
-        return found
+        with isolated():
+            plugins.declare(["own"], [str(folder)])
+            return registry.head_spec(folder.name).revision
 
     first, edit = revision(tmp_path / "a", str), lambda text: text.replace(old, new)
     assert revision(tmp_path / "b", str) == first

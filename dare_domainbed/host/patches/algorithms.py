@@ -9,10 +9,9 @@ import msgspec
 from dare_domainbed.devices import require_gpu_if_asked_for
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
-from dare_domainbed.host import job_data, own_algorithms
+from dare_domainbed.host import code_names, job_data, own_algorithms
 from dare_domainbed.host.registration import foreign_layout, package_of, unsupported, wrapping
-from dare_domainbed.host.training import train_script
-from dare_domainbed.host.training.lp_ft import SEARCH_SPACE, ProbeFirst
+from dare_domainbed.host.training import lp_ft, train_script
 from dare_domainbed.host.training.stock_route import RefittedHead
 from dare_domainbed.networks.small import DigitsNetwork
 from dare_domainbed.networks.timm_network import TimmFeaturizer
@@ -21,15 +20,17 @@ from dare_domainbed.store.inputs import INPUTS, RecordedInputs
 
 
 def _incompatibility(algorithms: Any) -> str | None:
+    """Say why our algorithms cannot be built on this checkout's ERM, if they cannot."""
     package = package_of(algorithms)
-    if reason := foreign_layout(package):
+    reason = foreign_layout(package)
+    if reason:
         return reason
     erm: Any = getattr(algorithms, "ERM", None)
     if erm is None or not hasattr(algorithms, "ALGORITHMS"):
         return unsupported(package, "it has no ERM or no list of algorithms")
     # A fork may add optional arguments, as DiWA does.
     parameters = inspect.signature(erm).parameters.values()
-    built_from = [one.name for one in parameters if one.default is one.empty]
+    built_from = [given.name for given in parameters if given.default is given.empty]
     updated_from = list(inspect.signature(erm.update).parameters)
     if built_from != ["input_shape", "num_classes", "num_domains", "hparams"]:
         return unsupported(package, f"its ERM takes {', '.join(built_from)}")
@@ -72,15 +73,19 @@ def prepare_job(algorithms: Any) -> None:
         require_gpu_if_asked_for()
         script = train_script.variables()
         inputs = RecordedInputs()
-        if (dataset := script.get("dataset")) and job_data.is_of_files(dataset):
+        dataset = script.get("dataset")
+        if dataset and job_data.is_of_files(dataset):
             args = script["args"]
             data_dir = Path(args.data_dir) if args.data_dir else None
             inputs = job_data.inputs_of(args.dataset, dataset, script["hparams"], data_dir)
-        if added := own_algorithms.added(algorithm_name):
-            inputs = msgspec.structs.replace(inputs, code=added.digest)
+        algorithm = lookup(algorithm_name)  # This runs the plugins.
+        added = own_algorithms.added(algorithm_name)
+        if added:
+            code = code_names.of_running_job(algorithm_name, added.digests).stored
+            inputs = msgspec.structs.replace(inputs, code=code)
         if inputs != RecordedInputs():
             train_script.note_in_records(INPUTS, inputs)
-        return lookup(algorithm_name)
+        return algorithm
 
 
 def admit_to_urm(algorithms: Any) -> None:
@@ -98,28 +103,35 @@ def admit_to_urm(algorithms: Any) -> None:
 
 
 def _is_free(algorithms: Any, name: str) -> bool:
-    """What we added before the module was reloaded may be replaced."""
+    """Say whether we may use a name. What we added before the module was reloaded may go."""
     held = getattr(algorithms, name, None)
-    return held is None or (isinstance(held, type) and issubclass(held, RefittedHead | ProbeFirst))
+    is_ours = isinstance(held, type) and issubclass(held, RefittedHead | lp_ft.ProbeFirst)
+    return held is None or is_ours
 
 
 def add_lp_ft(algorithms: Any) -> None:
-    if not _incompatibility(algorithms) and _is_free(algorithms, "LP-FT"):
-        vars(algorithms).pop("LP-FT", None)
-        lp_ft = type("LP-FT", (ProbeFirst, algorithms.ERM), {"__module__": algorithms.__name__})
-        own_algorithms.add_to(algorithms, "LP-FT", lp_ft, SEARCH_SPACE)
+    """Add LP-FT as a subclass of the checkout's ERM, unless the checkout has that name."""
+    if _incompatibility(algorithms) or not _is_free(algorithms, "LP-FT"):
+        return
+    vars(algorithms).pop("LP-FT", None)
+    cls = type("LP-FT", (lp_ft.ProbeFirst, algorithms.ERM), {"__module__": algorithms.__name__})
+    own_algorithms.add_to(
+        algorithms, "LP-FT", cls, lp_ft.SEARCH_SPACE, lp_ft.VERSION, own_algorithms.BUILT_IN, {}
+    )
 
 
 def add_heads(algorithms: Any) -> None:
     """Add each head as a subclass of the checkout's ERM, unless the checkout has that name."""
     if _incompatibility(algorithms):
         return
-    for name, head_spec in registry.head_specs().items():
-        if (
-            not head_spec.adapts
-            and name not in algorithms.ALGORITHMS
-            and _is_free(algorithms, name)
-        ):
+    heads = [name for name, spec in registry.head_specs().items() if not spec.adapts]
+    for name in list(algorithms.ALGORITHMS):
+        is_a_head = getattr(vars(algorithms).get(name), "head_name", None) == name
+        if is_a_head and name not in heads:  # Its plugin is forgotten, or it adapts now.
+            algorithms.ALGORITHMS.remove(name)
+            delattr(algorithms, name)
+    for name in heads:
+        if name not in algorithms.ALGORITHMS and _is_free(algorithms, name):
             members = {"head_name": name, "__module__": algorithms.__name__}
             setattr(algorithms, name, type(name, (RefittedHead, algorithms.ERM), members))
             algorithms.ALGORITHMS.append(name)

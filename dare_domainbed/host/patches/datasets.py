@@ -25,8 +25,10 @@ from dare_domainbed.store.job import Hparams
 
 
 def _add_dataset(datasets: Any, dataset: type) -> None:
+    """Add a class to DomainBed's datasets, unless the checkout has that name."""
     if not hasattr(datasets, dataset.__name__):
-        dataset.__module__, dataset.__qualname__ = datasets.__name__, dataset.__name__
+        dataset.__module__ = datasets.__name__
+        dataset.__qualname__ = dataset.__name__
         setattr(datasets, dataset.__name__, dataset)
         datasets.DATASETS.append(dataset.__name__)
 
@@ -45,9 +47,11 @@ def add_digits(datasets: Any) -> None:
 
         def __init__(self, root: str, test_envs: list[int], hparams: Hparams) -> None:
             super().__init__()
-            self.input_shape, self.num_classes = digits.INPUT_SHAPE, digits.N_CLASSES
-            domains = digits.rotated_digits()
-            self.datasets = [TensorDataset(*map(torch.from_numpy, pair)) for pair in domains]
+            self.input_shape = digits.INPUT_SHAPE
+            self.num_classes = digits.N_CLASSES
+            self.datasets = []
+            for x, y in digits.rotated_digits():
+                self.datasets.append(TensorDataset(torch.from_numpy(x), torch.from_numpy(y)))
 
     _add_dataset(datasets, DebugDigits)
 
@@ -70,6 +74,13 @@ def obey_loader_workers(datasets: Any) -> None:
     datasets.MultipleDomainDataset.__new__ = staticmethod(new)
 
 
+def _set_size(transform: Any, size: int) -> None:
+    """Make a composed transform give images of this many pixels a side."""
+    for step in getattr(transform, "transforms", []):
+        if isinstance(step, transforms.Resize | transforms.RandomResizedCrop):
+            step.size = (size, size)
+
+
 def watch_image_folders(datasets: Any) -> None:
     """Refuse labels that shift between domains, and load images at `timm_input_size`."""
 
@@ -83,11 +94,9 @@ def watch_image_folders(datasets: Any) -> None:
             )
         # Augmenting at 224 pixels, only to shrink the result, would take most of a small job.
         hparams = kwargs.get("hparams", args[-1] if args else None)
-        if isinstance(hparams, Mapping) and (size := hparams.get("timm_input_size")):
+        if isinstance(hparams, Mapping) and hparams.get("timm_input_size"):
             for environment in self.datasets:
-                for step in getattr(environment.transform, "transforms", []):
-                    if isinstance(step, transforms.Resize | transforms.RandomResizedCrop):
-                        step.size = (size, size)
+                _set_size(environment.transform, hparams["timm_input_size"])
 
 
 def draw_from_small_domains(datasets: Any) -> None:
@@ -157,12 +166,22 @@ def note_listing_order(datasets: Any) -> None:
 
 
 def add_own_datasets(datasets: Any) -> None:
-    """Add the folders that the user has declared, so that no fork is needed for one's own data."""
-    for name, folder in declarations.own_datasets().items():
+    """Add the folders that the user has declared, so that no fork is needed for one's own data.
+
+    A name that now means another folder is bound anew, and one that is no longer declared goes.
+    """
+    declared = declarations.own_datasets()
+    for name in list(datasets.DATASETS):
+        folder = getattr(vars(datasets).get(name), own_datasets.FOLDER, None)
+        if folder and folder != declared.get(name):
+            datasets.DATASETS.remove(name)
+            delattr(datasets, name)
+    for name, folder in declared.items():
         if name in datasets.DATASETS:
             continue
-        if hasattr(datasets, name):
+        if hasattr(datasets, name) and not hasattr(getattr(datasets, name), own_datasets.FOLDER):
             raise UserError(f"DomainBed uses the name {name} itself. Give your dataset another.")
+        vars(datasets).pop(name, None)  # A reload of the module leaves ours behind.
         _add_dataset(datasets, own_datasets.dataset_class(datasets, name, folder))
 
 

@@ -16,13 +16,18 @@ from dare_domainbed.notices import enforce
 from dare_domainbed.patching import swapped
 from dare_domainbed.store.job import Hparams
 
+FOLDER = "dare_folder"  # The attribute of a dataset's class that says which folder it reads.
+
 
 class ListedImages(Dataset):
     """Like torchvision's ImageFolder, but its labels come from the classes of all domains."""
 
     def __init__(self, images: Mapping[str, list[str]], classes: list[str], transform: Any) -> None:
-        self.classes, self.transform = classes, transform
-        self.samples = [(p, y) for y, name in enumerate(classes) for p in images.get(name, ())]
+        self.classes = classes
+        self.transform = transform
+        self.samples: list[tuple[str, int]] = []
+        for label, name in enumerate(classes):
+            self.samples += [(path, label) for path in images.get(name, ())]
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -42,30 +47,41 @@ class _DomainNames:
         return domains_of(self.folder)
 
 
-def dataset_class(datasets: Any, name: str, folder: Path) -> type:
-    base = datasets.MultipleEnvironmentImageFolder
+def _no_listing(path: str, transform: Any) -> Any:
+    return SimpleNamespace(transform=transform, classes=())
 
-    def no_listing(path: str, transform: Any) -> Any:
-        return SimpleNamespace(transform=transform, classes=())
+
+def _stock_transform(datasets: Any, dataset: Any, augment: bool, hparams: Hparams) -> Any:
+    """Give the transform that DomainBed makes in its constructor, by running that on nothing."""
+    with swapped(datasets, "ImageFolder", _no_listing), TemporaryDirectory() as empty:
+        Path(empty, "domain").mkdir()
+        datasets.MultipleEnvironmentImageFolder.__init__(dataset, empty, [], augment, hparams)
+    return dataset.datasets[0].transform
+
+
+def dataset_class(datasets: Any, name: str, folder: Path) -> type:
+    """Make the class of DomainBed's kind that reads this folder or manifest."""
 
     def init(self: Any, root: str, test_envs: list[int], hparams: Hparams) -> None:
         listing = list_own(folder)
-        enforce(f for f in faults_of(name, listing, own=True) if f.level == "error")
+        findings = faults_of(name, listing, own=True)
+        enforce(finding for finding in findings if finding.level == "error")
         # The job's data_dir is ignored, so let it tell the leaderboard which folder this was.
         note_in_records("data_dir", str(folder))
-        # DomainBed makes its transforms inside this constructor, so run it to be handed them.
-        transforms = {}
-        with swapped(datasets, "ImageFolder", no_listing), TemporaryDirectory() as empty:
-            Path(empty, "domain").mkdir()
-            for augment in (False, True):
-                base.__init__(self, empty, [], augment, hparams)
-                transforms[augment] = self.datasets[0].transform
-        classes, augment = listing.classes, bool(hparams["data_augmentation"])
-        self.datasets = [
-            ListedImages(images, classes, transforms[augment and env not in test_envs])
-            for env, images in enumerate(listing.images.values())
-        ]
-        self.num_classes, self.ENVIRONMENTS = len(classes), list(listing.images)
+        plain = _stock_transform(datasets, self, False, hparams)
+        augmenting = _stock_transform(datasets, self, True, hparams)
+        classes = listing.classes
+        self.datasets = []
+        for env, images in enumerate(listing.images.values()):
+            augments = hparams["data_augmentation"] and env not in test_envs
+            self.datasets.append(ListedImages(images, classes, augmenting if augments else plain))
+        self.num_classes = len(classes)
+        self.ENVIRONMENTS = list(listing.images)
 
-    members = {"__init__": init, "CHECKPOINT_FREQ": 300, "ENVIRONMENTS": _DomainNames(folder)}
-    return type(name, (base,), members)
+    members = {
+        "__init__": init,
+        "CHECKPOINT_FREQ": 300,  # As for PACS.
+        "ENVIRONMENTS": _DomainNames(folder),
+        FOLDER: folder,
+    }
+    return type(name, (datasets.MultipleEnvironmentImageFolder,), members)

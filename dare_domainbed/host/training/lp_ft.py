@@ -11,7 +11,9 @@ from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.host.training import loaders
 from dare_domainbed.store.job import Hparams
 
-SEARCH_SPACE = {"probe_l2": (1e-3, None)}
+# The probe is fitted on eval-mode features, and moving statistics would soon make it useless.
+SEARCH_SPACE = {"probe_l2": (1e-3, None), "freeze_bn": (True, None)}
+VERSION = "2"  # Give it a new one if its numbers change.
 # The logit of a class with no training row. A lower one would overflow under weight decay.
 _LEAST_BIAS = -30.0
 
@@ -34,8 +36,10 @@ class ProbeFirst(nn.Module):
 
     @torch.no_grad()
     def _start_from_the_probe(self, domains: Sequence[Any]) -> None:
+        """Fit the probe on these domains' features, and copy it into the classifier."""
         rows = loaders.features_of(self.featurizer, domains, self._probe_hparams)
-        device, n_classes = self.classifier.weight.device, self.classifier.out_features
+        device = self.classifier.weight.device
+        n_classes = self.classifier.out_features
         evaluation = loaders.fit_head("ERM-probe", rows, n_classes, self._probe_hparams, device)
         layer = evaluation.predictors[0].layer
         assert layer
@@ -48,4 +52,8 @@ class ProbeFirst(nn.Module):
         if not self._has_begun:
             self._start_from_the_probe(loaders.training_rows("LP-FT", minibatches, unlabeled))
             self._has_begun = True
+        if self._probe_hparams.get("freeze_bn"):  # The small networks do not see to this.
+            for module in self.featurizer.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
         return super().update(minibatches, unlabeled, *args, **kw)  # type: ignore[misc]

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from dare_domainbed.host.training.resume.graph import Inventory, Snapshot
-from dare_domainbed.user_code import LIBRARIES, Code, is_data, package_of
+from dare_domainbed.user_code.modules import LIBRARIES, package_of
+from dare_domainbed.user_code.reach import Code, is_data
 
 _RANDOM, _FUNCTIONS = "random state", "functions"
 
