@@ -5,5 +5,5 @@ choices, `decoding` reads its file, and `pixels` applies the choices. A `feed.Fe
 one `pool` of workers, which share the decoded images in `held`, within a `budget`. The `loaders`
 ask the feed for batches.
 
-`choice`, `recipes`, `draws` and `budget` can be imported without OpenCV.
+OpenCV is an extra, so other packages get their feed from `choice.open_feed`.
 """

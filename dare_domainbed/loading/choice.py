@@ -1,10 +1,14 @@
 """Which loader a job asks for, and whether this machine can run it."""
 
 import importlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from dare_domainbed.errors import UserError
+
+if TYPE_CHECKING:
+    from dare_domainbed.loading.feed import Feed
+    from dare_domainbed.loading.inputs import ImageFiles
 
 LOADER = "loader"  # The name of the hparam.
 STOCK = "stock"
@@ -25,3 +29,11 @@ def require_opencv() -> None:
             f'loader = "fast" needs OpenCV, which cannot be imported: {error}. Any build of it '
             "will do. If you have none, run `pip install 'dare-domainbed[fast]'`."
         ) from error
+
+
+def open_feed(domains: Sequence["ImageFiles"], n_workers: int | None, hold: bool) -> "Feed":
+    """Make a feed. Its module imports OpenCV, which only those who ask for it must have."""
+    require_opencv()
+    from dare_domainbed.loading.feed import Feed
+
+    return Feed(domains, n_workers, hold)

@@ -4,25 +4,22 @@ Pillow decodes every file, and the dataset's own reader makes it RGB. So grey, C
 rotated and truncated files come out as they do with the stock loader.
 """
 
-from collections.abc import Callable
-
 import cv2
 import numpy as np
 from PIL import Image
 
 from dare_domainbed.data.images import is_plain
 from dare_domainbed.loading.draws import middle_box
+from dare_domainbed.loading.inputs import Reader, bare_rgb
 from dare_domainbed.loading.pixels import Axis, Decoded, smoothed, triangle_variance
 from dare_domainbed.loading.recipes import Crop, Output, Recipe
-
-# Turns an image that has just been opened into RGB.
-Reader = Callable[[Image.Image], Image.Image]
 
 # These count the decoded pixels for each pixel of the output, along a side of the largest crop.
 # With about 2, a sharp photo stays within 1.5 levels of a crop from the whole file.
 _LEAST_ON_A_SIDE = 1.75
 _AFTER_SHRINKING = 2.25
 _MOST_UNSHRUNK = 2.75  # Below this, shrinking would cost sharpness and save little memory.
+_COUNTED_SMOOTHING = 0.7  # Cubic sampling sharpens, which undoes the rest.
 
 # A JPEG can be decoded straight to a fraction of its size. That averages squares of pixels, which
 # lets more noise through the larger they are. So each factor has its own least count, on average
@@ -30,11 +27,6 @@ _MOST_UNSHRUNK = 2.75  # Below this, shrinking would cost sharpness and save lit
 _JPEG_FACTORS = {8: 4.0, 4: 2.15, 2: 2.0}
 # The squares' variance is nearly 1/12. Crops are nearest to stock's when a part of it is counted.
 _JPEG_BLUR = 0.03
-
-
-def bare_rgb(image: Image.Image) -> Image.Image:
-    """Read as torchvision's `ImageFolder` does, which ignores EXIF tags and transparency."""
-    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _oversampling(size: tuple[int, int], crop: Crop, output: Output) -> tuple[float, float]:
@@ -81,7 +73,8 @@ def _shrunk_axis(axis: Axis, step: float) -> Axis:
     """Describe a side after it has been smoothed, and sampled at this step."""
     if step == 1:
         return axis
-    return Axis(axis.length, axis.zoom / step, triangle_variance(1))
+    smoothing = (triangle_variance(step) - triangle_variance(1)) / step**2
+    return Axis(axis.length, axis.zoom / step, _COUNTED_SMOOTHING * smoothing)
 
 
 def _shrunk(image: Decoded, crop: Crop, output: Output) -> Decoded:
@@ -97,7 +90,7 @@ def _shrunk(image: Decoded, crop: Crop, output: Output) -> Decoded:
     pixels = cv2.resize(
         smoothed(image, step_down, step_across),
         (new_width, new_height),
-        interpolation=cv2.INTER_LINEAR_EXACT,
+        interpolation=cv2.INTER_CUBIC,
     )
     return Decoded(
         pixels, _shrunk_axis(image.down, step_down), _shrunk_axis(image.across, step_across)

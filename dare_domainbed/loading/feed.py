@@ -5,9 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -16,36 +14,19 @@ from torch import Tensor
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.loading.budget import default_pool_size, image_budget
-from dare_domainbed.loading.decoding import Reader, decode
+from dare_domainbed.loading.decoding import decode
 from dare_domainbed.loading.draws import draw_augmentation
 from dare_domainbed.loading.held import HeldImages
+from dare_domainbed.loading.inputs import ImageFiles, Wanted
 from dare_domainbed.loading.pixels import Decoded, augmented
 from dare_domainbed.loading.pool import PendingBatch, Pool, pool_memory
-from dare_domainbed.loading.recipes import Output, Recipe, UnknownData
+from dare_domainbed.loading.recipes import Output, UnknownData
 
 _LEAST_BATCHES_AHEAD = 2
 # In this time, the workers cannot fill the memory that a budget leaves spare.
 _SECONDS_BETWEEN_BUDGETS = 0.5
 # The address space that is set aside for each image, in outputs. Few need half as much.
 _MOST_HELD_OUTPUTS = 16
-
-
-@dataclass(frozen=True)
-class ImageFiles:
-    """One domain's images, and how each becomes an input."""
-
-    samples: Sequence[tuple[str, int]]
-    """Each row's path and label."""
-    reader: Reader
-    recipe: Recipe
-
-
-class Wanted(NamedTuple):
-    """One input of a batch. It is a function of these three alone."""
-
-    domain: int
-    row: int
-    seed: str
 
 
 def as_floats(pixels: np.ndarray, output: Output, device: torch.device) -> Tensor:

@@ -5,29 +5,24 @@ seeded by that name and by its place in the stream. So `position` is all of a lo
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, count
 from random import Random
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from dare_domainbed.loading.feed import Feed, Wanted
+from dare_domainbed.loading.inputs import DomainRows, Wanted
 
-
-@dataclass(frozen=True)
-class Rows:
-    """Some rows of one of a feed's domains, such as a split."""
-
-    domain: int
-    numbers: Sequence[int]
+if TYPE_CHECKING:
+    from dare_domainbed.loading.feed import Feed
 
 
 class Loader:
     """What the two loaders share. `position` counts the batches, or the passes, given so far."""
 
     def __init__(
-        self, feed: Feed, rows: Rows, batch_size: int, name: str, device: torch.device
+        self, feed: "Feed", rows: DomainRows, batch_size: int, name: str, device: torch.device
     ) -> None:
         self.feed = feed
         self.rows = rows
@@ -45,8 +40,8 @@ class TrainingLoader(Loader):
 
     def __init__(
         self,
-        feed: Feed,
-        rows: Rows,
+        feed: "Feed",
+        rows: DomainRows,
         batch_size: int,
         name: str,
         device: torch.device,
@@ -97,7 +92,9 @@ class ScoringLoader(Loader):
         return self.feed.batches(plan, self.device)
 
 
-def plan_in_order(parts: Sequence[Rows], batch_size: int, name: str) -> Iterator[list[Wanted]]:
+def plan_in_order(
+    parts: Sequence[DomainRows], batch_size: int, name: str
+) -> Iterator[list[Wanted]]:
     """Give the inputs of one pass in the rows' order, as features are extracted.
 
     Each is seeded by its domain and row, so it does not depend on which other rows there are.

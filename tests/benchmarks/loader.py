@@ -22,9 +22,9 @@ from torchvision.datasets.folder import default_loader
 
 from benchmarks.measure import show
 from dare_domainbed.devices import CPU
-from dare_domainbed.loading.decoding import bare_rgb
-from dare_domainbed.loading.feed import Feed, ImageFiles, as_floats
-from dare_domainbed.loading.loaders import Rows, TrainingLoader
+from dare_domainbed.loading.feed import Feed, as_floats
+from dare_domainbed.loading.inputs import DomainRows, ImageFiles, bare_rgb
+from dare_domainbed.loading.loaders import TrainingLoader
 from dare_domainbed.loading.recipes import recipe_of
 from support import photos
 
@@ -103,7 +103,7 @@ def through_the_feed(paths, hold):
     def work(n_batches):
         files = ImageFiles([(path, 0) for path in paths], bare_rgb, RECIPE)
         with Feed([files], n_workers=1, hold=hold) as feed:
-            plan = TrainingLoader(feed, Rows(0, range(len(paths))), BATCH, "0", CPU).plan()
+            plan = TrainingLoader(feed, DomainRows(0, range(len(paths))), BATCH, "0", CPU).plan()
             for _ in feed.byte_batches(next(plan) for _ in range(n_batches)):
                 pass
 

@@ -17,16 +17,16 @@ from dare_domainbed.devices import CPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.loading import feed as feed_module
 from dare_domainbed.loading.budget import LIMIT_VARIABLE
-from dare_domainbed.loading.decoding import bare_rgb
-from dare_domainbed.loading.feed import Feed, ImageFiles
-from dare_domainbed.loading.loaders import Rows, ScoringLoader, TrainingLoader, plan_in_order
+from dare_domainbed.loading.feed import Feed
+from dare_domainbed.loading.inputs import DomainRows, ImageFiles, bare_rgb
+from dare_domainbed.loading.loaders import ScoringLoader, TrainingLoader, plan_in_order
 from dare_domainbed.loading.recipes import recipe_of
 from dare_domainbed.notices import warn, warnings_kept
 from support import photos
 
 AUGMENTING = recipe_of(photos.augmenting_transform(16))
 PLAIN = photos.plain_transform(16)
-ALL = Rows(0, range(30))
+ALL = DomainRows(0, range(30))
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,7 @@ def test_a_position_is_all_of_a_loaders_state_and_a_name_its_seed(samples):
 
 @pytest.mark.parametrize("weights", [None, [0.5, 0.0, 0.25, 0.25]], ids=["even", "weighted"])
 def test_training_rows_are_drawn_with_replacement_by_their_weights(samples, weights):
-    rows = Rows(0, [7, 3, 20, 11])  # There are fewer than a batch.
+    rows = DomainRows(0, [7, 3, 20, 11])  # There are fewer than a batch.
     plan = TrainingLoader(feed_of(samples, 0), rows, 40, "0", CPU, weights).plan()
     drawn = [wanted.row for batch in islice(plan, 100) for wanted in batch]
     chances = dict(zip(rows.numbers, weights or [0.25] * 4, strict=True))
@@ -86,7 +86,7 @@ def test_training_rows_are_drawn_with_replacement_by_their_weights(samples, weig
 
 
 def test_scoring_gives_each_row_once_in_a_new_order_with_stocks_own_floats(samples):
-    rows = Rows(1, range(5, 25))
+    rows = DomainRows(1, range(5, 25))
     stock = torch.stack([PLAIN(default_loader(path)) for path, _ in samples])
     orders = []
     with feed_of(samples, 2) as feed:
@@ -106,7 +106,7 @@ def test_scoring_gives_each_row_once_in_a_new_order_with_stocks_own_floats(sampl
 
 def test_a_training_domain_is_augmented_afresh_at_each_scoring(samples):
     with feed_of(samples, 0) as feed:
-        loader = ScoringLoader(feed, Rows(0, [4]), 64, "0", CPU)
+        loader = ScoringLoader(feed, DomainRows(0, [4]), 64, "0", CPU)
         assert not torch.equal(joined(loader), joined(loader))
 
 
@@ -123,7 +123,7 @@ def test_batches_are_fresh_contiguous_floats(samples):
 
 def test_a_batch_may_be_larger_than_all_of_the_slots(samples):
     with feed_of(samples, 1) as feed:
-        [(images, _)] = feed.batches(plan_in_order([Rows(1, range(30))] * 80, 2400, ""), CPU)
+        [(images, _)] = feed.batches(plan_in_order([DomainRows(1, range(30))] * 80, 2400, ""), CPU)
     assert torch.equal(images[:30], images[-30:])
     assert len(images[:30].unique(dim=0)) == 30
 
@@ -170,7 +170,7 @@ def test_at_ten_times_the_images_memory_stays_within_the_budget(tmp_path, monkey
     for n_images in (150, 1500):
         before = shared_kilobytes([os.getpid()])
         with feed_of(samples * (n_images // 10), 2) as feed:
-            for _ in ScoringLoader(feed, Rows(0, range(n_images)), 64, "0", CPU):
+            for _ in ScoringLoader(feed, DomainRows(0, range(n_images)), 64, "0", CPU):
                 pass
             measured[n_images] = 1024 * (shared_kilobytes({os.getpid(), *workers()}) - before)
             assert 150 * 44 * 44 * 3 < feed.held_bytes <= budget
@@ -181,7 +181,7 @@ def test_at_ten_times_the_images_memory_stays_within_the_budget(tmp_path, monkey
 def test_holding_stops_when_the_budget_falls(samples, monkeypatch):
     monkeypatch.setattr(feed_module, "_SECONDS_BETWEEN_BUDGETS", 0)
     with feed_of(samples, 0) as feed:
-        list(ScoringLoader(feed, Rows(0, range(10)), 5, "0", CPU))
+        list(ScoringLoader(feed, DomainRows(0, range(10)), 5, "0", CPU))
         held = feed.held_bytes
         feed.reserved = 10**15
         list(ScoringLoader(feed, ALL, 5, "0", CPU))
@@ -203,7 +203,7 @@ def test_a_readers_warning_reaches_the_parent(samples):
         return image
 
     with feed_of(samples, 1, warning) as feed, warnings_kept() as said:
-        list(ScoringLoader(feed, Rows(0, [0]), 8, "0", CPU))
+        list(ScoringLoader(feed, DomainRows(0, [0]), 8, "0", CPU))
     assert said == ["It is dark."]
 
 
@@ -215,7 +215,7 @@ def test_a_dead_worker_is_an_error_and_no_hang(samples, while_busy):
         return image
 
     with feed_of(samples, 2, dying) as feed:
-        list(ScoringLoader(feed, Rows(0, range(10)), 4, "0", CPU))
+        list(ScoringLoader(feed, DomainRows(0, range(10)), 4, "0", CPU))
         if not while_busy:
             os.kill(min(workers()), signal.SIGKILL)
         with pytest.raises(UserError, match=r"killed by signal 9.*out of memory"):

@@ -10,9 +10,10 @@ from torchvision.transforms import functional
 from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.devices import CPU
 from dare_domainbed.loading import pixels
-from dare_domainbed.loading.decoding import bare_rgb, decode
+from dare_domainbed.loading.decoding import decode
 from dare_domainbed.loading.draws import draw_augmentation
 from dare_domainbed.loading.feed import as_floats
+from dare_domainbed.loading.inputs import bare_rgb
 from dare_domainbed.loading.recipes import recipe_of
 from support import photos
 
@@ -91,6 +92,7 @@ def test_augmented_pacs_is_within_half_a_level():
         (1152, 864, "jpg"),
         (1930, 1930, "jpg"),  # The least that is decoded to a quarter.
         (2000, 2000, "jpg"),
+        (2500, 2500, "jpg"),  # It is shrunk a little after that.
         (4000, 3000, "jpg"),
         (2600, 700, "jpg"),  # Its crops are a third of its width.
         (1100, 1300, "bmp"),

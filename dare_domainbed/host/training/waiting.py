@@ -1,0 +1,39 @@
+"""The share of a job's time that it spends waiting for its loaders."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from dare_domainbed.host.training import train_script
+
+WAIT_SHARE = "data_wait_share"  # Its key in a record.
+_VARIABLE = "dare_waiting"  # The script's global that holds the clock.
+
+
+@dataclass
+class _Clock:
+    """It starts when the first batch is asked for. A resumed job has a new one."""
+
+    start: float = field(default_factory=time.perf_counter)
+    waited: float = 0.0
+
+
+def timed(batches: Iterable[Any]) -> Iterator[Any]:
+    """Give a loader's batches, and count the time that each takes to come."""
+    script: Any = train_script.variables()
+    clock = script.setdefault(_VARIABLE, _Clock())
+    asked = time.perf_counter()
+    for batch in batches:
+        clock.waited += time.perf_counter() - asked
+        yield batch
+        asked = time.perf_counter()
+
+
+def note_share() -> None:
+    """Put the share so far into the record that the script is making."""
+    script = train_script.variables()
+    clock = script.get(_VARIABLE)
+    record = script.get("results")
+    if clock and isinstance(record, dict) and "step_time" in record:
+        record[WAIT_SHARE] = round(clock.waited / (time.perf_counter() - clock.start), 3)
