@@ -2,24 +2,24 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import Holdout
 from dare_domainbed.data.tabular.encoding import Encoding
+from dare_domainbed.devices import is_out_of_memory
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.heads import adapter, registry
 from dare_domainbed.heads.adapter import Predictor
 from dare_domainbed.heads.contract import TrainingData
+from dare_domainbed.heads.recipes import recipe_of
 from dare_domainbed.heads.training_set import labels_known_to_match
 from dare_domainbed.notices import abridged, is_ours, suggest, warn, warnings_noted
 from dare_domainbed.patching import swapped
@@ -43,15 +43,17 @@ class _OneClass:
     def __init__(self, rows: Features, n_classes: int) -> None:
         self.classes_ = np.arange(n_classes)
         self.coef_ = np.zeros((n_classes, rows.X.shape[1]))
-        self.intercept_ = 1.0 * (self.classes_ == np.bincount(rows.y).argmax())
+        self.intercept_ = np.zeros(n_classes)
+        self.intercept_[np.bincount(rows.y).argmax()] = 1
 
 
 def _training_data(rows: Features, balanced: bool) -> TrainingData:
-    X, y, domain = rows.X, rows.y, rows.domain
-    if np.bincount(domain)[domain].min() < 2:
-        # Doubling every row changes no mean, covariance or loss.
-        X, y, domain = (np.repeat(array, 2, axis=0) for array in (X, y, domain))
-    return TrainingData(X, y, domain, _balancing_weights(y, domain) if balanced else None)
+    """Give the arguments of a head's `fit`. If `balanced`, each domain's classes weigh equally."""
+    if np.bincount(rows.domain)[rows.domain].min() < 2:
+        # A head needs two rows of each domain. Doubling all changes no mean, covariance or loss.
+        rows = rows.take(np.arange(len(rows.y)).repeat(2))
+    weights = _balancing_weights(rows.y, rows.domain) if balanced else None
+    return TrainingData(rows.X, rows.y, rows.domain, weights)
 
 
 def _balancing_weights(y: np.ndarray, domain: np.ndarray) -> np.ndarray:
@@ -62,13 +64,15 @@ def _balancing_weights(y: np.ndarray, domain: np.ndarray) -> np.ndarray:
 
 
 def _with_coded_classes(hparams: Hparams, features: Features) -> Hparams:
-    """The user names the classes of `head_class_weight`, and heads know them by their places."""
-    if not isinstance(weights := hparams.get("head_class_weight"), Mapping):
+    """Give the hparams with the class names in `head_class_weight` replaced by their places."""
+    weights = hparams.get("head_class_weight")
+    if not isinstance(weights, Mapping):
         return hparams
     names = features.class_names or [str(code) for code in range(features.n_classes)]
     by_name = {str(name): weight for name, weight in weights.items()}
-    for name in sorted(by_name.keys() - set(names)):
-        raise unknown_name("class in head_class_weight:", name, names)
+    unknown = by_name.keys() - set(names)
+    if unknown:
+        raise unknown_name("class in head_class_weight:", min(unknown), names)
     coded = {code: by_name.get(name, 1.0) for code, name in enumerate(names)}
     return {**hparams, "head_class_weight": coded}
 
@@ -93,8 +97,12 @@ class Evaluation:
         return registry.head_spec(self.draws.head)
 
     def _fit_together(self, heads: list[Any]) -> None:
-        """A warning is the only sign that a library did not converge. Ours say so head by head."""
-        show, is_batch = warnings.showwarning, hasattr(heads[0], "fit_batch")
+        """Fit the heads in one call, and note them as unconverged if a library warns of that.
+
+        A warning is the only sign that a library did not converge. Ours say so head by head.
+        """
+        show = warnings.showwarning
+        is_batch = hasattr(heads[0], "fit_batch")
 
         def note(text: Any, category: type[Warning], file: str, *rest: Any) -> None:
             if issubclass(category, ConvergenceWarning) and not (is_batch and is_ours(file)):
@@ -110,41 +118,64 @@ class Evaluation:
                 adapter.fit_all(heads, self._data, self.draws.seed)
 
     def _fit_on(self, device: Any) -> list[Any]:
-        """Give a head for each draw. Draws that are alike share one."""
-        own = [
-            self._spec.own(_with_coded_classes(one, self.features)) for one in self.draws.hparams
-        ]
-        heads = {repr(one): self._spec.build(one, device, self.draws.seed) for one in own}
-        if not self._fallback:
-            every = list(heads.values())
-            for batch in [every] if hasattr(every[0], "fit_batch") else [[one] for one in every]:
-                self._fit_together(batch)
-        return [self._fallback or heads[repr(one)] for one in own]
+        """Give a fitted head for each draw. Draws that are alike share one."""
+        heads = []
+        distinct: dict[str, Any] = {}
+        for drawn in self.draws.hparams:
+            hparams = self._spec.own(_with_coded_classes(drawn, self.features))
+            key = repr(hparams)
+            if key not in distinct:
+                distinct[key] = self._spec.build(hparams, device, self.draws.seed)
+            heads.append(distinct[key])
+        if self._fallback:
+            return [self._fallback] * len(heads)
+        if hasattr(heads[0], "fit_batch"):
+            self._fit_together(list(distinct.values()))
+        else:
+            for head in distinct.values():
+                self._fit_together([head])
+        return heads
+
+    def _fit_where_there_is_room(self) -> list[Any]:
+        """Fit on the device, or on the CPU if the device runs out of memory."""
+        try:
+            return self._fit_on(self._device)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        # Only out here does the traceback let go of the tensors that filled the device.
+        suggest(f"The GPU has too little memory for {self.draws.head}, so the CPU fits it.")
+        self._data.shared.clear()
+        return self._fit_on("cpu")
 
     def _predictors_of(self, heads: Sequence[Any]) -> list[Predictor]:
-        n_classes, adapts = self.features.n_classes, self._spec.adapts and not self._fallback
-        return [Predictor(one, n_classes, self._data.X, adapts, self.draws.seed) for one in heads]
+        n_classes = self.features.n_classes
+        adapts = self._spec.adapts and not self._fallback
+        return [Predictor(head, n_classes, self._data.X, adapts, self.draws.seed) for head in heads]
 
     @cached_property
     def predictors(self) -> list[Predictor]:
         """One for each draw, before any adaptation."""
         with warnings_noted() as self._warnings:
-            with suppress(torch.OutOfMemoryError):
-                return _once_each(self._predictors_of, self._fit_on(self._device))
-            suggest(f"The GPU has too little memory for {self.draws.head}, so the CPU fits it.")
-            self._data.shared.clear()
-            return _once_each(self._predictors_of, self._fit_on("cpu"))
+            return _once_each(self._predictors_of, self._fit_where_there_is_room())
 
     def fit(self, draw: int) -> FitSummary:
         """Say how the fit of one draw went."""
-        info = adapter.fit_info(head := self.predictors[draw].head)
-        converged = bool(info.converged) and not any(head is one for one in self._unconverged)
-        noted = tuple(dict.fromkeys(self._warnings))
-        rest = int(info.candidates), str(info.choice), noted, self._spec.revision
-        return FitSummary(len(self._data.y), converged, *rest)
+        head = self.predictors[draw].head
+        info = adapter.fit_info(head)
+        library_warned = any(head is unconverged for unconverged in self._unconverged)
+        return FitSummary(
+            rows=len(self._data.y),
+            converged=bool(info.converged) and not library_warned,
+            candidates=int(info.candidates),
+            choice=str(info.choice),
+            warnings=tuple(dict.fromkeys(self._warnings)),
+            revision=self._spec.revision,
+            recipe=recipe_of(self.draws.head, self.draws.hparams[draw]),
+        )
 
     def predictors_for(self, env: int) -> list[Predictor]:
-        """One for each draw. A head that adapts has seen the inputs of that domain's in split."""
+        """Give one for each draw. A head that adapts has seen the inputs of that env's in split."""
         if not self.predictors[0].adapts:
             return self.predictors
         rows = self.features.X[self._holdout.splits[env].in_rows]
@@ -154,17 +185,20 @@ class Evaluation:
         def adapted(heads: list[Any]) -> list[Predictor]:
             return self._predictors_of(adapter.adapt_all(heads, rows, self.draws.seed))
 
-        return _once_each(adapted, [one.head for one in self.predictors])
+        return _once_each(adapted, [predictor.head for predictor in self.predictors])
 
     def predict(self, env: int, *row_sets: np.ndarray) -> Iterator[list[Predictions]]:
-        """Give each draw's predictions for each set of rows, which must all be of domain `env`.
+        """Yield each draw's predictions for each set of rows, which must all be of domain `env`.
 
         They come a draw at a time, since on DomainNet each takes most of a gigabyte.
         """
-        scored, last, predictions = list(map(self.features.take, row_sets)), None, []
+        scored = [self.features.take(rows) for rows in row_sets]
+        previous = None
+        predictions: list[Predictions] = []
         for predictor in self.predictors_for(env):
-            if predictor is not last:
-                last, predictions = predictor, [Predictions.of(predictor, rows) for rows in scored]
+            if predictor is not previous:
+                predictions = [Predictions.of(predictor, rows) for rows in scored]
+                previous = predictor
             yield predictions
 
 
@@ -175,6 +209,19 @@ def _once_each(work: Callable[[list[Any]], Sequence[Any]], items: Sequence[Any])
     return [results[id(item)] for item in items]
 
 
+def _with_augmented_passes(
+    source: FeatureSource, features: Features, training_rows: np.ndarray, n_passes: int
+) -> Features:
+    """Give the training rows, followed by the same rows of each augmented pass."""
+    parts = [features.take(training_rows)]
+    for number in range(1, n_passes + 1):
+        augmented = source.augmented(number)
+        # A pass has only the domains that heads may train on, so its rows have other numbers.
+        covered = np.flatnonzero(np.isin(features.domain, augmented.domain))
+        parts.append(augmented.take(np.searchsorted(covered, training_rows)))
+    return Features.joined(parts)
+
+
 def evaluate(
     source: FeatureSource,
     holdout: Holdout,
@@ -183,25 +230,27 @@ def evaluate(
     augmented_passes: int = 0,
 ) -> list[Evaluation]:
     """Give an evaluation for each search. They share their rows and their decompositions."""
-    if leaked := sorted(set(source.seen_domains) & set(holdout.test_envs)):
+    leaked = sorted(set(source.seen_domains) & set(holdout.test_envs))
+    if leaked:
         raise UserError(
             f"{source.description} has seen env {abridged(leaked)}, which is held out here. A "
             "score on that domain would not be one of generalization."
         )
-    features, members, encoding = source.features, holdout.training_rows(), None
+    features = source.features
+    training_rows = holdout.training_rows()
+    encoding = None
     if features.categories is not None:
-        encoding = Encoding.fitted(features.take(members))
+        encoding = Encoding.fitted(features.take(training_rows))
         features = encoding.encode(features)
-    parts = [features.take(members)]
-    for extra in map(source.augmented, range(1, augmented_passes + 1)):
-        covered = np.flatnonzero(np.isin(features.domain, extra.domain))
-        parts.append(extra.take(np.searchsorted(covered, members)))
-    rows = Features.joined(parts)
-    if diverged := rows.have_diverged():
+    rows = _with_augmented_passes(source, features, training_rows, augmented_passes)
+
+    diverged = rows.have_diverged()
+    if diverged:
         warn("The backbone has diverged, so heads predict one class.")
-    hopeless = diverged or len(np.unique(rows.y)) < 2
-    fallback = _OneClass(rows, features.n_classes) if hopeless else None
+    fallback = None
+    if diverged or len(np.unique(rows.y)) < 2:
+        fallback = _OneClass(rows, features.n_classes)
     data = _training_data(rows, source.class_balanced)
     return [
-        Evaluation(one, features, encoding, holdout, data, device, fallback) for one in searches
+        Evaluation(draws, features, encoding, holdout, data, device, fallback) for draws in searches
     ]

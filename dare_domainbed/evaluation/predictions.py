@@ -18,6 +18,7 @@ class Scorer(Protocol):
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
+    """Give each row's probabilities, in float64."""
     with np.errstate(invalid="ignore"):  # A diverged network gives NaN or infinity.
         shifted = np.exp(logits.astype(np.float64) - logits.max(1, keepdims=True))
     return shifted / shifted.sum(1, keepdims=True)
@@ -39,21 +40,26 @@ class Predictions:
 
     @classmethod
     def of(cls, predictor: Scorer, scored: Features) -> "Predictions":
+        """Ask a layer or a fitted head about the `scored` rows."""
         if not hasattr(predictor, "answers"):
             return cls(predictor.logits(scored.X), scored.y)
         logits, predicted = predictor.answers(scored.X)
-        (found := cls(logits, scored.y)).predicted = predicted
-        return found
+        predictions = cls(logits, scored.y)
+        predictions.predicted = predicted  # A head with a threshold may not name its likeliest.
+        return predictions
 
     @cached_property
     def predicted(self) -> np.ndarray:
+        """Each row's predicted class."""
         return self.logits.argmax(1)
 
     @cached_property
     def probabilities(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's probability of the predicted class, and that of the true one."""
-        every, rows = softmax(self.logits), np.arange(len(self.labels))
-        return every[rows, self.predicted], every[rows, self.labels]
+        by_class = softmax(self.logits)
+        rows = np.arange(len(self.labels))
+        return by_class[rows, self.predicted], by_class[rows, self.labels]
 
     def accuracy(self) -> float:
+        """Give the share of the rows whose predicted class is the true one."""
         return int((self.predicted == self.labels).sum()) / len(self.labels)

@@ -39,6 +39,7 @@ class FeatureSource(ABC):
 
     @cached_property
     def features(self) -> Features:
+        """The features of every row, loaded once."""
         return self.load()
 
     @cached_property
@@ -65,7 +66,7 @@ class FeatureSource(ABC):
 
     @property
     def name(self) -> str:
-        """It names the source's files."""
+        """The name of the source's files."""
         return json_digest(self.description)
 
     @property
@@ -75,10 +76,11 @@ class FeatureSource(ABC):
 
     @cached_property
     def digest(self) -> str:
-        """It changes whenever the features would, and heads are then fitted again."""
+        """A hash that changes whenever the features would, so that heads are fitted again."""
         return self.features.digest()
 
     def provenance(self) -> Provenance:
+        """Give what a head's record says of where its features came from."""
         return Provenance(
             backbone=self.description,
             checkpoint=self.description,
@@ -93,6 +95,7 @@ class FeatureSource(ABC):
 
     @cached_property
     def recorded_inputs(self) -> RecordedInputs:
+        """What a head's record says of the data."""
         sizes = np.bincount(self.features.domain).tolist()
         return RecordedInputs(tuple(self.features.domain_names), tuple(sizes), data=self.digest)
 

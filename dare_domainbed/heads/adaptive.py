@@ -8,10 +8,10 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dare_domainbed.heads.ensemble import EnsembleProbe
-from dare_domainbed.heads.feature_map import RANKS, FeatureMap
+from dare_domainbed.heads.feature_map import RANKS
 from dare_domainbed.heads.layer import Layer, LayerConfig, places_among
 from dare_domainbed.heads.training_set import TrainingSet
-from dare_domainbed.heads.tuning import adapting
+from dare_domainbed.heads.tuning import adapting, legacy
 from dare_domainbed.heads.tuning.blending import Blend
 from dare_domainbed.heads.tuning.rescaling import rescaled_domains
 from dare_domainbed.heads.tuning.strategies import StrategyGains, adapting_layer
@@ -38,25 +38,28 @@ class AdaptiveProbe(EnsembleProbe):
     coef_, intercept_, normalizer_, members_, classes_, n_iter_, converged_
     """
 
-    # Pickles of heads with no feature map have these three in the place of `_unadapted`.
-    unadapted_: Any
-    class_means_: Any
-    class_shares_: Any
-
     def _fit_on(self, data: TrainingSet) -> None:
-        if (width := data.domains.n_features) > MAX_FEATURES:
+        """Fit the ensemble, and choose the strategy by which it will adapt."""
+        width = data.domains.n_features
+        if width > MAX_FEATURES:
             raise ValueError(f"X has {width:,} features; AdaptiveProbe takes {MAX_FEATURES:,}.")
         super()._fit_on(data)
-        blend, rescaled = self._blend(data), None
-        if RANKS in (feature_map := blend.feature_map).views:
-            columns = rescaled_domains(
-                blend.mapped[:, : len(feature_map.shift)].numpy(), blend.data
-            )
-            rescaled = Blend(feature_map, blend.data, columns, None, self.tol, self.max_iter)
-        found = StrategyGains.of(blend, rescaled)
-        self.way_, self.rehearsal_ = found.strategy(), found.means()
+        blend = self._blend(data)
+        rescaled = self._rescaled_blend(blend)
+        gains = StrategyGains.of(blend, rescaled)
+        self.way_ = gains.strategy()
+        self.rehearsal_ = gains.means()
         self._unadapted = adapting_layer(blend, rescaled)
-        self._candidates += len(found.strategies)
+        self._candidates += len(gains.strategies)
+
+    def _rescaled_blend(self, blend: Blend) -> Blend | None:
+        """Give a table's second blend, for which each training domain is rescaled by itself."""
+        feature_map = blend.feature_map
+        if RANKS not in feature_map.views:
+            return None
+        columns = blend.mapped[:, : len(feature_map.shift)].numpy()
+        rescaled = rescaled_domains(columns, blend.data)
+        return Blend(feature_map, blend.data, rescaled, None, self.tol, self.max_iter)
 
     @property
     def choice_(self) -> str:
@@ -64,16 +67,14 @@ class AdaptiveProbe(EnsembleProbe):
 
     def _adapting_layer(self) -> Layer:
         """Give the layer of the training domains, with what it needs to adapt."""
-        settings = {"way": self.way_}
-        if isinstance(self.normalizer_, FeatureMap):
-            return replace(self._unadapted, config=LayerConfig(None, "strategies", settings))
-        state = {"class_means": self.class_means_, "class_shares": self.class_shares_}
-        weight, bias = self.unadapted_
-        return Layer(weight, bias, LayerConfig(self.normalizer_, "self_training", settings), state)
+        if legacy.has_no_feature_map(self):
+            return legacy.adapting_layer_of(self)
+        return replace(self._unadapted, config=LayerConfig(None, "strategies", {"way": self.way_}))
 
     def to_layer(self) -> Layer:
-        known = self._adapting_layer()
-        return replace(super().to_layer(), config=known.config, state=known.state)
+        """Give this head as data alone, with what it needs to adapt."""
+        unadapted = self._adapting_layer()
+        return replace(super().to_layer(), config=unadapted.config, state=unadapted.state)
 
     def suggest(self, X: Any, n: int) -> np.ndarray:
         """Give the numbers of the `n` rows of `X` that are most worth labelling, the best first.
@@ -91,8 +92,9 @@ class AdaptiveProbe(EnsembleProbe):
         """
         check_is_fitted(self)
         if labelled is not None:
-            known = check_features(self, labelled[0], min_rows=0)
-            labelled = known, places_among(self.classes_, as_labels(labelled[1]), len(known))
+            rows = check_features(self, labelled[0], min_rows=0)
+            codes = places_among(self.classes_, as_labels(labelled[1]), len(rows))
+            labelled = rows, codes
         layer = adapting.adapted(self._adapting_layer(), check_features(self, X), labelled)
         adapted = copy.deepcopy(self)
         adapted.normalizer_ = layer.feature_map or self.normalizer_

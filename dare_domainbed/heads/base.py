@@ -16,7 +16,7 @@ from dare_domainbed.heads.normalizing import normalized
 from dare_domainbed.heads.training_set import TrainingSet
 from dare_domainbed.heads.validation import (
     FIT_REQUESTS,
-    are_usual,
+    are_numbers_or_text,
     as_labels,
     check_class_weight,
     check_count,
@@ -26,7 +26,10 @@ from dare_domainbed.heads.validation import (
     to_numpy,
 )
 
-Head = TypeVar("Head", bound="LinearClassifier")
+Classifier = TypeVar("Classifier", bound="LinearClassifier")
+
+# What scikit-learn's check of `X` notes on an estimator.
+_ATTRIBUTES_OF_X = ("n_features_in_", "feature_names_in_")
 
 
 class LinearClassifier(ClassifierMixin, BaseEstimator):
@@ -39,10 +42,13 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     device: Any
     class_weight: Any
     check_labels: bool
+    coef_: np.ndarray
+    intercept_: np.ndarray
     normalize = False
     normalizer_: Any = None
 
     def check_params(self) -> None:
+        """Raise a `ValueError` for an argument that no data could be fitted with."""
         check_number("tol", self.tol, 1e-30, 1e30)
         check_count("max_iter", self.max_iter)
         check_flag("normalize", self.normalize)
@@ -50,19 +56,20 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         check_class_weight(self.class_weight)
 
     def _batch_key(self) -> Hashable:
-        """Heads of one class with equal keys are fitted together."""
+        """Give a key. Heads of one class with equal keys are fitted together."""
         return None
 
     @classmethod
     def _fit_batch(cls, heads: Sequence[Any], data: TrainingSet) -> None:
+        """Fit heads that have one key, on rows that are checked, weighted and normalized."""
         raise NotImplementedError
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")
 
     def fit(
-        self: Head, X: Any, y: Any, sample_domain: Any = None, sample_weight: Any = None
-    ) -> Head:
+        self: Classifier, X: Any, y: Any, sample_domain: Any = None, sample_weight: Any = None
+    ) -> Classifier:
         """Fit on features `X`, labels `y` and each row's domain (one domain if None).
 
         A whole-number `sample_weight` counts as that many copies of its row.
@@ -81,11 +88,25 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def to_layer(self) -> Layer:
         """Give this head as data alone, with a row for each of `classes_`."""
+        weight, bias = self._layer()
         if isinstance(self.normalizer_, FeatureMap):
-            return Layer(*self._layer(), feature_map=self.normalizer_)
-        return Layer(*self._layer(), LayerConfig(self.normalizer_))
+            return Layer(weight, bias, feature_map=self.normalizer_)
+        return Layer(weight, bias, LayerConfig(self.normalizer_))
+
+    def _layer(self) -> tuple[np.ndarray, np.ndarray]:
+        """Give the weight and the bias, with a row for each class."""
+        return for_each_class(self.coef_), for_each_class(self.intercept_)
+
+    def _set_layer(self, weight: np.ndarray, bias: np.ndarray) -> None:
+        """Keep a layer as scikit-learn does, with one row for two classes."""
+        if len(weight) == 2:
+            weight = np.diff(weight, axis=0)
+            bias = np.diff(bias)
+        self.coef_ = weight
+        self.intercept_ = bias
 
     def decision_function(self, X: Any) -> np.ndarray:
+        """Give each class's logit. For two classes, give the second's less the first's."""
         check_is_fitted(self)
         X = check_features(self, X)
         if isinstance(self.normalizer_, FeatureMap):
@@ -94,73 +115,83 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             scores = normalized(X, self.normalizer_) @ self.coef_.T + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
-    def _layer(self) -> tuple[np.ndarray, np.ndarray]:
-        return for_each_class(self.coef_), for_each_class(self.intercept_)
-
-    def _set_layer(self, weight: np.ndarray, bias: np.ndarray) -> None:
-        self.coef_, self.intercept_ = (
-            np.diff(part, axis=0) if len(part) == 2 else part for part in (weight, bias)
-        )
-
     def predict_proba(self, X: Any) -> np.ndarray:
+        """Give each row's probability of each of `classes_`."""
         scores = self.decision_function(X)
-        return expit(np.stack([-scores, scores], 1)) if scores.ndim == 1 else softmax(scores, 1)
+        if scores.ndim == 1:
+            return expit(np.stack([-scores, scores], 1))
+        return softmax(scores, 1)
 
     def predict(self, X: Any) -> np.ndarray:
+        """Give each row's likeliest class."""
         scores = self.decision_function(X)
-        return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+        if scores.ndim == 1:
+            return self.classes_[(scores > 0).astype(int)]
+        return self.classes_[scores.argmax(1)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Give the accuracy on `X` and `y`."""
         check_is_fitted(self)
-        y, sample_weight = np.asarray(as_labels(y)), to_numpy(sample_weight)
-        if are_usual(y) or are_usual(self.classes_):
+        y = np.asarray(as_labels(y))
+        sample_weight = to_numpy(sample_weight)
+        if are_numbers_or_text(y) or are_numbers_or_text(self.classes_):
             return super().score(X, y, sample_weight)
-        check_consistent_length(predicted := self.predict(X), y.ravel())
+        predicted = self.predict(X)
+        check_consistent_length(predicted, y.ravel())
         return float(np.average(predicted == y.ravel(), weights=sample_weight))
 
 
-def _checking(head: LinearClassifier) -> Hashable:
+def _checking_key(head: LinearClassifier) -> Hashable:
+    """Give a key that is equal for heads that can share one checked copy of the data."""
     return "checked", str(head.device), bool(head.check_labels)
 
 
-def _preparation(head: LinearClassifier) -> Hashable:
+def _preparation_key(head: LinearClassifier) -> Hashable:
+    """Give a key that is equal for heads that weigh and normalize the rows alike."""
     return "prepared", bool(head.normalize), repr(head.class_weight)
 
 
-def _prepared(data: TrainingSet, head: LinearClassifier) -> TrainingSet:
-    """Give the rows as this head weighs and normalizes them."""
-    if not head.normalize and head.class_weight is None:
-        return data
-    if (key := _preparation(head)) not in data.shared:
-        weighted = data if head.class_weight is None else data.class_weighted(head.class_weight)
-        data.shared[key] = weighted.normalized() if head.normalize else weighted
+def _checked(head: LinearClassifier, data: TrainingData) -> tuple[TrainingSet, dict[str, Any]]:
+    """Check the rows once for each device. Give them, and what scikit-learn notes of X."""
+    key = _checking_key(head)
+    if key not in data.shared:
+        checked = TrainingSet.of(head, data.X, data.y, data.sample_domain, data.sample_weight)
+        noted = {name: getattr(head, name) for name in _ATTRIBUTES_OF_X if hasattr(head, name)}
+        data.shared[key] = checked, noted
     return data.shared[key]
 
 
-def _training_set(head: LinearClassifier, data: TrainingData) -> tuple[TrainingSet, dict[str, Any]]:
-    """Check and decompose the rows once for each device. Give also what scikit-learn notes of X."""
-    if (key := _checking(head)) not in data.shared:
-        checked = TrainingSet.of(head, data.X, data.y, data.sample_domain, data.sample_weight)
-        names = ("n_features_in_", "feature_names_in_")
-        data.shared[key] = checked, {k: v for k, v in vars(head).items() if k in names}
+def _prepared(head: LinearClassifier, data: TrainingSet) -> TrainingSet:
+    """Give the rows as this head weighs and normalizes them."""
+    if not head.normalize and head.class_weight is None:
+        return data
+    key = _preparation_key(head)
+    if key not in data.shared:
+        prepared = data
+        if head.class_weight is not None:
+            prepared = prepared.class_weighted(head.class_weight)
+        if head.normalize:
+            prepared = prepared.normalized()
+        data.shared[key] = prepared
     return data.shared[key]
 
 
 def _fit_together(heads: Sequence[LinearClassifier], data: TrainingData) -> None:
+    """Sort the heads into batches that can share their work, and fit each batch."""
     # Work on copies, so that a refused or interrupted fit leaves every head as it was.
     drafts = [copy.copy(head) for head in heads]
-    batches: dict[object, list[LinearClassifier]] = {}
+    batches: dict[Hashable, list[LinearClassifier]] = {}
     for draft in drafts:
         draft.check_params()
-        key = type(draft), _checking(draft), draft._batch_key(), _preparation(draft)
+        key = type(draft), _checking_key(draft), draft._batch_key(), _preparation_key(draft)
         batches.setdefault(key, []).append(draft)
     for batch in batches.values():
-        checked, seen = _training_set(batch[0], data)
-        prepared = _prepared(checked, batch[0])
+        checked, noted = _checked(batch[0], data)
+        prepared = _prepared(batch[0], checked)
         for draft in batch:
             draft.__dict__.pop("feature_names_in_", None)
-            draft.__dict__.update(seen, normalizer_=prepared.normalizer)
+            draft.__dict__.update(noted)
+            draft.normalizer_ = prepared.normalizer
         batch[0]._fit_batch(batch, prepared)
     for head, draft in zip(heads, drafts, strict=True):
         head.__dict__ = draft.__dict__

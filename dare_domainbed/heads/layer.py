@@ -16,7 +16,7 @@ NEVER = -1e30
 # The module that does each adapter's work. They import torch, so they load late.
 _ADAPTERS = {
     "whitening": "whitening.mixin",
-    "self_training": "tuning.self_training",
+    "self_training": "tuning.legacy",
     "strategies": "tuning.adapting",
     "templates": "t3a",
 }
@@ -27,20 +27,25 @@ Labelled = tuple[np.ndarray, np.ndarray]
 
 def for_each_class(rows: np.ndarray) -> np.ndarray:
     """Give two classes a row each, where scikit-learn keeps their difference."""
-    return rows if len(rows) > 1 else np.r_[-rows, rows] / 2
+    if len(rows) > 1:
+        return rows
+    return np.concatenate([-rows, rows]) / 2
 
 
 def places_among(classes: np.ndarray, labels: Any, n_rows: int) -> np.ndarray:
     """Give each label's place among a head's classes."""
-    places = {name: at for at, name in enumerate(classes.tolist())}
-    if len(labels := np.ravel(labels).tolist()) != n_rows:
+    places = {name: place for place, name in enumerate(classes.tolist())}
+    labels = np.ravel(labels).tolist()
+    if len(labels) != n_rows:
         raise ValueError(f"There are {n_rows} labelled rows, but {len(labels)} labels.")
-    if unknown := [label for label in labels if label not in places]:
-        raise ValueError(f"The label {unknown[0]!r} is not a class that the head was fitted on.")
+    for label in labels:
+        if label not in places:
+            raise ValueError(f"The label {label!r} is not a class that the head was fitted on.")
     return np.array([places[label] for label in labels], int)
 
 
 def _module(adapter: str) -> Any:
+    """Import the module that does an adapter's work."""
     return importlib.import_module(f"{__package__}.{_ADAPTERS[adapter]}")
 
 
@@ -68,36 +73,46 @@ class Layer:
 
     @classmethod
     def of_coefficients(cls, coef: np.ndarray, intercept: np.ndarray) -> "Layer":
+        """Give the layer of scikit-learn's `coef_` and `intercept_`."""
         return cls(for_each_class(coef), for_each_class(intercept))
 
     @classmethod
     def stored(cls, config: LayerConfig, arrays: Arrays) -> "Layer":
-        state = {name: one for name, one in arrays.items() if not name.startswith(PREFIX)}
-        return cls(state.pop("weight"), state.pop("bias"), config, state, FeatureMap.stored(arrays))
+        """Give the layer whose `config` and `arrays` these are."""
+        state = {name: array for name, array in arrays.items() if not name.startswith(PREFIX)}
+        weight = state.pop("weight")
+        bias = state.pop("bias")
+        return cls(weight, bias, config, state, FeatureMap.stored(arrays))
 
     @property
     def _by_class(self) -> Arrays:
+        """The arrays that have a row for each class."""
         return {"weight": self.weight, "bias": self.bias, **self.state}
 
     @property
     def arrays(self) -> Arrays:
-        return {**self._by_class, **(self.feature_map.arrays if self.feature_map else {})}
+        """Every array, under the name with which it is stored."""
+        if self.feature_map:
+            return {**self._by_class, **self.feature_map.arrays}
+        return self._by_class
 
     @property
     def n_features(self) -> int:
+        """The width of the rows that the layer takes."""
         return len(self.feature_map.mean) if self.feature_map else self.weight.shape[1]
 
     def spread(self, classes: np.ndarray, n_classes: int) -> "Layer":
         """Put the rows at the places `classes`. Any other class is never predicted."""
         arrays = self.feature_map.astype(np.float32).arrays if self.feature_map else {}
         for name, rows in self._by_class.items():
-            shape = n_classes, *np.shape(rows)[1:]
+            shape = (n_classes, *np.shape(rows)[1:])
             arrays[name] = np.full(shape, NEVER if name == "bias" else 0, np.float32)
             arrays[name][classes] = rows
         return self.stored(self.config, arrays)
 
     def of_classes(self, classes: np.ndarray) -> "Layer":
-        rows = {name: one[classes] for name, one in self._by_class.items()}
+        """Give the layer with only the rows at the places `classes`."""
+        rows = {name: array[classes] for name, array in self._by_class.items()}
         return replace(self.stored(self.config, rows), feature_map=self.feature_map)
 
     def frozen(self) -> "Layer":
@@ -105,16 +120,18 @@ class Layer:
         return replace(self, config=LayerConfig(self.config.normalizer), state={})
 
     def logits(self, X: np.ndarray) -> np.ndarray:
+        """Give each row's score for each class."""
         if self.feature_map:
             return self.feature_map.scores(X.astype(np.float32, copy=False), self.weight, self.bias)
         import torch  # NumPy's threads would spin against those that the solver uses.
 
-        X = normalized(X, self.config.normalizer)
-        rows, weight, bias = map(torch.from_numpy, (X, self.weight, self.bias))
-        return torch.addmm(bias, rows.float(), weight.T).numpy()
+        rows = torch.from_numpy(normalized(X, self.config.normalizer)).float()
+        weight = torch.from_numpy(self.weight)
+        return torch.addmm(torch.from_numpy(self.bias), rows, weight.T).numpy()
 
     @property
     def _seen(self) -> np.ndarray:
+        """The places of the classes that the head was fitted on."""
         return np.flatnonzero(self.bias > NEVER / 2)
 
     def suggest(self, X: np.ndarray, n: int) -> np.ndarray:
@@ -126,15 +143,19 @@ class Layer:
 
         `labelled` has some rows of that domain, and each one's class as a row of `weight`.
         """
-        known = self.of_classes(seen := self._seen)
+        seen = self._seen
+        of_seen = self.of_classes(seen)
         if labelled is not None:
-            labelled = labelled[0], places_among(seen, labelled[1], len(labelled[0]))
+            labelled_rows, labels = labelled
+            labelled = labelled_rows, places_among(seen, labels, len(labelled_rows))
         if self.feature_map or labelled is not None:
-            return _module("strategies").adapted(known, X, labelled).spread(seen, len(self.bias))
+            adapted = _module("strategies").adapted(of_seen, X, labelled)
+            return adapted.spread(seen, len(self.bias))
         module = _module(self.config.adapter or "")
-        weight, bias = self.weight.copy(), self.bias.copy()
         rows = normalized(X, self.config.normalizer)
+        weight = self.weight.copy()
+        bias = self.bias.copy()
         weight[seen], bias[seen] = module.adapted_layer(
-            rows, **known.arrays, **self.config.settings
+            rows, **of_seen.arrays, **self.config.settings
         )
         return replace(self.frozen(), weight=weight, bias=bias)

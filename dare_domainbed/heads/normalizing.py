@@ -25,6 +25,7 @@ class Normalizer:
         return rows * (self.length / library.sqrt((rows * rows).sum(1).clip(min=1)))[:, None]
 
     def array(self, X: np.ndarray) -> np.ndarray:
+        """Normalize a block at a time, in float32 or wider."""
         result = np.empty(X.shape, np.promote_types(X.dtype, np.float32))
         step = _NUMBERS_IN_CACHE // X.shape[1] + 1
         with np.errstate(invalid="ignore"):  # A diverged backbone's rows stay NaN.
@@ -34,5 +35,12 @@ class Normalizer:
 
 
 def normalized(X: np.ndarray, normalizer: Any) -> np.ndarray:
-    """`normalizer` is a `Normalizer`, a `FeatureMap` or None."""
+    """Give the rows after `normalizer`, which is a `Normalizer`, a `FeatureMap` or None."""
     return normalizer.array(X) if normalizer else X
+
+
+def scaled(X: np.ndarray, scale: float) -> np.ndarray:
+    """Multiply the rows by `scale`, in float32 or wider. A scale of 1 makes no copy."""
+    if scale == 1:
+        return X
+    return np.multiply(X, scale, dtype=np.promote_types(X.dtype, np.float32))

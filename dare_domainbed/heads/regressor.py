@@ -32,14 +32,16 @@ def _rows_and_targets(
     domains: Domains, whiteners: Whiteners, targets: Sequence[torch.Tensor]
 ) -> Iterator[torch.Tensor]:
     """Yield the least-squares system in blocks, with the target as the last column."""
+    domain_share = 1 / len(domains)
     means = (whiteners.penalties / len(domains)).sqrt() * whiteners.means[0]
     yield torch.nn.functional.pad(means, (0, 1))  # Heavy rows go first, for the QR's accuracy.
-    for at, members in enumerate(whiteners.members):
-        for e in members:
-            scaled, start = targets[e] * (domains.shares[e] / len(domains)).sqrt(), 0
-            for block in domains.weighted_blocks(e, torch.float64, 0.0, 1 / len(domains)):
-                rows = whiteners.apply(at, block[None], slice(None))[0]
-                yield torch.cat([rows, scaled[start : start + len(rows), None]], 1)
+    for spectrum, members in enumerate(whiteners.members):
+        for domain in members:
+            weighted_targets = targets[domain] * (domains.shares[domain] / len(domains)).sqrt()
+            start = 0
+            for block in domains.weighted_blocks(domain, torch.float64, 0.0, domain_share):
+                rows = whiteners.apply(spectrum, block[None], slice(None))[0]
+                yield torch.cat([rows, weighted_targets[start : start + len(rows), None]], 1)
                 start += len(rows)
 
 
@@ -66,6 +68,7 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
     coef_, intercept_ : the linear function that scores unseen domains.
     whitened_coef_ : b, which applies to whitened features.
     normalizer_ : what rows go through first, or None.
+    feature_scale_ : as for `DAREClassifier`.
     """
 
     __metadata_request__fit: ClassVar = FIT_REQUESTS
@@ -96,26 +99,36 @@ class DARERegressor(RegressorMixin, DomainAdjusted):
         return self
 
     def _fit(self, X: Any, y: Any, sample_domain: Any, sample_weight: Any) -> None:
+        """Check the settings and the data, prepare the rows, and solve."""
         self._check_adjustment()
         check_number("l2", self.l2, 0, 1e30)
         check_flag("normalize", self.normalize)
         domains, y = check_training_set(self, X, y, sample_domain, sample_weight, numeric_y=True)
-        domains, self.normalizer_ = domains.normalized() if self.normalize else (domains, None)
         y = y.astype(np.float64)
         assert_all_finite(y, input_name="y")  # A None among objects has only now become NaN.
+
+        self.normalizer_ = None
+        if self.normalize:
+            domains, self.normalizer_ = domains.normalized()
+        domains, self.feature_scale_ = domains.in_usual_unit()
         targets = [torch.from_numpy(y[rows]).to(domains.device) for rows in domains.rows]
-        self.intercept_ = float(torch.stack(list(map(torch.dot, targets, domains.shares))).mean())
-        spectra, shrinkages = Spectra(domains).at_least(torch.float64), [self._shrinkage()]
+        label_means = list(map(torch.dot, targets, domains.shares))
+        self.intercept_ = float(torch.stack(label_means).mean())
+        self._solve(domains, [target - self.intercept_ for target in targets])
+        self.coef_ = self.coef_ * self.feature_scale_
+
+    def _solve(self, domains: Domains, centred_targets: Sequence[torch.Tensor]) -> None:
+        """Set the coefficients to the least-squares solution on the whitened domains."""
+        spectra = Spectra(domains).at_least(torch.float64)
+        shrinkages = [self._shrinkage()]
         penalty = domains.means.new_tensor([float(self.penalty)])
-        whiteners = Whiteners(
-            domains, self._training_spectra(spectra, shrinkages), shrinkages, penalty
-        )
-        centred = [target - self.intercept_ for target in targets]
-        system = triangular_root(_rows_and_targets(domains, whiteners, centred))
-        forbidden = whiteners.forbidden_rows(0)
-        self._set_coef(_least_squares(system, forbidden, self.l2), spectra)
+        training_spectra = self._training_spectra(spectra, shrinkages)
+        whiteners = Whiteners(domains, training_spectra, shrinkages, penalty)
+        system = triangular_root(_rows_and_targets(domains, whiteners, centred_targets))
+        self._set_coef(_least_squares(system, whiteners.forbidden_rows(0), self.l2), spectra)
 
     def predict(self, X: Any) -> np.ndarray:
+        """Give each row's predicted target."""
         check_is_fitted(self)
         return normalized(check_features(self, X), self.normalizer_) @ self.coef_ + self.intercept_
 

@@ -14,33 +14,50 @@ from torch.nn.functional import normalize as of_unit_length
 from dare_domainbed.heads.classifiers import LinearProbe
 from dare_domainbed.heads.layer import Layer, LayerConfig
 from dare_domainbed.heads.linalg import product
-from dare_domainbed.heads.normalizing import normalized
+from dare_domainbed.heads.normalizing import normalized, scaled
+from dare_domainbed.heads.training_set import TrainingSet
 from dare_domainbed.heads.validation import ROWS_PER_BLOCK, check_count, check_features
 
 
+def _surest_of_each_class(guesses: np.ndarray, entropies: np.ndarray, most: float) -> np.ndarray:
+    """Mark the `most` rows of least entropy among those that are guessed to be of each class."""
+    order = np.lexsort([entropies, guesses])
+    ranks = np.arange(len(order)) - np.searchsorted(guesses[order], guesses[order])
+    is_support = np.zeros(len(order), bool)
+    is_support[order[ranks < most]] = True
+    return is_support
+
+
 def adapted_layer(
-    X: np.ndarray, weight: np.ndarray, bias: np.ndarray, supports: int | None
+    X: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    supports: int | None,
+    feature_scale: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Keep the `supports` rows of least entropy for each guessed class; all of them if None.
+    """Give templates made of the `supports` surest rows of each guessed class; all if None.
 
     The layer's own rows stand among the target's, so that a class is rarely left with none.
     """
-    own, offsets = torch.tensor(weight - weight.mean(0)), torch.tensor(bias)
-    blocks = [own, *torch.from_numpy(np.require(X, weight.dtype, ["C", "W"])).split(ROWS_PER_BLOCK)]
-    guesses, entropies = [], []
+    own_rows = torch.tensor((weight - weight.mean(0)) / feature_scale)
+    offsets = torch.tensor(bias)
+    target = torch.from_numpy(np.require(scaled(X, feature_scale), weight.dtype, ["C", "W"]))
+    blocks = [own_rows, *target.split(ROWS_PER_BLOCK)]
+    guesses = []
+    entropies = []
     for block in blocks:
-        probabilities = (product(block, own.T) + offsets).double().softmax(1)
+        probabilities = (product(block, own_rows.T) + offsets).double().softmax(1)
         guesses.append(probabilities.argmax(1))
         entropies.append(torch.special.entr(probabilities).sum(1))
-    guessed = torch.cat(guesses).numpy()
-    order = np.lexsort([torch.cat(entropies).numpy(), guessed])
-    kept = torch.zeros(len(order), dtype=own.dtype)
-    ranks = np.arange(len(order)) - np.searchsorted(guessed[order], guessed[order])
-    kept[order[ranks < (supports or math.inf)]] = 1
-    sums = torch.zeros_like(own)
-    for block, labels, keep in zip(blocks, guesses, kept.split([*map(len, blocks)]), strict=True):
-        sums.index_add_(0, labels[keep > 0], of_unit_length(block[keep > 0]))
-    return of_unit_length(sums).numpy(), np.zeros_like(bias)
+
+    is_support = _surest_of_each_class(
+        torch.cat(guesses).numpy(), torch.cat(entropies).numpy(), supports or math.inf
+    )
+    kept_by_block = torch.from_numpy(is_support).split([len(block) for block in blocks])
+    sums = torch.zeros_like(own_rows)
+    for block, labels, kept in zip(blocks, guesses, kept_by_block, strict=True):
+        sums.index_add_(0, labels[kept], of_unit_length(block[kept]))
+    return of_unit_length(sums).numpy() * feature_scale, np.zeros_like(bias)
 
 
 @dataclass(repr=False, eq=False)
@@ -55,19 +72,27 @@ class T3AProbe(LinearProbe):
             check_count("supports", self.supports)
 
     @classmethod
-    def _fit_batch(cls, heads: Sequence[Any], data: Any) -> None:
+    def _fit_batch(cls, heads: Sequence[Any], data: TrainingSet) -> None:
         super()._fit_batch(heads, data)
         for head in heads:
             head.unadapted_ = head._layer()
 
     def to_layer(self) -> Layer:
-        supports = None if self.supports == math.inf else int(self.supports)
-        config = LayerConfig(self.normalizer_, "templates", {"supports": supports})
-        return Layer(*self._layer(), config)
+        """Give this head as data alone, with what it needs to make templates."""
+        settings: dict[str, Any] = {"supports": None}
+        if self.supports != math.inf:
+            settings["supports"] = int(self.supports)
+        if self.feature_scale_ != 1:
+            settings["feature_scale"] = self.feature_scale_
+        weight, bias = self._layer()
+        return Layer(weight, bias, LayerConfig(self.normalizer_, "templates", settings))
 
     def adapt(self, X: Any) -> "T3AProbe":
         """Give a copy of this head for the domain of the unlabelled rows `X`."""
         check_is_fitted(self)
-        X, adapted = normalized(check_features(self, X), self.normalizer_), copy.deepcopy(self)
-        adapted._set_layer(*adapted_layer(X, *self.unadapted_, **self.to_layer().config.settings))
+        X = normalized(check_features(self, X), self.normalizer_)
+        weight, bias = self.unadapted_
+        weight, bias = adapted_layer(X, weight, bias, **self.to_layer().config.settings)
+        adapted = copy.deepcopy(self)
+        adapted._set_layer(weight, bias)
         return adapted

@@ -1,7 +1,6 @@
 """A classifier's checked training data, and solving batches of heads on it."""
 
 import math
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,14 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 
 from dare_domainbed.data.label_sets import RELABEL, label_mismatch
-from dare_domainbed.heads.linalg import dependable
+from dare_domainbed.heads.linalg import dependable, product
 from dare_domainbed.heads.normalizing import Normalizer
-from dare_domainbed.heads.solver.fit import Fit, Operators
+from dare_domainbed.heads.solver.fit import BatchFit, Operators
 from dare_domainbed.heads.solver.lbfgs import contrasts_of
-from dare_domainbed.heads.solver.losses import CrossEntropy, Targets
+from dare_domainbed.heads.solver.losses import CrossEntropy, DomainLabels
 from dare_domainbed.heads.validation import (
     Domains,
     as_labels,
@@ -28,7 +26,10 @@ from dare_domainbed.heads.validation import (
 from dare_domainbed.heads.whitening.covariance import Spectra
 
 MAX_LOGITS = 2_000_000_000
-_LOGITS_IN_CACHE, _LOGITS_ON_A_GPU, _FEWEST_ROWS_A_PART = 2**19, 2**24, 512
+# The size of a part of the rows, in logits, on a CPU and on a GPU.
+_LOGITS_IN_CACHE = 2**19
+_LOGITS_ON_A_GPU = 2**24
+_FEWEST_ROWS_PER_PART = 512
 # A float32 whitener can move the objective by a tenth of this.
 _FINEST_FLOAT32_TOL = 1e-5
 
@@ -47,19 +48,28 @@ def labels_known_to_match() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Solution:
-    """One head's (classes, width) weights in float64, and the dtype that was enough for them."""
+    """Where one head's search ended."""
 
     weights: torch.Tensor
+    """(classes, width), in float64."""
     dtype: torch.dtype
+    """The precision that was enough to find them."""
+    objective: float
+    n_iter: int
+    gap: float
+    """A proven bound on how far the objective lies above the least."""
 
     def as_stored(self) -> torch.Tensor:
-        """Two classes get one row, as scikit-learn has it."""
+        """Give the weights, with one row for two classes, as scikit-learn has them."""
         return self.weights.diff(dim=0) if len(self.weights) == 2 else self.weights
 
 
-def _targets(domains: Domains, codes: np.ndarray) -> list[Targets]:
-    labels = (torch.from_numpy(codes[rows]).to(domains.device) for rows in domains.rows)
-    return list(map(Targets, labels, domains.shares))
+def _targets(domains: Domains, codes: np.ndarray) -> list[DomainLabels]:
+    """Give each domain's labels, on the device."""
+    targets = []
+    for rows, shares in zip(domains.rows, domains.shares, strict=True):
+        targets.append(DomainLabels(torch.from_numpy(codes[rows]).to(domains.device), shares))
+    return targets
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class TrainingSet:
     classes: np.ndarray
     codes: np.ndarray
     """Each row's place among the classes."""
-    targets: list[Targets]
+    targets: list[DomainLabels]
     normalizer: Normalizer | None = None
     """What the rows have been through."""
     shared: dict[Hashable, Any] = field(default_factory=dict)
@@ -79,6 +89,7 @@ class TrainingSet:
 
     @classmethod
     def of(cls, head: Any, X: Any, y: Any, sample_domain: Any, sample_weight: Any) -> "TrainingSet":
+        """Check the arguments of `head.fit`."""
         domains, y = check_training_set(head, X, as_labels(y), sample_domain, sample_weight)
         data = cls._labelled(domains, y)
         if len(data.classes) * len(y) > MAX_LOGITS:
@@ -91,8 +102,12 @@ class TrainingSet:
         return data
 
     def _check_labels(self) -> None:
-        present = (self.classes[np.unique(self.codes[rows])].tolist() for rows in self.domains.rows)
-        if mismatch := label_mismatch(dict(zip(self.domains.names, present, strict=True))):
+        """Refuse domains that seem to label their classes in different ways."""
+        labels_by_domain = {}
+        for name, rows in zip(self.domains.names, self.domains.rows, strict=True):
+            labels_by_domain[name] = self.classes[np.unique(self.codes[rows])].tolist()
+        mismatch = label_mismatch(labels_by_domain)
+        if mismatch:
             raise ValueError(
                 f"The domains' labels do not match. {mismatch} {RELABEL} If the labels are "
                 "right, create the head with check_labels=False."
@@ -102,6 +117,7 @@ class TrainingSet:
     def _labelled(
         cls, domains: Domains, y: np.ndarray, normalizer: Normalizer | None = None
     ) -> "TrainingSet":
+        """Give the domains with the labels `y`. Only rows of some weight make a class."""
         kept = np.sort(np.concatenate(domains.rows))
         codes = np.zeros(len(y), np.int64)
         classes, codes[kept] = encode(y[kept])
@@ -110,27 +126,47 @@ class TrainingSet:
         return cls(domains, Spectra(domains), classes, codes, _targets(domains, codes), normalizer)
 
     def with_domains(self, domains: Domains, normalizer: Normalizer | None = None) -> "TrainingSet":
+        """Give the same labels with other features."""
         spectra = Spectra(domains)
         return replace(self, domains=domains, spectra=spectra, normalizer=normalizer, shared={})
 
-    def class_shares(self) -> np.ndarray:
-        return np.bincount(self.codes, self.row_weights(), len(self.classes))
-
     def normalized(self) -> "TrainingSet":
-        return self.with_domains(*self.domains.normalized())
+        """Give the rows one length."""
+        domains, normalizer = self.domains.normalized()
+        return self.with_domains(domains, normalizer)
+
+    def in_usual_unit(self) -> tuple["TrainingSet", float]:
+        """Give the rows, scaled up if their variance is very small, and the factor."""
+        if "usual unit" not in self.shared:
+            domains, scale = self.domains.in_usual_unit()
+            scaled = None if scale == 1 else self.with_domains(domains, self.normalizer)
+            self.shared["usual unit"] = scaled, scale
+        scaled, scale = self.shared["usual unit"]
+        return scaled or self, scale
 
     def reweighted(self, factors: np.ndarray) -> "TrainingSet":
         """Multiply each row's weight. A class that is left with none drops out."""
         domains = self.domains.reweighted(factors)
         return self._labelled(domains, self.classes[self.codes], self.normalizer)
 
+    def class_weighted(self, class_weight: Any) -> "TrainingSet":
+        """Multiply each row's weight by that of its class."""
+        totals = np.bincount(self.codes, self.domains.weights)
+        weights = weights_of_classes(class_weight, self.classes, totals)
+        if not weights.any():
+            raise ValueError("Every class_weight is zero; a head needs two classes.")
+        return self.reweighted(weights[self.codes])
+
     def subset(self, kept: np.ndarray) -> "TrainingSet":
         """Copy the `kept` rows, in float32 or wider."""
-        old, places = self.domains, np.cumsum(kept) - 1
-        named = zip(old.names, old.rows, strict=True)
-        rows = {name: places[one[kept[one]]] for name, one in named if kept[one].any()}
+        old = self.domains
+        new_numbers = np.cumsum(kept) - 1
+        rows_by_domain = {}
+        for name, rows in zip(old.names, old.rows, strict=True):
+            if kept[rows].any():
+                rows_by_domain[name] = new_numbers[rows[kept[rows]]]
         X = old.X[kept].astype(np.promote_types(old.X.dtype, np.float32), copy=False)
-        domains = Domains(X, rows, old.device, old.weights[kept])
+        domains = Domains(X, rows_by_domain, old.device, old.weights[kept])
         return self._labelled(domains, self.classes[self.codes[kept]], self.normalizer)
 
     def regrouped(self, weights: np.ndarray) -> "TrainingSet":
@@ -138,19 +174,13 @@ class TrainingSet:
 
         Each part costs the solver a fixed number of calls, and a small one stays in the cache.
         """
-        rows, device = np.concatenate(self.domains.rows), self.domains.device
-        most = _LOGITS_IN_CACHE if device.type == "cpu" else _LOGITS_ON_A_GPU
-        size = max(most // len(self.classes), _FEWEST_ROWS_A_PART)
+        rows = np.concatenate(self.domains.rows)
+        device = self.domains.device
+        most_logits = _LOGITS_IN_CACHE if device.type == "cpu" else _LOGITS_ON_A_GPU
+        size = max(most_logits // len(self.classes), _FEWEST_ROWS_PER_PART)
         parts = np.array_split(rows, math.ceil(len(rows) / size))
         domains = Domains(self.domains.X, dict(enumerate(parts)), device, weights)
         return replace(self.with_domains(domains), targets=_targets(domains, self.codes))
-
-    def class_weighted(self, class_weight: Any) -> "TrainingSet":
-        totals = np.bincount(self.codes, self.domains.weights)
-        weights = weights_of_classes(class_weight, self.classes, totals)
-        if not weights.any():
-            raise ValueError("Every class_weight is zero; a head needs two classes.")
-        return self.reweighted(weights[self.codes])
 
     def row_weights(self) -> np.ndarray:
         """Give each row's share of a loss in which domains weigh equally."""
@@ -159,10 +189,41 @@ class TrainingSet:
             weights[rows] = self.domains.weights[rows] / total / len(self.domains)
         return weights
 
+    def class_shares(self) -> np.ndarray:
+        """Give each class's share of a loss in which domains weigh equally."""
+        return np.bincount(self.codes, self.row_weights(), len(self.classes))
+
+    def accuracies(self, weights: np.ndarray, biases: np.ndarray) -> np.ndarray:
+        """Give the accuracy of linear layers on all rows together, each row by its own weight.
+
+        `weights` is (layers, classes, width). `biases` is (alternatives, layers, classes), and the
+        result is (alternatives, layers).
+        """
+        domains = self.domains
+        stacked = torch.from_numpy(weights).flatten(0, 1).to(domains.device)
+        stacked = stacked.to(dependable(stacked.dtype, domains.device))
+        offsets = torch.from_numpy(biases).to(stacked)
+        right = domains.means.new_zeros(biases.shape[:2])
+        for domain, targets in enumerate(self.targets):
+            start = 0
+            for block in domains.blocks(domain, stacked.dtype, small=True):
+                rows = slice(start, start + len(block))
+                logits = product(stacked, block.T).view(*weights.shape[:2], -1)
+                labels = targets.labels[rows].expand(len(weights), 1, -1)
+                row_weights = targets.shares[rows] * domains.totals[domain]
+                for alternative, offset in enumerate(offsets):
+                    shifted = logits + offset[:, :, None]
+                    is_right = shifted.gather(1, labels)[:, 0] == shifted.amax(1)
+                    right[alternative] += is_right.double() @ row_weights
+                start = rows.stop
+        return right.cpu().numpy() / sum(domains.totals)
+
     def setting(self, heads: Sequence[Any], name: str) -> torch.Tensor:
+        """Give each head's value of one argument, in float64 and on the device."""
         return self.domains.shares[0].new_tensor([float(getattr(head, name)) for head in heads])
 
     def working_dtype(self, heads: Sequence[Any]) -> torch.dtype:
+        """Give the precision in which the search of these heads starts."""
         if min(head.tol for head in heads) < _FINEST_FLOAT32_TOL:
             return torch.float64
         return dependable(self.domains.dtype, self.domains.device)
@@ -174,26 +235,18 @@ class TrainingSet:
         losses: Sequence[CrossEntropy],
         only_l2_differs: bool = False,
     ) -> list[Solution]:
-        """Minimise each loss from where the one before ended."""
-        l2, tol, max_iter = (self.setting(heads, name) for name in ("l2", "tol", "max_iter"))
+        """Minimise each loss from where the one before ended, and give each head's last minimum."""
+        l2 = self.setting(heads, "l2")
+        tol = self.setting(heads, "tol")
+        max_iter = self.setting(heads, "max_iter")
         weights = l2.new_zeros(len(heads), len(self.classes) - 1, len(operators.fast.penalised))
-        contrasts = contrasts_of(weights)
         for loss in losses:
-            fit = Fit(operators, loss, l2, tol, max_iter, weights).run(only_l2_differs)
+            fit = BatchFit(operators, loss, l2, tol, max_iter, weights).run(only_l2_differs)
             weights = fit.weights
+        by_class = contrasts_of(weights).T @ weights
         reports = torch.stack([fit.objective, fit.n_iter, fit.gap], 1).tolist()
-        for head, (objective, n_iter, gap) in zip(heads, reports, strict=True):
-            head.classes_ = self.classes.copy()
-            head.objective_, head.n_iter_ = objective, int(n_iter)
-            head.converged_ = bool(gap <= head.tol)
-            if not head.converged_:
-                remedy = "max_iter or l2" if n_iter >= head.max_iter else "tol or l2"
-                message = (
-                    f"{head!r} did not converge in {head.n_iter_} iterations: its objective may "
-                    f"lie {gap:.2g} above the least. Raise {remedy}."
-                )
-                warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        return [
-            Solution(one, torch.float64 if at in fit.refined else operators.fast.dtype)
-            for at, one in enumerate(contrasts.T @ weights)
-        ]
+        solutions = []
+        for place, (objective, n_iter, gap) in enumerate(reports):
+            dtype = torch.float64 if place in fit.refined else operators.fast.dtype
+            solutions.append(Solution(by_class[place], dtype, objective, int(n_iter), gap))
+        return solutions

@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, validate_data
 
 from dare_domainbed.heads.linalg import has_float64
-from dare_domainbed.heads.normalizing import Normalizer
+from dare_domainbed.heads.normalizing import Normalizer, scaled
 
 MAX_FEATURES = 65_536
 MAX_DOMAINS = 10_000
@@ -23,6 +23,13 @@ ROWS_PER_BLOCK = 8_192
 FIT_REQUESTS = {"sample_domain": True, "sample_weight": False}
 _NUMBERS_IN_CACHE = 2**19
 _FLOATS = [np.float64, np.float32, np.float16]
+# Under both of these variances, a head's l2 and shrinkage would be too strong at every usual value.
+_SMALL_TOTAL_VARIANCE = 1.0
+_SMALL_MEAN_VARIANCE = 0.01
+# Such features get the total variance of a pretrained ResNet's, or a mean of 1 if that is less.
+_USUAL_TOTAL_VARIANCE = 25.0
+# The factor becomes part of weights that are stored in float32.
+_LARGEST_SCALE = 1e30
 
 
 class SettingError(ValueError):
@@ -30,7 +37,8 @@ class SettingError(ValueError):
 
     def __init__(self, argument: str, problem: str) -> None:
         super().__init__(argument, problem)
-        self.argument, self.problem = argument, problem
+        self.argument = argument
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"{self.argument} {self.problem}"
@@ -41,26 +49,33 @@ def to_numpy(values: Any) -> Any:
     if not isinstance(values, torch.Tensor):
         return values
     values = values.detach().cpu()
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    if values.dtype == torch.bfloat16:  # NumPy has no such type.
+        values = values.float()
+    return values.numpy()
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+    """Refuse a setting that is no number from `low` to `high`."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not low <= float(value) <= high:
         bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of {low:g} or more"
         raise SettingError(name, f"must be a number {bounds}, not {value!r}.")
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    """Refuse a setting that is none of the `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise SettingError(name, f"must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def check_flag(name: str, value: Any) -> None:
+    """Refuse a setting that is neither true nor false."""
     if not isinstance(value, bool | np.bool_):
         raise SettingError(name, f"must be true or false, not {value!r}.")
 
 
 def check_count(name: str, value: Any) -> None:
+    """Refuse a setting that is no positive integer."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise SettingError(name, f"must be a positive integer, not {value!r}.")
 
@@ -81,6 +96,7 @@ def check_training_set(
     *,
     numeric_y: bool = False,
 ) -> tuple["Domains", np.ndarray]:
+    """Check the arguments of `head.fit`. Give the rows by domain, and `y` as an array."""
     device = _choose_device(head.device, X)
     # Finiteness is checked in torch, which does it many times faster on float16.
     X, y = validate_data(
@@ -91,12 +107,15 @@ def check_training_set(
     weights = _check_weights(sample_weight, len(X))
     rows = _rows_by_domain(sample_domain, weights)
     # Every fit is checked in float64, which MPS lacks.
-    domains = Domains(X, rows, device if has_float64(device) else torch.device("cpu"), weights)
+    if not has_float64(device):
+        device = torch.device("cpu")
+    domains = Domains(X, rows, device, weights)
     domains.check_finite()
     return domains, y
 
 
 def _choose_device(asked: Any, X: Any) -> torch.device:
+    """Give the device that was asked for, or else the one that `X` is on."""
     if asked is None:
         return X.device if isinstance(X, torch.Tensor) else torch.device("cpu")
     try:
@@ -106,6 +125,7 @@ def _choose_device(asked: Any, X: Any) -> torch.device:
 
 
 def _check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+    """Give a weight for each row, or refuse `sample_weight`."""
     if sample_weight is None:
         return np.ones(n_rows)
     if isinstance(sample_weight, Real):
@@ -122,11 +142,10 @@ def _check_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     return weights
 
 
-def _rows_by_domain(sample_domain: Any, weights: np.ndarray) -> dict[Any, np.ndarray]:
-    """Group the rows, less those of no weight."""
-    n_rows = len(weights)
+def _domain_of_each_row(sample_domain: Any, n_rows: int) -> Sequence[Any]:
+    """Give `sample_domain` as a flat sequence, with one domain for None."""
     if sample_domain is None:
-        sample_domain = [0] * n_rows
+        return [0] * n_rows
     if not isinstance(sample_domain, list | tuple):
         array = np.asarray(to_numpy(sample_domain))
         if array.ndim != 1 and array.shape[1:] != (1,):
@@ -136,11 +155,16 @@ def _rows_by_domain(sample_domain: Any, weights: np.ndarray) -> dict[Any, np.nda
         sample_domain = array.ravel().tolist()
     if len(sample_domain) != n_rows:
         raise ValueError(f"sample_domain has {len(sample_domain)} values, but X has {n_rows} rows.")
+    return sample_domain
+
+
+def _rows_by_domain(sample_domain: Any, weights: np.ndarray) -> dict[Any, np.ndarray]:
+    """Group the rows, less those of no weight."""
     rows: dict[Any, list[int]] = {}
-    for row, name in enumerate(sample_domain):
+    for row, name in enumerate(_domain_of_each_row(sample_domain, len(weights))):
         try:
-            # Tensors hash by identity, so each would become a domain of its own.
-            name = name.item() if isinstance(name, torch.Tensor) else name
+            if isinstance(name, torch.Tensor):  # Each would hash as a domain of its own.
+                name = name.item()
             missing = name is None or name != name or name in (math.inf, -math.inf)
             rows.setdefault(name, []).append(row)
         except (TypeError, ValueError, RuntimeError):
@@ -151,11 +175,14 @@ def _rows_by_domain(sample_domain: Any, weights: np.ndarray) -> dict[Any, np.nda
         raise ValueError(
             f"sample_domain names {len(rows):,} domains; the limit is {MAX_DOMAINS:,}."
         )
-    kept = {name: np.array(members)[weights[members] > 0] for name, members in rows.items()}
-    for name, members in kept.items():
-        if len(members) == 1 and weights[members[0]] < 2:
+    weighted_rows = {}
+    for name, members in rows.items():
+        kept = np.array(members)[weights[members] > 0]
+        if len(kept) == 1 and weights[kept[0]] < 2:
             raise ValueError(f"Domain {name!r} has only one row (1 sample); each needs at least 2.")
-    return {name: members for name, members in kept.items() if len(members)}
+        if len(kept):
+            weighted_rows[name] = kept
+    return weighted_rows
 
 
 class Domains:
@@ -175,16 +202,19 @@ class Domains:
         self.n_features = X.shape[1]
         self.device = device
         self.dtype = torch.float64 if X.dtype == np.float64 else torch.float32
-        self.weights = weights = np.ones(len(X)) if weights is None else weights / weights.max()
-        self.totals = [float(weights[members].sum()) for members in self.rows]
-        self.shares = [
-            torch.from_numpy(weights[members] / total).to(device)
-            for members, total in zip(self.rows, self.totals, strict=True)
-        ]
+        self.weights = np.ones(len(X)) if weights is None else weights / weights.max()
+        self.totals: list[float] = []
+        """Each domain's weight."""
+        self.shares: list[torch.Tensor] = []
         """Each row's share of its domain."""
+        for members in self.rows:
+            total = float(self.weights[members].sum())
+            self.totals.append(total)
+            self.shares.append(torch.from_numpy(self.weights[members] / total).to(device))
 
     @cached_property
     def means(self) -> torch.Tensor:
+        """Each domain's mean row, in float64."""
         return torch.stack([self._mean(domain) for domain in range(len(self))])
 
     def __len__(self) -> int:
@@ -194,31 +224,61 @@ class Domains:
         """Give the same domains and weights with other features."""
         return Domains(X, dict(zip(self.names, self.rows, strict=True)), self.device, self.weights)
 
+    def _has_negatives(self) -> bool:
+        for domain in range(len(self)):
+            for block in self.blocks(domain):
+                if block.min() < 0:
+                    return True
+        return False
+
     def normalized(self) -> tuple["Domains", Normalizer]:
         """Take roots if no feature is negative, and reach a mean variance of 1."""
-        rooted = not any(block.min() < 0 for e in range(len(self)) for block in self.blocks(e))
-        units = Normalizer(rooted, 1.0).array(self.X)
-        variance = self.with_rows(units).mean_variance()
+        rooted = not self._has_negatives()
+        rows = Normalizer(rooted, 1.0).array(self.X)
+        variance = self.with_rows(rows).mean_variance()
         # Below this, the rows all point one way and differ by their rounding.
         length = variance**-0.5 if variance > 1e-12 / self.n_features else 1.0
-        units *= length
-        return self.with_rows(units), Normalizer(rooted, length)
+        rows *= length
+        return self.with_rows(rows), Normalizer(rooted, length)
+
+    def in_usual_unit(self) -> tuple["Domains", float]:
+        """Give the rows, scaled up if their variance is very small, and the factor."""
+        limit = min(_SMALL_TOTAL_VARIANCE, _SMALL_MEAN_VARIANCE * self.n_features)
+        centre = self.means.mean(0)
+        variances = torch.zeros_like(centre)
+        for domain, shares in enumerate(self.shares):
+            start = 0
+            for block in self.blocks(domain, torch.float64, small=True):
+                block_shares = shares[start : start + len(block)] / len(self)
+                variances += block_shares @ block.sub_(centre).square_()
+                if variances.sum() >= limit:  # Ordinary features get here within a few blocks.
+                    return self, 1.0
+                start += len(block)
+        # A constant column varies by its rounding, which must not be scaled up to a signal.
+        rounding = max(2 * torch.finfo(self.dtype).eps, 1e-12) * centre.abs()
+        total = float(variances[variances.sqrt() > rounding].sum())
+        if total == 0:
+            return self, 1.0
+        scale = min(math.sqrt(min(_USUAL_TOTAL_VARIANCE, self.n_features) / total), _LARGEST_SCALE)
+        return self.with_rows(scaled(self.X, scale)), scale
 
     def reweighted(self, factors: np.ndarray) -> "Domains":
         """Multiply each row's weight. Rows and domains that are left with none drop out."""
-        kept = (rows[factors[rows] > 0] for rows in self.rows)
-        rows = {name: one for name, one in zip(self.names, kept, strict=True) if len(one)}
-        return Domains(self.X, rows, self.device, self.weights * factors)
+        rows_by_domain = {}
+        for name, rows in zip(self.names, self.rows, strict=True):
+            kept = rows[factors[rows] > 0]
+            if len(kept):
+                rows_by_domain[name] = kept
+        return Domains(self.X, rows_by_domain, self.device, self.weights * factors)
 
     def mean_variance(self) -> float:
-        """The features' variance about one mean, on average, with domains weighing equally."""
+        """Give the features' variance about one mean, on average, with domains weighing equally."""
         centre = self.means.mean(0)
-        squares = (
-            block.square().sum()
-            for e in range(len(self))
-            for block in self.weighted_blocks(e, torch.float64, centre, 1 / len(self))
-        )
-        return float(sum(squares)) / self.n_features
+        total = centre.new_zeros(())
+        for domain in range(len(self)):
+            for block in self.weighted_blocks(domain, torch.float64, centre, 1 / len(self)):
+                total += block.square().sum()
+        return float(total) / self.n_features
 
     def blocks(
         self, domain: int, dtype: torch.dtype | None = None, *, small: bool = False
@@ -243,13 +303,15 @@ class Domains:
             yield block.sub_(centre).mul_(scale[:, None])
 
     def _mean(self, domain: int) -> torch.Tensor:
-        mean, start = self.shares[domain].new_zeros(self.n_features), 0
+        mean = self.shares[domain].new_zeros(self.n_features)
+        start = 0
         for block in self.blocks(domain, torch.float64, small=True):
             mean.addmv_(block.T, self.shares[domain][start : start + len(block)])
             start += len(block)
         return mean
 
     def check_finite(self) -> None:
+        """Refuse features that hold NaN or infinity."""
         # One bad value spoils its column's mean, so the means are all that need a look.
         if not self.means.isfinite().all():
             column = int((~self.means.isfinite()).any(0).nonzero()[0])
@@ -260,26 +322,29 @@ def as_labels(y: Any) -> Any:
     """Refuse a mixture of types, and give numbers that came as objects a type of their own."""
     y = to_numpy(y)
     # NumPy would turn a NaN in a list of words into the word "nan".
-    words = isinstance(y, list | tuple) and any(isinstance(label, str | bytes) for label in y)
-    if y is None or not (array := np.asarray(y, object if words else None)).dtype.hasobject:
+    has_words = isinstance(y, list | tuple) and any(isinstance(label, str | bytes) for label in y)
+    array = np.asarray(y, object if has_words else None)
+    if y is None or not array.dtype.hasobject:
         return y
     labels = array.ravel().tolist()
     for kind in (Real, np.bool_, str, bytes):
         if all(isinstance(label, kind) for label in labels):
-            return array if kind is str and not words else np.array(array.tolist())
+            if kind is str and not has_words:
+                return array
+            return np.array(array.tolist())
     if len(set(map(type, labels))) > 1:
         raise ValueError("y mixes labels of several types, or has missing ones.")
     return array
 
 
-def are_usual(labels: np.ndarray) -> bool:
-    """Say whether scikit-learn takes these labels: it knows numbers and text only."""
+def are_numbers_or_text(labels: np.ndarray) -> bool:
+    """Say whether scikit-learn takes these labels: it knows no other kinds."""
     return labels.dtype.kind in "biufU" or all(isinstance(label, str) for label in labels.flat)
 
 
 def encode(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Give the classes, sorted if they can be, and each row's place among them."""
-    if are_usual(y):
+    if are_numbers_or_text(y):
         check_classification_targets(y)
     elif y.dtype.kind in "mM" and np.isnat(y).any():
         raise ValueError("y has missing labels.")
@@ -290,12 +355,13 @@ def encode(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def check_class_weight(class_weight: Any) -> None:
+    """Refuse a `class_weight` that is not None, "balanced" or a mapping of weights."""
     if isinstance(class_weight, Mapping):
         for weight in class_weight.values():
             check_number("class_weight", weight, 0, 1e30)
-    elif class_weight is not None and not (
-        isinstance(class_weight, str) and class_weight == "balanced"
-    ):
+        return
+    is_balanced = isinstance(class_weight, str) and class_weight == "balanced"
+    if class_weight is not None and not is_balanced:
         raise SettingError(
             "class_weight", f"must be 'balanced' or a weight for each class, not {class_weight!r}."
         )

@@ -21,7 +21,9 @@ class NormalizingHead(nn.Module):
 
     def __init__(self, n_features: int, n_classes: int, config: LayerConfig, state: Shapes) -> None:
         super().__init__()
-        self.config, self.in_features, self.out_features = config, n_features, n_classes
+        self.config = config
+        self.in_features = n_features
+        self.out_features = n_classes
         for name, shape in state.items():
             self.register_buffer(name, torch.zeros(shape))
         width = self._mapped(torch.zeros(1, n_features)).shape[1]
@@ -29,6 +31,7 @@ class NormalizingHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(n_classes))
 
     def _mapped(self, features: Tensor) -> Tensor:
+        """Give the rows after the feature map or the normalizer, if there is one."""
         normalizer = FeatureMap.stored(dict(self.named_buffers())) or self.config.normalizer
         return normalizer(features, torch) if normalizer else features
 
@@ -40,7 +43,8 @@ class AdaptingHead(NormalizingHead):
     """Until `adapt`, it is the layer that the training domains gave."""
 
     def _layer(self) -> Layer:
-        arrays = {name: one.float().cpu().numpy() for name, one in self.state_dict().items()}
+        """Give this head as arrays on the CPU."""
+        arrays = {name: tensor.float().cpu().numpy() for name, tensor in self.state_dict().items()}
         return Layer.stored(self.config, arrays)
 
     def suggest(self, features: Tensor, n: int) -> Tensor:
@@ -53,25 +57,35 @@ class AdaptingHead(NormalizingHead):
 
         `labelled` has the features of a few rows of that domain, and their classes' numbers.
         """
-        known = labelled and (_checked(labelled[0]), torch.as_tensor(labelled[1]).cpu().numpy())
-        return head_of(self._layer().adapt(_checked(features), known)).to(self.weight)
+        rows_and_labels = None
+        if labelled:
+            rows, labels = labelled
+            rows_and_labels = _checked(rows), torch.as_tensor(labels).cpu().numpy()
+        layer = self._layer().adapt(_checked(features), rows_and_labels)
+        return head_of(layer).to(self.weight)
 
 
 def _checked(features: Tensor) -> np.ndarray:
+    """Give the features as an array, or refuse those that a head cannot adapt to."""
     if not len(features) or not features.isfinite().all():
         raise UserError("This head cannot adapt: it got no features, or some are NaN.")
     return features.detach().float().cpu().numpy()
 
 
 def has_feature_map(state: Shapes) -> bool:
+    """Say whether the arrays of a feature map are among these."""
     return any(name.startswith(PREFIX) for name in state)
 
 
 def state_of(layer: Layer) -> Shapes:
-    return {name: one.shape for name, one in layer.arrays.items() if name not in ("weight", "bias")}
+    """Give the shapes of a layer's arrays, other than its weight and bias."""
+    shapes = {name: array.shape for name, array in layer.arrays.items()}
+    del shapes["weight"], shapes["bias"]
+    return shapes
 
 
 def build_head(n_features: int, n_classes: int, config: LayerConfig, state: Shapes) -> nn.Module:
+    """Give an empty module into which the arrays of such a layer can be loaded."""
     if config.adapter:
         return AdaptingHead(n_features, n_classes, config, state)
     if config.normalizer or has_feature_map(state):
@@ -80,7 +94,8 @@ def build_head(n_features: int, n_classes: int, config: LayerConfig, state: Shap
 
 
 def head_of(layer: Layer) -> nn.Module:
+    """Give the module that computes what the layer does."""
     with torch.random.fork_rng([]):  # An `nn.Linear` draws its first weights.
         head = build_head(layer.n_features, len(layer.bias), layer.config, state_of(layer))
-    head.load_state_dict({name: torch.from_numpy(one) for name, one in layer.arrays.items()})
+    head.load_state_dict({name: torch.from_numpy(array) for name, array in layer.arrays.items()})
     return head.eval()

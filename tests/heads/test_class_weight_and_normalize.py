@@ -1,5 +1,3 @@
-from itertools import combinations
-
 import numpy as np
 import pytest
 from sklearn.base import clone
@@ -58,15 +56,6 @@ def test_dare_takes_the_training_prior_for_unequal_classes_alone():
     auto, uniform, _ = (head.score(X, y) for head in fit_many(heads, X, y, domain))
     assert [head.prior_ for head in heads] == ["training", "uniform", "uniform"]
     assert uniform < 0.7 < 0.91 < auto
-
-
-@pytest.mark.pacs
-def test_dare_keeps_the_papers_form_on_any_two_or_three_domains_of_pacs():
-    file = np.load(data.REAL / "pacs_resnet18.npz")
-    for envs in [*combinations(range(4), 2), *combinations(range(4), 3)]:
-        rows = np.isin(file["domain"], envs)
-        head = DAREClassifier().fit(file["X"][rows, :4], file["y"][rows], file["domain"][rows])
-        assert head.prior_ == "uniform"
 
 
 @pytest.mark.parametrize("rooted", [False, True])

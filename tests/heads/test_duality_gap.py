@@ -38,7 +38,7 @@ def searched_heads(random):
 
     penalty = random.choice([0, between(1, 100), between(1, 100), np.inf])
     return [
-        DAREClassifier(random.uniform(0.03, 0.95), penalty, between(1e-4, 1)),
+        DAREClassifier(random.uniform(0.03, 0.95), penalty, between(1e-4, 1), prior="uniform"),
         LinearProbe(between(1e-4, 1)),
         GroupDROProbe(between(0.1, 100), between(1e-4, 1)),
         IRMProbe(between(0.1, 1000), between(1e-4, 1)),

@@ -71,7 +71,7 @@ def test_dare_with_the_training_prior_matches_a_convex_solver(penalty, n_classes
             terms.append(penalty * (cp.log_sum_exp(at_mean) - uniform))
     objective = sum(terms) / 3 + 0.05 / 2 * cp.sum_squares(B)
     least = cp.Problem(cp.Minimize(objective), constraints).solve("CLARABEL")
-    head = DAREClassifier(0.2, penalty, 0.05, **TIGHT).fit(X, y, sample_domain=domain)
+    head = DAREClassifier(0.2, penalty, 0.05, prior="training", **TIGHT).fit(X, y, domain)
     assert (head.prior_, head.objective_) == ("training", pytest.approx(least, abs=1e-6))
     np.testing.assert_allclose(head.predict_proba(np.zeros((1, 6)))[0], shares)
 
@@ -183,7 +183,7 @@ def test_gradients_are_those_of_finite_differences(make):
     torch.manual_seed(0)
     labels = [torch.randint(3, (size,)) for size in (5, 8)]
     logits, moves = ([torch.randn(2, 3, len(y)).double() for y in labels] for _ in range(2))
-    targets = [losses.Targets(y, torch.randn(len(y)).double().softmax(0)) for y in labels]
+    targets = [losses.DomainLabels(y, torch.randn(len(y)).double().softmax(0)) for y in labels]
     loss, heads = make(targets, torch.tensor([0.5, 7.0]).double()), torch.arange(2)
 
     def value(step):

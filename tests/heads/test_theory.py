@@ -13,7 +13,7 @@ def test_predictions_are_uniform_at_every_domains_mean(seed):
     X, y, domain = data.domains(width=8, seed=seed)
 
     def farthest(penalty):
-        head = DAREClassifier(penalty=penalty).fit(X, y, sample_domain=domain)
+        head = DAREClassifier(penalty=penalty, prior="uniform").fit(X, y, sample_domain=domain)
         parts = [X[domain == e] for e in range(3)]
         at_means = [head.adapt(rows).predict_proba(rows.mean(0, keepdims=True)) for rows in parts]
         return np.abs(np.array(at_means) - 1 / 3).max()

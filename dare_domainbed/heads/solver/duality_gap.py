@@ -19,7 +19,7 @@ from dare_domainbed.heads.solver.hessian import SharedHessian
 from dare_domainbed.heads.solver.lbfgs import backward, contrasts_of, forward
 from dare_domainbed.heads.solver.losses import CrossEntropy, softmax
 from dare_domainbed.heads.solver.operators import Operator
-from dare_domainbed.heads.solver.preconditioners import Point
+from dare_domainbed.heads.solver.preconditioners import Iterate
 
 
 class DualityGap:
@@ -79,7 +79,7 @@ class DualityGap:
         gives a q that is positive as long as no logit moves by more than 1.
         """
         gradient = self._gradient(self._in_logits)
-        point = Point(
+        point = Iterate(
             self._heads, self._l2, self.objective, self._logits, self._loss, self._contrasts
         )
         step = SharedHessian(self._operator, point, lambda p: p.amin(0))(gradient)

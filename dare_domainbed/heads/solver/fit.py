@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dare_domainbed.heads.solver.duality_gap import DualityGap
 from dare_domainbed.heads.solver.hessian import FullHessian, SharedHessian
-from dare_domainbed.heads.solver.lbfgs import Goal, Preconditioner, minimise
+from dare_domainbed.heads.solver.lbfgs import Preconditioner, SearchGoal, minimise
 from dare_domainbed.heads.solver.losses import CrossEntropy
 from dare_domainbed.heads.solver.operators import Operator
 
@@ -67,7 +67,7 @@ class Operators:
     careful: Callable[[], Operator]
 
 
-class Fit:
+class BatchFit:
     """A batch of heads on one loss: their weights in float64, and what is proven of them."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Fit:
         return heads.split(max(min(_NUMBERS_PER_BATCH // each, _WIDE_ENOUGH // n_classes), 1))
 
     @torch.inference_mode()
-    def run(self, only_l2_differs: bool = False) -> "Fit":
+    def run(self, only_l2_differs: bool = False) -> "BatchFit":
         every = torch.arange(len(self._l2), device=self._l2.device)
         patience = self.weights.shape[2] // (2 if self._has_full_hessian else 1)
         budget = self._max_iter.clamp(max=min(max(patience, _FEWEST_FAST), _MOST_FAST))
@@ -138,7 +138,7 @@ class Fit:
 
     def _search_fast(self, heads: Tensor, aim: Tensor, budget: Tensor) -> None:
         operator, preconditioner = self._operators.fast, self._operators.preconditioner
-        goal = Goal(self._l2, aim, _STALL_SHARE * aim, budget)
+        goal = SearchGoal(self._l2, aim, _STALL_SHARE * aim, budget)
         for batch in self._batches(heads):
             start = self.weights[batch].to(operator.dtype)
             weights, n_iter = minimise(operator, preconditioner, self._loss, goal, batch, start)
@@ -174,7 +174,7 @@ class Fit:
         while self.gap[head] > tol and self.n_iter[head] < self._max_iter[head]:
             preconditioner, restarts, length = next(rounds)
             budget = (self._max_iter - self.n_iter).clamp(max=length)
-            goal = Goal(self._l2, aim, stall, budget, restarts)
+            goal = SearchGoal(self._l2, aim, stall, budget, restarts)
             weights, n_iter = minimise(
                 operator, preconditioner, self._loss, goal, head, bound.weights
             )

@@ -10,7 +10,7 @@ from torch.linalg import solve_triangular
 from dare_domainbed.heads.linalg import triangular_root
 from dare_domainbed.heads.solver.losses import softmax
 from dare_domainbed.heads.solver.operators import Operator
-from dare_domainbed.heads.solver.preconditioners import Point
+from dare_domainbed.heads.solver.preconditioners import Iterate
 
 # A direction this much shorter than its columns is their rounding, as between repeated columns.
 _RESOLUTION = 1e-12
@@ -20,7 +20,7 @@ _ROWS_A_WEIGHT = 4
 _JITTER = 1e-13
 
 
-def _probabilities_and_masses(point: Point) -> tuple[Tensor, Tensor]:
+def _probabilities_and_masses(point: Iterate) -> tuple[Tensor, Tensor]:
     """Give the (classes, rows) probabilities, and each row's weight in the loss."""
     logits = torch.cat(list(point.loss.with_offsets(point.logits, point.heads)), 2)
     return softmax(logits)[0], torch.cat(point.loss.masses(point.logits, point.heads), 2)[0, 0]
@@ -39,7 +39,7 @@ class SharedHessian:
     def __init__(
         self,
         operator: Operator,
-        point: Point,
+        point: Iterate,
         curvature: Callable[[Tensor], Tensor] = lambda p: _averaged(p) + 1e-9,
     ) -> None:
         """`curvature` gives one number for each row, from the (classes, rows) probabilities."""
@@ -79,7 +79,7 @@ class FullHessian:
     holds the weights. Past a number of rows, the rest keep one curvature for every contrast.
     """
 
-    def __init__(self, operator: Operator, point: Point) -> None:
+    def __init__(self, operator: Operator, point: Iterate) -> None:
         (p, masses), contrasts = _probabilities_and_masses(point), point.contrasts
         size, curvatures = len(contrasts) * len(operator.penalised), masses * _averaged(p)
         least = _NEGLIGIBLE * curvatures.max()

@@ -11,10 +11,10 @@ import torch
 from scipy.linalg import helmert
 from torch import Tensor
 
-from dare_domainbed.heads.solver.line_search import Line, by_head, dot
+from dare_domainbed.heads.solver.line_search import SearchLine, by_head, dot
 from dare_domainbed.heads.solver.losses import CrossEntropy
 from dare_domainbed.heads.solver.operators import Operator
-from dare_domainbed.heads.solver.preconditioners import InverseHessian, Point
+from dare_domainbed.heads.solver.preconditioners import InverseHessian, Iterate
 
 _MEMORY = 10
 _STALL_ITERATIONS = 10
@@ -27,11 +27,11 @@ _FIRST_REACH, _REACH = 5.0, 1e3
 # From here on, one class's products cost less than turning every logit into contrasts.
 _MANY_CLASSES = 16
 
-Preconditioner = Callable[[Point], InverseHessian]
+Preconditioner = Callable[[Iterate], InverseHessian]
 
 
 @dataclass(frozen=True)
-class Goal:
+class SearchGoal:
     """For each head of a batch, its l2 and the three reasons to stop searching."""
 
     l2: Tensor
@@ -97,7 +97,7 @@ class _Search:
         fit.addcmul_(weights, by_head(self.l2, weights) * self.operator.penalised)
         return self.operator.constrain(fit, self.heads)
 
-    def finished(self, goal: Goal, iteration: int) -> Tensor:
+    def finished(self, goal: SearchGoal, iteration: int) -> Tensor:
         """Guess which heads are done, or can get no further. Only the duality gap tells."""
         parts = self.gradient.tensor_split([self.operator.domains.n_features], 2)
         ridged, free = (dot(part, part) for part in parts)
@@ -114,8 +114,8 @@ class _Search:
         if self.inverse:
             self.inverse.keep(kept)
 
-    def point(self) -> Point:
-        return Point(self.heads, self.l2, self.value, self.logits, self.loss, self.contrasts)
+    def point(self) -> Iterate:
+        return Iterate(self.heads, self.l2, self.value, self.logits, self.loss, self.contrasts)
 
     def _direction(self) -> Tensor:
         assert self.inverse
@@ -132,11 +132,11 @@ class _Search:
             direction.addcmul_(s, by_head(alpha - rho * dot(y, direction), s))
         return self.operator.constrain(direction, self.heads)
 
-    def _line(self, direction: Tensor) -> Line:
+    def _line(self, direction: Tensor) -> SearchLine:
         ridged = direction * self.operator.penalised
         ridge = self.l2 * dot(ridged, self.weights), self.l2 * dot(ridged, ridged)
         moves, slope = self._forward(direction), dot(self.gradient, direction)
-        return Line(self.loss, self.heads, self.logits, moves, *ridge, self.value, slope)
+        return SearchLine(self.loss, self.heads, self.logits, moves, *ridge, self.value, slope)
 
     def step(self, searching: bool) -> None:
         direction = self._direction()
@@ -167,7 +167,7 @@ def minimise(
     operator: Operator,
     preconditioner: Preconditioner,
     loss: CrossEntropy,
-    goal: Goal,
+    goal: SearchGoal,
     heads: Tensor,
     start: Tensor,
 ) -> tuple[Tensor, Tensor]:

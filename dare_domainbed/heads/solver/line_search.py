@@ -24,7 +24,7 @@ def by_head(factors: Tensor, like: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Trial:
+class LinePoint:
     """One point of each head's line."""
 
     length: Tensor
@@ -36,7 +36,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Line:
+class SearchLine:
     """The loss at `logits + t * moves`, plus a ridge of `t * linear + t^2 * quadratic / 2`."""
 
     loss: CrossEntropy
@@ -57,16 +57,16 @@ class Line:
         )
         return (reach / largest).clamp(max=1e30) * (self.slope < 0)
 
-    def at(self, length: Tensor) -> Trial:
+    def at(self, length: Tensor) -> LinePoint:
         factor = by_head(length, self.moves[0])
         moved = (z.addcmul(move, factor) for z, move in zip(self.logits, self.moves, strict=True))
         value, in_logits = self.loss(list(moved), self.heads)
         slope = self.linear + length * self.quadratic + sum(map(dot, in_logits, self.moves))
         noise = 30 * torch.finfo(factor.dtype).eps * (1 + self.value)
         rose = ~(value + length * (self.linear + length * self.quadratic / 2) <= self.value + noise)
-        return Trial(length, value, slope, rose, in_logits)
+        return LinePoint(length, value, slope, rose, in_logits)
 
-    def search(self, length: Tensor) -> Trial:
+    def search(self, length: Tensor) -> LinePoint:
         """Find where the slope has all but vanished, by secants inside a shrinking bracket."""
         low, low_slope = torch.zeros_like(length), self.slope
         high = high_slope = torch.full_like(length, torch.inf)

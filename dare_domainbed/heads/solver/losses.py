@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-Evaluation = tuple[Tensor, list[Tensor]]
+LossAndGradient = tuple[Tensor, list[Tensor]]
 # This keeps subnormal numbers, which are very slow, out of the matrix products.
 _LEAST_LOG = -60
 
 
 @dataclass(frozen=True)
-class Targets:
+class DomainLabels:
     """One domain's class codes, and each row's share of the domain in float64."""
 
     labels: Tensor
@@ -31,7 +31,7 @@ def softmax(logits: Tensor) -> Tensor:
     return powers.mul_(powers.sum(1, keepdim=True).reciprocal_())
 
 
-def _cross_entropy(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+def _cross_entropy(logits: Tensor, targets: DomainLabels) -> tuple[Tensor, Tensor]:
     """Give one domain's mean cross-entropy (heads,), and probabilities less one-hot labels."""
     at_label = targets.labels.expand(len(logits), 1, -1)
     errors = logits - logits.amax(1, keepdim=True)
@@ -42,7 +42,7 @@ def _cross_entropy(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     return -own[:, 0].double() @ targets.shares, errors
 
 
-def _by_row(weights: Tensor, targets: Targets, like: Tensor) -> Tensor:
+def _by_row(weights: Tensor, targets: DomainLabels, like: Tensor) -> Tensor:
     """Spread each head's weight of a domain over its rows: (heads, 1, rows)."""
     return (weights[:, None, None] * targets.shares).to(like.dtype)
 
@@ -50,7 +50,9 @@ def _by_row(weights: Tensor, targets: Targets, like: Tensor) -> Tensor:
 class CrossEntropy:
     """sum over e of weights[e] * CE_e. Every other loss builds on it."""
 
-    def __init__(self, targets: Sequence[Targets], weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, targets: Sequence[DomainLabels], weights: Sequence[float] | None = None
+    ) -> None:
         self.targets = targets
         given = targets[0].shares.new_tensor(weights or [1.0] * len(targets))
         self._weights = given[:, None] / given.sum()
@@ -63,7 +65,7 @@ class CrossEntropy:
         """Give the logits whose softmax the cross-entropy takes."""
         return logits
 
-    def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> Evaluation:
+    def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> LossAndGradient:
         shifted = self.with_offsets(logits, heads)
         values, gradients = zip(*map(_cross_entropy, shifted, self.targets), strict=True)
         value, weights = self._combine(torch.stack(values), heads)
@@ -93,7 +95,7 @@ class DARELoss(CrossEntropy):
     """
 
     def __init__(
-        self, targets: Sequence[Targets], penalties: Tensor, offsets: Tensor | None = None
+        self, targets: Sequence[DomainLabels], penalties: Tensor, offsets: Tensor | None = None
     ) -> None:
         super().__init__(targets)
         self._penalties = penalties
@@ -104,7 +106,7 @@ class DARELoss(CrossEntropy):
             return logits
         return [part + self._offsets[heads, :, None].to(part) for part in logits]
 
-    def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> Evaluation:
+    def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> LossAndGradient:
         value, gradients = super().__call__(logits, heads)
         weight = self._penalties[heads] / len(logits)
         shares = [targets.shares.to(logits[0].dtype) for targets in self.targets]
@@ -123,7 +125,7 @@ class DARELoss(CrossEntropy):
 class WorstDomainLoss(CrossEntropy):
     """log(mean over e of exp(sharpness * CE_e)) / sharpness: a smooth maximum over domains."""
 
-    def __init__(self, targets: Sequence[Targets], sharpness: Tensor) -> None:
+    def __init__(self, targets: Sequence[DomainLabels], sharpness: Tensor) -> None:
         super().__init__(targets)
         self._sharpness = sharpness
 
@@ -141,11 +143,11 @@ class WorstDomainLoss(CrossEntropy):
 class IRMLoss(CrossEntropy):
     """mean over e of [ CE_e + penalty * (d/dw CE_e(w * logits) at w = 1)^2 ]: IRMv1."""
 
-    def __init__(self, targets: Sequence[Targets], penalties: Tensor) -> None:
+    def __init__(self, targets: Sequence[DomainLabels], penalties: Tensor) -> None:
         super().__init__(targets)
         self._penalties = penalties
 
-    def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> Evaluation:
+    def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> LossAndGradient:
         values, gradients, penalties = [], [], self._penalties[heads]
         for domain, targets, weight in zip(logits, self.targets, self._weights, strict=True):
             value, errors = _cross_entropy(domain, targets)

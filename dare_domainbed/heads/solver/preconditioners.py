@@ -24,7 +24,7 @@ _SAMPLED_ROWS, _LEAST_RANK = 1_024, 24
 
 
 @dataclass(frozen=True)
-class Point:
+class Iterate:
     """Where a batch of heads stands."""
 
     heads: Tensor
@@ -67,7 +67,7 @@ class WhitenedMeans:
         _, lengths, self._directions = torch.linalg.svd(whiteners.means, full_matrices=False)
         self._energies = lengths**2 / whiteners.means.shape[1]
 
-    def inverse_hessian(self, point: Point) -> InverseHessian:
+    def inverse_hessian(self, point: Iterate) -> InverseHessian:
         heads, n_classes = point.heads, point.contrasts.shape[1]
         curvature = point.value.clamp(1e-8, 1) / n_classes
         soft = (curvature * self._whiteners.bulk[heads] + point.l2)[:, None]
@@ -116,7 +116,7 @@ class LeadingParts:
         self.rows = pad(along * variances.rsqrt().to(along), (0, 1), value=1)
         self.variances = pad(variances, (0, 1), value=1)
 
-    def inverse_hessian(self, point: Point) -> InverseHessian:
+    def inverse_hessian(self, point: Iterate) -> InverseHessian:
         return ClassBlocks(self, point)
 
 
@@ -127,7 +127,7 @@ class ClassBlocks:
     matrix serves all classes.
     """
 
-    def __init__(self, parts: LeadingParts, point: Point) -> None:
+    def __init__(self, parts: LeadingParts, point: Iterate) -> None:
         curvatures, variances = point.loss.curvatures(point.logits), parts.variances
         self._directions, self._contrasts = parts.directions.to(curvatures), point.contrasts
         _, n_classes, n_rows = curvatures.shape

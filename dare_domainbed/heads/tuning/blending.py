@@ -121,6 +121,9 @@ class Blend:
         refitted = fitter.fit(list(self.weights), every, whole, tol=tol, max_iter=max_iter)
         self.layer, self.heads = self._added(refitted, every), fitter.heads
 
+    def layer_of(self, fold: int | None) -> tuple[np.ndarray, np.ndarray]:
+        return self.layer if fold is None else self.by_fold[fold]
+
     def _added(self, fits: Sequence[Evidence], kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         bias = _log_shares(self.data, kept).to(self.mapped)
         weight = bias.new_zeros(len(bias), self.mapped.shape[1])

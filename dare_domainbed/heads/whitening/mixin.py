@@ -10,11 +10,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.heads.normalizing import Normalizer, normalized
+from dare_domainbed.heads.normalizing import Normalizer, normalized, scaled
 from dare_domainbed.heads.validation import Domains, check_choice, check_features, check_number
 from dare_domainbed.heads.whitening.covariance import Shrinkage, Spectra, Spectrum
 
-Head = TypeVar("Head", bound="DomainAdjusted")
+Adjusted = TypeVar("Adjusted", bound="DomainAdjusted")
 
 
 class DomainAdjusted(BaseEstimator):
@@ -25,12 +25,15 @@ class DomainAdjusted(BaseEstimator):
     penalty: float
     whitening: str
     test_whitener: str
+    coef_: np.ndarray
     normalizer_: Normalizer | None = None
+    feature_scale_ = 1.0
 
     def _shrinkage(self) -> Shrinkage:
         return Shrinkage(self.shrinkage, self.shrinkage_target)
 
     def _check_adjustment(self) -> None:
+        """Refuse settings of the whiteners or the constraint that no data could be fitted with."""
         self._shrinkage().check()
         check_number("penalty", self.penalty, 0)
         check_choice("whitening", self.whitening, ["per_domain", "pooled"])
@@ -42,7 +45,7 @@ class DomainAdjusted(BaseEstimator):
         """Give one spectrum for all domains, or one for each."""
         if self.whitening == "pooled":
             return [spectra.pooled(shrinkages)]
-        return [spectra.of_domain(e, shrinkages) for e in range(len(spectra.domains))]
+        return [spectra.of_domain(domain, shrinkages) for domain in range(len(spectra.domains))]
 
     def _set_coef(self, whitened: torch.Tensor, spectra: Spectra) -> None:
         """Keep B, and fold into it the whitener that is guessed for unseen domains."""
@@ -52,12 +55,12 @@ class DomainAdjusted(BaseEstimator):
         else:
             guesses = self._training_spectra(spectra, [shrinkage])
         coef = torch.stack([guess.whiten(whitened, shrinkage) for guess in guesses]).mean(0)
-        single = all(guess.basis.dtype == torch.float32 for guess in guesses)
-        dtype = torch.float32 if single else torch.float64
+        is_float32 = all(guess.basis.dtype == torch.float32 for guess in guesses)
+        dtype = torch.float32 if is_float32 else torch.float64
         self.whitened_coef_ = whitened.to(dtype).cpu().numpy()
         self.coef_ = coef.to(dtype).cpu().numpy()
 
-    def adapt(self: Head, X: Any) -> Head:
+    def adapt(self: Adjusted, X: Any) -> Adjusted:
         """Give a copy of this head that whitens with the covariance of unlabelled rows `X`.
 
         This uses inputs from the target domain, so it is not domain generalization.
@@ -65,31 +68,40 @@ class DomainAdjusted(BaseEstimator):
         return self.adapt_batch([self], X)[0]
 
     @classmethod
-    def adapt_batch(cls, heads: Sequence[Head], X: Any) -> list[Head]:
-        """Adapt several heads, with one decomposition if they normalize alike."""
-        if len({head.normalizer_ for head in heads}) > 1:
+    def adapt_batch(cls, heads: Sequence[Adjusted], X: Any) -> list[Adjusted]:
+        """Adapt several heads, with one decomposition if they normalize and scale alike."""
+        if len({(head.normalizer_, head.feature_scale_) for head in heads}) > 1:
             return [head.adapt(X) for head in heads]
         for head in heads:
             check_is_fitted(head)
-        X = normalized(check_features(heads[0], X, min_rows=2), heads[0].normalizer_)
-        whitened, shrinkages = [h.whitened_coef_ for h in heads], [h._shrinkage() for h in heads]
+        first = heads[0]
+        X = normalized(check_features(first, X, min_rows=2), first.normalizer_)
+        whitened = [head.whitened_coef_ for head in heads]
+        shrinkages = [head._shrinkage() for head in heads]
+        coefs = _adapted_weights(whitened, shrinkages, X, first.feature_scale_)
         adapted = copy.deepcopy(list(heads))
-        for head, coef in zip(adapted, _adapted_weights(whitened, shrinkages, X), strict=True):
+        for head, coef in zip(adapted, coefs, strict=True):
             head.coef_ = coef
         return adapted
 
 
 def _adapted_weights(
-    whitened: Sequence[np.ndarray], shrinkages: Sequence[Shrinkage], X: np.ndarray
+    whitened: Sequence[np.ndarray],
+    shrinkages: Sequence[Shrinkage],
+    X: np.ndarray,
+    feature_scale: float,
 ) -> list[np.ndarray]:
-    """Fold the whitener of rows `X` into each B'."""
-    target = Spectra(Domains(X, {"X": np.arange(len(X))}, torch.device("cpu")))
+    """Fold the whitener of rows `X` into each B'. They are scaled as the training rows were."""
+    one_domain = Domains(scaled(X, feature_scale), {"X": np.arange(len(X))}, torch.device("cpu"))
+    spectra = Spectra(one_domain)
     if any(weights.dtype == np.float64 for weights in whitened):
-        target = target.at_least(torch.float64)
-    whitener, adapted = target.of_domain(0, shrinkages), []
-    for weights, shrinkage in zip(map(torch.tensor, whitened), shrinkages, strict=True):
-        dtype = torch.promote_types(weights.dtype, whitener.basis.dtype)
-        adapted.append(whitener.whiten(weights.to(dtype), shrinkage).numpy())
+        spectra = spectra.at_least(torch.float64)
+    spectrum = spectra.of_domain(0, shrinkages)
+    adapted = []
+    for array, shrinkage in zip(whitened, shrinkages, strict=True):
+        weights = torch.tensor(array)
+        weights = weights.to(torch.promote_types(weights.dtype, spectrum.basis.dtype))
+        adapted.append(spectrum.whiten(weights, shrinkage).numpy() * feature_scale)
     return adapted
 
 
@@ -100,7 +112,10 @@ def adapted_layer(
     whitened: np.ndarray,
     shrinkage: float,
     target: str,
+    feature_scale: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Give the weight and the bias of a stored layer that whitens with the covariance of `X`."""
     if len(X) < 2:
         raise UserError("This head whitens its inputs, so it needs at least two.")
-    return _adapted_weights([whitened], [Shrinkage(shrinkage, target)], X)[0], bias
+    [weight] = _adapted_weights([whitened], [Shrinkage(shrinkage, target)], X, feature_scale)
+    return weight, bias
