@@ -1,9 +1,8 @@
 """Turn DomainBed sweeps into leaderboards."""
 
 import argparse
-import inspect
+from functools import partial
 
-from dare_domainbed.checks.folders import declare_paths
 from dare_domainbed.cli import flags, output
 from dare_domainbed.evaluation.metrics import METRICS
 from dare_domainbed.notices import warnings_kept
@@ -13,12 +12,13 @@ from dare_domainbed.report.leaderboard import leaderboard
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--input_dir", type=flags.path, nargs="+", action="extend", required=True, metavar="DIR")
-    add("--selection", nargs="+", choices=RULES, help="default: all that the sweep has jobs for")
+    add_list = partial(add, nargs="+", action="extend")
+    add_list("--input_dir", type=flags.path, required=True, metavar="DIR")
+    add_list("--selection", choices=RULES, help="default: all that the sweep has jobs for")
     add("--metric", choices=METRICS, default="accuracy", help="what the cells show")
     add("--select_by", choices=METRICS, default="accuracy", help="what the rules validate on")
-    add("--datasets", nargs="+", metavar="NAME", help="only these datasets")
-    add("--algorithms", nargs="+", metavar="NAME", help="only these algorithms")
+    add_list("--datasets", metavar="NAME", help="only these datasets")
+    add_list("--algorithms", metavar="NAME", help="only these algorithms")
     add("--baseline", metavar="ROW", help="add each row's paired difference from this one")
     add("--layout", type=flags.path, metavar="FILE.toml", help="rename, order, group and hide")
     add("--published", action="store_true", help="add DomainBed's published rows")
@@ -28,11 +28,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output.check_output_flags(args)
-    args.datasets = declare_paths(args.datasets or ())
-    names = inspect.signature(leaderboard).parameters
-    options = {name: value for name, value in vars(args).items() if name in names}
     with warnings_kept():  # The document holds them, and they are printed after its tables.
-        found = leaderboard(**options, _by_class=output.style(args) == "html")
-    output.emit(found.document, args)
+        board = leaderboard(
+            args.input_dir,
+            selection=args.selection,
+            metric=args.metric,
+            select_by=args.select_by,
+            datasets=args.datasets,
+            algorithms=args.algorithms,
+            baseline=args.baseline,
+            layout=args.layout,
+            published=args.published,
+            show_hparams=args.show_hparams,
+            include_unfinished=args.include_unfinished,
+            format=args.format,
+            output=args.output,
+            plot=args.plot,
+        )
+    output.print_report(board.document, board.format, is_in_a_file=bool(args.output))
     return 0

@@ -7,6 +7,7 @@ from dare_domainbed.cli import output
 from dare_domainbed.diagnosis.demo import run_demo
 from dare_domainbed.diagnosis.presentation import diagnosis_document
 from dare_domainbed.host.checkout import URL
+from dare_domainbed.report.destination import Destination
 
 _NEXT = f"""
 Next, run a DomainBed sweep. Clone {URL} to ~/DomainBed, then:
@@ -21,7 +22,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output.check_output_flags(args)
-    output.emit(diagnosis_document([run_demo()]), args)
+    destination = Destination(args.format, args.output, args.plot)
+    document = diagnosis_document([run_demo()])
+    destination.write(document)
+    output.print_report(document, destination.style, is_in_a_file=bool(args.output))
     print(_NEXT, file=sys.stdout if args.format in (None, "text") else sys.stderr)
     return 0

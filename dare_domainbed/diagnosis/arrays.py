@@ -1,17 +1,18 @@
 """The diagnosis of features in memory, wherever they came from."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from dare_domainbed.data.splits import Holdout, split_domains
 from dare_domainbed.data.tabular.encoding import Encoding
-from dare_domainbed.diagnosis.arms import Case, Scores, run_arms
+from dare_domainbed.diagnosis.arms import HeldOutCase, Scores, run_arms
 from dare_domainbed.diagnosis.geometry import measure_geometry
 from dare_domainbed.diagnosis.study import Study
-from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.source import FeatureSource, GivenFeatures
+from dare_domainbed.probing.held_out import held_out_domains
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.boards.board import apart_from_the_average
 
@@ -22,7 +23,7 @@ _NOTES = (
 )
 
 
-def run_cases(cases: Sequence[Case], n_hparams: int) -> Iterator[Scores]:
+def run_cases(cases: Sequence[HeldOutCase], n_hparams: int) -> Iterator[Scores]:
     """Run the arms and the geometry on cases that differ only in the domain that they hold out."""
     geometry = None
     try:
@@ -43,7 +44,8 @@ def run_cases(cases: Sequence[Case], n_hparams: int) -> Iterator[Scores]:
 
 def _encoded(source: FeatureSource, holdout: Holdout) -> FeatureSource:
     """Encode a table's text and empty cells once, so that every arm has the same features."""
-    if (features := source.features).categories is None:
+    features = source.features
+    if features.categories is None:
         return source
     encoding = Encoding.fitted(features.take(holdout.training_rows()))
     return GivenFeatures(encoding.encode(features), source.seen_domains)
@@ -54,24 +56,21 @@ def study_features(
     title: str,
     n_trials: int,
     n_hparams: int,
-    test_domains: Collection[str] | None,
+    test_domains: Sequence[str | int],
     device: torch.device,
 ) -> Study:
     """Hold out each of `test_domains` in turn, or else all that the source has not seen."""
     names = source.features.domain_names
-    if unknown := set(test_domains or ()) - set(names):
-        raise unknown_name("domain", min(unknown), names)
-    unseen = [name for env, name in enumerate(names) if env not in source.seen_domains]
-    held_out = [env for env, name in enumerate(names) if name in (test_domains or unseen or names)]
+    held_out = held_out_domains(source, test_domains, title)
     columns = [apart_from_the_average(names[env], "domain") for env in held_out]
     study = Study(title, columns, notes=list(_NOTES))
     with progress_bar(total=n_trials * len(held_out), desc="Diagnosing", leave=False) as progress:
         for trial in range(n_trials):
             splits = split_domains(source.features.domain, trial)
-            cases = [
-                Case(_encoded(source, Holdout(splits, [env])), splits, env, trial, device)
-                for env in held_out
-            ]
+            cases = []
+            for env in held_out:
+                encoded = _encoded(source, Holdout(splits, [env]))
+                cases.append(HeldOutCase(encoded, splits, env, trial, device))
             for column, scores in enumerate(run_cases(cases, n_hparams)):
                 study.scores[column, trial] = scores
                 progress.update()

@@ -21,7 +21,8 @@ class Study:
         """Give one estimate for each held-out domain, and then their average."""
         by_env: list[dict[int, float]] = [{} for _ in self.envs]
         for (env, trial), scores in self.scores.items():
-            if (value := pick(scores)) is not None:
+            value = pick(scores)
+            if value is not None:
                 by_env[env][trial] = value
         cells = list(map(Estimate.of, by_env))
         return [*cells, Estimate.average(cells)]
@@ -39,7 +40,11 @@ class Study:
         return self.estimates(lambda scores: scores.geometry.get(name))
 
     def label_counts(self) -> list[int]:
-        return sorted({count for scores in self.scores.values() for count in scores.curve})
+        """Give the numbers of labelled rows at which the curve has a point."""
+        counts: set[int] = set()
+        for scores in self.scores.values():
+            counts.update(scores.curve)
+        return sorted(counts)
 
 
 @dataclass(frozen=True)
@@ -54,24 +59,29 @@ class Shares:
     """Whether the probe's accuracy on the training domains stands in for cheating-full."""
 
 
-def _steps(upper: list[Estimate], lower: list[Estimate]) -> list[Estimate]:
+def _gaps(upper: list[Estimate], lower: list[Estimate]) -> list[Estimate]:
+    """Subtract two arms on each held-out domain. Their averages, which come last, are left out."""
     return list(map(Estimate.minus, upper[:-1], lower[:-1]))
 
 
 def _at_least_zero(share: Estimate) -> Estimate:
-    return share if (share.mean or 0) >= 0 else Estimate.of(dict.fromkeys(share.by_trial, 0.0))
+    if share.mean is not None and share.mean < 0:
+        return Estimate.of(dict.fromkeys(share.by_trial, 0.0))
+    return share
 
 
 def shares_of(study: Study) -> Shares:
+    """Cut the gap in two: up to the cheating probe, and from there to the cheating network."""
     base = ERM if any(ERM in scores.arms for scores in study.scores.values()) else PROBE
     cheating = study.arm(CHEATING_PROBE)
-    head, features = _steps(cheating, study.arm(base)), _steps(study.arm(CHEATING_FULL), cheating)
+    head = _gaps(cheating, study.arm(base))
+    features = _gaps(study.arm(CHEATING_FULL), cheating)
     rough = not Estimate.average(features).by_trial
     if rough:
         # A bad domain lowers this ceiling whenever it is a training domain. With their signs, those
         # negative shares would cancel its own in the average.
         ceiling = study.estimates(lambda scores: scores.in_domain)
-        features = list(map(_at_least_zero, _steps(ceiling, cheating)))
+        features = list(map(_at_least_zero, _gaps(ceiling, cheating)))
     return Shares(
         [*head, Estimate.average(head)], [*features, Estimate.average(features)], base, rough
     )

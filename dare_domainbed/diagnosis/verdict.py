@@ -33,30 +33,34 @@ class Advice:
     adapting_head: str | None
 
     def sentence(self) -> str:
-        adapting = (
-            f"If the target's unlabelled inputs are at hand, try {self.adapting_head}."
-            if self.adapting_head
-            else "Adapting to the target's unlabelled inputs gains under a point more."
-        )
-        caveat = ", though no head gains much without the target" if self.gain < NEGLIGIBLE else ""
+        """Give the advice in words."""
+        first = f"Try {self.head}."
+        if self.gain < NEGLIGIBLE:
+            first = f"Try {self.head}, though no head gains much without the target."
+        if self.adapting_head:
+            second = f"If the target's unlabelled inputs are at hand, try {self.adapting_head}."
+        else:
+            second = "Adapting to the target's unlabelled inputs gains under a point more."
         return (
-            f"Try {self.head}{caveat}. {adapting} This advice has seen the held-out domains' "
-            "labels, so a paper on these domains should report every head."
+            f"{first} {second} This advice has seen the held-out domains' labels, so a paper on "
+            "these domains should report every head."
         )
 
 
 def advice(study: Study, base: str) -> Advice:
-    """Prefer the head that chooses for itself, unless another is clearly ahead."""
-    means = {arm: study.arm(arm)[-1].mean for arm in (base, *BLIND_HEADS, *ADAPTING_HEADS)}
-    scores = {arm: mean for arm, mean in means.items() if mean is not None}
-    head = max(
-        (arm for arm in scores if arm not in ADAPTING_HEADS),
-        key=lambda arm: scores[arm] + NEGLIGIBLE * (arm == ENSEMBLE),
-    )
-    ahead = [arm for arm in ADAPTING_HEADS if scores.get(arm, 0) >= scores[head] + NEGLIGIBLE]
-    return Advice(
-        head, scores[head] - scores[base], max(ahead, key=scores.__getitem__, default=None)
-    )
+    """Recommend the head that chooses for itself, unless another is clearly ahead."""
+    means = {}
+    for arm in (base, *BLIND_HEADS, *ADAPTING_HEADS):
+        mean = study.arm(arm)[-1].mean
+        if mean is not None:
+            means[arm] = mean
+
+    def merit(arm: str) -> float:
+        return means[arm] + NEGLIGIBLE if arm == ENSEMBLE else means[arm]
+
+    head = max((arm for arm in means if arm not in ADAPTING_HEADS), key=merit)
+    ahead = [arm for arm in ADAPTING_HEADS if means.get(arm, 0) >= means[head] + NEGLIGIBLE]
+    return Advice(head, means[head] - means[base], max(ahead, key=merit, default=None))
 
 
 @dataclass(frozen=True)
@@ -77,10 +81,13 @@ class Verdict:
 
 
 def _points(share: Difference) -> str:
+    """Give a difference in points, with its interval or why it has none."""
     if share.low is not None:
         spread = f"{CONFIDENCE:.0%} interval {share.low:+.1f} to {share.high:+.1f}"
+    elif share.n_pairs < 2:
+        spread = "one trial, so no interval"
     else:
-        spread = "one trial, so no interval" if share.n_pairs < 2 else "the same in every trial"
+        spread = "the same in every trial"
     return f"{share.mean:+.1f} points ({spread})"
 
 
@@ -89,6 +96,7 @@ def _may_be_sizeable(share: Difference) -> bool:
 
 
 def _near_chance(study: Study) -> str:
+    """Say that the probe has learnt too little for a verdict, or give nothing if it has not."""
     probe = study.estimates(lambda scores: scores.in_domain)[-1].mean or 0
     chance = study.estimates(lambda scores: scores.chance)[-1].mean or 0
     if not chance or probe - chance >= _ABOVE_CHANCE * (100 - chance):
@@ -100,28 +108,36 @@ def _near_chance(study: Study) -> str:
 
 
 def _recovered(gain: Estimate, head: Estimate) -> str:
+    """Say what part of the head's share a gain is, if there is a share to speak of."""
     if gain.mean is None or head.mean is None or head.mean < NEGLIGIBLE:
         return ""
     part = f"That is {gain.mean / head.mean:.0%} of the head's share"
     if len(head.by_trial) < 2:
         return f"{part}."
-    if (interval := ratio_interval(gain, head)) is None:
+    interval = ratio_interval(gain, head)
+    if interval is None:
         return "The head's share is too uncertain to say what part of it that is."
     return f"{part} ({CONFIDENCE:.0%} interval {interval[0]:.0%} to {interval[1]:.0%})."
 
 
-def _labels_needed(study: Study, target: float) -> str:
-    means = {count: study.curve(count)[-1].mean for count in study.label_counts()}
-    reached = {count: mean for count, mean in means.items() if mean is not None}
-    start = reached.pop(0, target)
-    if not reached or target - start < NEGLIGIBLE:
+def _labels_needed(study: Study) -> str:
+    """Say how many labelled rows close the gap to the cheating probe, if there is one."""
+    target = study.arm(CHEATING_PROBE)[-1].mean or 0
+    means = {}
+    for count in study.label_counts():
+        mean = study.curve(count)[-1].mean
+        if mean is not None:
+            means[count] = mean
+    start = means.pop(0, target)
+    if not means or target - start < NEGLIGIBLE:
         return ""
     answers = []
     for share, words in ((0.5, "half"), (0.9, "nine tenths")):
-        enough = [n for n, mean in reached.items() if mean - start >= share * (target - start)]
-        answers.append(
-            f"{words} with " + (f"{enough[0]:,}" if enough else f"over {max(reached):,}")
-        )
+        enough = [count for count in means if means[count] - start >= share * (target - start)]
+        if enough:
+            answers.append(f"{words} with {enough[0]:,}")
+        else:
+            answers.append(f"{words} with over {max(means):,}")
     return (
         f"Labelled test-domain rows close the gap from {PROBE} to {CHEATING_PROBE}: "
         f"{', and '.join(answers)}."
@@ -129,6 +145,7 @@ def _labels_needed(study: Study, target: float) -> str:
 
 
 def _cautions(shares: Shares) -> list[str]:
+    """Say what may make the two shares misleading."""
     cautions = []
     if len(shares.head[-1].by_trial) == 2:
         cautions.append("The intervals rest on two trials, which can agree by luck. Run a third.")
@@ -151,43 +168,58 @@ def _cautions(shares: Shares) -> list[str]:
     return cautions
 
 
-def verdict(study: Study) -> Verdict:
-    shares = shares_of(study)
-    of_head, of_features = shares.head[-1], shares.features[-1]
-    base = study.arm(shares.base)[-1]
-    over_base = {arm: study.arm(arm)[-1].minus(base) for arm in HEADS if arm != shares.base}
-    gains = {arm: Difference.of(gain) for arm, gain in over_base.items() if gain.by_trial}
-    head, features = Difference.of(of_head), Difference.of(of_features)
-    if head.mean is None or features.mean is None or DARE not in gains:
-        return Verdict("unknown", ["No verdict: no trial has every held-out domain."])
-    if shares.rough and (near_chance := _near_chance(study)):
-        return Verdict("unknown", [near_chance])
+def _gains_over(study: Study, base: str) -> dict[str, Estimate]:
+    """Give each head's points over the arm `base`, averaged over the held-out domains."""
+    gains = {}
+    for arm in HEADS:
+        gain = study.arm(arm)[-1].minus(study.arm(base)[-1])
+        if arm != base and gain.by_trial:
+            gains[arm] = gain
+    return gains
 
-    lead = Difference.paired(of_head, of_features)
-    separated = lead.low is not None and lead.high is not None and lead.low * lead.high > 0
+
+def _larger_share(head: Estimate, features: Estimate) -> tuple[str, bool, str]:
+    """Give the bottleneck, whether the trials tell the shares apart, and a sentence on both."""
+    assert head.mean is not None
+    assert features.mean is not None
     # What a cheating probe loses against the base is no fault of the features.
     if max(head.mean, features.mean + min(head.mean, 0)) < NEGLIGIBLE:
-        unsure = _may_be_sizeable(head) or _may_be_sizeable(features)
-        caveat = ", though these trials cannot rule one out" if unsure else ""
-        bottleneck, headline = "neither", f"There is next to no gap to explain{caveat}."
-        separated = False
-    else:
-        bottleneck = "head" if head.mean > features.mean else "features"
-        caveat = "" if separated else ", though these trials cannot tell the two shares apart"
-        headline = f"More of the gap lies in the {bottleneck}{caveat}."
-    ceiling = "the probe's accuracy on the training domains" if shares.rough else CHEATING_FULL
+        is_unsure = any(_may_be_sizeable(Difference.of(share)) for share in (head, features))
+        caveat = ", though these trials cannot rule one out" if is_unsure else ""
+        return "neither", False, f"There is next to no gap to explain{caveat}."
+    bottleneck = "head" if head.mean > features.mean else "features"
+    lead = Difference.paired(head, features)
+    separated = lead.low is not None and lead.high is not None and lead.low * lead.high > 0
+    caveat = "" if separated else ", though these trials cannot tell the two shares apart"
+    return bottleneck, separated, f"More of the gap lies in the {bottleneck}{caveat}."
+
+
+def verdict(study: Study) -> Verdict:
+    """Say which part fails, by how much, and which head to try."""
+    shares = shares_of(study)
+    # Only the trials that have every held-out domain count.
+    head_share = Estimate.of(shares.head[-1].by_trial)
+    features_share = Estimate.of(shares.features[-1].by_trial)
+    over_base = _gains_over(study, shares.base)
+    if head_share.mean is None or features_share.mean is None or DARE not in over_base:
+        return Verdict("unknown", ["No verdict: no trial has every held-out domain."])
+    if shares.rough and _near_chance(study):
+        return Verdict("unknown", [_near_chance(study)])
+
+    bottleneck, separated, headline = _larger_share(head_share, features_share)
+    head = Difference.of(head_share)
+    features = Difference.of(features_share)
+    gains = {arm: Difference.of(gain) for arm, gain in over_base.items()}
     advised = advice(study, shares.base)
+    ceiling = "the probe's accuracy on the training domains" if shares.rough else CHEATING_FULL
     sentences = [
         headline,
         f"The head's share, from {shares.base} to {CHEATING_PROBE}: {_points(head)}.",
         f"The features' share, from {CHEATING_PROBE} to {ceiling}: {_points(features)}.",
-        *(
-            f"{arm} against {shares.base}: {_points(gain)}. {_recovered(over_base[arm], of_head)}"
-            for arm, gain in gains.items()
-        ),
-        advised.sentence(),
-        _labels_needed(study, study.arm(CHEATING_PROBE)[-1].mean or 0),
-        *_cautions(shares),
     ]
-    said = [sentence.strip() for sentence in sentences if sentence]
-    return Verdict(bottleneck, said, separated, head, features, gains[DARE], gains, advised)
+    for arm, gain in gains.items():
+        recovered = _recovered(over_base[arm], shares.head[-1])
+        sentences.append(f"{arm} against {shares.base}: {_points(gain)}. {recovered}".strip())
+    sentences += [advised.sentence(), _labels_needed(study), *_cautions(shares)]
+    sentences = [sentence for sentence in sentences if sentence]
+    return Verdict(bottleneck, sentences, separated, head, features, gains[DARE], gains, advised)

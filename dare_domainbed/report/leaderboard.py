@@ -1,36 +1,39 @@
 """From sweeps' folders to a leaderboard: for `collect`, and for Python."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dare_domainbed.errors import UserError, unknown_name
-from dare_domainbed.evaluation.metrics import ACCURACY, METRICS
-from dare_domainbed.experiments.settings import grouped
+from dare_domainbed.evaluation.metrics import ACCURACY, METRICS, Metric
+from dare_domainbed.experiments.backbones import Backbones
 from dare_domainbed.host import declarations
+from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import warn, warnings_kept
 from dare_domainbed.report import rules as stock_rules
 from dare_domainbed.report.boards import warnings
+from dare_domainbed.report.boards.backbone_scores import add_backbone_scores, add_step_rows
 from dare_domainbed.report.boards.board import RULES, Board, Predict, ranked_with_averages
 from dare_domainbed.report.boards.domains import DomainNames
 from dare_domainbed.report.boards.published import add_published_rows, published_algorithms
-from dare_domainbed.report.boards.rows import Entry, entries_of, only, only_algorithms
-from dare_domainbed.report.boards.selection import is_set_up_for, rescore, select, validate
+from dare_domainbed.report.boards.rows import Entry, entries_of, only_algorithms, only_datasets
+from dare_domainbed.report.boards.selection import Selector, is_set_up_for, rescore
+from dare_domainbed.report.destination import Destination, Place
 from dare_domainbed.report.predictions.stored import PredictionReader
 from dare_domainbed.report.render.document import Document, LongRow
-from dare_domainbed.report.render.formats import html_table
+from dare_domainbed.report.render.formats import notebook_html
 from dare_domainbed.report.views.classes import class_details
 from dare_domainbed.report.views.layout import Layout, read_layout
 from dare_domainbed.report.views.presentation import leaderboard_document
 from dare_domainbed.report.views.view import View
 from dare_domainbed.sources.data_folders import data_folders
 from dare_domainbed.store import launches
-from dare_domainbed.store.sweeps import read_sweeps
+from dare_domainbed.store.results import JobResult
+from dare_domainbed.store.sweeps import Sweeps, read_sweeps
 
-Place = str | os.PathLike
-_NOT_SET_UP = {
+_WHY_NOT_SET_UP = {
     "train_domain": "no job holds out one domain alone",
     "leave_one_out": "no job holds out two domains",
     "oracle": "no job is scored on the out split of its one test env",
@@ -40,102 +43,187 @@ _NOT_SET_UP = {
 class Leaderboard(list[LongRow]):
     """The rows of `collect`'s CSV, as dicts. A notebook shows it as the tables."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, style: str) -> None:
         super().__init__(document.rows)
         self.document = document
+        self.format = style
 
     def _repr_html_(self) -> str:
-        # These classes keep a notebook from typesetting what stands between dollar signs.
-        tables = "\n".join(map(html_table, self.document.tables))
-        return f'<div class="tex2jax_ignore mathjax_ignore">{tables}</div>'
+        return notebook_html(self.document)
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
+    """Give an argument that may be None, one name or path, or several, as a list."""
     if value is None:
         return []
-    return [value] if isinstance(value, str | os.PathLike) else list(value)
+    if isinstance(value, str | int | os.PathLike):
+        return [value]
+    return list(value)
 
 
-def _read(roots: list[Path], include_unfinished: bool) -> tuple[list[Entry], DomainNames]:
-    if not roots:
-        raise UserError("input_dir names no folder.")
-    sweeps = read_sweeps(roots, declarations.default_steps, include_unfinished)
-    every = [*sweeps.results, *sweeps.unfinished]
-    names = DomainNames(declarations.environments, launches.of_results(every))
-    entries = entries_of(sweeps, data_folders(every), names.tables(every))
+def _metric_named(name: str) -> Metric:
+    if name not in METRICS:
+        raise unknown_name("metric", name, METRICS)
+    return METRICS[name]
+
+
+def _sort_into_rows(sweeps: Sweeps) -> tuple[list[Entry], DomainNames]:
+    """Give the rows of every table, and warn of the jobs that are left out."""
+    results = [*sweeps.results, *sweeps.unfinished]
+    names = DomainNames(declarations.environments, launches.of_results(results))
+    entries = entries_of(sweeps, data_folders(results), names.tables(results))
     advice = " (--include_unfinished takes them in)"
     sweeps.require(sweeps.results, "There is no finished run to report.", advice)
     return entries, names
 
 
 def _boards(
-    entries: list[Entry], names: DomainNames, keys: list[str], view: View, predict: Predict
+    entries: list[Entry], names: DomainNames, rule_keys: list[str], view: View, predict: Predict
 ) -> list[Board]:
-    """With no `keys`, use each rule that there are jobs for."""
-    warnings.of_launches([one for e in entries for one in e.results.values()], names.launches)
+    """Give a board for each rule and table. With no `rule_keys`, use each rule that has jobs."""
+    counted: list[JobResult] = []
+    by_table: dict[str, list[JobResult]] = {}
+    for entry in entries:
+        counted += entry.results.values()
+        by_table.setdefault(entry.table, []).extend(entry.all_results())
+    warnings.of_launches(counted, names.launches)
     warnings.of_rows(entries)
-    by_table = grouped((entry.table, one) for entry in entries for one in entry.all_results())
     columns = {table: names.columns(results) for table, results in by_table.items()}
-    rules = stock_rules.rules(keys or RULES)
-    if not keys:
+
+    rules = stock_rules.rules(rule_keys or RULES)
+    if not rule_keys:
         rules = [rule for rule in rules if is_set_up_for(rule, entries)] or rules
-    by = {} if view.select_by is ACCURACY else validate(entries, rules, view.select_by, predict)
-    boards = select(entries, rules, columns, by)
+    selector = Selector(rules, columns, view.select_by, predict)
+    boards = selector.boards(entries)
+    add_step_rows(boards, selector, view.baseline)
     if view.metric is not ACCURACY:
         rescore(boards, view.metric, predict)
     warnings.of_selected_runs(boards)
     return boards
 
 
+def _notes_on_absent_rules(boards: Sequence[Board], rule_keys: Sequence[str]) -> list[str]:
+    used = {board.rule.key for board in boards}
+    notes = []
+    for key in rule_keys or RULES:
+        if key not in used:
+            notes.append(f"The selection rule {key} is left out, since {_WHY_NOT_SET_UP[key]}.")
+    return notes
+
+
+@isolated()
 def leaderboard(
     input_dir: Place | Iterable[Place],
     *,
     selection: str | Iterable[str] | None = None,
     metric: str = "accuracy",
     select_by: str = "accuracy",
-    datasets: str | Iterable[str] | None = None,
+    datasets: Place | Iterable[Place] | None = None,
     algorithms: str | Iterable[str] | None = None,
     baseline: str | None = None,
     layout: Place | None = None,
     published: bool = False,
     show_hparams: bool = False,
     include_unfinished: bool = False,
-    _by_class: bool = False,  # For the HTML report, which has each class's results too.
+    format: str | None = None,
+    output: Place | None = None,
+    plot: Place | None = None,
 ) -> Leaderboard:
-    """Give what `dare-domainbed collect --format csv` prints. The arguments are its flags."""
-    roots = [Path(folder).expanduser() for folder in _listed(input_dir)]
-    keys, datasets, algorithms = _listed(selection), _listed(datasets), _listed(algorithms)
-    if unknown := {metric, select_by} - METRICS.keys():
-        raise unknown_name("metric", min(unknown), METRICS)
-    if unknown := set(keys) - set(RULES):
-        raise unknown_name("selection rule", min(unknown), RULES)
-    if published and {metric, select_by} != {ACCURACY.name}:
+    """Turn finished sweeps into a table of results, as `dare-domainbed collect` does.
+
+    Parameters
+    ----------
+    input_dir : path or list of paths
+        The folders that were sweeps' `output_dir`.
+    selection : str or list of str, optional
+        Any of "train_domain", "leave_one_out" and "oracle". By default, each rule that the sweeps
+        have jobs for.
+    metric : str, default="accuracy"
+        What the cells show.
+    select_by : str, default="accuracy"
+        What the rules validate on.
+    datasets : str, path or list of them, optional
+        Show only these datasets. A path stands for your own dataset in that place.
+    algorithms : str or list of str, optional
+        Show only these algorithms, and the baseline.
+    baseline : str, optional
+        The label of a row. Each other row gets its difference from that one, paired by trial.
+    layout : path, optional
+        A TOML file that renames, orders, groups and hides rows and columns.
+    published : bool, default=False
+        Whether to add the rows that DomainBed published.
+    show_hparams : bool, default=False
+        Whether to give the folder, step and hparams behind each cell, under the key "selected".
+    include_unfinished : bool, default=False
+        Whether to count jobs that have not finished.
+    format : str, optional
+        That of `output`: "text", "markdown", "latex", "tabular", "csv", "json" or "html". By
+        default, its suffix decides.
+    output : path, optional
+        A file to write the report to. If it exists, it must be an earlier report.
+    plot : path, optional
+        A .pdf, .png or .svg file to draw the results in. The same holds for it.
+
+    Returns
+    -------
+    Leaderboard
+        A list with a dict for each cell, whose keys are the columns of the CSV format: "selection",
+        "dataset", "algorithm", "test_env", "mean", "stderr", "n_trials" and more. An empty cell's
+        mean is None.
+
+    Examples
+    --------
+    >>> from dare_domainbed import leaderboard
+    >>> rows = leaderboard("runs", selection="train_domain", output="results.md")
+    >>> sorted(row["algorithm"] for row in rows if row["test_env"] == "0")
+    ['DARE', 'ERM']
+    """
+    roots = [Path(folder).expanduser() for folder in listed(input_dir)]
+    if not roots:
+        raise UserError("input_dir names no folder.")
+    rule_keys = listed(selection)
+    for key in rule_keys:
+        if key not in RULES:
+            raise unknown_name("selection rule", key, RULES)
+    view = View(
+        baseline,
+        show_hparams,
+        read_layout(Path(layout).expanduser()) if layout else Layout(),
+        _metric_named(metric),
+        _metric_named(select_by),
+    )
+    if published and (view.metric is not ACCURACY or view.select_by is not ACCURACY):
         raise UserError(
             "The published rows are accuracies, selected by accuracy. Leave out --published, "
             "or else --metric and --select_by."
         )
-    arranged = read_layout(Path(layout).expanduser()) if layout else Layout()
-    view = View(baseline, show_hparams, arranged, METRICS[metric], METRICS[select_by])
+    destination = Destination(format, output, plot)
+    dataset_names = declarations.declare_paths([os.fspath(name) for name in listed(datasets)])
+    algorithms = listed(algorithms)
     latex = stock_rules.published_latex() if published else ""
     predict = PredictionReader(roots).predict
 
     with warnings_kept() as warned:
-        entries, names = _read(roots, include_unfinished)
-        if datasets:
-            entries = only(entries, "dataset", datasets)
+        sweeps = read_sweeps(roots, declarations.default_steps, include_unfinished)
+        entries, names = _sort_into_rows(sweeps)
+        if dataset_names:
+            entries = only_datasets(entries, dataset_names)
         if algorithms:
             entries = only_algorithms(entries, algorithms, baseline, published_algorithms(latex))
-        boards = _boards(entries, names, keys, view, predict)
+        boards = _boards(entries, names, rule_keys, view, predict)
+        if show_hparams:
+            add_backbone_scores(boards, Backbones(sweeps.results), view.metric, predict)
         if published:
-            add_published_rows(latex, boards, algorithms)
+            add_published_rows(latex, boards, algorithms, names)
         boards = ranked_with_averages(boards, view.metric.lower_is_better)
         view = view.on(boards)
-    left_out = (key for key in keys or RULES if all(board.rule.key != key for board in boards))
-    notes = [f"The selection rule {key} is left out, since {_NOT_SET_UP[key]}." for key in left_out]
+
+    notes = _notes_on_absent_rules(boards, rule_keys)
     document = leaderboard_document(boards, list(dict.fromkeys(warned)), view, notes)
-    if _by_class:
+    if destination.style == "html":  # It has each class's results too.
         of_first_rule = [board for board in boards if board.rule is boards[0].rule]
         document = replace(document, details=class_details(of_first_rule, view, predict))
     for warning in document.warnings:
         warn(warning)
-    return Leaderboard(document)
+    destination.write(document)
+    return Leaderboard(document, destination.style)

@@ -7,25 +7,29 @@ from typing import Any
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout, stock_selection
-from dare_domainbed.report.boards.board import Line, Rule
+from dare_domainbed.report.boards.board import Rule, StockRecord
 from dare_domainbed.store.records import Part, Record, accuracy_key
-from dare_domainbed.store.results import JobResult
 
 
-def _training_out_splits(result: JobResult, record: Record) -> list[Part]:
+def _training_out_splits(record: Record, is_last: bool) -> list[Part]:
     held_out = record.job.test_envs
-    envs = range(record.n_envs) if len(held_out) == 1 else ()
-    return [(env, "out") for env in envs if env not in held_out]
+    if len(held_out) != 1:
+        return []
+    return [(env, "out") for env in range(record.n_envs) if env not in held_out]
 
 
-def _in_splits_of_a_pair(result: JobResult, record: Record) -> list[Part]:
+def _in_splits_of_a_pair(record: Record, is_last: bool) -> list[Part]:
     held_out = record.job.test_envs
-    return [(env, "in") for env in held_out if len(held_out) == 2]
+    if len(held_out) != 2:
+        return []
+    return [(env, "in") for env in held_out]
 
 
-def _last_test_out_split(result: JobResult, record: Record) -> list[Part]:
+def _last_test_out_split(record: Record, is_last: bool) -> list[Part]:
     held_out = record.job.test_envs
-    return [(env, "out") for env in held_out if len(held_out) == 1 and record is result.last]
+    if len(held_out) != 1 or not is_last:
+        return []
+    return [(held_out[0], "out")]
 
 
 # Each rule's class, what it validates on, and whether it reads jobs that hold out two domains.
@@ -36,18 +40,24 @@ _RULES = {
 }
 
 
-def _select(method: Any, query: Any, lines: list[Line], env: int) -> tuple[Line, int] | None:
-    ranked = method.hparams_accs(query(lines))
-    if not len(ranked) or any(math.isnan(accuracy["val_acc"]) for accuracy, _ in ranked):
+def _select(
+    method: Any, query: Any, records: list[StockRecord], env: int
+) -> tuple[StockRecord, int] | None:
+    """Give the record that one of DomainBed's classes selects, and the number of draws."""
+    draws = method.hparams_accs(query(records))
+    if not len(draws) or any(math.isnan(accuracy["val_acc"]) for accuracy, _ in draws):
         return None
+    best_draw = list(draws[0][1])
     # A rule returns an accuracy, not the record that it came from. No rule validates on that
     # accuracy, so with indices in its place the rule returns the record's index.
-    best, tested = list(ranked[0][1]), accuracy_key(env, "in")
-    indexed = [{**line, tested: index} for index, line in enumerate(best)]
-    return best[method.run_acc(query(indexed))["test_acc"]], len(ranked)
+    tested = accuracy_key(env, "in")
+    indexed = [{**record, tested: index} for index, record in enumerate(best_draw)]
+    chosen = method.run_acc(query(indexed))["test_acc"]
+    return best_draw[chosen], len(draws)
 
 
 def rules(keys: Sequence[str]) -> list[Rule]:
+    """Give the checkout's rules of these names, each once."""
     query = stock_selection.query_class()
     found = []
     for key in dict.fromkeys(keys):
@@ -59,6 +69,7 @@ def rules(keys: Sequence[str]) -> list[Rule]:
 
 
 def published_latex() -> str:
+    """Give the latest tables that DomainBed's authors put in the checkout."""
     found = sorted((checkout.root() / "domainbed" / "results").glob("*/results.tex"))
     if not found:
         raise UserError(f"The checkout {checkout.root()} has no domainbed/results/*/results.tex.")

@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 CONFIDENCE = 0.95
+TIE = 1e-9  # Numbers closer than this differ only by rounding.
 
 
 def span(counts: Iterable[int]) -> str:
+    """Give the range of the counts that are not zero, as "3" or "2-3"."""
     present = sorted(set(counts) - {0}) or [0]
-    return str(present[0]) if len(present) == 1 else f"{present[0]}-{present[-1]}"
+    if len(present) == 1:
+        return str(present[0])
+    return f"{present[0]}-{present[-1]}"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Estimate:
 
     @classmethod
     def of(cls, by_trial: Mapping[int, float]) -> "Estimate":
+        """Give the mean of these trials' values, with an error bar if there are several."""
         values = [by_trial[trial] for trial in sorted(by_trial)]
         if not values:
             return cls()
@@ -38,17 +43,22 @@ class Estimate:
         if not parts or len(means) < len(parts):
             return cls()
         shared = set.intersection(*(set(part.by_trial) for part in parts))
-        by_trial = {t: float(np.mean([part.by_trial[t] for part in parts])) for t in shared}
-        if all(part.n_trials == len(shared) for part in parts) and shared:
+        by_trial = {}
+        for trial in shared:
+            by_trial[trial] = float(np.mean([part.by_trial[trial] for part in parts]))
+        if shared and all(part.n_trials == len(shared) for part in parts):
             return cls.of(by_trial)
         return cls(float(np.mean(means)), None, min(part.n_trials for part in parts), by_trial)
 
     def minus(self, other: "Estimate") -> "Estimate":
         """Subtract trial by trial, over the trials that both have."""
         shared = self.by_trial.keys() & other.by_trial.keys()
-        return Estimate.of({t: self.by_trial[t] - other.by_trial[t] for t in shared})
+        return Estimate.of(
+            {trial: self.by_trial[trial] - other.by_trial[trial] for trial in shared}
+        )
 
     def text(self, digits: int = 1) -> str:
+        """Give the mean and its error bar, or X for an empty cell."""
         if self.mean is None:
             return "X"
         error = "" if self.stderr is None else f" ± {self.stderr:.{digits}f}"
@@ -71,9 +81,10 @@ class Difference:
 
     @classmethod
     def of(cls, gap: Estimate) -> "Difference":
+        """Test the trials' differences against zero, unless they are too few or all alike."""
         values = [gap.by_trial[trial] for trial in sorted(gap.by_trial)]
         mean = Estimate.of(gap.by_trial).mean
-        if len(values) < 2 or np.ptp(values) < 1e-9:
+        if len(values) < 2 or np.ptp(values) < TIE:
             return cls(mean, len(values))
         from scipy import stats  # It takes most of a second to import.
 
@@ -82,6 +93,7 @@ class Difference:
         return cls(mean, len(values), low, high, float(test.pvalue))
 
     def text(self, digits: int = 1) -> str:
+        """Give the signed mean with its interval and p-value, or with why it has none."""
         if self.mean is None:
             return "no shared trial"
         if self.p_value is None:
@@ -98,9 +110,12 @@ def ratio_interval(numerator: Estimate, denominator: Estimate) -> tuple[float, f
         return None
     from scipy import stats
 
-    pairs = np.array([[side.by_trial[t] for t in trials] for side in (numerator, denominator)])
-    means, reach = pairs.mean(1), stats.t.ppf((1 + CONFIDENCE) / 2, len(trials) - 1)
-    noise = reach**2 * np.cov(pairs) / len(trials)
+    above = [numerator.by_trial[trial] for trial in trials]
+    below = [denominator.by_trial[trial] for trial in trials]
+    pairs = np.array([above, below])
+    means = pairs.mean(1)
+    critical_t = stats.t.ppf((1 + CONFIDENCE) / 2, len(trials) - 1)
+    noise = critical_t**2 * np.cov(pairs) / len(trials)
     # The ends are the r at which a t-test of numerator - r * denominator just rejects zero.
     [[constant, linear], [_, square]] = np.outer(means, means) - noise
     if square <= 0:

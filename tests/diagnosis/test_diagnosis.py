@@ -7,7 +7,7 @@ import pytest
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.splits import split_domains
 from dare_domainbed.diagnosis import geometry
-from dare_domainbed.diagnosis.arms import HEADS, Case, run_arms
+from dare_domainbed.diagnosis.arms import HEADS, HeldOutCase, run_arms
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads import adapter
 from support import data
@@ -18,7 +18,7 @@ def test_scored_rows_are_never_fitted_or_tuned_on(monkeypatch):
     X, y, domain = data.domains((60, 60, 60))
     splits = split_domains(domain, 0)
     scored, fitted, layers = splits[1].out_rows, set(), []
-    real_fit, real_score = adapter.fit_all, Case.score
+    real_fit, real_score = adapter.fit_all, HeldOutCase.score
 
     def fit_all(heads, data, *rest):
         fitted.update(data.X[:, 0])
@@ -29,13 +29,13 @@ def test_scored_rows_are_never_fitted_or_tuned_on(monkeypatch):
         return real_score(case, predictor)
 
     monkeypatch.setattr(adapter, "fit_all", fit_all)
-    monkeypatch.setattr(Case, "score", score)
+    monkeypatch.setattr(HeldOutCase, "score", score)
 
     def chosen(spoiled_rows):
         layers.clear()
         labels = y.copy()
         labels[spoiled_rows] = (labels[spoiled_rows] + 1) % 3
-        run_arms(Case(GivenFeatures(Features(X, labels, domain), ()), splits, 1, 0), 5)
+        run_arms(HeldOutCase(GivenFeatures(Features(X, labels, domain), ()), splits, 1, 0), 5)
         return np.stack(layers)
 
     clean = chosen([])
@@ -52,7 +52,7 @@ def test_whitening_aligns_domains_that_differ_by_a_stretch():
     latent, domain = random.randn(3000, 2), np.repeat(range(3), 1000)
     X = latent * np.array([[3, 30], [30, 3], [30, 3]])[domain]
     source = GivenFeatures(Features(X, (latent.sum(1) > 0) * 1, domain), ())
-    case = Case(source, split_domains(domain, 0), 0, 0)
+    case = HeldOutCase(source, split_domains(domain, 0), 0, 0)
     found = geometry.measure_geometry(case)[case.test_env]
     assert found[geometry.ALIGNED_WHITENED] > 0.99 > 0.8 > found[geometry.ALIGNED_RAW]
     assert found[geometry.ALIGNED_POOLED] < 0.8
@@ -67,7 +67,7 @@ def test_domains_that_differ_by_scale_alone_gain_nothing_over_a_pooled_whitener(
     latent, domain = random.randn(3000, 2), np.repeat(range(3), 1000)
     X = latent * [3, 30] * np.array([4, 1, 1])[domain, None]
     source = GivenFeatures(Features(X, (latent.sum(1) > 0) * 1, domain), ())
-    case = Case(source, split_domains(domain, 0), 0, 0)
+    case = HeldOutCase(source, split_domains(domain, 0), 0, 0)
     found = geometry.measure_geometry(case)[case.test_env]
     assert found[geometry.GUESS_ERROR] < 0.02 < 0.5 < found[geometry.IDENTITY_ERROR]
     assert found[geometry.ALIGNED_WHITENED] == pytest.approx(

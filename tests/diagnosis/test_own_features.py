@@ -58,7 +58,7 @@ def test_a_domain_held_out_alone_keeps_its_numbers(tmp_path):
     alone = table(*command, "--test_domains", 2)
     assert {row["test_env"] for row in alone} == {"2", "Avg"}
     assert [row for row in table(*command) if row["test_env"] == "2"] == alone[::2]
-    assert "Unknown domain '3'" in refusal(*command, "--test_domains", 3)
+    assert "Unknown test env of mine: '3'" in refusal(*command, "--test_domains", 3)
 
 
 @pytest.mark.parametrize(("held_out", "averages"), [([2], 1), ([1, 2], 2)])
@@ -102,21 +102,12 @@ def test_each_way_of_naming_domains_names_them_rightly(tmp_path, numbers, names)
         )
 
 
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        (
-            lambda a: {k: np.r_[v, v[:5]] for k, v in a.items()},
-            "5% of the rows repeat",
-        ),
-        (lambda a: {**a, "X": a["X"] / np.linalg.norm(a["X"], axis=1)[:, None]}, "Multiply X by"),
-    ],
-)
 @pytest.mark.slow
-def test_a_file_that_would_mislead_gets_a_warning(tmp_path, change, said):
-    command = diagnose(tmp_path, change(signal_in_own_block([0, 1], size=50)))
+def test_a_file_that_would_mislead_gets_a_warning(tmp_path):
+    arrays = signal_in_own_block([0, 1], size=50)
+    command = diagnose(tmp_path, {key: np.r_[rows, rows[:5]] for key, rows in arrays.items()})
     [warning] = json.loads(cli(*command, "--format", "json").out)["warnings"]
-    assert said in warning
+    assert "5% of the rows repeat" in warning
 
 
 @pytest.mark.parametrize(

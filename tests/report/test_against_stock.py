@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dare_domainbed import leaderboard, parallel
-from dare_domainbed.host import checkout, selection
+from dare_domainbed.host import checkout
+from dare_domainbed.report import rules
 from dare_domainbed.report.boards import selection as boards
 from dare_domainbed.report.boards.board import RULES
 from dare_domainbed.store.job import held_out_sets
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.domainbed
 
 
 def assert_same_cells(folder, theirs):
-    titles = {rule.key: rule.title for rule in selection.rules(RULES)}
+    titles = {rule.key: rule.title for rule in rules.rules(RULES)}
     ours = {}
     for row in table("collect", "--input_dir", folder):
         ours.setdefault((titles[row["selection"]], row["dataset"], row["algorithm"]), []).append(

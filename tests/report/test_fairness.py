@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from support import stock
-from support.commands import cli
+from support.commands import cli, leaderboard
 from support.fake_sweeps import record, write_job, write_row
 
 pytestmark = pytest.mark.domainbed
@@ -90,3 +90,36 @@ def test_a_note_says_what_a_head_that_adapts_chose_in_the_selected_runs(tmp_path
 def test_a_search_inside_a_job_of_the_stock_route_is_counted_too(tmp_path):
     stock.train(tmp_path / "job", "Ensemble-probe", steps=2, hparams={"batch_size": 16})
     assert "chooses among 14 candidates" in report(tmp_path).out
+
+
+def write_trained(folder, algorithm, freeze_bn):
+    for env in range(4):
+        line = record(algorithm, [env], 0, 0.5)
+        write_job(folder, [{**line, "hparams": {"freeze_bn": freeze_bn}}])
+
+
+def test_the_table_says_that_lp_ft_freezes_batch_norm_beside_rows_that_do_not(tmp_path):
+    write_trained(tmp_path, "LP-FT", True)
+    assert "freeze_bn" not in report(tmp_path).out
+    write_trained(tmp_path, "ERM", False)
+    printed = report(tmp_path)
+    assert "Batch norm is frozen (freeze_bn) in LP-FT, but not in ERM." in printed.out
+    assert not printed.err
+    write_trained(tmp_path, "CORAL", True)
+    assert "rows differ in freeze_bn" in report(tmp_path).err
+
+
+def test_heads_of_two_recipes_share_no_row_and_no_silent_average(tmp_path):
+    def write_recipe(recipe, accuracy, **job):
+        for env in range(4):
+            line = record("Ensemble-probe", [env], 0, accuracy, **job)
+            fit = {"rows": 9, "recipe": recipe}
+            write_job(tmp_path, [{**line, "source": {"fine_tuned": False}, "dare_fit": fit}])
+
+    write_recipe(0, 0.25)
+    write_recipe(1, 0.5, dataset="VLCS")
+    assert "joins datasets that differ in recipe" in report(tmp_path).err
+    write_recipe(1, 0.75, trial=1)
+    assert "earlier form of its method" in report(tmp_path).err
+    means = leaderboard(tmp_path, flags=["--datasets", "PACS"])
+    assert (means["Ensemble-probe", "A"], means["Ensemble-probe (recipe=0)", "A"]) == (75, 25)

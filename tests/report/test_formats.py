@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 
 from dare_domainbed.report.boards.board import Board, Cell, Row, Rule
-from dare_domainbed.report.render.document import Table
+from dare_domainbed.report.render.document import ReportTable
 from dare_domainbed.report.render.formats import FORMATS
 from dare_domainbed.report.statistics import Estimate
 from dare_domainbed.report.views.presentation import leaderboard_document
@@ -21,7 +21,7 @@ def written(style, names=AWKWARD):
     rows = [Row(name, [Cell(estimate, [1])]) for name in names]
     board = Board(Rule("oracle", "an oracle", None, None), "ColoredMNIST", ["+90%"], rows)
     document = leaderboard_document([board], names, View(baseline=names[0]))
-    document.tables.append(Table("Selected runs", names, [names], listing=True))
+    document.tables.append(ReportTable("Selected runs", names, [names], listing=True))
     return FORMATS[style](document)
 
 

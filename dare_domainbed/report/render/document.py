@@ -6,7 +6,7 @@ from typing import Any
 
 from dare_domainbed.report.render.plot import Panel
 
-LongRow = dict[str, Any]  # A line of CSV, or an object of JSON.
+LongRow = Mapping[str, Any]  # A line of CSV, or an object of JSON. Each report types its own.
 
 
 class Best(str):
@@ -14,11 +14,15 @@ class Best(str):
 
 
 def marked(row: Sequence[str], escape: Callable[[str], str], best: str) -> list[str]:
-    return [best % escape(cell) if isinstance(cell, Best) else escape(cell) for cell in row]
+    """Escape a row's cells, and put each that is `Best` in the place of the %s in `best`."""
+    cells = []
+    for cell in row:
+        cells.append(best % escape(cell) if isinstance(cell, Best) else escape(cell))
+    return cells
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     """Cells as text, with the notes that stand below them."""
 
     title: str
@@ -35,8 +39,15 @@ class Table:
     """If given, the title above each header, or nothing."""
 
     def flat_headers(self) -> list[str]:
-        groups = self.column_groups or [""] * len(self.headers)
-        return [f"{g}: {name}" if g else name for g, name in zip(groups, self.headers, strict=True)]
+        """Give each header after its group's title, for formats with one line of headers."""
+        headers = list(self.headers)
+        for index, group in enumerate(self.column_groups):
+            if group:
+                headers[index] = f"{group}: {headers[index]}"
+        return headers
+
+    def marks_a_best(self) -> bool:
+        return any(Best in map(type, row) for row in self.rows)
 
 
 @dataclass(frozen=True)
@@ -44,14 +55,14 @@ class Document:
     """A whole report."""
 
     title: str
-    tables: Sequence[Table]
+    tables: Sequence[ReportTable]
     rows: Sequence[LongRow]
     """The same numbers in long form, for CSV and JSON."""
     panels: Sequence[Panel]
     warnings: Sequence[str] = ()
     extras: dict[str, object] = field(default_factory=dict)
     """Further keys for JSON."""
-    details: Mapping[str, Sequence[Table]] = field(default_factory=dict)
+    details: Mapping[str, Sequence[ReportTable]] = field(default_factory=dict)
     """Tables that only HTML shows, folded away under these titles."""
     booktabs: bool = False
     """Whether a bare tabular may use that package."""

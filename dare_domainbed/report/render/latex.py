@@ -2,14 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from itertools import groupby
 
 from dare_domainbed.notices import one_line
-from dare_domainbed.report.render.document import Document, Table, marked
+from dare_domainbed.report.render.document import Document, ReportTable, marked
 
 
-def _name(letter: str) -> str:
+def _greek_name(letter: str) -> str:
+    """Give a Greek letter's name in lower case, such as alpha."""
     return unicodedata.name(letter).split()[-1].lower()
 
 
@@ -26,56 +26,81 @@ _LATEX = {
     '"': r"{\fontencoding{T1}\selectfont\textquotedbl}",
     **{letter: rf"{{\fontencoding{{T1}}\selectfont {letter}}}" for letter in "«»ÐðÞþĄąĘę"},
     "±": r"$\pm$",
-    **{letter: f"$\\{_name(letter)}$" for letter in "αβγδεζηθικμνξπρστυφχψω"},
-    **{letter: f"$\\{_name(letter).title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
+    **{letter: f"$\\{_greek_name(letter)}$" for letter in "αβγδεζηθικμνξπρστυφχψω"},
+    **{letter: f"$\\{_greek_name(letter).title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
     **{"λ": r"$\lambda$", "Λ": r"$\Lambda$", "∞": r"$\infty$", "≤": r"$\leq$", "≥": r"$\geq$"},
 }
+# Those that pdfLaTeX typesets with no further package.
 _PAST_LATIN_1 = "ĂăĆćČčĎďĚěĞğŁłŃńŇňŐőŒœŘřŚśŞşŠšŤťŮůŰűŹźŻżŽž\u2013—\u2018\u2019“”†‡•…←↑→↓"
 
 
-def _latex(text: str) -> str:
-    def spelled(character: str) -> str:
-        if ord(character) < 0x100 or character in _LATEX or character in _PAST_LATIN_1:
-            return _LATEX.get(character, character)
-        return f"{{[}}U+{ord(character):04X}{{]}}"  # pdfLaTeX stops at letters outside its fonts.
+def _spelled(character: str) -> str:
+    """Give the LaTeX that prints one character."""
+    if character in _LATEX:
+        return _LATEX[character]
+    if ord(character) < 0x100 or character in _PAST_LATIN_1:
+        return character
+    return f"{{[}}U+{ord(character):04X}{{]}}"  # pdfLaTeX stops at letters outside its fonts.
 
-    escaped = "".join(map(spelled, unicodedata.normalize("NFC", one_line(text))))
+
+def _latex(text: str) -> str:
+    """Escape text, and keep its hyphens from joining into dashes."""
+    escaped = "".join(map(_spelled, unicodedata.normalize("NFC", one_line(text))))
     return re.sub("-(?=-)", "-{}", escaped)
 
 
-def _tabular(table: Table, booktabs: bool) -> list[str]:
-    top, middle, bottom = (
-        (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
-    )
-    lines = [rf"\begin{{tabular}}{{l{'c' * (len(table.headers) - 1)}}}", top]
+def _line(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _tabular(table: ReportTable, booktabs: bool) -> list[str]:
+    """Give the lines of a `tabular` environment."""
+    if booktabs:
+        top, middle, bottom = r"\toprule", r"\midrule", r"\bottomrule"
+    else:
+        top = middle = bottom = r"\hline"
+    alignment = "l" + "c" * (len(table.headers) - 1)
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", top]
     if any(table.column_groups):
-        spans = ((len(list(run)), _latex(title)) for title, run in groupby(table.column_groups))
-        lines.append(
-            " & ".join(rf"\multicolumn{{{n}}}{{c}}{{{title}}}" for n, title in spans) + r" \\"
-        )
-    lines.append(" & ".join(map(_latex, table.headers)) + r" \\")
+        titles = []
+        for title, columns in groupby(table.column_groups):
+            titles.append(rf"\multicolumn{{{len(list(columns))}}}{{c}}{{{_latex(title)}}}")
+        lines.append(_line(titles))
+    lines.append(_line([_latex(header) for header in table.headers]))
     for index, row in enumerate(table.rows):
-        lines += [middle] if index in (0, *table.breaks) else []
-        if heading := table.headings.get(index):
-            lines.append(rf"\multicolumn{{{len(row)}}}{{l}}{{\emph{{{_latex(heading)}}}}} \\")
-        lines.append(" & ".join(marked(row, _latex, r"\textbf{%s}")) + r" \\")
+        if index == 0 or index in table.breaks:
+            lines.append(middle)
+        if index in table.headings:
+            heading = rf"\emph{{{_latex(table.headings[index])}}}"
+            lines.append(_line([rf"\multicolumn{{{len(row)}}}{{l}}{{{heading}}}"]))
+        lines.append(_line(marked(row, _latex, r"\textbf{%s}")))
     return [*lines, bottom, r"\end{tabular}"]
 
 
 def as_tabular(document: Document) -> str:
+    """Give each table of numbers as a bare `tabular`. If there are several, comments name them."""
     tables = [table for table in document.tables if not table.listing]
-    return "\n".join(
-        f"% {_latex(table.title)}\n" * (len(tables) > 1)
-        + "".join(f"{line}\n" for line in _tabular(table, document.booktabs))
-        for table in tables
-    )
+    blocks = []
+    for table in tables:
+        lines = _tabular(table, document.booktabs)
+        if len(tables) > 1:
+            lines.insert(0, f"% {_latex(table.title)}")
+        blocks.append("\n".join(lines) + "\n")
+    return "\n".join(blocks)
 
 
-def _latex_table(table: Table) -> list[str]:
-    if table.listing:
-        items = (zip(table.headers, row, strict=True) for row in table.rows)
-        entries = ["; ".join(_latex(f"{name}: {cell}") for name, cell in item) for item in items]
-        return [rf"{{\footnotesize\raggedright {entry}\par\smallskip}}" for entry in entries]
+def _paragraphs(table: ReportTable) -> list[str]:
+    """Give a paragraph for each row of a listing, whose text is too long for a `tabular`."""
+    lines = []
+    for row in table.rows:
+        pairs = zip(table.headers, row, strict=True)
+        text = "; ".join(_latex(f"{header}: {cell}") for header, cell in pairs)
+        lines.append(rf"{{\footnotesize\raggedright {text}\par\smallskip}}")
+    return lines
+
+
+def _centred(table: ReportTable) -> list[str]:
+    """Give a `tabular` that shrinks to the width of the page if it must."""
     return [
         r"\begin{center}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
@@ -84,15 +109,25 @@ def _latex_table(table: Table) -> list[str]:
     ]
 
 
+def _small_print(text: str) -> str:
+    return rf"{{\footnotesize\raggedright\noindent {_latex(text)}\par}}"
+
+
 def as_latex(document: Document) -> str:
-    lines = [r"\documentclass{article}", r"\usepackage[T1]{fontenc}"]
-    lines += [r"\usepackage{booktabs}", r"\usepackage{graphicx}", r"\begin{document}"]
-
-    def small(notes: Sequence[str]) -> list[str]:
-        return [rf"{{\footnotesize\raggedright\noindent {_latex(note)}\par}}" for note in notes]
-
+    """Give a whole document, with the notes and the warnings."""
+    lines = [
+        r"\documentclass{article}",
+        r"\usepackage[T1]{fontenc}",
+        r"\usepackage{booktabs}",
+        r"\usepackage{graphicx}",
+        r"\begin{document}",
+    ]
     for table in document.tables:
-        lines += ["", rf"\subsection*{{{_latex(table.title)}}}", *_latex_table(table)]
-        lines += small(table.notes)
-    lines += ["", *small([f"Warning: {warning}" for warning in document.warnings])]
-    return "\n".join([*lines, r"\end{document}", ""])
+        lines += ["", rf"\subsection*{{{_latex(table.title)}}}"]
+        lines += _paragraphs(table) if table.listing else _centred(table)
+        lines += map(_small_print, table.notes)
+    lines.append("")
+    for warning in document.warnings:
+        lines.append(_small_print(f"Warning: {warning}"))
+    lines.append(r"\end{document}")
+    return "\n".join(lines) + "\n"

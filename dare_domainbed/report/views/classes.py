@@ -1,17 +1,15 @@
 """Each class's accuracy, and which classes are taken for which."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
 
 from dare_domainbed.evaluation.predictions import Predictions
-from dare_domainbed.experiments.settings import grouped
-from dare_domainbed.report.boards.board import Board, Predict
-from dare_domainbed.report.render.document import Best, Table
+from dare_domainbed.report.boards.board import Board, Predict, Scored, SplitKey
+from dare_domainbed.report.render.document import Best, ReportTable
 from dare_domainbed.report.views.view import View
 
-_MOST_CLASSES_IN_A_MATRIX = 70
+_MOST_CLASSES_IN_A_MATRIX = 70  # OfficeHome's 65 still fit.
 _COMMONEST_ERRORS = 30
 _SUMMED = "Counts are summed over the trials. A class that the split lacks has no accuracy."
 
@@ -24,60 +22,102 @@ class _Confusion:
     counts: Counter[tuple[int, int]]
 
     @classmethod
-    def of(cls, found: Predictions) -> "_Confusion":
-        counts = Counter(zip(found.labels.tolist(), found.predicted.tolist(), strict=True))
-        n_classes = max(found.logits.shape[1], 1 + max(map(max, counts)))
-        return cls(found.class_names or list(map(str, range(n_classes))), counts)
+    def of(cls, predictions: Predictions) -> "_Confusion":
+        pairs = zip(predictions.labels.tolist(), predictions.predicted.tolist(), strict=True)
+        counts = Counter(pairs)
+        n_classes = max(predictions.logits.shape[1], 1 + max(map(max, counts)))
+        return cls(predictions.class_names or list(map(str, range(n_classes))), counts)
+
+    @classmethod
+    def summed(cls, trials: Sequence["_Confusion"]) -> "_Confusion":
+        counts: Counter[tuple[int, int]] = Counter()
+        for trial in trials:
+            counts += trial.counts
+        return cls(max((trial.classes for trial in trials), key=len), counts)
 
     def accuracies(self) -> dict[str, str]:
-        by_class = grouped((true, count) for (true, _), count in self.counts.items())
-        return {
-            self.classes[k]: f"{100 * self.counts[k, k] / sum(by_class[k]):.1f}" for k in by_class
-        }
+        """Give the percentage that is right of each class that has rows."""
+        sizes: Counter[int] = Counter()
+        for (true, _), count in self.counts.items():
+            sizes[true] += count
+        found = {}
+        for true, size in sizes.items():
+            found[self.classes[true]] = f"{100 * self.counts[true, true] / size:.1f}"
+        return found
 
-    def table(self, name: str) -> Table:
-        classes, counts, every = self.classes, self.counts, range(len(self.classes))
-        if len(classes) > _MOST_CLASSES_IN_A_MATRIX:
-            rows = [
-                [classes[a], classes[b], str(n)] for (a, b), n in counts.most_common() if a != b
-            ]
-            headers = ["True class", "Predicted as", "Rows"]
-            return Table(f"{name}: the commonest confusions", headers, rows[:_COMMONEST_ERRORS])
-        rows = [
-            [classes[a], *((Best if a == b else str)(counts[a, b]) for b in every)] for a in every
-        ]
-        return Table(f"{name}: confusion matrix", ["True class, predicted as", *classes], rows)
+    def _commonest_errors(self, name: str) -> ReportTable:
+        rows = []
+        for (true, predicted), count in self.counts.most_common():
+            if true != predicted:
+                rows.append([self.classes[true], self.classes[predicted], str(count)])
+        headers = ["True class", "Predicted as", "Rows"]
+        return ReportTable(f"{name}: the commonest confusions", headers, rows[:_COMMONEST_ERRORS])
+
+    def table(self, name: str) -> ReportTable:
+        """Give the confusion matrix, or the commonest errors where that would be too large."""
+        if len(self.classes) > _MOST_CLASSES_IN_A_MATRIX:
+            return self._commonest_errors(name)
+        rows = []
+        for true, class_name in enumerate(self.classes):
+            cells = [str(self.counts[true, predicted]) for predicted in range(len(self.classes))]
+            cells[true] = Best(cells[true])
+            rows.append([class_name, *cells])
+        headers = ["True class, predicted as", *self.classes]
+        return ReportTable(f"{name}: confusion matrix", headers, rows)
 
 
-def _tables(trials_of: Mapping[str, Sequence[_Confusion | str]]) -> list[Table]:
-    summed, notes = {}, [_SUMMED]
-    for name, trials in trials_of.items():
-        known = [one for one in trials if isinstance(one, _Confusion)]
-        if reason := next((one for one in trials if isinstance(one, str)), None):
-            notes.append(f"{name} is left out, because {reason}.")
-        else:
-            names = max((one.classes for one in known), key=len)
-            summed[name] = _Confusion(names, sum((one.counts for one in known), Counter()))
+def _tables_of_domain(
+    runs_by_row: Mapping[str, Sequence[Scored]], confusions: Mapping[SplitKey, _Confusion | str]
+) -> list[ReportTable]:
+    """Give one table of every row's accuracy by class, and then each row's confusions."""
+    summed = {}
+    notes = [_SUMMED]
+    for name, runs in runs_by_row.items():
+        trials = []
+        for run in runs:
+            confusion = confusions[run.key]
+            if isinstance(confusion, str):
+                notes.append(f"{name} is left out, because {confusion}.")
+                break
+            trials.append(confusion)
+        if len(trials) == len(runs):
+            summed[name] = _Confusion.summed(trials)
+    if not summed:
+        return []
+
+    classes: list[str] = []
+    for confusion in summed.values():
+        classes += confusion.classes
     columns = [confusion.accuracies() for confusion in summed.values()]
-    classes = dict.fromkeys(name for one in summed.values() for name in one.classes)
-    rows = [[name, *(column.get(name, "") for column in columns)] for name in classes]
-    first = Table("Accuracy for each class (%)", ["Class", *summed], rows, notes)
-    return [first, *(summed[name].table(name) for name in summed)] if summed else []
+    rows = []
+    for class_name in dict.fromkeys(classes):
+        rows.append([class_name, *(column.get(class_name, "") for column in columns)])
+    tables = [ReportTable("Accuracy for each class (%)", ["Class", *summed], rows, notes)]
+    for name, confusion in summed.items():
+        tables.append(confusion.table(name))
+    return tables
 
 
-def class_details(boards: Sequence[Board], view: View, predict: Predict) -> dict[str, list[Table]]:
-    """Give tables for each held-out domain, if a row there has predictions."""
-    runs = [
-        (
-            f"{board.dataset}, held-out domain {column.name}, by class ({board.rule.title})",
-            name,
-            run,
-        )
-        for board in boards
-        for column, (row, name) in product(view.estimates_of(board), view.named_rows(board))
-        for run in row.with_average()[column.at].selected.values()
-    ]
-    predicted = predict(run for *_, run in runs)
-    found = {key: one if isinstance(one, str) else _Confusion.of(one) for key, one in predicted}
-    by_domain = grouped((title, (name, found[run.key])) for title, name, run in runs)
-    return {title: tables for title in by_domain if (tables := _tables(grouped(by_domain[title])))}
+def class_details(
+    boards: Sequence[Board], view: View, predict: Predict
+) -> dict[str, list[ReportTable]]:
+    """Give tables for each held-out domain, under its title, if a row there has predictions."""
+    runs_by_title: dict[str, dict[str, list[Scored]]] = defaultdict(dict)
+    all_runs = []
+    for board in boards:
+        for column in view.estimates_of(board):
+            title = f"{board.dataset}, held-out domain {column.name}, by class ({board.rule.title})"
+            for row, name in view.named_rows(board):
+                for run in row.with_average()[column.index_before].selected.values():
+                    runs_by_title[title].setdefault(name, []).append(run)
+                    all_runs.append(run)
+
+    confusions: dict[SplitKey, _Confusion | str] = {}
+    for key, found in predict(all_runs):
+        confusions[key] = found if isinstance(found, str) else _Confusion.of(found)
+    details = {}
+    for title, runs_by_row in runs_by_title.items():
+        tables = _tables_of_domain(runs_by_row, confusions)
+        if tables:
+            details[title] = tables
+    return details

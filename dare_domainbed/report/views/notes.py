@@ -1,10 +1,10 @@
 """What a reader must know about the tables. Each note is given once, after the last table."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from dare_domainbed.experiments.settings import grouped, stated_settings
+from dare_domainbed.experiments.settings import SMALL_NETWORK, grouped, stated_settings
 from dare_domainbed.notices import abridged
 from dare_domainbed.report.boards.board import AVERAGE, USES_TEST_INPUTS, Board, Row
 from dare_domainbed.report.boards.labels import short_value
@@ -13,7 +13,8 @@ from dare_domainbed.report.boards.selection import NOT_HELD_OUT
 from dare_domainbed.report.statistics import CONFIDENCE, span
 from dare_domainbed.report.views.view import View, shared_columns
 
-_MOST_CHOICES = 3
+_MOST_CHOICES = 3  # Of one head, so that the notes stay shorter than the table.
+NamedRows = Mapping[str, Row]  # By the names that the layout gives.
 
 
 class _Note(NamedTuple):
@@ -22,107 +23,162 @@ class _Note(NamedTuple):
     start: str
     row: str = ""
     end: str = ""
-    of_the_row: bool = False
-    """Whether it describes the row, and so needs no table's name if it holds wherever that is."""
+    describes_the_row: bool = False
+    """If so, it needs no table's name as long as it holds in every table that has the row."""
 
 
-def _empty_cells(rows: Mapping[str, Row], columns: Sequence[str]) -> Iterator[_Note]:
-    left_out = [
-        column
-        for at, column in enumerate(columns)
-        if {row.cells[at].why_empty for row in rows.values()} == {NOT_HELD_OUT}
-    ]
-    if left_out:
+def _empty_cells(rows: NamedRows, columns: Sequence[str]) -> Iterator[_Note]:
+    """Say why cells are empty. Domains that no run tests on share one note."""
+    untested = []
+    for index, column in enumerate(columns):
+        if {row.cells[index].why_empty for row in rows.values()} == {NOT_HELD_OUT}:
+            untested.append(column)
+    if untested:
         yield _Note(
-            f"No run tests on {abridged(left_out)}, so there is no result there and no Avg."
+            f"No run tests on {abridged(untested)}, so there is no result there and no Avg."
         )
     for name, row in rows.items():
-        reasons = zip((cell.why_empty for cell in row.cells), columns, strict=True)
-        for why, where in grouped(pair for pair in reasons if pair[1] not in left_out).items():
-            if why:
-                yield _Note("There is an X for ", name, f" on {abridged(where)}, because {why}.")
+        columns_by_reason = defaultdict(list)
+        for column, cell in zip(columns, row.cells, strict=True):
+            if cell.why_empty and column not in untested:
+                columns_by_reason[cell.why_empty].append(column)
+        for reason, where in columns_by_reason.items():
+            yield _Note("There is an X for ", name, f" on {abridged(where)}, because {reason}.")
 
 
-def _extent(rows: Sequence[Row], columns: Sequence[str]) -> Iterator[_Note]:
-    filled = [cell for row in rows for cell in row.cells if cell.selected]
-    if any(len(cell.selected) < FULL_TRIALS or min(cell.draws) < FULL_DRAWS for cell in filled):
+def _is_reduced(row: Row) -> bool:
+    """Say whether a cell has fewer trials or draws than DomainBed's protocol asks for."""
+    for cell in row.cells:
+        if cell.selected and (len(cell.selected) < FULL_TRIALS or min(cell.draws) < FULL_DRAWS):
+            return True
+    return False
+
+
+def _sizes(rows: NamedRows, columns: Sequence[str]) -> Iterator[_Note]:
+    """Say if the sweep is small, and how many test rows each column has."""
+    if any(map(_is_reduced, rows.values())):
         yield _Note(
             f"This is a reduced protocol, with fewer than DomainBed's {FULL_DRAWS} hparam draws "
             f"or {FULL_TRIALS} trials."
         )
-    sizes = [
-        f"{span(known)} for domain {column}"
-        for at, column in enumerate(columns)
-        if (known := [size for row in rows for size in row.cells[at].test_sizes()])
-    ]
-    if sizes:
-        yield _Note(f"The number of test examples is {abridged(sizes, 8)}.")
+    phrases = []
+    for index, column in enumerate(columns):
+        sizes: set[int] = set()
+        for row in rows.values():
+            sizes |= row.cells[index].test_sizes()
+        if sizes:
+            phrases.append(f"{span(sizes)} for domain {column}")
+    if phrases:
+        yield _Note(f"The number of test examples is {abridged(phrases, 8)}.")
+
+
+def _batch_norm(rows: NamedRows) -> Iterator[_Note]:
+    """Name the rows that were trained with frozen batch norm, if others were not."""
+    frozen = []
+    moving = []
+    for name, row in rows.items():
+        [entry] = row.entries
+        if entry.settings["fine_tuned"] == "false":
+            continue
+        # DomainBed's own algorithms apply the hparam only to their large networks.
+        is_obeyed = entry.freezes_by_design or entry.settings["backbone"] != SMALL_NETWORK
+        if entry.settings["freeze_bn"] == "true" and is_obeyed:
+            frozen.append(name)
+        else:
+            moving.append(name)
+    if not moving:
+        return
+    end = f", but not in {abridged(sorted(moving), 4)}."
+    for name in frozen:
+        yield _Note("Batch norm is frozen (freeze_bn) in ", name, end, describes_the_row=True)
+
+
+def _own_choices(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
+    """Say what a head most often chose for itself in the selected runs."""
+    n_runs = 0
+    counts: Counter[str] = Counter()
+    columns_by_choice = defaultdict(list)
+    for column, cell in zip(columns, row.cells, strict=True):
+        for run in cell.selected.values():
+            n_runs += 1
+            if run.record.fit.choice:
+                counts[run.record.fit.choice] += 1
+                columns_by_choice[run.record.fit.choice].append(column)
+    for choice, count in counts.most_common(_MOST_CHOICES):
+        domains = abridged(dict.fromkeys(columns_by_choice[choice]))
+        runs = f"{count} of {n_runs} selected runs, with test domain {domains}"
+        yield _Note("", name, f' chose "{choice}" in {runs}.')
 
 
 def _of_row(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
+    """Say what a row's name leaves out: its settings, its step, and what its head does."""
     [entry] = row.entries
-    settings = stated_settings(entry.settings, entry.distinguishing)
-    if unsaid := [f"{k}={short_value(v)}" for k, v in settings.items() if f"{k}={v}" not in name]:
-        yield _Note("The runs of ", name, f" have {abridged(unsaid, 5)}.", of_the_row=True)
+    unsaid = []
+    for key, value in stated_settings(entry.settings, entry.distinguishing).items():
+        if f"{key}={value}" not in name:
+            unsaid.append(f"{key}={short_value(value)}")
+    if unsaid:
+        yield _Note("The runs of ", name, f" have {abridged(unsaid, 5)}.", describes_the_row=True)
+    if entry.step:
+        start = f"Heads fitted on a backbone's {entry.step} step should be compared with "
+        end = ", that network's own score at the same step."
+        yield _Note(start, name, end, describes_the_row=True)
     if row.unranked == USES_TEST_INPUTS:
         why = "using the test domain's unlabelled inputs is not domain generalization"
-        yield _Note("There is no rank for ", name, f", because {why}.", of_the_row=True)
-    if candidates := {result.last.fit.candidates for result in entry.results.values()} - {0}:
-        among = f"chooses among {span(candidates)} candidates, by the training data alone"
-        yield _Note("Inside each draw of ", name, f", the head {among}.", of_the_row=True)
+        yield _Note("There is no rank for ", name, f", because {why}.", describes_the_row=True)
+    candidates = {result.last.fit.candidates for result in entry.results.values()} - {0}
+    if candidates:
+        end = f", the head chooses among {span(candidates)} candidates, by the training data alone."
+        yield _Note("Inside each draw of ", name, end, describes_the_row=True)
     # A prior, or how far a head adapted, is part of its result. `--show_hparams` has the rest.
     if row.unranked or not candidates:
         yield from _own_choices(name, row, columns)
 
 
-def _own_choices(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
-    made = [
-        (one.record.fit.choice, column)
-        for column, cell in zip(columns, row.cells, strict=True)
-        for one in cell.selected.values()
-    ]
-    where = grouped(made)
-    for choice, count in Counter(choice for choice, _ in made if choice).most_common(_MOST_CHOICES):
-        domains = abridged(dict.fromkeys(where[choice]))
-        runs = f"{count} of {len(made)} selected runs, with test domain {domains}"
-        yield _Note("", name, f' chose "{choice}" in {runs}.')
-
-
-def _against(base: Row, name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
-    if row is not base and 0 < len(shared := shared_columns(row, base)) < len(columns):
-        where = abridged(columns[at] for at in shared)
+def _against(baseline: Row, name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
+    """Say if a row's difference from the baseline covers only some domains or trials."""
+    shared = shared_columns(row, baseline)
+    if row is not baseline and 0 < len(shared) < len(columns):
+        where = abridged(columns[index] for index in shared)
         yield _Note("The difference for ", name, f" is over {where} alone, which both rows have.")
-    ours, theirs = (one.average.estimate.by_trial.keys() for one in (row, base))
-    if ours and theirs and ours != theirs:
-        yield _Note(
-            "The difference for ",
-            name,
-            " uses only the trials shared with the baseline, so it is not the gap in Avg.",
-        )
+    our_trials = row.average.estimate.by_trial.keys()
+    their_trials = baseline.average.estimate.by_trial.keys()
+    if our_trials and their_trials and our_trials != their_trials:
+        end = " uses only the trials shared with the baseline, so it is not the gap in Avg."
+        yield _Note("The difference for ", name, end)
 
 
-def _of_board(board: Board, view: View, rows: Mapping[str, Row]) -> Iterator[_Note]:
-    axis, base = view.columns_of(board), view.base_of(board)
-    columns = list(map(axis.name_of, board.columns))
+def _of_board(board: Board, view: View, rows: NamedRows) -> Iterator[_Note]:
+    """Give every note that holds for one table."""
+    axis = view.columns_of(board)
+    columns = [axis.name_of(column) for column in board.columns]
     if not board.is_averages:
         yield from _empty_cells(rows, columns)
-        yield from _extent(list(rows.values()), columns)
+        yield from _sizes(rows, columns)
+        yield from _batch_norm(rows)
     elif any(row.average.why_empty for row in rows.values()):
         yield _Note("An X means that the row has no average on that dataset.")
+
+    baseline = view.baseline_of(board)
     shortened = view.shortened_labels(board)
     for name, row in rows.items():
         if not board.is_averages:
             yield from _of_row(name, row, columns)
         if row.label in shortened:
             start = "Notes, --baseline and layouts name a row with its backbone, as in "
-            yield _Note(start, name, ".", of_the_row=True)
+            yield _Note(start, name, ".", describes_the_row=True)
         if row.average.estimate.n_trials > 1 and row.average.estimate.stderr is None:
             yield _Note("The Avg of ", name, " has no error bar, as its cells differ in trials.")
-        if base:
-            yield from _against(base, name, row, columns)
-    if view.baseline and not base:
+        if baseline:
+            yield from _against(baseline, name, row, columns)
+
+    if view.baseline and not baseline:
         yield _Note("The baseline has no runs to compare with.")
-    if hidden := [name for name in board.columns if name in axis.hide]:
+    if baseline and baseline.is_redundant:
+        name = view.layout.rows.name_of(baseline.label)
+        yield _Note("There is no row for ", name, ", since it would repeat its backbone's.")
+    hidden = [name for name in board.columns if name in axis.hide]
+    if hidden:
         yield _Note(
             f"{axis.name_of(AVERAGE)} still counts {abridged(hidden)}, which the layout hides."
         )
@@ -130,35 +186,50 @@ def _of_board(board: Board, view: View, rows: Mapping[str, Row]) -> Iterator[_No
 
 def _scope(found: Sequence[Board], possible: Sequence[Board]) -> str:
     """Name the tables that a note is true of, unless those are all that it could be."""
-    n_rules, datasets = len({one.rule.key for one in possible}), {one.dataset for one in possible}
-    rules_of = grouped(("Averages" if b.is_averages else b.dataset, b.rule.key) for b in found)
+    all_rules = {board.rule.key for board in possible}
+    all_datasets = {board.dataset for board in possible}
+    rules_by_dataset = defaultdict(list)
+    for board in found:
+        rules_by_dataset["Averages" if board.is_averages else board.dataset].append(board.rule.key)
+    datasets_by_rules = grouped((tuple(rules), name) for name, rules in rules_by_dataset.items())
+
     places = []
-    for rules, names in grouped((tuple(keys), name) for name, keys in rules_of.items()).items():
-        words = [] if datasets <= set(names) else [abridged(names)]
-        words += [] if len(rules) == n_rules else [f"{' and '.join(rules)} selection"]
+    for rules, datasets in datasets_by_rules.items():
+        words = []
+        if not all_datasets <= set(datasets):
+            words.append(abridged(datasets))
+        if len(rules) != len(all_rules):
+            words.append(f"{' and '.join(rules)} selection")
         places.append(", ".join(words))
     return f"{'; '.join(places)}: " if any(places) else ""
 
 
-def notes_on(boards: Sequence[Board], view: View) -> list[str]:
-    """They speak of the rows that are shown, and use the names that the layout gives."""
-    notes, showing = [], []
+def _merged_notes(boards: Sequence[Board], view: View) -> list[str]:
+    """Give each note once, with all the rows and tables that it is true of."""
+    boards_by_note = defaultdict(list)
+    boards_by_row = defaultdict(list)
     for board in boards:
         rows = {name: row for row, name in view.named_rows(board) if row.entries}
-        notes += [(note, board) for note in _of_board(board, view, rows)]
-        showing += [] if board.is_averages else [(name, board) for name in ("", *rows)]
-    possible = grouped(showing)
-    shared = grouped(
-        (
-            (_scope(found, possible[note.row if note.of_the_row else ""]), note.start, note.end),
-            note.row,
-        )
-        for note, found in grouped(notes).items()
-    )
-    sentences = [
-        f"{scope}{start}{abridged(shared[scope, start, end], 4)}{end}"
-        for scope, start, end in sorted(shared, key=lambda key: key[0])
-    ]
+        for note in _of_board(board, view, rows):
+            boards_by_note[note].append(board)
+        if not board.is_averages:
+            for name in rows:
+                boards_by_row[name].append(board)
+    of_datasets = [board for board in boards if not board.is_averages]
+
+    rows_by_sentence = defaultdict(list)
+    for note, found in boards_by_note.items():
+        possible = boards_by_row[note.row] if note.describes_the_row else of_datasets
+        rows_by_sentence[_scope(found, possible), note.start, note.end].append(note.row)
+    sentences = []
+    for scope, start, end in sorted(rows_by_sentence, key=lambda sentence: sentence[0]):
+        sentences.append(f"{scope}{start}{abridged(rows_by_sentence[scope, start, end], 4)}{end}")
+    return sentences
+
+
+def notes_on(boards: Sequence[Board], view: View) -> list[str]:
+    """Give the notes on the rows that are shown, with the names that the layout gives."""
+    sentences = _merged_notes(boards, view)
     if view.baseline:
         sentences.append(
             f"The column vs {view.layout.rows.name_of(view.baseline)} is the difference in Avg, "
