@@ -3,8 +3,7 @@
 import argparse
 
 from dare_domainbed.cli import flags
-from dare_domainbed.cli.status import launched_sweep
-from dare_domainbed.cluster import control
+from dare_domainbed.sweep.cancel import cancel
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +11,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    stopped = control.cancel(launched_sweep(args.folder))
+    stopped = cancel(args.folder).n_stopped
     print(f"Stopped {stopped:,} run(s). Finished work is kept, and a new launch goes on from it.")
     return 0

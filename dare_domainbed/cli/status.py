@@ -2,55 +2,54 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
 
 from dare_domainbed.cli import flags
-from dare_domainbed.cluster.ledger import Ledger
-from dare_domainbed.cluster.status import STATES, Survey, log_tail, survey
-from dare_domainbed.errors import UserError
+from dare_domainbed.cluster.status import log_tail
+from dare_domainbed.sweep.status import FAILURES_SHOWN, SweepOutOfReachError, SweepStatus, status
 
-_FAILURES_SHOWN = 20
 _LOG_LINES = 8
+_REASONS_SHOWN = 5
+_RARE_STATES = ("stopped", "unknown")  # They are shown only if some run has them.
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=flags.path, metavar="DIR", help="the sweep's output_dir")
-    parser.add_argument("--all", action="store_true", help=f"show over {_FAILURES_SHOWN} failures")
+    parser.add_argument("--all", action="store_true", help=f"show over {FAILURES_SHOWN} failures")
 
 
-def launched_sweep(folder: Path) -> Ledger:
-    ledger = Ledger(folder)
-    if not folder.is_dir() or not ledger.plan():
-        raise UserError(f"No sweep has been launched in {folder}. Give the sweep's output_dir.")
-    return ledger
+def _print_failures(sweep: SweepStatus) -> None:
+    """Print why each run has failed, with the end of its logs."""
+    for failure in sweep.failures:
+        print(f"Failed: {failure.label}: {failure.reason}.")
+        for log in failure.logs:
+            print(f"  {log}")
+            for line in log_tail(log, _LOG_LINES):
+                print(f"  | {line}")
+    n_hidden = sweep.counts["failed"] - len(sweep.failures)
+    if n_hidden:
+        print(f"`status --all` shows the other {n_hidden:,} failures.")
 
 
-def print_status(found: Survey, labels: Mapping[str, str], every_failure: bool = False) -> None:
-    failed = [(name, run) for name, run in found.runs.items() if run.state == "failed"]
-    for name, run in failed if every_failure else failed[:_FAILURES_SHOWN]:
-        print(f"Failed: {labels[name]}: {run.reason}.")
-        for log in run.logs:
-            print(f"  {log}", *(f"  | {line}" for line in log_tail(log, _LOG_LINES)), sep="\n")
-    if not every_failure and len(failed) > _FAILURES_SHOWN:
-        print(f"`status --all` shows the other {len(failed) - _FAILURES_SHOWN:,} failures.")
-    counts = found.counts()
-    shown = [state for state in STATES if counts[state] or state not in ("stopped", "unknown")]
-    print(f"{len(found.runs):,} runs: " + ", ".join(f"{counts[s]:,} {s}" for s in shown))
-    waits = Counter(r.reason for r in found.runs.values() if r.state == "queued" and r.reason)
+def print_status(sweep: SweepStatus) -> None:
+    """Print the failures, the number of runs in each state, and why Slurm keeps some waiting."""
+    _print_failures(sweep)
+    counts = []
+    for state, count in sweep.counts.items():
+        if count or state not in _RARE_STATES:
+            counts.append(f"{count:,} {state}")
+    print(f"{len(sweep.runs):,} runs: {', '.join(counts)}")
+    waits = Counter(run.reason for run in sweep.runs if run.state == "queued" and run.reason)
     if waits:
-        print("Slurm's reasons: " + ", ".join(f"{why} ({n:,})" for why, n in waits.most_common(5)))
-    if counts["failed"] or counts["stopped"]:
+        reasons = [f"{why} ({count:,})" for why, count in waits.most_common(_REASONS_SHOWN)]
+        print(f"Slurm's reasons: {', '.join(reasons)}")
+    if sweep.counts["failed"] or sweep.counts["stopped"]:
         print("The same launch command starts the failed and stopped runs again.")
 
 
 def run(args: argparse.Namespace) -> int:
-    ledger = launched_sweep(args.folder)
-    plan = ledger.plan()
-    found = survey(ledger, plan)
-    print_status(found, {name: planned.label for name, planned in plan.items()}, args.all)
-    if found.moved:
-        raise UserError(found.moved)
-    if found.unreachable:
-        raise UserError(f"{found.unreachable} The unknown runs may be alive; try again later.")
+    try:
+        print_status(status(args.folder, all=args.all))
+    except SweepOutOfReachError as error:
+        print_status(error.status)
+        raise
     return 0

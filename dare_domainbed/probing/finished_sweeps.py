@@ -1,17 +1,15 @@
 """The requests for heads on the backbones of finished sweeps."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-import msgspec
 
 from dare_domainbed.experiments.grouping import settings_of
 from dare_domainbed.files import json_digest
 from dare_domainbed.host import declarations
 from dare_domainbed.notices import warn
-from dare_domainbed.probing.request import OnJob, Request
-from dare_domainbed.probing.search import Search
+from dare_domainbed.probing.builder import RequestBuilder, weights_of
+from dare_domainbed.probing.request import Request
 from dare_domainbed.sources import finished
 from dare_domainbed.sources.data_folders import data_folders
 from dare_domainbed.store import checkpoint_files
@@ -22,19 +20,25 @@ from dare_domainbed.store.sweeps import Sweeps, read_sweeps
 _KEEPS_CHECKPOINTS = "save_model_every_checkpoint"  # The flag of DomainBed's training script.
 
 
-def _chosen_jobs(sweeps: Sweeps, algorithms: Sequence[str]) -> list[JobResult]:
-    trained = [one for one in sweeps.results if not one.last.source and not one.last.is_stock_head]
-    passed_over = Counter(
-        one.job.algorithm for one in trained if one.job.algorithm not in algorithms
-    )
+def _backbones_in(sweeps: Sweeps, algorithms: Sequence[str]) -> list[JobResult]:
+    """Give these algorithms' finished jobs that have a checkpoint. Each algorithm needs one."""
+    trained = []
+    passed_over: Counter[str] = Counter()
+    for result in sweeps.results:
+        if result.last.source or result.last.is_stock_head:
+            continue
+        if result.job.algorithm in algorithms:
+            trained.append(result)
+        else:
+            passed_over[result.job.algorithm] += 1
     if passed_over:
         listed = ", ".join(f"{count} of {name}" for name, count in sorted(passed_over.items()))
         warn(f"Jobs passed over: {listed}. --backbones names the algorithms that get heads.")
-    results = finished.with_checkpoints(finished.trained_by(algorithms, trained), sweeps)
-    absent = [name for name in algorithms if not finished.trained_by([name], results)]
+    backbones = finished.with_checkpoints(trained, sweeps)
+    absent = [name for name in algorithms if not finished.trained_by([name], backbones)]
     lack = f"There is no finished {' or '.join(absent)} job with a checkpoint to fit heads on."
-    sweeps.require([] if absent else results, lack)
-    return results
+    sweeps.require([] if absent else backbones, lack)
+    return backbones
 
 
 def _keep_their_selected_step(backbones: Sequence[JobResult]) -> bool:
@@ -52,14 +56,14 @@ def _keep_their_selected_step(backbones: Sequence[JobResult]) -> bool:
 
 def _steps_of_stored_heads(backbones: Sequence[JobResult], stored: Sequence[JobResult]) -> set[str]:
     """Give the steps that stored heads stand on, in the rows that these backbones would add to."""
-    rows = {(result.job.dataset, result.job.algorithm) for result in backbones}
+    trained = {(result.job.dataset, result.job.algorithm) for result in backbones}
     steps = set()
     for head in stored:
         source = head.last.source
         if not source or not source.fine_tuned or source.weights not in ("last", "selected"):
             continue
         prefix, plus, _ = head.job.algorithm.partition("+")
-        if (head.job.dataset, prefix if plus else "ERM") in rows:
+        if (head.job.dataset, prefix if plus else "ERM") in trained:
             steps.add(source.weights)
     return steps
 
@@ -78,38 +82,76 @@ def _default_step(backbones: Sequence[JobResult], stored: Sequence[JobResult], o
     return in_use.pop()
 
 
+class _Experiments:
+    """Sorts training jobs into experiments: the jobs that make one row on one dataset."""
+
+    def __init__(self, results: Sequence[JobResult]) -> None:
+        self._key_by_id: dict[int, str] = {}
+        self._seeds: dict[tuple[str, str], set[int]] = defaultdict(set)
+        self._keys_by_job_name: dict[str, set[str]] = defaultdict(set)
+        every_settings = settings_of(results, data_folders(results))
+        for result, settings in zip(results, every_settings, strict=True):
+            key = json_digest([result.job.dataset, settings])
+            self._key_by_id[id(result)] = key
+            self._seeds[result.job.algorithm, key].add(result.job.hparams_seed)
+            self._keys_by_job_name[result.job.name].add(key)
+
+    def without_copies(self, results: Sequence[JobResult]) -> list[JobResult]:
+        """Keep the first of the results that are one job of one experiment."""
+        distinct: dict[tuple[str, str], JobResult] = {}
+        for result in results:
+            distinct.setdefault((result.job.name, self._key_by_id[id(result)]), result)
+        return list(distinct.values())
+
+    def backbone_seeds(self, result: JobResult) -> list[int]:
+        """Give the draws that the job's experiment has."""
+        return sorted(self._seeds[result.job.algorithm, self._key_by_id[id(result)]])
+
+    def folder_keys(self, result: JobResult) -> tuple[str, ...]:
+        """Give what tells the job's heads from those of another experiment's job of its name."""
+        if len(self._keys_by_job_name[result.job.name]) == 1:
+            return ()
+        last = result.last
+        left_out_of_names = [
+            result.job.flags,
+            last.hparams,
+            last.step,
+            last.data_dir,
+            last.inputs.data,
+        ]
+        return (json_digest(left_out_of_names),)
+
+
 def requests_on_sweeps(
+    builder: RequestBuilder,
     inputs: Sequence[Path],
     algorithms: Sequence[str],
     backbone_step: str | None,
     average_weights: bool,
     data_dir: Path | None,
-    search: Search,
-    output: Path,
-) -> Iterator[Request]:
+) -> list[Request]:
+    """Give the requests for heads on the jobs of these `algorithms`, in the sweeps `inputs`."""
     sweeps = read_sweeps(inputs, declarations.default_steps)
-    results = _chosen_jobs(sweeps, algorithms)
-    finished.declare_recorded_folders(results)
+    backbones = _backbones_in(sweeps, algorithms)
+    finished.declare_recorded_folders(backbones)
     # Unfinished jobs count too, so that finishing them later moves no draw to another backbone.
-    every = finished.trained_by(algorithms, [*sweeps.results, *sweeps.unfinished])
-    experiment, seeds, namesakes = {}, defaultdict(set), defaultdict(set)
-    for result, settings in zip(every, settings_of(every, data_folders(every)), strict=True):
-        experiment[id(result)] = key = json_digest([result.job.dataset, settings])
-        seeds[result.job.algorithm, key].add(result.job.hparams_seed)
-        namesakes[result.job.name].add(key)
-    stored = list(jobs_in(output))
-    search.earlier_counts = sorted(one_draw_each(stored))
-    weights = [backbone_step or _default_step(results, stored, output)]
-    if average_weights:
-        weights.append("averaged")
-    distinct = {(one.job.name, experiment[id(one)]): one for one in reversed(results)}
-    for (name, key), result in distinct.items():
-        job, last, where = result.job, result.last, finished.data_dir_of(result, data_dir)
-        here = msgspec.structs.replace(search, backbone_seeds=sorted(seeds[job.algorithm, key]))
-        # A job's name leaves these out, so two experiments may share one.
-        rest = json_digest([job.flags, last.hparams, last.step, last.data_dir, last.inputs.data])
-        keys = (rest,) if len(namesakes[name]) > 1 else ()
-        for one in weights if here.draws_on(job.hparams_seed) else ():
-            source = OnJob(job.dataset, str(result.folder), one, keys)
-            place = str(where) if where else None
-            yield Request(str(output), here, source, place, list(map(str, inputs)))
+    experiments = _Experiments(finished.trained_by(algorithms, sweeps.results + sweeps.unfinished))
+    backbones = experiments.without_copies(backbones)
+    stored = list(jobs_in(builder.sweep))
+    builder.search.earlier_counts = sorted(one_draw_each(stored))
+    step = backbone_step or _default_step(backbones, stored, builder.sweep)
+    requests = []
+    for result in backbones:
+        seeds = experiments.backbone_seeds(result)
+        if not builder.search_over(seeds).draws_on(result.job.hparams_seed):
+            continue
+        requests += builder.on_job(
+            result.job.dataset,
+            result.folder,
+            weights_of(step, average_weights),
+            seeds,
+            finished.data_dir_of(result, data_dir),
+            folder_keys=experiments.folder_keys(result),
+            also_in=inputs,
+        )
+    return requests

@@ -1,7 +1,7 @@
 """Which heads a sweep has, and the folder of each."""
 
+import math
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -10,7 +10,6 @@ from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.files import json_digest
 from dare_domainbed.heads import registry
 from dare_domainbed.host import declarations
-from dare_domainbed.store import launches
 from dare_domainbed.store.job import Hparams, Job, plain
 
 MAX_DRAWS = 10_000
@@ -28,26 +27,50 @@ class HeadRow(msgspec.Struct):
     """Its own limit on the draws."""
 
 
+def _is_domainbeds_algorithm(name: str) -> bool:
+    try:
+        return name in declarations.builtin_algorithms()
+    except UserError:  # Heads on a features file need no DomainBed.
+        return False
+
+
 def head_row(label: str, head: str, hparams: Hparams) -> HeadRow:
     """Make a row that fixes those of `hparams` which its head has."""
     registry.check_row_name(label)
     spec = registry.head_spec(head)
-    spec.build(fixed := spec.own(hparams))
-    fixed = {key: "inf" if value == float("inf") else value for key, value in fixed.items()}
-    builtin = []
-    with suppress(UserError):  # A features file needs no DomainBed.
-        builtin = declarations.builtin_algorithms() if spec.revision else []
-    if label in builtin:
+    own_hparams = spec.own(hparams)
+    spec.build(own_hparams)  # It refuses values that no fit could take.
+    if spec.revision and _is_domainbeds_algorithm(label):
         raise UserError(f"Your head {label} would pass for DomainBed's own {label}. Rename it.")
-    label, head = (registry.ALIASES.get(name, name) for name in (label, head))
-    return HeadRow(label, head, fixed, spec.revision)
+    fixed = {}
+    for key, value in own_hparams.items():
+        fixed[key] = "inf" if value == math.inf else value  # JSON has no infinity.
+    return HeadRow(
+        label=registry.ALIASES.get(label, label),
+        head=registry.ALIASES.get(head, head),
+        fixed=fixed,
+        revision=spec.revision,
+    )
+
+
+def hparams_of(rows: Iterable[HeadRow]) -> set[str]:
+    """Give the names of the hparams that any of these rows' heads has."""
+    names: set[str] = set()
+    for row in rows:
+        names.update(registry.head_spec(row.head).space)
+    return names
 
 
 def head_rows(algorithms: Iterable[str], hparams: Hparams) -> list[HeadRow]:
-    rows = {row.label: row for row in (head_row(name, name, hparams) for name in algorithms)}
-    valid = {key for row in rows.values() for key in registry.head_spec(row.head).space}
-    for key in sorted(hparams.keys() - valid):
-        raise unknown_name(f"hparam of {', '.join(rows)}:", key, valid)
+    """Make a row for each of these heads, and refuse an hparam that none of them has."""
+    rows = {}
+    for name in algorithms:
+        row = head_row(name, name, hparams)
+        rows[row.label] = row
+    valid = hparams_of(rows.values())
+    unknown = hparams.keys() - valid
+    if unknown:
+        raise unknown_name(f"hparam of {', '.join(rows)}:", min(unknown), valid)
     return list(rows.values())
 
 
@@ -65,49 +88,60 @@ class Search(msgspec.Struct):
 
     @property
     def seeds(self) -> Sequence[int]:
-        given = self.backbone_seeds
-        return range(given) if isinstance(given, int) else given
-
-    def record_revisions(self, sweep: Path) -> None:
-        """Refuse if a head's code is no longer that which its row was named for."""
-        for row in self.rows:
-            if row.revision != registry.head_spec(row.head).revision:
-                raise UserError(
-                    f"The head {row.head} has changed since the launch. Launch again. If it reads "
-                    "a constant that differs between machines, register it with a version."
-                )
-            launches.record_revision(sweep, row.head, row.revision)
+        """The `hparams_seed` of each backbone."""
+        if isinstance(self.backbone_seeds, int):
+            return range(self.backbone_seeds)
+        return self.backbone_seeds
 
     def draws_on(self, backbone_seed: int) -> list[int]:
-        """Deal the draws out over the backbones, alike for every trial and held-out set."""
+        """Give the draws of heads that one backbone gets, alike for every trial and held-out set.
+
+        A backbone gets the draw of its own number. The other draws are dealt out in turn.
+        """
         seeds = self.seeds
         if backbone_seed not in seeds:
             return []
         dealt = range(seeds.index(backbone_seed), self.n_hparams, len(seeds))
-        own = [backbone_seed] if backbone_seed < self.n_hparams else []
-        return sorted([*own, *(draw for draw in dealt if draw not in seeds)])
+        draws = [draw for draw in dealt if draw not in seeds]
+        if backbone_seed < self.n_hparams:
+            draws.append(backbone_seed)
+        return sorted(draws)
 
     def folders(
         self, sweep: Path, job: Job, fine_tuned: bool, *folder_keys: str
     ) -> list[dict[int, str]]:
         """Give each row's folders by draw, for the heads that `job` gives a backbone and splits."""
-        count, draws = len(self.seeds), self.draws_on(job.hparams_seed)
+        draws = self.draws_on(job.hparams_seed)
+        of_rows = []
+        for row in self.rows:
+            by_draw = {}
+            for draw in draws:
+                if draw < row.n_hparams:
+                    by_draw[draw] = self._folder(sweep, job, fine_tuned, folder_keys, row, draw)
+            of_rows.append(by_draw)
+        return of_rows
+
+    def _folder(
+        self,
+        sweep: Path,
+        job: Job,
+        fine_tuned: bool,
+        folder_keys: Sequence[str],
+        row: HeadRow,
+        draw: int,
+    ) -> str:
+        """Name one head's folder. Stored sweeps rely on this hash."""
+        fixed = {key: plain(value) for key, value in row.fixed.items()}
+
+        def name_with(n_backbones: int) -> str:
+            backbone = [job.name, fine_tuned, n_backbones, self.augmented_passes, *folder_keys]
+            head = [row.label, row.head + row.revision, fixed, draw]
+            return json_digest(backbone + head)
+
         # A name hashes the number of backbones, but a head on its own draw's does not depend on it.
-        earlier = self.earlier_counts if self.n_hparams <= count else []
-
-        def folder(row: HeadRow, draw: int) -> str:
-            fixed = {key: plain(value) for key, value in row.fixed.items()}
-            rest = (
-                self.augmented_passes,
-                *folder_keys,
-                row.label,
-                row.head + row.revision,
-                fixed,
-                draw,
-            )
-            *old, new = (json_digest([job.name, fine_tuned, n, *rest]) for n in (*earlier, count))
-            return next((name for name in old if (sweep / name).exists()), new)
-
-        return [
-            {draw: folder(row, draw) for draw in draws if draw < row.n_hparams} for row in self.rows
-        ]
+        if self.n_hparams <= len(self.seeds):
+            for count in self.earlier_counts:
+                name = name_with(count)
+                if (sweep / name).exists():
+                    return name
+        return name_with(len(self.seeds))

@@ -8,11 +8,10 @@ from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, check_version, write_text
 from dare_domainbed.host import checkout
-from dare_domainbed.store.head_folders import HEAD_FILE, PREDICTIONS_FILE
-from dare_domainbed.store.records import RESULTS
+from dare_domainbed.notices import warn
+from dare_domainbed.store.results import read_folder
 
 FORMAT = 1
-NO_CHECKPOINTS = "This DomainBed's train.py cannot write model_stepN.pkl at each checkpoint"
 
 
 class StepChoice(msgspec.Struct, frozen=True):
@@ -21,7 +20,7 @@ class StepChoice(msgspec.Struct, frozen=True):
     backbone_step: str
     """The step that heads are fitted on if the spec names none: "selected" or "last"."""
     keeps_selected: bool
-    """Whether every training job keeps its selected step, also one that has no heads yet.
+    """Whether the job behind every row keeps its selected step, also one with no heads yet.
 
     A job's saves state what it keeps, so this must not change while jobs are under way.
     """
@@ -58,9 +57,10 @@ def record_choice(sweep: Path, choice: StepChoice) -> None:
 
 
 def _is_training_job(folder: Path) -> bool:
-    if (folder / HEAD_FILE).exists() or (folder / PREDICTIONS_FILE).exists():
-        return False
-    return (folder / RESULTS).exists() or (folder / "out.txt").exists()
+    """Say whether DomainBed's training script has begun a job in this folder."""
+    if (folder / "out.txt").exists():  # The script writes it before any record.
+        return True
+    return any(not result.last.source for result in read_folder(folder).jobs)
 
 
 def _has_training_jobs(sweep: Path) -> bool:
@@ -76,10 +76,22 @@ def _has_training_jobs(sweep: Path) -> bool:
     return False
 
 
-def can_keep_checkpoints() -> bool:
+def _can_keep_checkpoints() -> bool:
     """Say whether the checkout's script offers each checkpoint. A fork's may not."""
     script = (checkout.root() / "domainbed" / "scripts" / "train.py").read_bytes()
     return b"--save_model_every_checkpoint" in script and b"model_step" in script
+
+
+def check_checkout(stated: str | None, average_weights: bool) -> None:
+    """Refuse heads on weights that the checkout cannot keep, or say that they get the last step."""
+    if _can_keep_checkpoints():
+        return
+    lack = "This DomainBed's train.py has no --save_model_every_checkpoint to write model_stepN.pkl"
+    if stated == "selected" or average_weights:
+        key = "average_weights" if average_weights else "backbone_step"
+        raise UserError(f"{lack}, so its jobs keep only their last step. Remove {key}.")
+    if stated is None:
+        warn(f'{lack}, so heads are fitted on the last step. State backbone_step = "last".')
 
 
 def step_choice(sweep: Path | None, stated: str | None) -> StepChoice:
@@ -96,6 +108,6 @@ def step_choice(sweep: Path | None, stated: str | None) -> StepChoice:
             recorded = _recorded_choice(sweep)  # Another first launch may have just begun them.
         if recorded is not None:
             return recorded
-    if is_new and can_keep_checkpoints():
+    if is_new and _can_keep_checkpoints():
         return StepChoice(stated or "selected", keeps_selected=True)
     return StepChoice(stated or "last", keeps_selected=False)

@@ -1,200 +1,147 @@
-"""What a dry run says: the work that is left, and about how much it will take on disk."""
+"""What a dry run finds: the work that a launch would start."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cache
-from itertools import product
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import timm
 
 from dare_domainbed.cluster import slurm
 from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.cluster.local import worker_environments
-from dare_domainbed.data import digits, image_folders
-from dare_domainbed.data.digits import SMALL_IMAGES
-from dare_domainbed.data.folder_faults import PUBLISHED
-from dare_domainbed.data.manifests import list_own
-from dare_domainbed.evaluation.source import FeatureSource
-from dare_domainbed.heads import registry
-from dare_domainbed.heads.tuning.views import n_centres
-from dare_domainbed.host import declarations
 from dare_domainbed.host.training import smoke_test
-from dare_domainbed.networks.custom import is_custom
-from dare_domainbed.networks.weights import timm_source
-from dare_domainbed.notices import abridged
-from dare_domainbed.probing.search import HeadRow, Search
-from dare_domainbed.sources.file import FileSource
-from dare_domainbed.store.head_folders import keeps_logits, prediction_bytes
-from dare_domainbed.store.job import Job
 from dare_domainbed.sweep.plan import Plan
 from dare_domainbed.sweep.spec import Spec
+from dare_domainbed.sweep.stored_heads import heads_to_refit
 
-_ROWS_AND_CLASSES = {
-    **PUBLISHED,
-    "DebugDigits": (1_797, digits.N_CLASSES),
-    "RotatedMNIST": (70_000, 10),
-    "ColoredMNIST": (70_000, 2),
-}
-_SMALL_WIDTH, _USUAL_WIDTH = 128, 2_048
-_RECORD_BYTES = 1_500
-_LABEL_BYTES, _NAME_BYTES = 16, 80  # A row's class and domain, and its image's path.
-_TWO_LAYERS = ("DARE-JIT", "Adaptive-probe")  # They keep a second such array to adapt with.
-_MAPPED = ("Ensemble-probe", "Adaptive-probe")  # All draws share one file, with a feature map.
+_SAVES_KEPT = 2  # A job keeps its last save, and the one before.
 
 
 @dataclass(frozen=True)
-class Shape:
-    """The size of one source's features."""
+class SaveSizes:
+    """The room that the saves of unfinished jobs take, if the spec has `resume`."""
 
-    n_rows: int
-    n_classes: int
-    width: int
-    n_envs: int
+    megabytes_per_job: float
+    """Of the largest network that could be built here. It is 0 if none could."""
+    jobs_at_once: int
+    covers_every_network: bool
 
-
-@dataclass
-class Storage:
-    """The files of heads, predictions and features. Training jobs' own are not counted."""
-
-    n_bytes: int = 0
-    n_files: int = 0
-    unknown: set[str] = field(default_factory=set)
-    """The datasets whose size is not known, so that only their files are counted."""
-    without_logits: set[str] = field(default_factory=set)
-
-    def add_source(self, source: FeatureSource | None, jobs: Sequence[Job], search: Search) -> None:
-        """Count one source's heads, and its features unless they are a user's file."""
-        of_file = None
-        if isinstance(source, FileSource):
-            rows = source.features
-            of_file = Shape(len(rows.y), rows.n_classes, rows.X.shape[1], len(rows.domain_names))
-        if not (shape := of_file or _shape_of(jobs[0])):
-            self.unknown.add(jobs[0].dataset)
-            shape = Shape(0, 0, 0, 1)
-        row_bytes = _LABEL_BYTES if of_file else _LABEL_BYTES + _NAME_BYTES
-        if search.keep_features and not of_file:
-            self._add(1 + search.augmented_passes, shape.n_rows * (4 * shape.width + row_bytes))
-        if any(_keeps_predictions(row, search) for row in search.rows):
-            self._add(1, shape.n_rows * row_bytes)
-        for job, row in product(jobs, search.rows):
-            self._add_heads(job, row, search, shape)
-
-    def _add(self, n_files: int, each: int) -> None:
-        self.n_files += n_files
-        self.n_bytes += n_files * each
-
-    def _add_heads(self, job: Job, row: HeadRow, search: Search, shape: Shape) -> None:
-        count = sum(draw < row.n_hparams for draw in search.draws_on(job.hparams_seed))
-        self._add(count, 0)  # `done`
-        self._add(count, _RECORD_BYTES)
-        rows = (1 + (row.head in _TWO_LAYERS)) * shape.n_classes
-        if row.head in _MAPPED:
-            trained = (1 - job.holdout_fraction) * (1 - len(job.test_envs) / shape.n_envs)
-            centres = min(int(trained * shape.n_rows), n_centres(shape.n_classes))
-            self._add(count, 0)
-            numbers = rows * (2 * shape.width + centres) + centres * shape.width
-            self.n_bytes += 4 * numbers if count else 0
-        else:
-            self._add(count, 4 * rows * shape.width)
-        if _keeps_predictions(row, search):
-            held_out = (1 - job.holdout_fraction) * len(job.test_envs) / shape.n_envs
-            scored = int((job.holdout_fraction + held_out) * shape.n_rows), shape.n_classes
-            self._add(count, prediction_bytes(*scored))
-            self.without_logits.update([] if keeps_logits(*scored) else [job.dataset])
-
-    def summary(self) -> str:
-        megabytes = self.n_bytes / 1e6
-        size = f"{megabytes / 1e3:,.1f} GB" if megabytes > 999 else f"{megabytes:.3g} MB"
-        text = f"Heads and features: about {size} in {self.n_files:,} files"
-        if self.unknown:
-            text += f", and more for {abridged(sorted(self.unknown))}"
-        if self.without_logits:
-            text += f". Some heads on {abridged(sorted(self.without_logits))} will have no auroc"
+    def __str__(self) -> str:
+        if not self.megabytes_per_job:
+            return "of unknown size, since no network could be built here"
+        text = (
+            f"about {self.megabytes_per_job:,.0f} MB for each job until it is done, so "
+            f"{self.megabytes_per_job * self.jobs_at_once:,.0f} MB with {self.jobs_at_once:,} "
+            "under way"
+        )
+        if not self.covers_every_network:
+            text += ", not counting a network that could not be built here"
         return text
 
 
-def _keeps_predictions(row: HeadRow, search: Search) -> bool:
-    spec = registry.head_spec(row.head)
-    return spec.adapts or not search.keep_features or not hasattr(spec.build(row.fixed), "to_layer")
+@dataclass(frozen=True)
+class DryRun:
+    """What a launch would do. As text, it is what `launch --dry_run` prints."""
+
+    output_dir: Path
+    backbones_to_train: dict[str, int]
+    """The number of unfinished training jobs of each algorithm."""
+    backbones_to_reuse: dict[str, int]
+    backbone_step: str | None
+    """The step of the training jobs that heads are fitted on, if any are."""
+    n_heads: int
+    """All the heads that the spec asks for, finished ones too."""
+    n_heads_to_refit: int
+    """The stored heads that would be set aside, so that their rows keep to one recipe."""
+    n_runs: int
+    n_done: int
+    n_slurm_tasks: int | None
+    batch_script: str | None
+    saves: SaveSizes | None
+
+    def __str__(self) -> str:
+        lines = [
+            f"Backbones to train: {_counted(self.backbones_to_train)}",
+            f"Heads to fit: {self.n_heads:,}",
+        ]
+        if self.n_slurm_tasks is None:
+            lines.append(f"Local runs: {self.n_runs:,}")
+        else:
+            lines.append(f"Slurm tasks: {self.n_slurm_tasks:,}")
+        lines.append(
+            f"Output: {self.output_dir} ({self.n_done:,} of {self.n_runs:,} runs are done)"
+        )
+        if self.backbones_to_reuse:
+            lines.append(f"Backbones to reuse: {_counted(self.backbones_to_reuse)}")
+        if self.backbone_step:
+            lines.append(f"Heads stand on the {self.backbone_step} step of their backbone")
+        if self.n_heads_to_refit:
+            lines.append(f"Heads of an earlier recipe to fit again: {self.n_heads_to_refit:,}")
+        if self.saves:
+            lines.append(f"Saves: {self.saves}")
+            lines.append(
+                "Resuming: not tried here; doctor and launch name any algorithm that cannot"
+            )
+        if self.batch_script:
+            lines += ["", self.batch_script]
+        return "\n".join(lines)
 
 
-@cache
-def _sizes(dataset: str, place: Path | None) -> tuple[int, int, int] | None:
-    """Give the rows, the classes and the domains. `place` is that of a user's own dataset."""
-    if place:
-        listing = list_own(place)
-        return len(listing.paths()), len(listing.classes), len(listing.images)
-    known = _ROWS_AND_CLASSES.get(dataset)
-    return (*known, declarations.n_environments(dataset)) if known else None
-
-
-@cache
-def _width(network: str) -> int:
-    """A network that only its weights could describe counts as a ResNet-50."""
-    if is_custom(network) or (source := timm_source(network)).repository:
-        return _USUAL_WIDTH
-    model: Any = timm.create_model(source.architecture)
-    return getattr(model, "head_hidden_size", model.num_features)
-
-
-def _shape_of(job: Job) -> Shape | None:
-    if not (sizes := _sizes(job.dataset, image_folders.declared().get(job.dataset))):
-        return None
-    width = 512 if job.overrides.get("resnet18") else _USUAL_WIDTH
-    if network := job.overrides.get("timm_backbone"):
-        width = _width(network)
-    elif job.dataset in SMALL_IMAGES:
-        width = _SMALL_WIDTH
-    return Shape(sizes[0], sizes[1], width, sizes[2])
-
-
-def _counted(counts: Counter[str]) -> str:
+def _counted(counts: Mapping[str, int]) -> str:
+    """Give the total, and then each name's count in brackets."""
+    if not counts:
+        return "0"
     listed = ", ".join(f"{count:,} {name}" for name, count in counts.items())
-    return f"{counts.total():,}" + (f" ({listed})" if listed else "")
+    return f"{sum(counts.values()):,} ({listed})"
 
 
-def _saves(spec: Spec, n_jobs: int, cluster: str) -> str:
-    """A job keeps two saves."""
+def _save_sizes(spec: Spec, n_jobs: int, cluster: str) -> SaveSizes:
+    """Build each algorithm on each network, to learn the size of its saves."""
     shapes = {dataset: smoke_test.usual_shape(dataset) for dataset in spec.file.datasets}
-    sizes = [
-        smoke_test.save_bytes(case, spec.file.average_weights and case.algorithm in spec.backbones)
-        for case in smoke_test.cases(spec.trained, shapes, spec.networks, spec.overrides)
-    ]
-    if not (each := 2 * max(filter(None, sizes), default=0) / 1e6):
-        return "Saves: of unknown size, since no network could be built here"
-    cap = (
-        len(worker_environments(spec.workers)) if cluster == "local" else spec.slurm.max_concurrent
+    sizes = []
+    for case in smoke_test.cases(spec.trained, shapes, spec.networks, spec.overrides):
+        averages = spec.file.average_weights and case.algorithm in spec.backbones
+        sizes.append(smoke_test.save_bytes(case, averages) or 0)
+    if cluster == "local":
+        most_at_once = len(worker_environments(spec.workers))
+    else:
+        most_at_once = spec.slurm.max_concurrent or n_jobs
+    return SaveSizes(
+        megabytes_per_job=_SAVES_KEPT * max(sizes, default=0) / 1e6,
+        jobs_at_once=min(most_at_once, n_jobs),
+        covers_every_network=all(sizes),
     )
-    at_once = min(cap or n_jobs, n_jobs)
-    return (
-        f"Saves: about {each:,.0f} MB for each job until it is done, so {each * at_once:,.0f} MB "
-        f"with {at_once:,} under way"
-    ) + ("" if all(sizes) else ", not counting a network that could not be built here")
 
 
-def dry_run(spec: Spec, planned: Plan, cluster: str) -> Iterator[str]:
-    ledger, storage = Ledger(spec.output_dir), Storage()
+def describe(spec: Spec, planned: Plan, cluster: str) -> DryRun:
+    """Compare the plan with what the sweep's folder holds. Nothing is written."""
+    ledger = Ledger(spec.output_dir)
     to_train: Counter[str] = Counter()
     to_reuse: Counter[str] = Counter()
-    for name, stages in planned.backbones.items():
+    for algorithm, stages in planned.backbones.items():
         for stage in stages:
-            (to_reuse if ledger.is_finished(stage) else to_train)[name] += 1
-    n_runs, n_tasks = len(planned.runs), len(slurm.pack(planned.runs, spec.slurm))
-    yield f"Backbones to train: {_counted(to_train)}"
-    yield f"Heads to fit: {planned.n_heads:,}"
-    yield f"Slurm tasks: {n_tasks:,}" if cluster == "slurm" else f"Local runs: {n_runs:,}"
-    done = sum(all(map(ledger.is_finished, run.stages)) for run in planned.runs)
-    yield f"Output: {spec.output_dir} ({done:,} of {n_runs:,} runs are done)"
-    if to_reuse:
-        yield f"Backbones to reuse: {_counted(to_reuse)}"
-    for search in planned.searches:
-        storage.add_source(*search)
-    yield storage.summary()
-    if spec.file.resume and to_train:
-        yield _saves(spec, to_train.total(), cluster)
-        yield "Resuming: not tried here; doctor and launch name any algorithm that cannot"
+            if ledger.is_finished(stage):
+                to_reuse[algorithm] += 1
+            else:
+                to_train[algorithm] += 1
+    to_refit = heads_to_refit(planned.heads, ledger)
+    n_tasks = None
+    batch_script = None
     if cluster == "slurm":
-        yield "\n" + slurm.batch_script(spec.output_dir, spec.slurm, n_tasks)
+        n_tasks = len(slurm.pack(planned.runs, spec.slurm))
+        batch_script = slurm.batch_script(spec.output_dir, spec.slurm, n_tasks)
+    saves = None
+    if spec.file.resume and to_train:
+        saves = _save_sizes(spec, to_train.total(), cluster)
+    return DryRun(
+        output_dir=spec.output_dir,
+        backbones_to_train=dict(to_train),
+        backbones_to_reuse=dict(to_reuse),
+        backbone_step=spec.backbone_step if spec.backbones else None,
+        n_heads=planned.n_heads,
+        n_heads_to_refit=len(to_refit),
+        n_runs=len(planned.runs),
+        n_done=len(planned.runs) - len(planned.unfinished_runs(ledger, to_refit)),
+        n_slurm_tasks=n_tasks,
+        batch_script=batch_script,
+        saves=saves,
+    )

@@ -2,233 +2,309 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from itertools import chain, product
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from dare_domainbed.cluster.control import LocalOptions
-from dare_domainbed.cluster.ledger import Context, Run, Stage
+from dare_domainbed.cluster.ledger import Context, Ledger, Run, Stage
 from dare_domainbed.data.digits import DEALT_AT_RANDOM
-from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import json_digest
 from dare_domainbed.host import checkout, declarations
 from dare_domainbed.networks.custom import HF, is_custom
 from dare_domainbed.notices import warn
-from dare_domainbed.probing.priors import lacks_its_prior
-from dare_domainbed.probing.request import OnFile, OnJob, OnPretrained, Request
-from dare_domainbed.probing.run import retire_outdated
-from dare_domainbed.probing.search import Search
+from dare_domainbed.probing import run as worker
+from dare_domainbed.probing.builder import RequestBuilder
+from dare_domainbed.probing.search import HeadRow
 from dare_domainbed.sources.checkpoint import folder_keys_of
-from dare_domainbed.store import head_folders, launches
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import DONE
 from dare_domainbed.store.results import jobs_in, one_draw_each
 from dare_domainbed.store.sweeps import CHEATING_FOLDER
-from dare_domainbed.sweep.launcher import Launcher, training_module, training_stage
+from dare_domainbed.sweep import stored_heads
+from dare_domainbed.sweep.launcher import Launcher, is_training, training_module, training_stage
 from dare_domainbed.sweep.spec import Spec
+from dare_domainbed.sweep.stored_heads import PlannedHeads
 
 
 @dataclass
 class Plan:
-    """A spec's runs, with its training jobs by name, and its heads counted."""
+    """A spec's runs, and the training jobs and heads that they consist of."""
 
+    rows: list[HeadRow]
     runs: list[Run] = field(default_factory=list)
     backbones: dict[str, list[Stage]] = field(default_factory=dict)
-    n_heads: int = 0
-    searches: list[tuple[FeatureSource | None, Sequence[Job], Search]] = field(default_factory=list)
-    """One for each source of features. That of a job that is yet to be trained is None."""
-    heads: list[tuple[Request, list[str]]] = field(default_factory=list)
-    """The folders of each run's heads, with a request that has their labels."""
+    """The training stages, by the name of their algorithm."""
+    heads: list[PlannedHeads] = field(default_factory=list)
+    untrained_sources: list[FeatureSource] = field(default_factory=list)
+    """The features files and pretrained networks."""
+
+    @property
+    def n_heads(self) -> int:
+        return sum(len(heads.folders()) for heads in self.heads)
+
+    def unfinished_runs(self, ledger: Ledger, to_refit: Sequence[Path]) -> list[Run]:
+        """Give the runs that have work left, if the heads `to_refit` count as missing."""
+        markers_to_go = {f"{folder.name}/{DONE}" for folder in to_refit}
+        unfinished = []
+        for run in self.runs:
+            loses_heads = not markers_to_go.isdisjoint(run.stages[-1].markers)
+            if loses_heads or not all(map(ledger.is_finished, run.stages)):
+                unfinished.append(run)
+        return unfinished
 
     def launcher(self, spec: Spec, cluster: str) -> Launcher:
-        """Heads of a source that has changed are set aside first, so that they count as missing."""
-        for source, _, _ in self.searches:
-            if source:
-                retire_outdated(source, spec.output_dir)
-        head_folders.retire([one for heads in self.heads for one in _lacking_a_prior(*heads)])
-        for row in spec.rows:
-            launches.record_revision(spec.output_dir, row.head, row.revision)
-        trained = (run for run in self.runs if run.stages[0].appends_to)
-        markers = (marker for run in trained for stage in run.stages for marker in stage.markers)
-        preflight = replace(spec.preflight(cluster), results=set(map(os.path.dirname, markers)))
-        environment, on_cpu = checkout.worker_environment(), spec.file.device == "cpu"
-        if on_cpu:
-            environment["CUDA_VISIBLE_DEVICES"] = ""
-        if any(is_custom(name) and not name.startswith(HF) for name in spec.networks):
-            environment["PYTHONPATH"] += os.pathsep + os.getcwd()  # The user's module may be here.
+        """Set aside the heads that are out of date, and give what starts the missing runs."""
+        for source in self.untrained_sources:
+            worker.retire_outdated(source, spec.output_dir)
+        stored_heads.retire_those_lacking_a_prior(self.heads)
+        worker.record_revisions(self.rows, spec.output_dir)
+        preflight = replace(spec.preflight(cluster), results=self._folders_of_training_runs())
+        on_cpu = spec.file.device == "cpu"
         options = preflight.slurm or LocalOptions(spec.workers, on_cpu)
         # `python -m` looks in the working folder first, which must not hold another checkout.
-        return Launcher(
-            preflight,
-            Context(str(checkout.root()), environment),
-            options,
-            spec.name,
-            spec.step_choice,
-        )
+        context = Context(str(checkout.root()), _environment(spec))
+        return Launcher(preflight, context, options, spec.name, spec.step_choice)
+
+    def _folders_of_training_runs(self) -> set[str]:
+        """Give the folders of the training jobs, and of the heads on them."""
+        folders: set[str] = set()
+        for run in self.runs:
+            if is_training(run.stages[0]):
+                for stage in run.stages:
+                    folders.update(map(os.path.dirname, stage.markers))
+        return folders
 
 
-def _lacking_a_prior(request: Request, names: list[str]) -> Iterator[Path]:
-    source = cache(lambda: request.open()[0])
-    with suppress(UserError):  # The backbone or the data is missing, which the launch deals with.
-        yield from (f for name in names if lacks_its_prior(f := Path(request.sweep, name), source))
+def _environment(spec: Spec) -> dict[str, str]:
+    """Give the variables of the spec's workers."""
+    environment = checkout.worker_environment()
+    if spec.file.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    if any(is_custom(name) and not name.startswith(HF) for name in spec.networks):
+        environment["PYTHONPATH"] += os.pathsep + os.getcwd()  # The user's module may be here.
+    return environment
 
 
 def _last_step(job: Job) -> int | None:
     return job.last_step(declarations.default_steps(job.dataset))
 
 
+@dataclass(frozen=True)
+class _TrainingJob:
+    """A job that the spec asks for."""
+
+    job: Job
+    gets_heads: bool = False
+    cheats: bool = False
+    """Whether it trains on every domain, for the diagnosis."""
+
+    @property
+    def folder(self) -> str:
+        """Its own folder, relative to the sweep."""
+        if self.cheats:
+            return os.path.join(CHEATING_FOLDER, self.job.name)
+        return self.job.name
+
+    @property
+    def algorithm(self) -> str:
+        return "cheating-full" if self.cheats else self.job.algorithm
+
+
 class _Planner:
     """Builds a `Plan`."""
 
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.file, self.plan = spec, spec.file, Plan()
+        self.spec = spec
+        self.file = spec.file
         self.held_out = {name: spec.split_plan.held_out(name) for name in spec.file.datasets}
         self.overrides = {name: spec.overrides_of(name) for name in spec.trained}
-        n_hparams = max((row.n_hparams for row in spec.rows), default=0)
-        self.search = Search(
-            spec.rows, n_hparams, 1, spec.file.augmented_passes, spec.file.keep_features
+        self.builder = RequestBuilder.for_rows(
+            spec.output_dir,
+            spec.rows,
+            n_hparams=max((row.n_hparams for row in spec.rows), default=0),
+            augmented_passes=spec.file.augmented_passes,
+            keep_features=spec.file.keep_features,
         )
+        self.plan = Plan(self.builder.search.rows)
 
-    def job(self, dataset: str, network: str, name: str, *slot: Any) -> Job:
-        rest = {k: getattr(self.file, k) for k in ("steps", "checkpoint_freq", "holdout_fraction")}
-        overrides = {**self.overrides[name], **({"timm_backbone": network} if network else {})}
-        return Job.swept(dataset, name, *slot, overrides=overrides, **rest)
+    def add_untrained(self) -> None:
+        """Add a run for each features file, and for each pretrained network on each dataset."""
+        spec = self.spec
+        requests = self.builder.on_files(spec.features, self.file.columns(), spec.split_plan)
+        if not self.file.fine_tune:
+            requests += self.builder.on_pretrained(
+                self.file.datasets, spec.networks, spec.overrides, spec.split_plan, spec.data_dir
+            )
+        for request in requests:
+            source, jobs = request.open()
+            spec.check_size(len(jobs) // self.file.n_trials)
+            fine_tuned = bool(source.seen_domains)
+            heads = PlannedHeads.named(request, jobs, fine_tuned, source.folder_keys)
+            stage = _heads_stage([heads])
+            label = f"dataset={jobs[0].dataset} source={source.description}"
+            self.plan.untrained_sources.append(source)
+            self.plan.heads.append(heads)
+            self.plan.runs.append(Run(json_digest(stage.markers), label, [stage]))
 
-    def training_jobs(self) -> Iterator[tuple[Job, bool]]:
-        """Give each job, and whether it cheats. Whole trials come first, for an early table."""
-        for trial, dataset, network in product(
-            range(self.file.n_trials), self.held_out, self.spec.networks or [""]
-        ):
-            for name in self.spec.trained:
-                for draw, envs in product(range(self.spec.n_draws(name)), self.held_out[dataset]):
-                    yield self.job(dataset, network, name, envs, trial, draw), False
+    def add_fine_tuned(self) -> None:
+        """Add a run for each training job, with the heads on it."""
+        wanted = list(self._training_jobs())
+        moved = self._scan_sweep(wanted)
+        for training in wanted:
+            job = training.job
+            folder = moved.get(training.folder, training.folder)
+            # A folder that is not ours has been read already, and may end with another job.
+            last_step = None if training.folder in moved else _last_step(job)
+            argv = self._training_command(training, folder)
+            stages = [training_stage(argv, folder, last_step, self.file.resume)]
+            heads = self._heads_on(training, folder, stages[0])
+            if any(on_weights.folders() for on_weights in heads):
+                self.plan.heads += heads
+                stages.append(_heads_stage(heads))
+            self.plan.backbones.setdefault(training.algorithm, []).append(stages[0])
+            self.plan.runs.append(Run(job.name, self._label(training), stages))
+
+    def _training_jobs(self) -> Iterator[_TrainingJob]:
+        """Give each job. Whole trials come first, so that there is a table early."""
+        networks = self.spec.networks or [""]
+        for trial, dataset, network in product(range(self.file.n_trials), self.held_out, networks):
+            for algorithm in self.spec.trained:
+                draws = range(self.spec.n_draws(algorithm))
+                for draw, envs in product(draws, self.held_out[dataset]):
+                    job = self._job(dataset, network, algorithm, envs, trial, draw)
+                    yield _TrainingJob(job, gets_heads=algorithm in self.spec.backbones)
             if self.file.cheating and dataset in DEALT_AT_RANDOM:
                 warn(
                     f"{dataset} gets no cheating-full network: each job deals its images out "
                     "anew, so one would have trained on the rows that others score."
                 )
-            elif self.file.cheating:  # A test env past the last one holds nothing out.
+            elif self.file.cheating:
+                # A test env past the last one holds nothing out.
                 envs = (declarations.n_environments(dataset),)
-                yield self.job(dataset, network, "ERM", envs, trial, 0), True
+                job = self._job(dataset, network, "ERM", envs, trial, draw=0)
+                yield _TrainingJob(job, cheats=True)
 
-    def training_stage(
-        self, folder: str, job: Job, last_step: int | None, has_heads: bool
-    ) -> Stage:
-        places = {"data_dir": self.spec.data_dir, "output_dir": self.spec.output_dir / folder}
-        kept = [weights for weights in self.spec.weights if weights != "last" and has_heads]
-        if (
-            self.spec.step_choice
-            and self.spec.step_choice.keeps_selected
-            and "selected" not in kept
-        ):
-            kept.insert(0, "selected")
-        argv = [sys.executable, "-u", "-m", *training_module([*kept, *self.file.options()])]
-        for key, value in {**job.as_args(), **places}.items():
-            if value is not None and key != "uda_holdout_fraction":
-                argv += [f"--{key}", *map(str, value if isinstance(value, list) else [value])]
-        return training_stage(argv, folder, last_step, self.file.resume)
+    def _job(
+        self, dataset: str, network: str, algorithm: str, envs: Sequence[int], trial: int, draw: int
+    ) -> Job:
+        """Make the job as DomainBed's sweep script would. No `network` is DomainBed's own."""
+        overrides = dict(self.overrides[algorithm])
+        if network:
+            overrides["timm_backbone"] = network
+        return Job.swept(
+            dataset,
+            algorithm,
+            envs,
+            trial,
+            draw,
+            overrides=overrides,
+            steps=self.file.steps,
+            checkpoint_freq=self.file.checkpoint_freq,
+            holdout_fraction=self.file.holdout_fraction,
+        )
 
-    def search_on(self, job: Job) -> Search:
-        return msgspec.structs.replace(self.search, backbone_seeds=self.spec.n_draws(job.algorithm))
+    def _scan_sweep(self, wanted: Sequence[_TrainingJob]) -> dict[str, str]:
+        """Find finished work in folders that another launcher, or an earlier spec, has named.
 
-    def head_folders(
-        self, search: Search, job: Job, fine_tuned: bool, *folder_keys: str
-    ) -> list[str]:
-        rows = search.folders(self.spec.output_dir, job, fine_tuned, *folder_keys)
-        return [name for row in rows for name in row.values()]
-
-    def heads_on(self, job: Job) -> list[str]:
-        search, keys = self.search_on(job), map(folder_keys_of, self.spec.weights)
-        return [name for one in keys for name in self.head_folders(search, job, True, *one)]
-
-    def finished_elsewhere(self, ours: set[str], need_heads: Collection[str]) -> dict[str, str]:
-        """Find finished jobs in folders that another launcher, or an earlier spec, has named."""
-        found: dict[str, str] = {}
-        heads = []
-        for inside in ("", CHEATING_FOLDER):
-            names = {
-                os.path.basename(folder) for folder in ours if os.path.dirname(folder) == inside
-            }
-            for result in jobs_in(self.spec.output_dir / inside, skipped=names):
-                wanted = os.path.join(inside, result.job.name)
+        Give the folder of each job that is found, by the folder that we would have given it. The
+        search learns under which numbers of backbones heads were stored.
+        """
+        our_names = {training.job.name for training in wanted}
+        for training in wanted:
+            for heads in self._heads_on(training, training.folder):
+                our_names.update(heads.folders())
+        need_a_checkpoint = {training.folder for training in wanted if training.gets_heads}
+        moved: dict[str, str] = {}
+        other_heads = []
+        for parent in ("", CHEATING_FOLDER):
+            for result in jobs_in(self.spec.output_dir / parent, skipped=our_names):
                 if result.last.source:
-                    heads.append(result)
-                elif result.reaches(_last_step(result.job)) and (
-                    result.has_the_checkpoint or wanted not in need_heads
-                ):
-                    found.setdefault(wanted, os.path.join(inside, result.folder.name))
-        self.search.earlier_counts = sorted(one_draw_each(heads))
-        return found
+                    other_heads.append(result)
+                    continue
+                ours = os.path.join(parent, result.job.name)
+                lacks_checkpoint = ours in need_a_checkpoint and not result.has_the_checkpoint
+                if result.reaches(_last_step(result.job)) and not lacks_checkpoint:
+                    moved.setdefault(ours, os.path.join(parent, result.folder.name))
+        self.builder.search.earlier_counts = sorted(one_draw_each(other_heads))
+        return moved
 
-    def request(self, source: OnFile | OnPretrained | OnJob, search: Search) -> Request:
-        data_dir = str(self.spec.data_dir) if self.spec.data_dir else None
-        return Request(str(self.spec.output_dir), search, source, data_dir)
+    def _heads_on(
+        self, training: _TrainingJob, folder: str, stage: Stage | None = None
+    ) -> list[PlannedHeads]:
+        """Give the heads on each kind of weights of the job that `stage` trains in `folder`."""
+        if not training.gets_heads:
+            return []
+        job = training.job
+        requests = self.builder.on_job(
+            job.dataset,
+            self.spec.output_dir / folder,
+            self.spec.weights,
+            backbone_seeds=self.spec.n_draws(job.algorithm),
+            data_dir=self.spec.data_dir,
+        )
+        heads = []
+        for request, weights in zip(requests, self.spec.weights, strict=True):
+            keys = folder_keys_of(weights)
+            heads.append(PlannedHeads.named(request, [job], True, keys, training=stage))
+        return heads
 
-    def heads_stage(self, requests: Sequence[Request], folders: list[str]) -> Stage:
-        self.plan.n_heads += len(folders)
-        self.plan.heads.append((requests[0], folders))
-        argv = [sys.executable, "-u", "-m", "dare_domainbed.probing.run"]
-        argv += [msgspec.json.encode(request).decode() for request in requests]
-        return Stage(argv, [f"{folder}/{DONE}" for folder in folders])
+    def _wrapper_options(self, training: _TrainingJob) -> list[str]:
+        """Give the options of `host.training.wrapper`: the weights to keep, and how to run."""
+        kept = set(self.spec.weights) if training.gets_heads else set()
+        choice = self.spec.step_choice
+        # A cheating job is scored at its last step, since its selection sees the scored rows.
+        if choice and choice.keeps_selected and not training.cheats:
+            kept.add("selected")  # For `export`, and for heads that are asked for later.
+        beside_the_last = [weights for weights in ("selected", "averaged") if weights in kept]
+        return beside_the_last + self.file.wrapper_options()
 
-    def add_fine_tuned(self) -> None:
-        wanted = {
-            os.path.join(CHEATING_FOLDER * cheats, job.name): (job, cheats)
-            for job, cheats in self.training_jobs()
-        }
-        heads = {
-            folder: self.heads_on(job)
-            for folder, (job, cheats) in wanted.items()
-            if job.algorithm in self.spec.backbones and not cheats
-        }
-        moved = self.finished_elsewhere({*wanted, *chain.from_iterable(heads.values())}, heads)
-        if self.search.earlier_counts:
-            heads = {folder: self.heads_on(wanted[folder][0]) for folder in heads}
-        for folder, (job, cheats) in wanted.items():
-            name, actual = "cheating-full" if cheats else job.algorithm, moved.get(folder, folder)
-            # A folder that is not ours has been read already, and may end with another job.
-            last_step = None if folder in moved else _last_step(job)
-            stages = [self.training_stage(actual, job, last_step, folder in heads)]
-            if heads.get(folder):
-                search, place = self.search_on(job), str(self.spec.output_dir / actual)
-                sources = (OnJob(job.dataset, place, one) for one in self.spec.weights)
-                requests = [self.request(source, search) for source in sources]
-                self.plan.searches += [(None, [job], search)] * len(requests)
-                stages.append(self.heads_stage(requests, heads[folder]))
-            envs = " ".join(map(str, job.test_envs))
-            label = (
-                f"dataset={job.dataset} algorithm={name} test_envs={envs} "
-                f"trial_seed={job.trial_seed} hparams_seed={job.hparams_seed}"
-            )
-            several = (
-                f" backbone={job.overrides['timm_backbone']}" if self.spec.networks[1:] else ""
-            )
-            self.plan.backbones.setdefault(name, []).append(stages[0])
-            self.plan.runs.append(Run(job.name, label + several, stages))
+    def _training_command(self, training: _TrainingJob, folder: str) -> list[str]:
+        """Give the command that trains a job into `folder`."""
+        flags = dict(training.job.as_args())
+        del flags["uda_holdout_fraction"]  # No spec sets it.
+        flags["data_dir"] = self.spec.data_dir
+        flags["output_dir"] = self.spec.output_dir / folder
+        argv = [sys.executable, "-u", "-m", *training_module(self._wrapper_options(training))]
+        for name, value in flags.items():
+            if isinstance(value, list):
+                argv += [f"--{name}", *map(str, value)]
+            elif value is not None:
+                argv += [f"--{name}", str(value)]
+        return argv
 
-    def add_untrained(self, origin: OnFile | OnPretrained) -> None:
-        source, jobs = (request := self.request(origin, self.search)).open()
-        self.spec.check_size(len(jobs) // self.file.n_trials)
-        seen, keys = bool(source.seen_domains), source.folder_keys
-        folders = [f for job in jobs for f in self.head_folders(self.search, job, seen, *keys)]
-        stage = self.heads_stage([request], folders)
-        label = f"dataset={jobs[0].dataset} source={source.description}"
-        self.plan.searches.append((source, jobs, self.search))
-        self.plan.runs.append(Run(json_digest(stage.markers), label, [stage]))
+    def _label(self, training: _TrainingJob) -> str:
+        """Describe a run for `status`."""
+        job = training.job
+        envs = " ".join(map(str, job.test_envs))
+        label = (
+            f"dataset={job.dataset} algorithm={training.algorithm} test_envs={envs} "
+            f"trial_seed={job.trial_seed} hparams_seed={job.hparams_seed}"
+        )
+        if len(self.spec.networks) > 1:
+            label += f" backbone={job.overrides['timm_backbone']}"
+        return label
+
+
+def _heads_stage(planned: Sequence[PlannedHeads]) -> Stage:
+    """Give the stage that fits these heads."""
+    argv = [sys.executable, "-u", "-m", worker.MODULE]
+    markers = []
+    for heads in planned:
+        argv.append(msgspec.json.encode(heads.request).decode())
+        markers += [f"{folder}/{DONE}" for folder in heads.folders()]
+    return Stage(argv, markers)
 
 
 def plan(spec: Spec) -> Plan:
+    """Turn a spec into runs, finished ones too. Nothing is written."""
     planner = _Planner(spec)
     spec.check_size(sum(map(len, planner.held_out.values())))
-    for origin in spec.untrained:
-        planner.add_untrained(origin)
+    planner.add_untrained()
     if spec.file.fine_tune:
         planner.add_fine_tuned()
     return planner.plan

@@ -1,48 +1,31 @@
 """A sweep's TOML file, checked whole before anything runs."""
 
-import math
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from dare_domainbed import plugins
 from dare_domainbed.checks.context import Preflight
-from dare_domainbed.checks.folders import check_name
 from dare_domainbed.cluster import local
 from dare_domainbed.cluster.ledger import MAX_RUNS
 from dare_domainbed.cluster.options import SlurmOptions, slurm_options
 from dare_domainbed.data import image_folders
-from dare_domainbed.data.columns import Columns
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
-from dare_domainbed.host import declarations, own_algorithms
-from dare_domainbed.host import hparams as our_hparams
+from dare_domainbed.host import own_algorithms
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.networks.weights import timm_source
-from dare_domainbed.probing.request import (
-    OnFile,
-    OnPretrained,
-    SplitPlan,
-    on_files,
-    on_pretrained,
-)
+from dare_domainbed.probing.arguments import check_choice
+from dare_domainbed.probing.builder import weights_of
+from dare_domainbed.probing.request import SplitPlan
 from dare_domainbed.probing.search import HeadRow, head_row
-from dare_domainbed.store.checkpoint_files import is_averaged
 from dare_domainbed.store.job import Hparams
-from dare_domainbed.sweep.backbone_step import StepChoice, step_choice
-from dare_domainbed.sweep.spec_file import (
-    LocalKeys,
-    SpecFile,
-    check_choice,
-    read_spec_file,
-)
+from dare_domainbed.sweep import spec_checks, spec_hparams
+from dare_domainbed.sweep.backbone_step import StepChoice, check_checkout, step_choice
+from dare_domainbed.sweep.spec_file import LocalKeys, SpecFile, read_spec_file
 from dare_domainbed.toml_files import convert, resolve_path
 
 MAX_HEADS = 1_000_000
-_OF_BACKBONES = ("backbones", "backbone_step", "average_weights")
-_OF_TRAINING = ("steps", "checkpoint_freq", "backbone_draws", "cheating", "resume", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -65,203 +48,149 @@ class Spec:
     slurm: SlurmOptions
     workers: int | None
     step_choice: StepChoice | None
+    """What the sweep's first launch chose, or will choose. A spec that trains nothing has none."""
+
+    @property
+    def backbone_step(self) -> str:
+        """The step that heads are fitted on: the spec's, or else the sweep's."""
+        if self.file.backbone_step:
+            return self.file.backbone_step
+        return self.step_choice.backbone_step if self.step_choice else "last"
 
     @property
     def weights(self) -> list[str]:
-        step = self.file.backbone_step or (self.step_choice and self.step_choice.backbone_step)
-        return [step or "last", *["averaged"] * self.file.average_weights]
+        """Which of a backbone's weights get heads."""
+        return weights_of(self.backbone_step, self.file.average_weights)
 
     @property
     def split_plan(self) -> SplitPlan:
-        file = self.file
         return SplitPlan(
-            file.n_trials, "leave_one_out" in file.selection, file.test_envs, file.holdout_fraction
+            self.file.n_trials,
+            pairs="leave_one_out" in self.file.selection,
+            test_envs=self.file.test_envs,
+            holdout_fraction=self.file.holdout_fraction,
         )
-
-    @cached_property
-    def untrained(self) -> list[OnFile | OnPretrained]:
-        """The sources of features that no job of the spec trains."""
-        file, split = self.file, self.split_plan
-        columns = Columns(tuple(file.ignore_columns), tuple(file.feature_columns))
-        networks = [] if file.fine_tune else self.networks
-        frozen = on_pretrained(file.datasets, networks, self.overrides, split, self.output_dir)
-        return [*on_files(self.features, columns, split), *frozen]
-
-    def check_size(self, n_held_out_sets: int) -> None:
-        cells = n_held_out_sets * self.file.n_trials * max(len(self.networks), 1)
-        sources = max(len(self.backbones), 1) * len(self.weights)
-        for what, count, limit in (
-            ("training jobs", cells * sum(map(self.n_draws, self.trained)), MAX_RUNS),
-            ("heads", cells * sources * sum(row.n_hparams for row in self.rows), MAX_HEADS),
-        ):
-            if count > limit:
-                raise UserError(f"The spec asks for {count:,} {what}; the limit is {limit:,}.")
 
     def n_draws(self, algorithm: str) -> int:
-        shared = algorithm in ("ERM", *self.backbones) and self.file.backbone_draws
-        return self.file.draws.get(algorithm) or shared or self.file.n_hparams
-
-    def preflight(self, cluster: str) -> Preflight:
-        slurm = self.slurm if cluster == "slurm" else None
-        has_gpu = slurm.asks_for_gpu if slurm else bool(local.gpus())
-        return Preflight(
-            self.file.datasets,
-            self.data_dir,
-            self.file.holdout_fraction,
-            self.trained,
-            self.overrides,
-            self.output_dir,
-            slurm,
-            self.networks,
-            self.backbones,
-            weights=self.weights,
-            options=self.file.options(),
-            gpu=self.file.device == "cuda" or (self.file.device == "auto" and has_gpu),
-        )
+        """Give the number of draws of an algorithm that is trained."""
+        if algorithm in self.file.draws:
+            return self.file.draws[algorithm]
+        if self.file.backbone_draws and (algorithm == "ERM" or algorithm in self.backbones):
+            return self.file.backbone_draws
+        return self.file.n_hparams
 
     def overrides_of(self, algorithm: str) -> Hparams:
-        """Leave out other algorithms' own hparams, so that adding one renames no finished job."""
-        own, every = (_defaults(a, self.file.datasets) for a in ([algorithm], self.trained))
-        return {k: v for k, v in self.overrides.items() if k in own or k not in every}
+        """Give the `--hparams` of one algorithm's jobs, less the network."""
+        return spec_hparams.overrides_for(
+            algorithm, self.overrides, self.trained, self.file.datasets
+        )
+
+    def check_size(self, n_held_out_sets: int) -> None:
+        """Refuse a spec with more jobs or heads than the limits, before they are listed."""
+        n_cells = n_held_out_sets * self.file.n_trials * max(len(self.networks), 1)
+        n_jobs = n_cells * sum(map(self.n_draws, self.trained))
+        if n_jobs > MAX_RUNS:
+            raise UserError(
+                f"The spec asks for {n_jobs:,} training jobs; the limit is {MAX_RUNS:,}."
+            )
+        n_sources = max(len(self.backbones), 1) * len(self.weights)
+        n_heads = n_cells * n_sources * sum(row.n_hparams for row in self.rows)
+        if n_heads > MAX_HEADS:
+            raise UserError(f"The spec asks for {n_heads:,} heads; the limit is {MAX_HEADS:,}.")
+
+    def preflight(self, cluster: str) -> Preflight:
+        """Describe the spec's work for the checks."""
+        slurm = self.slurm if cluster == "slurm" else None
+        if self.file.device == "auto":
+            needs_gpu = slurm.asks_for_gpu if slurm else bool(local.gpus())
+        else:
+            needs_gpu = self.file.device == "cuda"
+        return Preflight(
+            datasets=self.file.datasets,
+            data_dir=self.data_dir,
+            holdout_fraction=self.file.holdout_fraction,
+            algorithms=self.trained,
+            overrides=self.overrides,
+            sweep=self.output_dir,
+            slurm=slurm,
+            networks=self.networks,
+            backbones=self.backbones,
+            weights=self.weights,
+            options=self.file.wrapper_options(),
+            gpu=needs_gpu,
+        )
 
 
-def _rows(file: SpecFile, builtin: list[str]) -> list[HeadRow]:
+def _declare_own_code_and_data(file: SpecFile, folder: Path) -> None:
+    """Make the spec's datasets and plugins known, until the running call ends."""
+    image_folders.declare({name: resolve_path(text, folder) for name, text in file.folders.items()})
+    for dataset in file.datasets:
+        spec_checks.check_dataset(dataset, file)
+    if file.plugins:
+        plugins.declare(file.plugins, [str(folder.resolve())])
+
+
+def _row_of_table(label: str, file: SpecFile, trainable: list[str]) -> HeadRow:
+    """Make the row that the table `[heads.LABEL]` describes."""
+    fixed = dict(file.heads[label])
+    head = fixed.pop("head", label)
+    if label in trainable or (registry.is_head(label) and head != label):
+        raise UserError(f"[heads.{label}] would pass for the algorithm {label}. Rename it.")
+    names_a_head = "head" in file.heads[label] or registry.is_head(label)
+    if not names_a_head or not isinstance(head, str):
+        raise UserError(f'[heads.{label}] must name its head, as in head = "DARE".')
+    for key in fixed:
+        check_choice(f"key in [heads.{label}]:", key, ["head", *registry.head_spec(head).space])
+    return head_row(label, head, {**file.hparams, **fixed})
+
+
+def _head_rows(file: SpecFile, trainable: list[str]) -> list[HeadRow]:
+    """Make a row for each head in `algorithms`, and for each table under `[heads]`."""
     rows = {}
     for name in file.algorithms:
-        if name not in builtin and name not in file.heads:
-            check_choice("algorithm", name, [*builtin, *registry.head_specs(), *registry.ALIASES])
+        if name not in trainable and name not in file.heads:
+            check_choice("algorithm", name, [*trainable, *registry.head_specs(), *registry.ALIASES])
             row = head_row(name, name, file.hparams)
             rows[row.label] = row
-    for label, table in file.heads.items():
-        fixed = dict(table)
-        head = fixed.pop("head", label)
-        if label in builtin or (registry.is_head(label) and head != label):
-            raise UserError(f"[heads.{label}] would pass for the algorithm {label}. Rename it.")
-        if not isinstance(head, str) or ("head" not in table and not registry.is_head(head)):
-            raise UserError(f'[heads.{label}] must name its head, as in head = "DARE".')
-        for key in fixed:
-            check_choice(f"key in [heads.{label}]:", key, ["head", *registry.head_spec(head).space])
-        row = head_row(label, head, {**file.hparams, **fixed})
+    for label in file.heads:
+        row = _row_of_table(label, file, trainable)
         rows[row.label] = row
     for row in rows.values():
         row.n_hparams = file.draws.get(row.label, file.n_hparams)
     return list(rows.values())
 
 
-def _same_type(value: Any, default: Any) -> bool:
-    if isinstance(default, bool) or isinstance(value, bool):
-        return isinstance(default, bool) and isinstance(value, bool)
-    if isinstance(default, int | float):
-        return isinstance(value, int | float) and math.isfinite(value)
-    return isinstance(value, str | int | float | list)
+def _backbones(file: SpecFile, rows: list[HeadRow], trainable: list[str]) -> list[str]:
+    """Give the algorithms whose networks get the heads."""
+    if not rows or file.why_nothing_trains():
+        return []
+    backbones = file.backbones or ["ERM"]
+    for name in backbones:
+        check_choice("algorithm in backbones:", name, trainable)
+    return backbones
 
 
-def _defaults(algorithms: list[str], datasets: list[str]) -> Hparams:
-    every = (our_hparams.default_hparams(name, data) for name in algorithms for data in datasets)
-    return {key: value for defaults in every for key, value in defaults.items()}
+def _with_those_needed(named: list[str], backbones: list[str], cheating: bool) -> list[str]:
+    """Give the algorithms to train: first those that heads or cheating bring in, then the named."""
+    needed = ["ERM", *backbones] if cheating else backbones
+    return [name for name in dict.fromkeys(needed) if name not in named] + named
 
 
-def _readers(key: str, datasets: list[str]) -> list[str]:
-    """Code may read a key in a way that we cannot see. Then the registry says whose it is."""
-    every = own_algorithms.known_algorithms(())
-    readers = [name for name in every if key in own_algorithms.hparams_read(name)]
-    return readers or [name for name in every if key in _defaults([name], datasets)]
-
-
-def _check_effect(file: SpecFile, overrides: Hparams, trained: list[str]) -> None:
-    """Refuse an hparam that would change no result, only the names of finished jobs."""
-    for key in sorted(overrides.keys() - set(our_hparams.FOR_EVERY_ALGORITHM)):
-        if reason := _trains_nothing(file):
-            raise UserError(f"{reason} trains no network, so remove {key} from [hparams].")
-        if not set(owners := _readers(key, file.datasets)) & set(trained):
-            raise UserError(
-                f"In [hparams], {key} belongs to {', '.join(owners)}, which the spec does not "
-                "train. Remove it."
-            )
-    for key in ("resnet18", "resnet50_augmix", "vit", "dinov2"):
-        if overrides.get(key) and file.backbone:
-            raise UserError(f"backbone and {key} name different networks. Keep one.")
-
-
-def _overrides(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> Hparams:
-    defaults = _defaults(trained or ["ERM"], file.datasets)
-    of_heads = {key for row in rows for key in registry.head_spec(row.head).space}
-    overrides = {key: value for key, value in file.hparams.items() if key not in of_heads}
-    valid = {*defaults, *of_heads, *our_hparams.FOR_EVERY_ALGORITHM}
-    for key, value in overrides.items():
-        if not _readers(key, file.datasets):
-            check_choice("key in [hparams]:", key, valid)
-        if not _same_type(value, defaults.get(key, value)):
-            like = f" Its default is {defaults[key]!r}." if key in defaults else ""
-            raise UserError(f"In [hparams], {key} cannot be {value!r}.{like}")
-    our_hparams.check_hparams(overrides)
-    if named := overrides.pop("timm_backbone", None):
-        if file.backbone not in ([], [named]):
-            raise UserError("backbone and timm_backbone name different networks. Keep one.")
-        file.backbone = [named]
-    _check_effect(file, overrides, trained)
-    our_hparams.check_training({**defaults, **overrides, "timm_backbone": file.backbone})
-    if rows:
-        our_hparams.check_linear_head(rows[0].label, overrides)
-    return overrides
-
-
-def _network(value: str, folder: Path, fine_tune: bool) -> str:
-    name = absolute_name(value, folder)
+def _network(name: str, folder: Path, fine_tune: bool) -> str:
+    """Give a network's name with its path made absolute, and refuse one that timm cannot build."""
+    name = absolute_name(name, folder)
     if fine_tune or not is_custom(name):
         timm_source(name)
     return name
 
 
-def _trains_nothing(file: SpecFile) -> str:
-    return (
-        "A spec with no datasets"
-        if not file.datasets
-        else ""
-        if file.fine_tune
-        else "fine_tune = false"
-    )
-
-
-def _given(file: SpecFile, *keys: str) -> list[str]:
-    return [key for key in keys if getattr(file, key) not in (getattr(SpecFile(), key), "last")]
-
-
-def _check_route(file: SpecFile, trained: list[str], rows: list[HeadRow]) -> None:
-    if not trained and not rows:
-        raise UserError('The spec names no algorithm. Add, say, algorithms = ["ERM", "DARE"].')
-    if file.backbone_draws and file.backbone_draws > file.n_hparams:
-        raise UserError("backbone_draws cannot be above n_hparams, the number of draws in all.")
-    if not rows and (for_heads := _given(file, *_OF_BACKBONES, "features")):
-        raise UserError(f"{for_heads[0]} is for heads, and algorithms names none. Add, say, DARE.")
-    if not file.features and (given := _given(file, "ignore_columns", "feature_columns")):
-        raise UserError(f"{given[0]} is for features files, and the spec names none.")
-    if file.features and file.augmented_passes:
-        raise UserError("A features file has no images, so remove augmented_passes.")
-    if not (reason := _trains_nothing(file)):
-        return
-    if trained:
-        raise UserError(f"{reason} trains no network, so remove {trained} from algorithms.")
-    unused = _given(file, *_OF_BACKBONES, *_OF_TRAINING, *([] if file.datasets else ["backbone"]))
-    if unused:
-        raise UserError(f"{reason} trains no network, so remove {unused[0]}.")
-    if file.datasets and not file.backbone and "timm_backbone" not in file.hparams:
-        raise UserError('fine_tune = false needs a backbone, such as "resnet50.a1_in1k".')
-
-
-def _check_dataset(dataset: str, file: SpecFile) -> None:
-    check_name(dataset)
-    if "leave_one_out" in file.selection and (count := declarations.n_environments(dataset)) < 3:
-        raise UserError(f"leave_one_out needs three domains, but {dataset} has {count}.")
-    last = (file.steps or declarations.default_steps(dataset) or 0) - 1
-    every = file.checkpoint_freq or declarations.default_checkpoint_freq(dataset)
-    if (
-        file.average_weights
-        and every
-        and last >= 0
-        and not is_averaged((last - 1) // every * every, last)
-    ):
-        raise UserError(f"{dataset} would have one checkpoint to average. Lower checkpoint_freq.")
+def _folder(given: Path | None, in_spec: str | None, spec_folder: Path) -> Path | None:
+    """Give the folder that the caller names, or else the one that the spec does."""
+    if given:
+        return given.absolute()
+    if in_spec:
+        return resolve_path(in_spec, spec_folder)
+    return None
 
 
 def read_spec(
@@ -271,43 +200,38 @@ def read_spec(
     *,
     needs_output: bool = True,
 ) -> Spec:
+    """Read and check a spec, and declare its datasets and plugins. The two folders override it."""
     file = read_spec_file(path)
-    image_folders.declare(
-        {name: resolve_path(text, path.parent) for name, text in file.folders.items()}
-    )
-    for dataset in file.datasets:
-        _check_dataset(dataset, file)
+    _declare_own_code_and_data(file, path.parent)
 
-    plugins.declare(file.plugins, [str(path.parent.resolve())] if file.plugins else [])
-    builtin = own_algorithms.known_algorithms([*file.algorithms, *(file.backbones or ())])
-    rows = _rows(file, builtin)
-    trained = [name for name in file.algorithms if name in builtin]
-    _check_route(file, trained, rows)
-    backbones = (file.backbones or ["ERM"]) if rows and not _trains_nothing(file) else []
-    for name in backbones:
-        check_choice("algorithm in backbones:", name, builtin)
-    brought = dict.fromkeys([*["ERM"] * file.cheating, *backbones])
-    trained = [*(name for name in brought if name not in trained), *trained]
+    trainable = own_algorithms.known_algorithms(file.algorithms + (file.backbones or []))
+    rows = _head_rows(file, trainable)
+    named = [name for name in file.algorithms if name in trainable]
+    spec_checks.check_keys_go_together(file, named, rows)
+    backbones = _backbones(file, rows, trainable)
+    trained = _with_those_needed(named, backbones, file.cheating)
     for name in file.draws:
-        check_choice("algorithm in [draws]:", name, [*trained, *(row.label for row in rows)])
-    data_dir = data_dir or (resolve_path(file.data_dir, path.parent) if file.data_dir else None)
-    output_dir = output_dir or (
-        resolve_path(file.output_dir, path.parent) if file.output_dir else None
-    )
+        check_choice("algorithm in [draws]:", name, trained + [row.label for row in rows])
+
+    output_dir = _folder(output_dir, file.output_dir, path.parent)
     if output_dir is None and needs_output:
         raise UserError(f"{path} has no output_dir. Add one, or pass --output_dir.")
+    overrides = spec_hparams.training_overrides(file, trained, rows)
+    networks = spec_hparams.networks_named(file)
+    if backbones:
+        check_checkout(file.backbone_step, file.average_weights)
     return Spec(
-        path.name,
-        file,
-        data_dir.absolute() if data_dir else None,
-        (output_dir or Path()).absolute(),
-        trained,
-        rows,
-        backbones,
-        _overrides(file, trained, rows),
-        [_network(name, path.parent, file.fine_tune) for name in file.backbone],
-        [resolve_path(text, path.parent) for text in file.features],
-        slurm_options(file.slurm, f"[slurm] of {path}"),
-        convert(file.local, LocalKeys, f"[local] of {path}").workers,
-        step_choice(output_dir, file.backbone_step) if trained else None,
+        name=path.name,
+        file=file,
+        data_dir=_folder(data_dir, file.data_dir, path.parent),
+        output_dir=output_dir or Path.cwd(),
+        trained=trained,
+        rows=rows,
+        backbones=backbones,
+        overrides=overrides,
+        networks=[_network(name, path.parent, file.fine_tune) for name in networks],
+        features=[resolve_path(text, path.parent) for text in file.features],
+        slurm=slurm_options(file.slurm, f"[slurm] of {path}"),
+        workers=convert(file.local, LocalKeys, f"[local] of {path}").workers,
+        step_choice=step_choice(output_dir, file.backbone_step) if trained else None,
     )

@@ -1,22 +1,27 @@
 """The keys of a sweep's TOML file. docs/sweeps.md explains each."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
+from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
-from dare_domainbed.errors import UserError, unknown_name
+from dare_domainbed.errors import UserError
+from dare_domainbed.probing.arguments import check_choice
+from dare_domainbed.probing.builder import BACKBONE_STEPS
 from dare_domainbed.probing.search import MAX_AUGMENTED_PASSES, MAX_DRAWS
 from dare_domainbed.report.boards.board import RULES
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.toml_files import convert, read_toml
 
 FORMAT = 1
+CLUSTERS = ("slurm", "local")
+DEVICES = ("auto", "cpu", "cuda")
 Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAWS)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
-Names = Annotated[list[str], msgspec.Meta(min_length=1)]
+NonEmptyList = Annotated[list[str], msgspec.Meta(min_length=1)]
+# The keys that take a list, for which a single value may stand.
 _LISTS = (
     "datasets",
     "features",
@@ -27,31 +32,40 @@ _LISTS = (
     "test_envs",
     "ignore_columns",
     "feature_columns",
+    "allow",
     "plugins",
 )
 
 
-class Running(msgspec.Struct):
+class TrainingOptions(msgspec.Struct):
     """How training jobs run. Neither key is part of a job's name."""
 
     resume: bool = False
     evaluate: str = "all"
 
-    def options(self) -> list[str]:
+    def wrapper_options(self) -> list[str]:
         """Give them as `host.training.wrapper` takes them."""
-        return [*["resume"] * self.resume, *["needed"] * (self.evaluate == "needed")]
+        options = []
+        if self.resume:
+            options.append("resume")
+        if self.evaluate == "needed":
+            options.append("needed")
+        return options
 
     def check(self) -> None:
         check_choice("value of evaluate:", self.evaluate, ["all", "needed"])
 
 
-class SpecFile(Running):
-    """The file as it is written, with each value of the right type."""
+class SpecFile(TrainingOptions):
+    """The file as it is written, with each value of the right type. A new key is a field here."""
 
     datasets: list[str] = []
     features: list[str] = []
+    label_column: str | None = None
+    domain_column: str | None = None
     ignore_columns: list[str] = []
     feature_columns: list[str] = []
+    allow: list[str] = []
     algorithms: list[str] = []
     plugins: list[str] = []
     format: int = FORMAT
@@ -59,14 +73,14 @@ class SpecFile(Running):
     output_dir: str | None = None
     backbone: list[str] = []
     fine_tune: bool = True
-    backbones: Names | None = None
+    backbones: NonEmptyList | None = None
     backbone_step: str | None = None
     average_weights: bool = False
     n_trials: Count = 3
     n_hparams: Count = 20
     backbone_draws: Count | None = None
     test_envs: list[int | str] = []
-    selection: Names = msgspec.field(default_factory=lambda: ["train_domain", "oracle"])
+    selection: NonEmptyList = msgspec.field(default_factory=lambda: ["train_domain", "oracle"])
     steps: Positive | None = None
     checkpoint_freq: Positive | None = None
     holdout_fraction: Annotated[float, msgspec.Meta(gt=0, lt=1)] = DEFAULT_HOLDOUT
@@ -82,6 +96,34 @@ class SpecFile(Running):
     slurm: Hparams = {}
     local: Hparams = {}
 
+    def columns(self) -> Columns:
+        """Give what the spec states about its features files."""
+        return Columns.from_options(
+            label_column=self.label_column,
+            domain_column=self.domain_column,
+            ignore_columns=self.ignore_columns,
+            feature_columns=self.feature_columns,
+            allow=self.allow,
+        )
+
+    def why_nothing_trains(self) -> str:
+        """Name what keeps the spec from training any network. It is empty if nothing does."""
+        if not self.datasets:
+            return "A spec with no datasets"
+        if not self.fine_tune:
+            return "fine_tune = false"
+        return ""
+
+    def check(self) -> None:
+        """Refuse a value that is none of its key's choices."""
+        super().check()
+        check_choice("cluster", self.cluster, CLUSTERS)
+        check_choice("device", self.device, DEVICES)
+        if self.backbone_step is not None:
+            check_choice("backbone_step", self.backbone_step, BACKBONE_STEPS)
+        for rule in self.selection:
+            check_choice("selection rule", rule, RULES)
+
 
 class LocalKeys(msgspec.Struct):
     """The `[local]` table."""
@@ -89,37 +131,34 @@ class LocalKeys(msgspec.Struct):
     workers: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
 
 
-def check_choice(kind: str, name: str, valid: Collection[str]) -> None:
-    if name not in valid:
-        raise unknown_name(kind, name, valid)
+def _refuse_misplaced_keys(table: Hparams, path: Path) -> None:
+    """Refuse a key that was typed below a table's heading, where TOML makes it that table's."""
+    for name, inner in table.items():
+        if name == "folders" or not isinstance(inner, dict):  # A dataset may have any name.
+            continue
+        for key in inner:
+            if key in SpecFile.__struct_fields__:
+                raise UserError(
+                    f"In {path}, {key} stands under [{name}]. Move it above the tables."
+                )
 
 
 def read_spec_file(path: Path) -> SpecFile:
+    """Read a spec's keys, and check each by itself."""
     table = read_toml(path)
     if isinstance(table.get("format"), int) and table["format"] > FORMAT:
         raise UserError(f"{path} is for a newer dare-domainbed. Upgrade to read it.")
     for key in _LISTS:
         if isinstance(table.get(key), str | int):
             table[key] = [table[key]]
-    for name, inner in table.items():
-        if isinstance(inner, dict) and name != "folders":
-            for key in inner.keys() & set(SpecFile.__struct_fields__):
-                raise UserError(
-                    f"In {path}, {key} stands under [{name}]. Move it above the tables."
-                )
+    _refuse_misplaced_keys(table, path)
     file = convert(table, SpecFile, str(path))
     if not file.datasets and not file.features:
         raise UserError(f"In {path}: missing required field `datasets`, or else `features`.")
     for key in _LISTS:
-        if values := getattr(file, key):
-            setattr(
-                file, key, [one for one in dict.fromkeys(values) if one != "" or key != "backbone"]
-            )
+        values = getattr(file, key)
+        if values:
+            setattr(file, key, list(dict.fromkeys(values)))
+    file.backbone = [network for network in file.backbone if network]  # "" is DomainBed's own.
     file.check()
-    check_choice("cluster", file.cluster, ["slurm", "local"])
-    check_choice("device", file.device, ["auto", "cpu", "cuda"])
-    if file.backbone_step is not None:
-        check_choice("backbone_step", file.backbone_step, ["last", "selected"])
-    for rule in file.selection:
-        check_choice("selection rule", rule, RULES)
     return file

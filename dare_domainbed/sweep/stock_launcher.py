@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cluster import control
@@ -18,66 +18,92 @@ from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout, declarations
 from dare_domainbed.notices import plain_warnings, suggest, warn
+from dare_domainbed.store.job import Hparams
 from dare_domainbed.sweep.launcher import SCRIPT, Launcher, training_module, training_stage
-from dare_domainbed.sweep.spec_file import Running
+from dare_domainbed.sweep.spec_file import TrainingOptions
 from dare_domainbed.toml_files import convert, read_toml
 
 CONFIG = "DARE_SLURM_CONFIG"
-Flags = Mapping[str, str]
+Flags = Mapping[str, str]  # Those of one command, by their names without the dashes.
+_FLAGS_IN_A_LABEL = ("dataset", "algorithm", "test_envs", "trial_seed", "hparams_seed")
+# A command's `python`, after any variables that it sets.
+_PYTHON = re.compile(r"^(?P<variables>(?:\w+=\S* )*)python3? ")
 
 
-def configuration() -> tuple[SlurmOptions, Running]:
+class Configuration(NamedTuple):
+    """What the file that `DARE_SLURM_CONFIG` names says."""
+
+    slurm: SlurmOptions
+    training: TrainingOptions
+
+
+def configuration() -> Configuration:
+    """Read that file. It holds Slurm's options, bare or under `[slurm]`, so a spec serves too."""
     if not os.environ.get(CONFIG):
-        return SlurmOptions(), Running()
+        return Configuration(SlurmOptions(), TrainingOptions())
     path = Path(os.environ[CONFIG]).expanduser()
-    table = dict(read_toml(path))
-    of_jobs = {key: table.pop(key) for key in Running.__struct_fields__ if key in table}
-    (running := convert(of_jobs, Running, str(path))).check()
-    if isinstance(table.get("slurm"), dict):  # A spec serves too.
-        if table.keys() != {"slurm"} and "datasets" not in table:
+    table = read_toml(path)
+    of_training = {}
+    for key in TrainingOptions.__struct_fields__:
+        if key in table:
+            of_training[key] = table.pop(key)
+    training = convert(of_training, TrainingOptions, str(path))
+    training.check()
+    if isinstance(table.get("slurm"), dict):
+        is_a_spec = "datasets" in table
+        if table.keys() != {"slurm"} and not is_a_spec:
             raise UserError(f"{path} has keys outside its [slurm] table. Move them into it.")
         table = table["slurm"]
-    for key in table.keys() & set(Running.__struct_fields__):
-        raise UserError(f"In {path}, {key} stands under [slurm]. Move it above the tables.")
-    return slurm_options(table, str(path)), running
+    for key in TrainingOptions.__struct_fields__:
+        if key in table:
+            raise UserError(f"In {path}, {key} stands under [slurm]. Move it above the tables.")
+    return Configuration(slurm_options(table, str(path)), training)
 
 
 def _flags(command: str) -> Flags:
-    values: dict[str, list[str]] = {}
-    current: list[str] = []
+    """Read the flags of a training command."""
+    words_by_flag: dict[str, list[str]] = {}
+    words: list[str] = []
     for word in shlex.split(command):
         if word.startswith("--"):
-            current = values[word[2:]] = []
+            words = []
+            words_by_flag[word.removeprefix("--")] = words
         else:
-            current.append(word)
-    if not values.get("output_dir"):
+            words.append(word)
+    if not words_by_flag.get("output_dir"):
         raise UserError(f"The submitit launcher needs an --output_dir in the command {command!r}.")
-    return {name: " ".join(words) for name, words in values.items()}
+    return {name: " ".join(words) for name, words in words_by_flag.items()}
 
 
 def _folder(flags: Flags) -> Path:
     return Path(flags["output_dir"]).absolute()
 
 
-def _run(command: str, flags: Flags, running: Running) -> Run:
-    name = _folder(flags).name
-    shown = ("dataset", "algorithm", "test_envs", "trial_seed", "hparams_seed")
-    label = " ".join(f"{key}={flags[key]}" for key in shown if key in flags)
+def _last_step(flags: Flags) -> int | None:
+    """Give the step that the job must reach, if that is known."""
+    steps: int | None
+    if flags.get("steps", "").isdecimal():
+        steps = int(flags["steps"])
+    else:
+        steps = declarations.default_steps(flags.get("dataset", ""))
+    return steps - 1 if steps else None
+
+
+def _run(command: str, flags: Flags, training: TrainingOptions) -> Run:
+    """Make a run of a command, with this Python, and with our wrapper if the options need it."""
     python = shlex.quote(sys.executable)
-    command = re.sub(r"^((?:\w+=\S* )*)python3? ", lambda found: f"{found[1]}{python} ", command)
-    if (options := running.options()) and f" -m {SCRIPT} " not in command:
+    command = _PYTHON.sub(lambda match: f"{match['variables']}{python} ", command)
+    options = training.wrapper_options()
+    if options and f" -m {SCRIPT} " not in command:
         raise UserError(f"resume and evaluate are for {SCRIPT}, but the command is {command!r}.")
     command = command.replace(f" -m {SCRIPT} ", f" -m {' '.join(training_module(options))} ", 1)
-    stated = flags.get("steps", "")
-    steps = (
-        int(stated) if stated.isdecimal() else declarations.default_steps(flags.get("dataset", ""))
-    )
-    last_step = steps - 1 if steps else None
-    stage = training_stage(["/bin/sh", "-c", command], name, last_step, running.resume)
+    name = _folder(flags).name
+    label = " ".join(f"{key}={flags[key]}" for key in _FLAGS_IN_A_LABEL if key in flags)
+    stage = training_stage(["/bin/sh", "-c", command], name, _last_step(flags), training.resume)
     return Run(name, label, [stage])
 
 
-def _swept() -> list[Any]:
+def _jobs_of_the_script() -> list[Any]:
     """Give every job of the sweep script, of which it hands a launcher only the new ones."""
     return list(getattr(sys.modules.get("__main__"), "jobs", None) or ())
 
@@ -88,7 +114,10 @@ def _left_unfinished() -> list[str]:
     The sweep script holds them back as "Incomplete", since it cannot tell dead from queued, or
     as "Done" over records that stop short.
     """
-    held_back = [job for job in _swept() if getattr(job, "state", "") in ("Incomplete", "Done")]
+    held_back = []
+    for job in _jobs_of_the_script():
+        if getattr(job, "state", "") in ("Incomplete", "Done"):
+            held_back.append(job)
     if not held_back:
         return []
     ledger = Ledger(Path(held_back[0].output_dir).parent)
@@ -96,59 +125,72 @@ def _left_unfinished() -> list[str]:
     return [job.command_str for job in held_back if Path(job.output_dir).name in unfinished]
 
 
-def _preflight(jobs: Sequence[Flags], options: SlurmOptions, running: Running) -> Preflight:
-    """The sweep script gives all of its jobs the same data_dir, holdout and `--hparams`."""
-    sweep, *others = {_folder(flags).parent for flags in jobs}
-    if others:
-        raise UserError("The submitit launcher needs all of the jobs' folders side by side.")
+def _overrides(flags: Flags) -> Hparams:
+    """Read a command's `--hparams`."""
+    text = flags.get("hparams") or "{}"
     try:
-        overrides = dict(json.loads(text := jobs[0].get("hparams") or "{}"))
+        return dict(json.loads(text))
     except (ValueError, TypeError) as error:
         raise UserError(f"--hparams {text} is not a JSON object: {error}.") from error
-    known = {*declarations.builtin_datasets(), *declarations.own_datasets()}
+
+
+def _preflight(jobs: Sequence[Flags], configured: Configuration) -> Preflight:
+    """Describe the jobs for the checks. The script gives all one data_dir, holdout and hparams."""
+    sweeps = {_folder(flags).parent for flags in jobs}
+    if len(sweeps) > 1:
+        raise UserError("The submitit launcher needs all of the jobs' folders side by side.")
+    known_datasets = {*declarations.builtin_datasets(), *declarations.own_datasets()}
     return Preflight(
-        sorted(known & {job.get("dataset", "") for job in jobs}),
-        Path(jobs[0].get("data_dir", "")).absolute(),
-        float(jobs[0].get("holdout_fraction", DEFAULT_HOLDOUT)),
-        sorted({job.get("algorithm", "ERM") for job in jobs}),
-        overrides,
-        sweep,
-        options,
-        options=running.options(),
-        unlabelled=any(job.get("task") == "domain_adaptation" for job in jobs),
-        results={Path(job.output_dir).name for job in _swept()},
+        datasets=sorted(known_datasets & {flags.get("dataset", "") for flags in jobs}),
+        data_dir=Path(jobs[0].get("data_dir", "")).absolute(),
+        holdout_fraction=float(jobs[0].get("holdout_fraction", DEFAULT_HOLDOUT)),
+        algorithms=sorted({flags.get("algorithm", "ERM") for flags in jobs}),
+        overrides=_overrides(jobs[0]),
+        sweep=sweeps.pop(),
+        slurm=configured.slurm,
+        options=configured.training.wrapper_options(),
+        unlabelled=any(flags.get("task") == "domain_adaptation" for flags in jobs),
+        results={Path(job.output_dir).name for job in _jobs_of_the_script()},
     )
 
 
 def _submit(jobs: Mapping[str, Flags]) -> control.Launched:
-    options, running = configuration()
-    preflight = _preflight(list(jobs.values()), options, running)
+    """Check these commands, and submit those that are neither finished nor alive."""
+    if not jobs:
+        return control.Launched(n_done=0, n_alive=0, n_started=0)
+    configured = configuration()
+    preflight = _preflight(list(jobs.values()), configured)
     if not os.environ.get(CONFIG):
         warn(f"{CONFIG} is not set, so no GPU or time is asked for.")
-    launcher = Launcher(preflight, Context(os.getcwd(), checkout.worker_environment()), options)
-    launched = launcher.launch([_run(command, flags, running) for command, flags in jobs.items()])
+    runs = [_run(command, flags, configured.training) for command, flags in jobs.items()]
+    context = Context(os.getcwd(), checkout.worker_environment())
+    launcher = Launcher(preflight, context, configured.slurm)
+    launcher.check_finished_jobs()
+    launched = launcher.launch(runs)
     suggest(launched.summary())
     suggest(f"Follow them with: dare-domainbed status {shlex.quote(str(preflight.sweep))}")
     return launched
 
 
 def launch(commands: Sequence[str]) -> None:
-    unsent: list[Flags] = []
+    """Submit the sweep script's commands to Slurm. On a refusal, end the script with status 2."""
+    not_submitted: list[Path] = []
     try:
         with plain_warnings():
             jobs = {command: _flags(command) for command in commands}
-            unsent = list(jobs.values())
-            jobs.update({command: _flags(command) for command in _left_unfinished()})
-            launched = _submit(jobs) if jobs else control.Launched(0, 0, 0)
-        left = {run.name for run in launched.left}
-        unsent = [flags for flags in unsent if _folder(flags).name in left]
-        if left:
+            not_submitted = [_folder(flags) for flags in jobs.values()]
+            for command in _left_unfinished():
+                jobs[command] = _flags(command)
+            launched = _submit(jobs)
+        left_out = {run.name for run in launched.left}
+        not_submitted = [folder for folder in not_submitted if folder.name in left_out]
+        if left_out:
             raise UserError(launched.advice())
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     finally:
         # The sweep script made these empty folders, and would next time take them for jobs.
-        for flags in unsent:
+        for folder in not_submitted:
             with suppress(OSError):
-                _folder(flags).rmdir()
+                folder.rmdir()
