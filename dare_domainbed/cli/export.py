@@ -3,10 +3,7 @@
 import argparse
 
 from dare_domainbed.cli import flags
-from dare_domainbed.errors import UserError
-from dare_domainbed.files import require_new_file
-from dare_domainbed.host import checkout
-from dare_domainbed.model.export import Cell, export, selected_in
+from dare_domainbed.model.export import MAX_TRIAL, export
 from dare_domainbed.report.boards.board import RULES
 
 
@@ -19,27 +16,29 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--checkpoint",
         type=flags.path,
         metavar="FILE",
-        help="in place of the job's model.pkl",
+        help="in place of a job's selected step; for a head, its backbone if that has moved",
     )
     add = parser.add_argument_group("a cell of a sweep, as `collect` names it").add_argument
     add("--algorithm", metavar="ROW")
     add("--test_env", metavar="ENV", help="the held-out domain's name or number")
     add("--dataset", metavar="NAME", help="if the sweep has several")
     add("--selection", choices=RULES, help="default: train_domain")
-    add("--trial", type=flags.whole_number(0, 10_000), metavar="N", help="default: 0")
+    add("--trial", type=flags.whole_number(0, MAX_TRIAL), metavar="N", help="default: 0")
 
 
 def run(args: argparse.Namespace) -> int:
-    checkout.root()
-    require_new_file(args.output)
-    folder, checkpoint = args.job_dir, None
-    if args.algorithm and args.test_env:
-        rule = args.selection or "train_domain"
-        cell = Cell(args.algorithm, args.test_env, args.dataset, rule, args.trial or 0)
-        folder, checkpoint = selected_in(args.job_dir, cell)
-        print(f"In trial {cell.trial}, {rule} selects {checkpoint or folder}.")
-    elif args.algorithm or args.test_env or args.dataset or args.selection or args.trial:
-        raise UserError("To name a cell, give both --algorithm and --test_env.")
-    export(folder, args.output, args.data_dir, args.checkpoint or checkpoint)
-    print(f"Load it with dare_domainbed.load_model({str(args.output)!r}).")
+    result = export(
+        args.job_dir,
+        output=args.output,
+        data_dir=args.data_dir,
+        checkpoint=args.checkpoint,
+        algorithm=args.algorithm,
+        test_env=args.test_env,
+        dataset=args.dataset,
+        selection=args.selection,
+        trial=args.trial,
+    )
+    weights = f", with the weights in {result.checkpoint}" if result.checkpoint else ""
+    print(f"Exported {result.job_dir}{weights}.")
+    print(f"Load it with dare_domainbed.load_model({str(result.output)!r}).")
     return 0

@@ -12,9 +12,6 @@ from dare_domainbed.files import cache_folder, file_digest, json_digest, write_t
 # Each reader hashes its own share of the files, so stored digests depend on this number.
 _READERS = 8
 _DIGEST_BYTES = 32
-# The cache's folder may be closed to this user, read-only, or on a mount that has gone stale. For
-# a user with no home, pathlib raises RuntimeError.
-CACHE_ERRORS = (OSError, RuntimeError)
 
 LabelledFiles = Sequence[tuple[str, int]]
 
@@ -38,13 +35,13 @@ def _remembered(stamps: str) -> bytes | None:
     """Give the digest that the cache holds for these stamps, if it can be read whole."""
     try:
         digest = bytes.fromhex((cache_folder() / "digests" / stamps).read_text())
-    except (*CACHE_ERRORS, ValueError):
+    except (OSError, ValueError):
         return None
     return digest if len(digest) == _READERS * _DIGEST_BYTES else None
 
 
 def _remember(stamps: str, digest: bytes) -> None:
-    with suppress(*CACHE_ERRORS):
+    with suppress(OSError):  # The cache may be closed, read-only, or on a stale mount.
         write_text(cache_folder() / "digests" / stamps, digest.hex())
 
 

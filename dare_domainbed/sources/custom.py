@@ -12,10 +12,10 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset
 from torchvision.transforms import functional
 
+from dare_domainbed.data.stored_features import Origin
 from dare_domainbed.errors import UserError
 from dare_domainbed.networks.custom import CustomNetwork, load_custom
 from dare_domainbed.sources.pretrained import PretrainedSource
-from dare_domainbed.store.features import Origin
 
 Transform = Callable[[Image.Image], torch.Tensor]
 
@@ -24,7 +24,8 @@ class _Pictures(Dataset):
     """A domain that DomainBed holds as tensors, as pictures for a transform."""
 
     def __init__(self, env: Any, transform: Transform) -> None:
-        self.env, self.transform = env, transform
+        self.env = env
+        self.transform = transform
 
     def __len__(self) -> int:
         return len(self.env)
@@ -33,10 +34,12 @@ class _Pictures(Dataset):
         pixels, label = self.env[row]
         if len(pixels) == 2:  # ColoredMNIST has no blue.
             pixels = torch.cat([pixels, 0 * pixels[:1]])
-        return self.transform(functional.to_pil_image(pixels.clamp(0, 1)).convert("RGB")), label
+        picture = functional.to_pil_image(pixels.clamp(0, 1)).convert("RGB")
+        return self.transform(picture), label
 
 
 def _with_transform(env: Any, transform: Transform) -> Any:
+    """Give a domain whose images go through `transform` in place of DomainBed's."""
     if isinstance(env, ConcatDataset):
         return ConcatDataset([_with_transform(part, transform) for part in env.datasets])
     if not hasattr(env, "transform"):
@@ -57,24 +60,28 @@ class CustomSource(PretrainedSource):
     def featurizer(self) -> Any:
         return self.network.module
 
-    @cached_property
-    def origin(self) -> Origin:
-        """A transform has no description to go by, so hash what it makes of one picture."""
+    def _transform_digest(self) -> str:
+        """Hash what the transform makes of one picture, since it has no description to go by."""
+        transform = self.network.transform
+        if not transform:
+            return hashlib.sha256(b"").hexdigest()
         noise = np.random.RandomState(0).randint(256, size=(48, 64, 3), dtype=np.uint8)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            made: Any = (
-                self.network.transform(Image.fromarray(noise)) if self.network.transform else []
-            )
-        if self.network.transform and not isinstance(made, torch.Tensor):
+            made = transform(Image.fromarray(noise))
+        if not isinstance(made, torch.Tensor):
             raise UserError(
                 f"The transform of {self.description} must turn a picture into a tensor."
             )
-        transform = hashlib.sha256(np.asarray(made, np.float16).tobytes()).hexdigest()
-        return {**super().origin, "transform": transform, "code": self.network.code}
+        return hashlib.sha256(np.asarray(made, np.float16).tobytes()).hexdigest()
+
+    @cached_property
+    def origin(self) -> Origin:
+        return {"transform": self._transform_digest(), "code": self.network.code, **super().origin}
 
     def inputs(self, augmented: bool) -> Mapping[int, Any]:
-        if not (transform := self.network.transform):
+        transform = self.network.transform
+        if not transform:
             return super().inputs(augmented)
         if augmented:
             raise UserError(

@@ -25,20 +25,29 @@ class _Place(NamedTuple):
 
 
 def _place(result: JobResult, launch: Launch | None) -> _Place | None:
-    name, n_envs = result.job.dataset, result.last.n_envs
+    """Give the folder that a job read its images from, if that can be told."""
+    name = result.job.dataset
+    n_envs = result.last.n_envs
     if launch and name in launch.folders:
-        return _Place(Path(launch.folders[name]), n_envs, True, launch.contents.get(name, ""))
-    if not (given := Path(result.last.data_dir or "")).is_absolute():
+        content = launch.contents.get(name, "")
+        return _Place(Path(launch.folders[name]), n_envs, declared=True, content=content)
+    data_dir = Path(result.last.data_dir or "")
+    if not data_dir.is_absolute():
         return None
-    if builtin := declarations.builtin_datasets().get(name):
-        return _Place(given / builtin.folder, n_envs) if builtin.folder else None
-    return _Place(given, n_envs)
+    builtin = declarations.builtin_datasets().get(name)
+    if builtin is None:
+        return _Place(data_dir, n_envs)
+    if builtin.folder:
+        return _Place(data_dir / builtin.folder, n_envs)
+    return None
 
 
 def _content_now(place: _Place) -> str:
+    """Give the folder's fingerprint, or nothing if the dataset is no longer there."""
     try:
-        is_the_dataset = len(domains_of(place.folder)) == place.n_envs
-        return list_own(place.folder).fingerprint() if is_the_dataset else ""
+        if len(domains_of(place.folder)) != place.n_envs:
+            return ""
+        return list_own(place.folder).fingerprint()
     except (UserError, OSError):
         return ""
 
@@ -46,32 +55,43 @@ def _content_now(place: _Place) -> str:
 def _labels(dataset: str, places: Collection[_Place]) -> dict[_Place, str]:
     """Name each place by the first folder with its content. Give nothing if all are copies."""
     contents = {place: place.content or _content_now(place) for place in sorted(places)}
+    known_contents = set(contents.values()) - {""}
     gone = {place.folder for place in places if place.declared and not contents[place]}
-    if len(set(filter(None, contents.values()))) < 2 and len(gone) < 2:
+    if len(known_contents) < 2 and len(gone) < 2:
         if gone and len({place.folder for place in places}) > 1:
             warn(
                 f"{dataset} was also read from {abridged(gone)}, which is gone. It counts as moved."
             )
         return {}
     names: dict[str | Path, str] = {}
+    labels = {}
     for place, content in contents.items():
-        edited = f"#{content[:6]}" if str(place.folder) in names.values() else ""
-        names.setdefault(content or place.folder, f"{place.folder}{edited}")
-    return {place: names[content or place.folder] for place, content in contents.items()}
+        name = str(place.folder)
+        if name in names.values():  # The folder was edited between two launches.
+            name += f"#{content[:6]}"
+        labels[place] = names.setdefault(content or place.folder, name)
+    return labels
 
 
 def data_folders(results: Sequence[JobResult]) -> dict[int, str]:
     """Give a name for each job's data, by the job's `id`, wherever a dataset's folders differ."""
-    facts = launches.of_results(results)
-    by_dataset: dict[str, dict[int, _Place]] = defaultdict(dict)
-    for result in results:
-        if place := _place(result, facts.get(result.folder)):
-            by_dataset[result.job.dataset][id(result)] = place
+    launch_of = launches.of_results(results)
+    places_by_dataset: dict[str, dict[int, _Place]] = defaultdict(dict)
     # Where every job has recorded a digest of its data, the folders need not be looked at.
-    unrecorded = {result.job.dataset for result in results if not result.last.inputs.data}
-    told = {}
-    for dataset, of_jobs in by_dataset.items():
-        places = set(of_jobs.values())
-        if dataset in unrecorded and len(places) > 1 and (labels := _labels(dataset, places)):
-            told.update({job: labels[place] for job, place in of_jobs.items()})
-    return told
+    unidentified = set()
+    for result in results:
+        place = _place(result, launch_of.get(result.folder))
+        if place:
+            places_by_dataset[result.job.dataset][id(result)] = place
+        if not result.last.inputs.identifies_data:
+            unidentified.add(result.job.dataset)
+    names = {}
+    for dataset, place_of_job in places_by_dataset.items():
+        places = set(place_of_job.values())
+        if dataset not in unidentified or len(places) < 2:
+            continue
+        labels = _labels(dataset, places)
+        for job, place in place_of_job.items():
+            if place in labels:
+                names[job] = labels[place]
+    return names

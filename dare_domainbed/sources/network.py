@@ -11,12 +11,13 @@ import torch
 
 from dare_domainbed.data.digits import DEALT_AT_RANDOM
 from dare_domainbed.data.features import Features
+from dare_domainbed.data.stored_features import Origin
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.host import job_data
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.notices import warn
-from dare_domainbed.store.features import FeatureCache, Origin, origin_digest
+from dare_domainbed.store.features import FeatureCache, origin_digest
 from dare_domainbed.store.records import Provenance
 
 
@@ -29,17 +30,22 @@ class NetworkSource(FeatureSource):
     def __init__(
         self, data: job_data.DatasetSpec, cache: FeatureCache, device: torch.device
     ) -> None:
-        self.data, self.cache, self.device = data, cache, device
-        self.hparams, self.data_dir = data.hparams, data.data_dir
+        self.data = data
+        self.cache = cache
+        self.device = device
+        self.hparams = data.hparams
+        self.data_dir = data.data_dir
         self._passes: dict[int, Features] = {}
 
     @property
     @abstractmethod
-    def featurizer(self) -> Any: ...
+    def featurizer(self) -> Any:
+        """The torch module that maps a batch of inputs to features."""
 
     @property
     @abstractmethod
-    def weights_digest(self) -> str: ...
+    def weights_digest(self) -> str:
+        """A hash that changes whenever the featurizer's weights do."""
 
     @cached_property
     def dataset(self) -> Any:
@@ -51,19 +57,24 @@ class NetworkSource(FeatureSource):
 
     @cached_property
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
-        by_env = list(map(job_data.labels_of, self.dataset))
-        return np.concatenate(by_env), np.repeat(range(len(by_env)), list(map(len, by_env)))
+        """Each row's class and domain, with no pass over the images."""
+        by_env = [job_data.labels_of(env) for env in self.dataset]
+        sizes = [len(labels) for labels in by_env]
+        return np.concatenate(by_env), np.repeat(range(len(sizes)), sizes)
 
     @cached_property
     def origin(self) -> Origin:
-        order = listing_order(self.dataset)
-        return {
+        """All that decides the features. A stored file is reused only if it states the same."""
+        origin = {
             "weights": self.weights_digest,
             "data": self.data_digest,
             "preprocessing": job_data.preprocessing(self.dataset),
             "input_size": self.hparams.get("timm_input_size"),
-            **({LISTING_ORDER: order} if order else {}),
         }
+        order = listing_order(self.dataset)
+        if order:
+            origin[LISTING_ORDER] = order
+        return origin
 
     @cached_property
     def digest(self) -> str:
@@ -87,22 +98,29 @@ class NetworkSource(FeatureSource):
             warn(
                 f"DomainBed does not augment {self.data.name}, so augmented passes repeat its rows."
             )
-        return {e: dataset[e] for e in range(len(dataset)) if e not in self.data.test_envs}
+        return {env: rows for env, rows in enumerate(dataset) if env not in self.data.test_envs}
 
     def _extract(self, augmented_pass: int) -> Features:
-        envs, workers = self.inputs(augmented_pass > 0), self.hparams.get("loader_workers")
+        """Run the network over the data. Pass 0 is unaugmented."""
+        envs = self.inputs(augmented=augmented_pass > 0)
+        workers = self.hparams.get("loader_workers")
         return self._named(extract(self.featurizer, envs, augmented_pass, workers, self.device))
 
     def _named(self, features: Features) -> Features:
+        """Add the dataset's names of the classes, the domains and the rows."""
         domains = job_data.domain_names(self.dataset)
-        present = np.unique(features.domain).tolist()
-        rows = [name for e in present for name in job_data.row_names(self.dataset[e], domains[e])]
-        classes = job_data.class_names(self.dataset)
+        row_names = []
+        for env in np.unique(features.domain).tolist():
+            row_names += job_data.row_names(self.dataset[env], domains[env])
         return replace(
-            features, class_names=classes, domain_names=domains, row_names=np.array(rows, object)
+            features,
+            class_names=job_data.class_names(self.dataset),
+            domain_names=domains,
+            row_names=np.array(row_names, object),
         )
 
     def augmented(self, number: int) -> Features:
+        """Give the features of one pass, from memory, from a stored file, or newly extracted."""
         if number not in self._passes:
             origin = {**self.origin, "augmented_pass": number}
             found = self.cache.get(

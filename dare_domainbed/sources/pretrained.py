@@ -27,6 +27,14 @@ from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.records import Record
 
 
+def _are_image_files(envs: list[Any]) -> bool:
+    """Say whether every domain is a plain list of files, and all have one transform."""
+    for env in envs:
+        if type(env) not in (ImageFolder, ListedImages) or env.transform != envs[0].transform:
+            return False
+    return True
+
+
 class PretrainedSource(NetworkSource):
     """It has seen no domain, so one deal of the data serves every trial and held-out set."""
 
@@ -54,6 +62,7 @@ class PretrainedSource(NetworkSource):
 
     @property
     def _located(self) -> Hparams:
+        """The hparams, with a name of the backbone that holds in any working folder."""
         return {**self.hparams, "timm_backbone": self._network}
 
     @cached_property
@@ -64,8 +73,9 @@ class PretrainedSource(NetworkSource):
         if not head.source or head.source.fine_tuned or head.job.dataset != self.data.name:
             return False
         keys = ("timm_backbone", "timm_input_size", "class_balanced")
-        same = all((head.hparams or {}).get(key) == self.hparams.get(key) for key in keys)
-        return same and head.source.origin != self.digest
+        theirs = head.hparams or {}
+        is_same_network = all(theirs.get(key) == self.hparams.get(key) for key in keys)
+        return is_same_network and head.source.origin != self.digest
 
     @cached_property
     def featurizer(self) -> Any:
@@ -77,18 +87,25 @@ class PretrainedSource(NetworkSource):
 
     def _extract(self, augmented_pass: int) -> Features:
         """Take plain passes over image files from the cache that `fit` and `predict` use too."""
-        envs, workers = list(self.inputs(False).values()), self.hparams.get("loader_workers")
-        are_files = all(type(env) in (ImageFolder, ListedImages) for env in envs)
-        if augmented_pass or not are_files or any(e.transform != envs[0].transform for e in envs):
+        if augmented_pass:
             return super()._extract(augmented_pass)
-        paths, y = zip(*(sample for env in envs for sample in env.samples), strict=True)
-        if isinstance(envs[0], ImageFolder):  # With no path, an image counts as unreadable here.
-            paths = tuple(path if is_plain(path) else "" for path in paths)
+        envs = list(self.inputs(augmented=False).values())
+        if not _are_image_files(envs):
+            return super()._extract(augmented_pass)
+        paths = []
+        labels = []
+        for env in envs:
+            for path, label in env.samples:
+                # DomainBed neither turns nor flattens an image, so it must read such ones itself.
+                is_read_alike = isinstance(env, ListedImages) or is_plain(path)
+                paths.append(path if is_read_alike else "")
+                labels.append(label)
+        workers = self.hparams.get("loader_workers")
         network = ImageNetwork(self.featurizer, envs[0].transform, self.device)
         X, faults = network.features(paths, workers)
-        if rest := sorted(faults):  # The dataset reads these in its own way, or refuses them.
-            X[rest] = extract(
-                self.featurizer, {0: Subset(ConcatDataset(envs), rest)}, 0, workers, self.device
-            ).X
-        domain = np.repeat(np.arange(len(envs)), list(map(len, envs)))
-        return self._named(Features(X, np.array(y), domain))
+        if faults:  # The dataset reads these in its own way, or refuses them.
+            rows = sorted(faults)
+            rest = Subset(ConcatDataset(envs), rows)
+            X[rows] = extract(self.featurizer, {0: rest}, 0, workers, self.device).X
+        domain = np.repeat(np.arange(len(envs)), [len(env) for env in envs])
+        return self._named(Features(X, np.array(labels), domain))

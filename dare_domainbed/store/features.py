@@ -1,75 +1,23 @@
-"""The feature file, which says what it came from and can prove itself whole; and their cache."""
+"""The feature files that a sweep keeps, and reading any features file from Python."""
 
-import hashlib
-import json
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-import safetensors.numpy
-
-from dare_domainbed.data.array_files import save_arrays
-from dare_domainbed.data.columns import Columns
+from dare_domainbed.data.columns import Columns, Names
 from dare_domainbed.data.feature_files import read_features
-from dare_domainbed.data.features import ARRAYS, Features
-from dare_domainbed.errors import UserError
-from dare_domainbed.files import STATE_FOLDER, check_version, json_digest, remove_partials
+from dare_domainbed.data.features import Features
+from dare_domainbed.data.stored_features import Damaged, Origin, origin_of, read_stored
+from dare_domainbed.data.stored_features import save_stored as save
+from dare_domainbed.files import STATE_FOLDER, json_digest, remove_partials
+from dare_domainbed.isolation import isolated
 from dare_domainbed.locks import locked
 from dare_domainbed.notices import warn
 
-FORMAT = 1
-_NAMES = ("class_names", "domain_names")
-Origin = Mapping[str, object]
-
-
-def _digest(content: np.ndarray | bytes) -> str:
-    return hashlib.sha256(bytes(content)).hexdigest()
-
-
-def save(
-    path: Path, features: Features, origin: Origin, seen_domains: Collection[int] = ()
-) -> None:
-    arrays = {name: getattr(features, name) for name in ARRAYS}
-    if features.row_names is not None:  # Too long for the metadata.
-        text = json.dumps(features.row_names.tolist())
-        arrays["row_names"] = np.frombuffer(text.encode(), np.uint8)
-    metadata = {
-        "format": str(FORMAT),
-        "origin": json.dumps(origin, sort_keys=True),
-        "sha256": features.checksum(),
-        "row_names_sha256": _digest(arrays.get("row_names", b"")),
-        "class_names": json.dumps(list(features.class_names)),
-        "domain_names": json.dumps(list(features.domain_names)),
-        "seen_domains": json.dumps(sorted(seen_domains)),
-    }
-    save_arrays(path, arrays, metadata)
-
-
-class Damaged(UserError):
-    """A feature file is cut short, or does not match its checksums."""
-
-
-def read(path: Path) -> tuple[Features, Origin]:
-    """Give the file as it is: classes keep their numbers, also if one of them has no row."""
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata()
-            check_version(path, int(metadata["format"]), FORMAT)
-            X, y, domain = map(file.get_tensor, ARRAYS)
-            rows = bytes(file.get_tensor("row_names")) if "row_names" in list(file.keys()) else b""
-        classes, domains = (json.loads(metadata.get(key, "[]")) for key in _NAMES)
-        names = np.array(json.loads(rows), object) if rows else None
-        features = Features(X, y, domain, classes, domains, names)
-        named = _digest(rows) == metadata.get("row_names_sha256", _digest(b""))
-        if named and features.checksum() == metadata["sha256"]:
-            return features, json.loads(metadata["origin"])
-    except UserError:
-        raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
-        pass
-    raise Damaged(f"{path} is damaged.")
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def load(path: Path, origin: Origin) -> Features | None:
@@ -77,62 +25,108 @@ def load(path: Path, origin: Origin) -> Features | None:
     if not path.exists():
         return None
     try:
-        found, stated = read(path)
+        stored = read_stored(path)
     except Damaged:
         warn(f"{path} is damaged, so it is not used.")
         return None
-    if stated != origin:
+    if stored.origin != origin:
         warn(f"{path} is stale, so it is not used.")
         return None
-    return Features(found.X, found.y, found.domain)
+    return Features(stored.features.X, stored.features.y, stored.features.domain)
 
 
+@isolated()
 def load_features(
-    path: str | os.PathLike,
+    path: "str | os.PathLike | pd.DataFrame",
     *,
-    ignore_columns: Sequence[str] = (),
-    feature_columns: Sequence[str] = (),
+    label_column: str | None = None,
+    domain_column: str | None = None,
+    ignore_columns: Names = (),
+    feature_columns: Names = (),
+    allow: Names = (),
 ) -> Features:
-    """Give `X`, `y` and `domain`, with `class_names`, `domain_names` and `row_names`.
+    """Read features as arrays, with the names of their classes, domains and rows.
 
-    `path` is a file from a sweep's `_dare/features`, or any form that `--features` takes.
+    Parameters
+    ----------
+    path : str, Path or DataFrame
+        A file from a sweep's `_dare/features`, or anything that `--features` takes.
+    label_column, domain_column : str, optional
+        A table's columns of labels and of domains, if they are not called `label` and `domain`.
+    ignore_columns : str or list of str, optional
+        Columns to leave out.
+    feature_columns : str or list of str, optional
+        Columns that are features, whatever they look like.
+    allow : str or list of str, optional
+        The codes of findings to accept, as a refusal names them.
+
+    Returns
+    -------
+    Features
+        `X` has a float32 row for each example. `y` and `domain` count from 0, and point into
+        `class_names` and `domain_names`. `row_names` names each row. Whatever has no name in the
+        file is named by its number.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from dare_domainbed import load_features
+    >>> X = np.random.default_rng(0).normal(size=(200, 4))
+    >>> np.savez("pets.npz", X=X, y=["cat", "dog"] * 100, domain=["day"] * 100 + ["night"] * 100)
+    >>> features = load_features("pets.npz")
+    >>> features.X.shape
+    (200, 4)
+    >>> features.class_names, features.domain_names
+    (['cat', 'dog'], ['day', 'night'])
     """
-    path = Path(path).expanduser()
-    is_ours = _origin(path) is not None
-    columns = Columns(tuple(ignore_columns), tuple(feature_columns))
-    return (read(path)[0] if is_ours else read_features(path, columns).features).with_names()
-
-
-def _origin(path: Path) -> Origin | None:
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            return dict(json.loads(file.metadata()["origin"]))
-    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
-        return None
+    columns = Columns.from_options(
+        label_column=label_column,
+        domain_column=domain_column,
+        ignore_columns=ignore_columns,
+        feature_columns=feature_columns,
+        allow=allow,
+    )
+    if not isinstance(path, str | os.PathLike):
+        return read_features(path, columns).features.with_names()
+    file = Path(path).expanduser()
+    if origin_of(file) is None:
+        return read_features(file, columns).features.with_names()
+    return read_stored(file).features.with_names()
 
 
 def origin_digest(origin: Origin, class_balanced: bool) -> str:
-    """What a head's record keeps of its features' origin."""
+    """Give what a head's record keeps of its features' origin."""
     # Some stored heads ignored class_balanced, so those must not pass for current.
     return json_digest([origin, "class_balanced"] if class_balanced else origin)
 
 
-def origins_in(sweep: Path) -> dict[Path, Origin]:
-    """Give the origin of each unaugmented feature file, less its pass."""
-    return {
-        path: {key: value for key, value in origin.items() if key != "augmented_pass"}
-        for path in sorted(_path(sweep, "").parent.glob("*-0.safetensors"))
-        if (origin := _origin(path))
-    }
-
-
-def rows_path(sweep: Path, digest: str) -> Path:
-    """A feature file with no features: the labels and names that stored predictions refer to."""
-    return sweep / STATE_FOLDER / "rows" / f"{digest}.safetensors"
+def _folder(sweep: Path) -> Path:
+    return sweep / STATE_FOLDER / "features"
 
 
 def _path(sweep: Path, name: str) -> Path:
-    return sweep / STATE_FOLDER / "features" / f"{name}.safetensors"
+    return _folder(sweep) / f"{name}.safetensors"
+
+
+def sweep_of(feature_file: Path) -> Path:
+    """Give the sweep in whose `_dare/features` a file lies."""
+    return feature_file.parents[2]
+
+
+def origins_in(sweep: Path) -> dict[Path, Origin]:
+    """Give the origin of each unaugmented feature file, less its pass."""
+    origins: dict[Path, Origin] = {}
+    for path in sorted(_folder(sweep).glob("*-0.safetensors")):
+        origin = dict(origin_of(path) or {})
+        if origin:
+            origin.pop("augmented_pass", None)
+            origins[path] = origin
+    return origins
+
+
+def rows_path(sweep: Path, digest: str) -> Path:
+    """Give the file of labels and names that stored predictions refer to. It has no features."""
+    return sweep / STATE_FOLDER / "rows" / f"{digest}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -146,24 +140,32 @@ class FeatureCache:
     def get(
         self, name: str, origin: Origin, extract: Callable[[], Features], seen: Collection[int]
     ) -> Features:
+        """Give the stored features of this name and origin; or else `extract` and store them."""
         for other in self.also_in:
-            if other != self.sweep and (found := load(_path(other, name), origin)):
+            if other == self.sweep:
+                continue
+            found = load(_path(other, name), origin)
+            if found:
                 return found
         if self.sweep is None:
             return extract()
         path = _path(self.sweep, name)
         path.parent.mkdir(parents=True, exist_ok=True)
         with locked(path.with_suffix(".lock")):
-            if not (found := load(path, origin)):
+            found = load(path, origin)
+            if found is None:
                 remove_partials(path)
-                save(path, found := extract(), origin, seen)
+                found = extract()
+                save(path, found, origin, seen)
                 self._made.add(name)
         return found
 
     def discard(self, name: str) -> None:
-        """A file that was there before stays, since earlier heads get their metrics from it."""
-        if self.sweep and (path := _path(self.sweep, name)).exists():
-            if name in self._made:
-                path.unlink()
-            else:
-                warn(f"Earlier files in {path.parent} are kept, for the metrics of earlier heads.")
+        """Remove a file that this cache made. An earlier one stays, for earlier heads' metrics."""
+        if self.sweep is None:
+            return
+        path = _path(self.sweep, name)
+        if name in self._made:
+            path.unlink(missing_ok=True)
+        elif path.exists():
+            warn(f"Earlier files in {path.parent} are kept, for the metrics of earlier heads.")

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 
-from dare_domainbed.data.digests import CACHE_ERRORS
 from dare_domainbed.files import atomic_path, cache_folder
 
 MAX_BYTES = 2 * 10**9
@@ -70,7 +69,7 @@ class ImageCache:
         """Yield the digest and the features of each wanted image that the cache holds."""
         try:
             paths = list(self._folder.glob("*.npz"))
-        except CACHE_ERRORS:
+        except OSError:
             return
         for path in paths:
             try:
@@ -82,7 +81,7 @@ class ImageCache:
     def add(self, rows: Mapping[str, np.ndarray]) -> None:
         """Keep these features, by their images' digests, if the cache can be written."""
         digests = np.array(list(rows), "S")
-        with suppress(*CACHE_ERRORS):
+        with suppress(OSError):
             path = self._folder / f"{uuid.uuid4().hex}.npz"
             with atomic_path(path) as temporary, temporary.open("wb") as file:
                 np.savez(file, digests=digests, X=list(rows.values()), probe=self.probe)

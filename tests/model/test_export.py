@@ -46,7 +46,8 @@ def test_an_export_classifies_image_files_as_its_job_did(tmp_path, tiny_backbone
         job = next(
             p.parent for p in heads.glob("*/done") if read_finished(p.parent).job.test_envs == (0,)
         )
-    cli("export", job, "--output", tmp_path / "model.safetensors")
+    last = ["--checkpoint", job / "model.pkl"] if route == "stock" else []
+    cli("export", job, *last, "--output", tmp_path / "model.safetensors")
     assert "will not be overwritten" in refusal(
         "export", job, "--output", tmp_path / "model.safetensors"
     )
@@ -68,7 +69,8 @@ def test_small_networks_export_and_load_without_domainbed(tmp_path, dataset):
     small = {"loader_workers": 0, "batch_size": 4}
     data_dir = data.mnist_files(tmp_path / "data", 60)
     job = stock.train(tmp_path / "job", "DARE", dataset, small, data_dir=data_dir)
-    cli("export", tmp_path / "job", "--output", tmp_path / "model.safetensors")
+    last = ["--checkpoint", tmp_path / "job" / "model.pkl"]
+    cli("export", tmp_path / "job", *last, "--output", tmp_path / "model.safetensors")
     images = job["dataset"][0].tensors[0]
     expected = job["algorithm"].eval().predict(images)
     torch.testing.assert_close(load_model(tmp_path / "model.safetensors")(images), expected)

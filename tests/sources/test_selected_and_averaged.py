@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from dare_domainbed import load_model
+from dare_domainbed import export, load_model, load_predictions
 from dare_domainbed.data import digits
 from dare_domainbed.networks.weights import load_checkpoint
 from dare_domainbed.report import rules as selection
@@ -157,11 +158,15 @@ def test_no_source_sees_the_held_out_domain(launched, tmp_path, monkeypatch, alg
         cli(
             "fit-heads", "--input_dir", sweep, "--output_dir", sweep, "--backbones", algorithm, *FIT
         )
-        return {file.parent.name: file.read_bytes() for file in sweep.glob("*/head.safetensors")}
+        return {file.parent.name: numbers_in(file) for file in sweep.glob("*/head.safetensors")}
+
+    def numbers_in(file):
+        arrays = safetensors.numpy.load_file(file)
+        return arrays["weight"].tobytes(), arrays["bias"].tobytes()
 
     blind = layers(1)
     assert len(blind) == 4
-    assert blind == {name: (launched / name / "head.safetensors").read_bytes() for name in blind}
+    assert blind == {name: numbers_in(launched / name / "head.safetensors") for name in blind}
     assert not set(layers(2).values()) & set(blind.values())
 
 
@@ -169,20 +174,73 @@ def test_no_source_sees_the_held_out_domain(launched, tmp_path, monkeypatch, alg
 def test_the_export_of_a_cell_gives_that_cells_number(launched, tmp_path, row):
     head = of(launched, row)[0]
     cli("export", head.folder, "--output", tmp_path / "model")
+    accuracy = accuracy_of(load_model(tmp_path / "model"), head.job)
+    assert accuracy == pytest.approx(head.last.accuracy(1, "in"))
+
+
+def accuracy_of(model, job):
     x, y = digits.rotated_digits()[1]
-    rows = head.job.holdout(np.repeat([0, 1], [450, len(y)])).splits[1].in_rows - 450
-    right = load_model(tmp_path / "model")(torch.from_numpy(x[rows])).argmax(1).numpy() == y[rows]
-    assert right.mean() == pytest.approx(head.last.accuracy(1, "in"))
+    rows = job.holdout(np.repeat([0, 1], [450, len(y)])).splits[1].in_rows - 450
+    return (model(torch.from_numpy(x[rows])).argmax(1).numpy() == y[rows]).mean()
 
 
-def test_the_export_of_a_jobs_last_step_says_if_its_cell_is_another(launched, tmp_path):
-    earlier = next(
-        one for one in jobs_in(launched) if checkpoint_files.selected(one.records) is not one.last
+def test_a_jobs_folder_is_exported_at_its_selected_step_or_refused(launched, tmp_path):
+    job = shutil.copytree(of(launched, "ERM")[0].folder, tmp_path / "job")
+    result = read_finished(job)
+    best, last = checkpoint_files.selected(result.records), result.last
+    assert best.accuracy(1, "in") > last.accuracy(1, "in") + 0.1
+    exported = export(job, output=tmp_path / "selected")
+    assert exported.checkpoint == job / f"model_step{best.step}.pkl"
+    assert accuracy_of(load_model(exported.output), result.job) == best.accuracy(1, "in")
+
+    moved = exported.checkpoint.rename(tmp_path / "model.pkl")
+    assert f"--checkpoint {job / 'model.pkl'}" in refusal("export", job, "--output", tmp_path / "x")
+    for name, checkpoint, record in [("a", job / "model.pkl", last), ("b", moved, best)]:
+        model = export(job, output=tmp_path / name, checkpoint=checkpoint).model
+        assert accuracy_of(model, result.job) == record.accuracy(1, "in")
+
+    shutil.copy(job / "model.pkl", exported.checkpoint)
+    assert "but its job recorded" in refusal("export", job, "--output", tmp_path / "x")
+
+
+@pytest.mark.parametrize(
+    ("row", "rule"), [("ERM", "train_domain"), ("ERM", "oracle"), ("DARE", "leave_one_out")]
+)
+def test_each_rules_cell_is_exported_with_its_number(launched, tmp_path, row, rule):
+    cell = {"algorithm": row, "test_env": "15", "selection": rule}
+    model = export(launched, output=tmp_path / "model", **cell).model
+    accuracy = accuracy_of(model, of(launched, "ERM")[0].job)
+    assert 100 * accuracy == pytest.approx(leaderboard(launched, rule=rule)[row, "15"])
+
+
+def test_a_jobs_exported_mean_is_the_network_under_its_heads(launched, tmp_path):
+    job = of(launched, "ERM")[0].folder
+    own = export(job, output=tmp_path / "own", checkpoint=job / "model_averaged.pkl")
+    head = export(of(launched, "ERM-avg+DARE")[0].folder, output=tmp_path / "head")
+    torch.testing.assert_close(
+        own.model.featurizer.state_dict(), head.model.featurizer.state_dict()
     )
-    assert (
-        "selection reports step"
-        in cli("export", earlier.folder, "--output", tmp_path / "model").err
-    )
+
+
+def test_a_job_has_predictions_at_its_selected_step_and_at_its_last(launched):
+    [result] = of(launched, "CORAL")
+    best = checkpoint_files.selected(result.records)
+    for step, record in [(None, best), ("selected", best), ("last", result.last)]:
+        found = load_predictions(result.folder, step=step)
+        assert found.step == record.step
+        for env, split in [(0, "out"), (1, "in"), (1, "out")]:
+            right = (found.predicted == found.y)[(found.domain == env) & (found.split == split)]
+            assert right.mean() == record.accuracy(env, split)
+    assert load_predictions(of(launched, "CORAL+DARE")[0].folder).step == best.step
+
+
+@pytest.mark.parametrize(
+    ("rule", "flag"),
+    [("train_domain", "--metric"), ("oracle", "--metric"), ("leave_one_out", "--select_by")],
+)
+def test_every_row_has_other_metrics_under_each_rule(launched, rule, flag):
+    cells = leaderboard(launched, rule=rule, flags=[flag, "macro_f1"])
+    assert None not in [cells[row, "15"] for row in ("ERM", "CORAL", "DARE", "CORAL+DARE")]
 
 
 def test_each_backbone_is_diagnosed_apart(launched):
