@@ -4,76 +4,88 @@ import argparse
 import shlex
 
 import numpy as np
+import pandas as pd
 from tabulate import tabulate
 
 from dare_domainbed.cli import flags
-from dare_domainbed.data.columns import Columns
-from dare_domainbed.data.features import Features
-from dare_domainbed.devices import resolve_device
-from dare_domainbed.files import require_new_file
-from dare_domainbed.host.hparams import check_hparams
-from dare_domainbed.model.fit import DEFAULT_NETWORK, Fitted, fit, open_source
-from dare_domainbed.model.model_file import save_model
+from dare_domainbed.model.fit import DEFAULT_HEAD, PROBE, fit
+from dare_domainbed.model.report import FitReport, report_frame
+from dare_domainbed.model.training_data import DEFAULT_NETWORK
 from dare_domainbed.notices import one_line, suggest
-from dare_domainbed.probing.search import head_rows
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", type=flags.path, metavar="DATA", help="a folder, a manifest or a features file")
+    add("data", type=flags.path, metavar="DATA", help="a table, features, or labelled images")
     add("--output", type=flags.path, required=True, metavar="MODEL", help="a new .safetensors file")
     add("--pretrained", metavar="BACKBONE", help=f"for images (default: {DEFAULT_NETWORK})")
-    add("--head", default="Adaptive-probe", metavar="NAME", help="default: Adaptive-probe")
-    add("--hparams", type=flags.json_object, default={}, metavar="JSON", help="hparams to fix")
+    add("--head", default=DEFAULT_HEAD, metavar="NAME", help=f"default: {DEFAULT_HEAD}")
+    add("--hparams", type=flags.json_object, metavar="JSON", help="hparams to fix")
     flags.add_column_flags(parser)
     flags.add_device_flag(parser)
 
 
 def _percent(value: float) -> str:
-    """A fold that could not be fitted has an X, as an empty cell of a leaderboard does."""
+    """Show a score. A fold that could not be fitted has an X in its place."""
     return "X" if np.isnan(value) else f"{value:.1f}"
 
 
-def _expectation(fitted: Fitted, features: Features) -> str:
-    if not any(fitted.accuracies.values()):
+def _titles(report: FitReport, frame: pd.DataFrame) -> dict[str, str]:
+    """Give the title of each column of scores that is printed."""
+    titles = {
+        "accuracy": report.head,
+        "unadapted_accuracy": "with --no_adapt",
+        "probe_accuracy": PROBE,
+        "majority_accuracy": "Majority",
+        "balanced_accuracy": f"Balanced:\n{report.head}",
+        "probe_balanced_accuracy": f"Balanced:\n{PROBE}",
+        "majority_balanced_accuracy": "Balanced:\nMajority",
+    }
+    return {column: title for column, title in titles.items() if column in frame}
+
+
+def report_text(report: FitReport) -> str:
+    """Give the table of held-out scores, and below it what speaks against the model."""
+    if not report.domains:
         return (
             "Its accuracy on a new domain cannot be known. That takes two or more domains, so that "
-            "one can be held out, which no network was trained on."
+            "one can be held out, which no network was trained on. --domain_column names a "
+            "table's column of domains."
         )
-    columns, sizes = fitted.accuracies.values(), np.bincount(features.domain)
-    envs = sorted({env for column in columns for env in column})
-    cells = 100 * np.array([[column.get(env, np.nan) for column in columns] for env in envs])
-    names = [one_line(features.domain_names[env]) for env in envs]
-    lines = [
-        *zip(names, sizes[envs], cells, strict=True),
-        ("Avg", sizes[envs].sum(), cells.mean(0)),
-    ]
-    rows = [[name, f"{size:,}", *map(_percent, row)] for name, size, row in lines]
-    table = tabulate(
-        rows, ["Domain", "Rows", *fitted.accuracies], disable_numparse=True, stralign="right"
-    )
-    folds = f", in {fitted.n_folds} folds" if fitted.n_folds < len(envs) else ""
-    return (
-        f"Accuracy (%) on each domain when it was held out of fitting and tuning{folds}:\n{table}"
-    )
+    frame = report_frame(report)
+    titles = _titles(report, frame)
+    rows = []
+    for row in frame.to_dict("records"):
+        scores = [_percent(row[column]) for column in titles]
+        rows.append([one_line(row["domain"]), f"{row['rows']:,}", *scores])
+    headers = []
+    for title in ["Domain", "Rows", *titles.values()]:
+        headers.append(title if "\n" in title else f"\n{title}")
+    table = tabulate(rows, headers, disable_numparse=True, stralign="right")
+    folds = f", in {report.n_folds} folds" if report.n_folds < len(report.domains) else ""
+    title = f"Accuracy (%) on each domain when it was held out of fitting and tuning{folds}:"
+    return "\n".join([title, table, *map(one_line, report.verdicts)])
 
 
 def run(args: argparse.Namespace) -> int:
-    device = resolve_device(args.device)
-    require_new_file(args.output)
-    hparams = dict(args.hparams)
-    check_hparams({"timm_input_size": (size := hparams.pop("timm_input_size", None))})
-    [head] = head_rows([args.head], hparams)
-    columns = Columns(tuple(args.ignore_columns), tuple(args.feature_columns))
-    source = open_source(args.data, args.pretrained, size, columns, device)
-    fitted, features = fit(source, head, device), source.features
-    save_model(fitted.model, args.output)
-    print(
-        f"Wrote {args.output}: {head.head} on {source.description}, from {len(features.y):,} rows "
-        f"of {features.n_classes:,} classes in {len(features.domain_names):,} domain(s)."
+    model = fit(
+        args.data,
+        output=args.output,
+        pretrained=args.pretrained,
+        head=args.head,
+        hparams=args.hparams,
+        device=args.device,
+        **flags.column_options(args),
     )
-    if fitted.choice:
-        print(f"It chose {fitted.choice}.")
-    print(f"\n{_expectation(fitted, features)}")
+    report = model.description.report
+    assert report is not None
+    print(
+        f"Wrote {args.output}: {report.head} on {model.description.architecture or args.data}, "
+        f"from {report.n_rows:,} rows of {len(model.classes):,} classes in {report.n_domains:,} "
+        "domain(s)."
+    )
+    if report.choice:
+        print(f"It chose {report.choice}.")
+    print(f"\n{report_text(report)}")
     suggest(f"Next: dare-domainbed predict {shlex.quote(str(args.output))} NEW --output labels.csv")
     return 0

@@ -7,14 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dare_domainbed.data.columns import Columns
-
 
 def path(text: str) -> Path:
+    """Parse a path, which may start with ~."""
     return Path(text).expanduser()
 
 
 def whole_number(low: int, high: int) -> Callable[[str], int]:
+    """Give the parser of a flag that takes a whole number from `low` to `high`."""
+
     def parse(text: str) -> int:
         if not text.isdecimal() or len(text) > 20 or not low <= int(text) <= high:
             raise argparse.ArgumentTypeError(
@@ -26,6 +27,7 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
 
 
 def json_object(text: str) -> dict[str, Any]:
+    """Parse a flag that takes a JSON object."""
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -62,9 +64,3 @@ def column_options(args: argparse.Namespace) -> dict[str, Any]:
     """Give the flags of `add_column_flags` as the keywords of a public function."""
     names = ("label_column", "domain_column", "ignore_columns", "feature_columns", "allow")
     return {name: getattr(args, name) for name in names}
-
-
-def columns(args: argparse.Namespace) -> Columns:
-    stated = Columns.from_options(**column_options(args))
-    stated.require_features(bool(args.features))
-    return stated

@@ -18,18 +18,25 @@ MAX_BYTES = 64 << 30
 # Every name in the file, with its array if it was wanted.
 Arrays = Mapping[str, Any]
 _SAVE = 'Load it in Python, and save np.savez("features.npz", X=X, y=y, domain=domain).'
-_TO_CSV = "Save it with pandas' to_csv(index=False), with the columns label and domain."
+_TO_CSV = "Save it with pandas' to_csv(index=False)."
 # What is not read, by its first bytes.
 _OTHER_FORMATS = {
     b"\x93NUMPY": f"is a .npy file, which holds one array, with no labels or domains. {_SAVE}",
     b"\x89HDF": f"is an HDF5 file, which is not read. {_SAVE}",
     b"PAR1": f"is a parquet file, which is not read. {_TO_CSV}",
 }
-_OTHER_SUFFIXES = {".npy": b"\x93NUMPY", ".parquet": b"PAR1", ".pq": b"PAR1"}
-_OTHER_SUFFIXES |= dict.fromkeys((".h5", ".hdf5", ".hdf"), b"\x89HDF")
+_OTHER_SUFFIXES = {
+    ".npy": b"\x93NUMPY",
+    ".h5": b"\x89HDF",
+    ".hdf5": b"\x89HDF",
+    ".hdf": b"\x89HDF",
+    ".parquet": b"PAR1",
+    ".pq": b"PAR1",
+}
 
 
 def refuse_other_formats(path: Path) -> None:
+    """Refuse a file in a well-known format that is not read, and say how to convert it."""
     start = _OTHER_SUFFIXES.get(path.suffix.lower(), b"")
     if path.is_file() and not zipfile.is_zipfile(path):
         with path.open("rb") as file:
@@ -60,6 +67,7 @@ def _npz(path: Path, wanted: Collection[str]) -> Arrays:
 
 
 def _of_torch(value: Any) -> np.ndarray:
+    """Give a tensor or a list as an array."""
     if not hasattr(value, "detach"):
         return np.asarray(value)
     import torch  # Only here, since the leaderboard reads features too.
@@ -80,28 +88,31 @@ def _pt(path: Path, wanted: Collection[str]) -> Arrays:
         ) from error
     if not isinstance(saved, dict):
         raise UserError(f"{path} holds a {type(saved).__name__}. Save a dict of X, y and domain.")
-    return {str(name): _of_torch(one) if name in wanted else None for name, one in saved.items()}
+    arrays = {}
+    for name, value in saved.items():
+        arrays[str(name)] = _of_torch(value) if name in wanted else None
+    return arrays
 
 
 def _safetensors(path: Path, wanted: Collection[str]) -> Arrays:
     with safetensors.safe_open(path, "np") as file:
         dtypes = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
     with safetensors.safe_open(path, "pt" if "BF16" in dtypes else "np") as file:
-        names, metadata = file.keys(), file.metadata() or {}
-        arrays: dict[str, Any] = {
-            n: _of_torch(file.get_tensor(n)) if n in wanted else None for n in names
-        }
+        metadata = file.metadata() or {}
+        arrays: dict[str, Any] = dict.fromkeys(file.keys())
+        for name in arrays.keys() & set(wanted):
+            arrays[name] = _of_torch(file.get_tensor(name))
     # The format has no text, so names are JSON: in its metadata, or as bytes if they are many.
-    if (packed := arrays.get("row_names")) is not None and packed.dtype == np.uint8:
-        arrays["row_names"] = np.array(json.loads(packed.tobytes()))
-    for name in metadata.keys() & {"class_names", "domain_names", "seen_domains"}:
+    row_names = arrays.get("row_names")
+    if row_names is not None and row_names.dtype == np.uint8:
+        arrays["row_names"] = np.array(json.loads(row_names.tobytes()))
+    for name in metadata.keys() & {"class_names", "domain_names"}:
         arrays[name] = np.array(json.loads(metadata[name]))
-    if "origin" in metadata and "sha256" in metadata:
-        arrays.update(stored_by_us=metadata)
     return arrays
 
 
 def _of_matlab(value: Any) -> np.ndarray:
+    """Give a sparse matrix, a cell array or padded text as a plain array."""
     array = value.toarray() if hasattr(value, "toarray") else np.asarray(value)
     if array.dtype.hasobject:  # A cell array.
         array = np.array([np.asarray(cell).item() for cell in array.ravel()])
@@ -132,6 +143,7 @@ READERS: dict[str, Callable[[Path, Collection[str]], Arrays]] = {
 
 
 def read_arrays(path: Path, wanted: Collection[str]) -> Arrays:
+    """Give every name in a file of any known format, with its array if it is `wanted`."""
     try:
         _check_size(path)
         refuse_other_formats(path)

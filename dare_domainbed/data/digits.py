@@ -8,7 +8,8 @@ import numpy as np
 ANGLES = (0, 15, 30, 45)
 DOMAIN_NAMES = tuple(str(angle) for angle in ANGLES)
 N_CLASSES = 10
-N_STEPS, CHECKPOINT_FREQ = 301, 100
+N_STEPS = 301
+CHECKPOINT_FREQ = 100
 INPUT_SHAPE = (1, 28, 28)
 
 MNIST_DATASETS = ("ColoredMNIST", "RotatedMNIST")

@@ -17,6 +17,7 @@ CODES = {
     "similar-names": "names differ only in how they are written",
     "split-domains": "two domains seem to be splits of one",
     "extreme-value": "a value far outside its column is a measurement, and no code for missing",
+    "missing-code": "a new table has a code for a missing value, which then counts as empty",
     "shifted-column": "a column of a new table is far from what the training domains showed",
     "empty-column": "a column of a new table is empty, though it was not in training",
     "new-categories": "most of a column's categories in a new table are unknown to the model",
@@ -58,21 +59,26 @@ def _flags_to_add(doubts: Sequence[Doubt]) -> str:
     return shlex.join(words)
 
 
+def _sentence(place: object, doubt: Doubt) -> str:
+    """Put a doubt's place before it. Its text may be a clause, or a whole sentence."""
+    return f"{place}: {doubt.text}" if doubt.text[0].isupper() else f"In {place}, {doubt.text}"
+
+
 def settle(place: object, doubts: Iterable[Doubt], allowed: Collection[str]) -> None:
     """Warn of the doubts that the user allowed, and refuse all the others in one message."""
     unsettled = []
     for doubt in dict.fromkeys(doubts):
         if doubt.code in allowed:
-            warn(f"In {place}, {doubt.text} This was allowed as {doubt.code}.")
+            warn(f"{_sentence(place, doubt)} This was allowed as {doubt.code}.")
         else:
             unsettled.append(doubt)
     if not unsettled:
         return
     if len(unsettled) == 1:
-        lines = [f"In {place}, {unsettled[0].text}"]
+        lines = [_sentence(place, unsettled[0])]
     else:
         lines = [f"In {place}, there are {len(unsettled)} findings:"]
-        lines += [f"- {doubt.text}" for doubt in unsettled]
+        lines += [f"- {doubt.text[0].upper()}{doubt.text[1:]}" for doubt in unsettled]
     flags = _flags_to_add(unsettled)
     if flags:
         if all(doubt.code or doubt.column for doubt in unsettled):

@@ -1,99 +1,201 @@
 """Whether the features that a file gave are sound to learn from."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from dare_domainbed.data.columns import REMEDY, Columns, among, giveaways
+from dare_domainbed.data.columns import Columns, among
 from dare_domainbed.data.copies import copied_rows
+from dare_domainbed.data.doubts import Doubt, settle
 from dare_domainbed.data.features import Features, FileContents
-from dare_domainbed.data.label_sets import RELABEL, label_mismatch, lookalikes, naming_fault
+from dare_domainbed.data.label_sets import doubts_of_labels, lookalikes, measurement_as_label
+from dare_domainbed.data.tabular import recurring_ids
+from dare_domainbed.data.tabular.leaks import WIDE, is_whole, leaking_columns
 from dare_domainbed.errors import UserError
-from dare_domainbed.notices import Finding, abridged, enforce, warn
+from dare_domainbed.notices import abridged, warn
 
 MIN_DOMAIN_ROWS = 10
-# Rows of unit length, such as CLIP's, always fall below this.
-_SMALL_VARIANCE = 1.0
 _ROWS_FOR_SCALE = 2_000
+# float32 may err by this share of a column's deviation.
+_MOST_BLUR = 0.05
+# A feature may be an id if it has this many different values, and at most this many rows for each.
+_FEWEST_IDS = 20
+_MOST_ROWS_OF_AN_ID = 50
+_DOMAINS_NAMED = 3
 
 
-def _check_columns(path: Path, features: Features, held: FileContents, columns: Columns) -> None:
-    X, names, offered = held.X, held.columns, held.all_columns
-    if features.categories is not None:  # For these checks alone, a gap gets a usual value.
-        X = np.where(np.isnan(X), np.ma.median(np.ma.masked_invalid(X), axis=0).filled(0), X)
-    for name in (*columns.ignore, *columns.features):
-        if not among(offered, [name]).any():
+def _check_stated_columns(place: object, offered: list[str], columns: Columns) -> None:
+    """Refuse a name in --ignore_columns or --feature_columns that cannot be meant."""
+    stated = [*columns.ignore, *columns.features]
+    for name, is_offered in zip(stated, among(stated, offered), strict=True):
+        if not is_offered:
             raise UserError(
-                f"{path} has no column {name!r} to choose. It has: {abridged(offered, 40)}."
+                f"{place} has no column {name!r} to choose. It has: {abridged(offered, 40)}."
             )
-    if both := np.array(columns.features)[among(columns.features, columns.ignore)].tolist():
+    in_both = np.array(columns.features)[among(columns.features, columns.ignore)].tolist()
+    if in_both:
         raise UserError(
-            f"{abridged(both)} cannot be in both --ignore_columns and --feature_columns."
+            f"{abridged(in_both)} cannot be in both --ignore_columns and --feature_columns."
         )
-    counted = " (counted from 0)" if offered[0] == "0" else ""
-    stated = among(names, columns.features)
-    for at, texts in (features.categories or {}).items():
-        if not stated[at] and (clash := lookalikes({f"the column {names[at]}": texts})):
-            raise UserError(
-                f"In {path}, these categories differ only in how they are written: {clash}. Write "
-                "them alike, or name the column in --feature_columns if they do differ."
-            )
-    found = () if held.is_ours else giveaways(X, features.y, features.domain)
-    if faults := [f"the column {names[at]!r} {why}" for at, why in found if not stated[at]]:
-        raise UserError(
-            f"In {path}, {abridged(faults)}{counted}, which can give the answer away. {REMEDY}."
-        )
-    given = X[:: len(X) // _ROWS_FOR_SCALE + 1].astype(np.float64)
-    blurred = abs(given - given.astype(np.float32)).max(0) > 0.05 * given.std(0)
+
+
+def _filled(X: np.ndarray) -> np.ndarray:
+    """Give each empty cell a usual value of its column, for the checks alone."""
+    is_empty = np.isnan(X)
+    X = X.copy(order="K")
+    for place in np.flatnonzero(is_empty.any(0)):
+        values = np.sort(X[~is_empty[:, place], place])
+        X[is_empty[:, place], place] = values[len(values) // 2] if len(values) else 0
+    return X
+
+
+def _blurred_columns(X: np.ndarray) -> np.ndarray:
+    """Give the columns that vary so little beside their offset that float32 would lose it."""
+    sample = X[:: len(X) // _ROWS_FOR_SCALE + 1].astype(np.float64)
+    is_blurred = abs(sample - sample.astype(np.float32)).max(0) > _MOST_BLUR * sample.std(0)
     # Rounding errors around a constant are no signal that could be lost.
-    blurred &= np.ptp(given, axis=0) > 1e-14 * abs(given).max(0)
-    if blurred.any():
-        raise UserError(
-            f"In {path}, float32 would blur the column(s) {abridged(np.array(names)[blurred])}"
-            f"{counted}, which vary little beside their offset. Subtract that first, or leave "
-            "them out with --ignore_columns."
+    varies = np.ptp(sample, axis=0) > 1e-14 * abs(sample).max(0)
+    return np.flatnonzero(is_blurred & varies)
+
+
+def _doubts_of_columns(
+    features: Features, contents: FileContents, is_stated: np.ndarray
+) -> Iterator[Doubt]:
+    names = contents.columns
+    X = contents.X if features.categories is None else _filled(contents.X)
+    counted = "" if contents.is_table else " Columns are counted from 0."
+    leaks = {} if contents.is_ours else dict(leaking_columns(X, features.y, features.domain))
+    for place, reason in leaks.items():
+        is_order_of_appearance = place in contents.categories and reason != "repeats the label"
+        if not is_stated[place] and not is_order_of_appearance:
+            text = (
+                f"the column {names[place]!r} {reason}, which can give the answer away.{counted} "
+                "Leave it out with --ignore_columns, or name a real feature in --feature_columns."
+            )
+            yield Doubt(text, column=names[place])
+    for place in _blurred_columns(X):
+        text = (
+            f"float32 would blur the column {names[place]!r}, which varies little beside its "
+            f"offset.{counted} Subtract that first."
         )
+        yield Doubt(text, column=names[place])
+    for place, categories in contents.categories.items():
+        clash = lookalikes({f"the column {names[place]}": categories})
+        if clash and not is_stated[place]:
+            text = (
+                f"these categories differ only in how they are written: {clash}. Write them alike."
+            )
+            yield Doubt(text, "similar-names")
 
 
-def _warn_of_small_scale(X: np.ndarray) -> None:
-    variance = float(X[:: len(X) // _ROWS_FOR_SCALE + 1].var(0, dtype=np.float64).sum())
-    if 0 < variance < _SMALL_VARIANCE:
-        warn(
-            f"The features' total variance is only {variance:.2g}, so every draw of l2 and "
-            f"shrinkage is strong. Multiply X by {(X.shape[1] / variance) ** 0.5:.2g} to give "
-            "them a mean variance of 1. Heads that tune themselves do not need that."
-        )
+def _without(features: Features, is_dropped: np.ndarray) -> Features:
+    """Give the features with these columns made constant, as if they had been left out."""
+    if not is_dropped.any():
+        return features
+    X = features.X.copy()
+    X[:, is_dropped] = 0
+    return replace(features, X=X)
 
 
-def _check_domains(path: Path, features: Features, labels: np.ndarray, to_compare: bool) -> None:
+def _may_hold_ids(column: np.ndarray) -> bool:
+    if not is_whole(column):
+        return False
+    n_values = len(np.unique(column))
+    return n_values >= max(_FEWEST_IDS, len(column) / _MOST_ROWS_OF_AN_ID)
+
+
+def _doubts_of_ids(
+    features: Features, contents: FileContents, may_be_id: np.ndarray
+) -> Iterator[Doubt]:
+    """Name each column whose ids stand for the same patient or thing in several domains."""
+    counts = {}
+    for name, ids in contents.ids.items():
+        counts[name] = recurring_ids.count_recurring(ids, features, recurring_ids.OF_AN_ID)
+    if contents.is_table and len(contents.columns) <= WIDE:
+        for place in np.flatnonzero(may_be_id).tolist():
+            column = contents.X[:, place]
+            if _may_hold_ids(column):
+                counts[contents.columns[place]] = recurring_ids.count_recurring(
+                    column, features, recurring_ids.OF_A_FEATURE, place
+                )
+    for name, count in counts.items():
+        if count:
+            text = (
+                f"{count:,} values of the column {name!r} occur in several domains, in rows that "
+                "are much alike. If it is an id, a held-out domain holds what was trained on, and "
+                "scores too well. Keep the rows of each id in one domain."
+            )
+            yield Doubt(text, "recurring-id")
+
+
+def _classes_by_domain(features: Features) -> dict[str, list[str]]:
+    """Give the names of the classes that each domain has."""
+    classes: dict[str, list[str]] = {name: [] for name in features.domain_names}
+    for pair in np.unique(features.domain * features.n_classes + features.y).tolist():
+        env, label = divmod(pair, features.n_classes)
+        classes[features.domain_names[env]].append(features.class_names[label])
+    return classes
+
+
+def _doubts_of_labels(features: Features, contents: FileContents) -> Iterator[Doubt]:
+    classes = _classes_by_domain(features)
+    if contents.is_table:
+        yield from measurement_as_label(features.class_names, np.bincount(features.y))
+        yield from doubts_of_labels(classes, classes)
+        return
+    labels = {}
+    for env, name in enumerate(features.domain_names):
+        labels[name] = np.unique(contents.y[features.domain == env]).tolist()
+    yield from doubts_of_labels(classes, labels)
+
+
+def _doubts_of_sizes(features: Features) -> Iterator[Doubt]:
+    """Name the domains that are too small to be split for a comparison of heads."""
     sizes = np.bincount(features.domain)
-    if to_compare and sizes.min() < MIN_DOMAIN_ROWS:
-        small = f"the domain {features.domain_names[int(sizes.argmin())]} has {sizes.min()} row(s)"
-        raise UserError(f"In {path}, {small}; each needs at least {MIN_DOMAIN_ROWS}.")
-    members = {name: features.domain == env for env, name in enumerate(features.domain_names)}
-    if mismatch := label_mismatch(
-        {name: np.unique(labels[rows]) for name, rows in members.items()}
-    ):
-        raise UserError(f"In {path}, the domains' labels do not match. {mismatch} {RELABEL}")
-    classes = np.array(features.class_names)
-    present = {
-        name: classes[np.unique(features.y[rows])].tolist() for name, rows in members.items()
-    }
-    if clash := lookalikes(present) or lookalikes({"domain": features.domain_names}):
-        raise UserError(f"In {path}, these names differ only in how they are written: {clash}.")
-    if fault := naming_fault(present):
-        raise UserError(f"{path}: {fault}")
-    for name, rows in members.items():
-        if len(lacked := np.setdiff1d(range(features.n_classes), features.y[rows])):
-            absent = abridged(features.class_names[k] for k in lacked)
-            warn(f"In {path}, the domain {name} has no rows of the class(es) {absent}.")
+    small = []
+    for env in np.flatnonzero(sizes < MIN_DOMAIN_ROWS):
+        small.append(f"the domain {features.domain_names[env]} has {sizes[env]} row(s)")
+    if small:
+        yield Doubt(f"{abridged(small)}; each needs at least {MIN_DOMAIN_ROWS}.")
 
 
-def check_file(
-    path: Path, features: Features, held: FileContents, columns: Columns, to_compare: bool
+def _notes_of_absent_classes(features: Features) -> list[str]:
+    notes = []
+    for name, present in _classes_by_domain(features).items():
+        if len(present) < features.n_classes:
+            absent = sorted(set(features.class_names) - set(present))
+            notes.append(f"the domain {name} has no rows of the class(es) {abridged(absent)}.")
+    if len(notes) > _DOMAINS_NAMED:
+        return [f"{notes[0]} {len(notes) - 1:,} more domains lack a class."]
+    return notes
+
+
+def check_features(
+    place: object, features: Features, contents: FileContents, columns: Columns, to_compare: bool
 ) -> None:
-    _check_domains(path, features, held.y, to_compare)
-    _check_columns(path, features, held, columns)
-    enforce(Finding(one.level, f"In {path}, {one.text}") for one in copied_rows(features))
-    if not features.categories:
-        _warn_of_small_scale(features.X)
+    """Refuse once with every finding that the user has not allowed, and warn of the rest."""
+    _check_stated_columns(place, contents.all_columns, columns)
+    is_stated = among(contents.columns, columns.features)
+    doubts = list(contents.doubts)
+    if to_compare:
+        doubts += _doubts_of_sizes(features)
+    doubts += _doubts_of_labels(features, contents)
+    doubts += _doubts_of_columns(features, contents, is_stated)
+
+    # What follows is judged as it will be once those columns are left out, so that the flags of one
+    # refusal never lead to another.
+    is_doubted = among(contents.columns, [doubt.column for doubt in doubts if doubt.column])
+    remaining = _without(features, is_doubted)
+    if len(features.domain_names) > 1:
+        doubts += _doubts_of_ids(remaining, contents, ~is_stated & ~is_doubted)
+    notes = list(contents.notes)
+    for finding in copied_rows(remaining):
+        if finding.level == "error":
+            doubts.append(Doubt(finding.text, "repeated-rows"))
+        else:
+            notes.append(finding.text)
+
+    settle(place, doubts, columns.allow)
+    for note in notes + _notes_of_absent_classes(features):
+        warn(f"In {place}, {note}")

@@ -2,13 +2,18 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from dare_domainbed.data.doubts import Doubt
 from dare_domainbed.files import json_digest
 
 ARRAYS = ("X", "y", "domain")
+# The squares of larger features would overflow float32 in a sum.
+LARGEST_VALUE = 1e15
+# What messages say in the place of a path.
+DATAFRAME = "the DataFrame"
 
 
 @dataclass(frozen=True)
@@ -31,20 +36,23 @@ class Features:
         return len(self.class_names) or int(self.y.max()) + 1
 
     def have_diverged(self) -> bool:
-        return not -1e15 < float(self.X.min()) <= float(self.X.max()) < 1e15
+        """Say whether a feature is NaN, infinite or huge."""
+        return not -LARGEST_VALUE < float(self.X.min()) <= float(self.X.max()) < LARGEST_VALUE
 
     def have_collapsed(self) -> bool:
+        """Say whether all rows are the same."""
         return bool((self.X.min(0) == self.X.max(0)).all())
 
     def with_names(self) -> "Features":
-        """A class, domain or row that has no name gets its number."""
+        """Give the same features, where a class, domain or row with no name has its number."""
+        row_names = self.row_names
+        if row_names is None:
+            row_names = np.arange(len(self.y)).astype(str)
         return replace(
             self,
             class_names=list(self.class_names or map(str, range(self.n_classes))),
             domain_names=list(self.domain_names or map(str, range(self.domain.max() + 1))),
-            row_names=np.arange(len(self.y)).astype(str)
-            if self.row_names is None
-            else self.row_names,
+            row_names=row_names,
         )
 
     def without_X(self) -> "Features":
@@ -58,17 +66,26 @@ class Features:
 
     @staticmethod
     def joined(parts: "Sequence[Features]") -> "Features":
+        """Put the rows of several parts below each other."""
         if len(parts) == 1:
             return parts[0]
-        X, y, domain = (np.concatenate([getattr(part, name) for part in parts]) for name in ARRAYS)
-        return Features(X, y, domain, parts[0].class_names, parts[0].domain_names)
+        return Features(
+            np.concatenate([part.X for part in parts]),
+            np.concatenate([part.y for part in parts]),
+            np.concatenate([part.domain for part in parts]),
+            parts[0].class_names,
+            parts[0].domain_names,
+        )
 
     def digest(self) -> str:
-        """What a head's record keeps of features that came from no network."""
-        texts = [list(self.categories.items())] if self.categories else []
-        return json_digest([self.checksum(), list(self.domain_names), *texts])
+        """Give the hash that a head's record keeps of features that came from no network."""
+        hashed: list[object] = [self.checksum(), list(self.domain_names)]
+        if self.categories:
+            hashed.append(list(self.categories.items()))
+        return json_digest(hashed)
 
     def checksum(self) -> str:
+        """Hash the three arrays."""
         digest = hashlib.sha256()
         for name in ARRAYS:
             array = np.ascontiguousarray(getattr(self, name))
@@ -87,10 +104,20 @@ class FileContents:
     columns: list[str]
     all_columns: list[str]
     """Those that the user may choose among, which include the ignored ones."""
-    text_columns: set[str] | None = None
-    """Only a table has these. In its `X`, NaN is an empty cell."""
     class_names: np.ndarray | None = None
     domain_names: np.ndarray | None = None
     row_names: np.ndarray | None = None
     is_ours: bool = False
     seen_domains: Sequence[int] | None = ()
+
+    is_table: bool = False
+    """Only a table has what follows. In its `X`, NaN is an empty cell."""
+    categories: dict[int, list[str]] = field(default_factory=dict)
+    """The categories of each column of text, by its place in `X`."""
+    missing_codes: dict[str, list[float]] = field(default_factory=dict)
+    """The numbers that stood for a missing value, by column."""
+    ids: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each column of ids that was left out, a number for each row's id."""
+    doubts: list[Doubt] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was left out, to be said once the file is accepted."""

@@ -1,21 +1,22 @@
 """What is wrong with a folder of images, as DomainBed would read it. No image is decoded."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from dare_domainbed.data.copies import copied_images
+from dare_domainbed.data.doubts import Doubt, settle
 from dare_domainbed.data.image_folders import Listing, is_clutter
 from dare_domainbed.data.label_sets import (
     RELABEL,
+    doubts_of_labels,
     label_mismatch,
     lookalikes,
     misplaced_folders,
     naming_fault,
     same_domains,
 )
-from dare_domainbed.data.manifests import is_manifest
-from dare_domainbed.notices import Finding, abridged
+from dare_domainbed.notices import Finding, abridged, enforce, warn
 
 # Images and classes, as the DomainBed paper gives them.
 PUBLISHED = {
@@ -31,59 +32,75 @@ _error = partial(Finding, "error")
 
 
 def _all_deeper(listing: Listing, domains: Sequence[str]) -> bool:
-    """Whether every class of these domains begins with a subfolder, rather than an image."""
-    return all(
-        os.path.dirname(paths[0]) != str(listing.root / domain / name)
-        for domain in domains
-        for name, paths in listing.images[domain].items()
-        if paths
-    )
+    """Say whether every class of these domains begins with a subfolder, rather than an image."""
+    for domain in domains:
+        for name, paths in listing.images[domain].items():
+            if paths and os.path.dirname(paths[0]) == str(listing.root / domain / name):
+                return False
+    return True
+
+
+def _filled_classes(listing: Listing) -> dict[str, list[str]]:
+    """Give the classes that have images, for each domain."""
+    filled = {}
+    for domain, classes in listing.images.items():
+        filled[domain] = [name for name, paths in classes.items() if paths]
+    return filled
+
+
+def _extra_levels(listing: Listing, domains: Sequence[str]) -> list[str]:
+    """Give the folders that stand between a domain and its classes, such as `train`."""
+    levels = []
+    filled = _filled_classes(listing)
+    for domain in domains:
+        classes = filled[domain]
+        are_splits = {name.lower() for name in classes} <= _SPLIT_NAMES
+        if classes and _all_deeper(listing, [domain]) and (len(classes) == 1 or are_splits):
+            levels.append(f"{domain}/{classes[0]}")
+    return levels
 
 
 def _nesting(listing: Listing, to_compare: bool) -> Iterator[Finding]:
-    domains = [name for name in listing.images if not is_clutter(name)]
-    remedy = "The layout must be domain/class/image."
-    if is_manifest(listing.root):
+    """Find a level of folders too many or too few."""
+    if listing.is_from_a_table:
         if to_compare and len(listing.images) < 2:
             yield _error(f"{listing.root} must list images of two or more domains.")
-    elif len(domains) == 1 and (to_compare or _all_deeper(listing, domains)):
+        return
+    domains = [name for name in listing.images if not is_clutter(name)]
+    all_deeper = _all_deeper(listing, domains)
+    extra_levels = _extra_levels(listing, domains)
+    remedy = "The layout must be domain/class/image."
+    if len(domains) == 1 and (to_compare or all_deeper):
         yield _error(
             f"{listing.root} holds only the folder {domains[0]}, which would be the "
             f"only domain. If it is an extra level, move its contents up. {remedy}"
         )
     elif not any(listing.counts().values()):
         yield _error(f"{listing.root} has no images at the right depth. {remedy}")
-    elif {name.lower() for name in domains} <= _SPLIT_NAMES and _all_deeper(listing, domains):
+    elif {name.lower() for name in domains} <= _SPLIT_NAMES and all_deeper:
         yield _error(
             f"{abridged(domains)} in {listing.root} would be the domains, and the folders "
             f"inside them the classes. Point to one of them instead. {remedy}"
         )
-    else:
-        wrapped = []
-        for domain in domains:
-            classes = [name for name, paths in listing.images[domain].items() if paths]
-            deeper = _all_deeper(listing, [domain])
-            splits = {name.lower() for name in classes} <= _SPLIT_NAMES
-            if classes and deeper and (len(classes) == 1 or splits):
-                wrapped.append(f"{domain}/{classes[0]}")
-        if wrapped:
-            yield _error(
-                "there is an extra level between domains and classes, at "
-                f"{abridged(wrapped)} in {listing.root}. Move the class folders up. {remedy}"
-            )
-        elif _all_deeper(listing, domains):
-            yield Finding(
-                "warning",
-                f"the classes would be {abridged(listing.classes)}, but their images lie in "
-                f"further subfolders. If those are the classes, remove a level. {remedy}",
-            )
+    elif extra_levels:
+        yield _error(
+            "there is an extra level between domains and classes, at "
+            f"{abridged(extra_levels)} in {listing.root}. Move the class folders up. {remedy}"
+        )
+    elif all_deeper:
+        yield Finding(
+            "warning",
+            f"the classes would be {abridged(listing.classes)}, but their images lie in "
+            f"further subfolders. If those are the classes, remove a level. {remedy}",
+        )
 
 
 def _clutter(listing: Listing) -> Iterator[Finding]:
+    """Find hidden files and folders, which DomainBed's own datasets would read."""
     stray = [name for name in listing.images if is_clutter(name)]
+    start = len(str(listing.root)) + 1
     for domain in sorted(listing.images.keys() - set(stray)):
         for name, paths in listing.images[domain].items():
-            start = len(str(listing.root)) + 1
             if is_clutter(name):
                 stray.append(f"{domain}/{name}")
             else:
@@ -96,6 +113,7 @@ def _clutter(listing: Listing) -> Iterator[Finding]:
 
 
 def _domains(listing: Listing, expected: Sequence[str]) -> Iterator[Finding]:
+    """Find folders that are not the domains that DomainBed expects, in its order."""
     found = list(listing.images)
     if len(found) != len(expected):
         yield _error(
@@ -112,28 +130,36 @@ def _domains(listing: Listing, expected: Sequence[str]) -> Iterator[Finding]:
         )
 
 
-def _classes(listing: Listing, own: bool) -> Iterator[Finding]:
-    if clash := lookalikes(listing.images) or lookalikes({"the domains": listing.images}):
+def _names(listing: Listing, own: bool) -> Iterator[Finding]:
+    """Find names of classes and domains that would give wrong labels."""
+    clash = lookalikes(listing.images) or lookalikes({"the domains": listing.images})
+    if clash:
         yield _error(
             f"in {listing.root}, names differ only by case, Unicode form or spaces: {clash}. "
             "Rename them to match."
         )
-        return
+    elif own:
+        filled = _filled_classes(listing)
+        mismatch = label_mismatch(filled)
+        if mismatch:
+            yield _error(f"the domains' labels do not match. {mismatch} {RELABEL}")
+        elif naming_fault(filled):
+            yield _error(naming_fault(filled))
+
+
+def _classes(listing: Listing, own: bool) -> Iterator[Finding]:
+    """Find domains that lack classes."""
     classes = listing.classes
-    filled = {d: [name for name in of if of[name]] for d, of in listing.images.items()}
-    if own and (mismatch := label_mismatch(filled)):
-        yield _error(f"the domains' labels do not match. {mismatch} {RELABEL}")
-    elif own and (fault := naming_fault(filled)):
-        yield _error(fault)
     if len(classes) < 2:
         yield _error(f"{listing.root} has fewer than two classes. Add their folders.")
     for domain, images in listing.images.items():
+        absent = [name for name in classes if not images.get(name)]
         if not any(images.values()):
             yield _error(
                 f"{listing.root / domain} would be a domain, but has no class folder "
                 "with images. Move it out, or fill it."
             )
-        elif absent := [name for name in classes if not images.get(name)]:
+        elif absent:
             lacks = f"the domain {domain} has no images of {abridged(absent)}."
             if own:
                 yield Finding("warning", f"{lacks} Check that it is meant.")
@@ -152,6 +178,7 @@ def _copies(listing: Listing) -> Iterator[Finding]:
 
 
 def _published(dataset: str, listing: Listing) -> Iterator[Finding]:
+    """Find counts of images or classes that differ from the published ones."""
     found = sum(listing.counts().values()), len(listing.classes)
     if dataset in PUBLISHED and found != PUBLISHED[dataset]:
         images, classes = PUBLISHED[dataset]
@@ -165,23 +192,41 @@ def _published(dataset: str, listing: Listing) -> Iterator[Finding]:
         )
 
 
-def faults_of(
-    dataset: str,
-    listing: Listing,
-    *,
-    own: bool,
-    domains: Sequence[str] | None = None,
-    to_compare: bool = True,
-) -> list[Finding]:
-    """Report the outermost fault alone. Only comparing heads needs a second domain."""
-    layers = [_nesting(listing, to_compare)]
-    layers += [] if own else [_clutter(listing)]
-    layers += [_domains(listing, domains)] if domains else []
-    layers += [_classes(listing, own)]
-    layers += [_copies(listing)] if own else []
+def _outermost(dataset: str, checks: Sequence[Iterator[Finding]]) -> list[Finding]:
+    """Run checks until one finds an error, since later ones would only repeat it."""
     findings: list[Finding] = []
-    for layer in (*layers, _published(dataset, listing)):
-        findings += [Finding(one.level, f"{dataset}: {one.text}") for one in layer]
+    for check in checks:
+        findings += [Finding(finding.level, f"{dataset}: {finding.text}") for finding in check]
         if any(finding.level == "error" for finding in findings):
             break
     return findings
+
+
+def faults_of(
+    dataset: str, listing: Listing, *, own: bool, domains: Sequence[str] | None = None
+) -> list[Finding]:
+    """Give what is wrong with a sweep's dataset. `own`: it is the user's, and not DomainBed's."""
+    checks = [_nesting(listing, to_compare=True)]
+    if not own:
+        checks.append(_clutter(listing))
+    if domains:
+        checks.append(_domains(listing, domains))
+    checks += [_names(listing, own), _classes(listing, own)]
+    if own:
+        checks.append(_copies(listing))
+    checks.append(_published(dataset, listing))
+    return _outermost(dataset, checks)
+
+
+def check_images_of_a_model(listing: Listing, allowed: Collection[str]) -> None:
+    """Refuse images that `fit` cannot learn from, and doubtful ones unless they are allowed."""
+    layout = [_nesting(listing, to_compare=False), _classes(listing, own=True)]
+    enforce(_outermost("The images", layout))
+    filled = _filled_classes(listing)
+    doubts = list(doubts_of_labels(filled, filled))
+    for finding in copied_images(listing):
+        if finding.level == "error":
+            doubts.append(Doubt(finding.text, "repeated-rows"))
+        else:
+            warn(f"The images: {finding.text}")
+    settle(listing.root, doubts, allowed)

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
@@ -19,6 +20,7 @@ _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN", "
 
 
 def check_name(name: str) -> None:
+    """Refuse a name that a dataset cannot have."""
     if not re.fullmatch(r"[A-Za-z][\w-]*", name):
         raise UserError(
             f"The dataset name {name!r} must be a letter, then letters, digits, _ or -."
@@ -28,8 +30,10 @@ def check_name(name: str) -> None:
 def declared_by_variable() -> dict[str, Path]:
     """Give the datasets that the environment declares, as `Name=folder` joined like PATH."""
     folders = {}
-    for item in filter(None, os.environ.get(VARIABLE, "").split(os.pathsep)):
-        name, _, folder = (part.strip() for part in item.partition("="))
+    for item in os.environ.get(VARIABLE, "").split(os.pathsep):
+        if not item:
+            continue
+        name, _, folder = map(str.strip, item.partition("="))
         if not folder:
             raise UserError(f"{VARIABLE} holds {item!r}; write it as Name=/path/to/folder.")
         check_name(name)
@@ -63,6 +67,7 @@ def declarations_undone() -> Iterator[None]:
 
 
 def is_clutter(name: str) -> bool:
+    """Say whether a file or folder is hidden, or is one that a system leaves behind."""
     return name.startswith(".") or name in _CLUTTER
 
 
@@ -71,34 +76,50 @@ def is_image(name: str) -> bool:
 
 
 def normal(name: str) -> str:
+    """Give a name in the one Unicode form by which names are sorted."""
     return unicodedata.normalize("NFC", name)
 
 
 def _contents(folder: str | Path, clutter: bool) -> list[tuple[os.DirEntry, bool]]:
     """Give each entry, and whether it is a folder."""
+    contents = []
     try:
         with os.scandir(folder) as entries:
-            return [(one, one.is_dir()) for one in entries if clutter or not is_clutter(one.name)]
+            for entry in entries:
+                if clutter or not is_clutter(entry.name):
+                    contents.append((entry, entry.is_dir()))
     except OSError as error:
         raise UserError(f"The folder {folder} cannot be read: {error.strerror}.") from error
+    return contents
 
 
 def subfolders(folder: Path, *, clutter: bool = False) -> list[str]:
+    """Give the names of a folder's folders. With `clutter`, all are sorted as DomainBed does."""
     names = [entry.name for entry, is_folder in _contents(folder, clutter) if is_folder]
     return sorted(names, key=None if clutter else normal)
 
 
 def _walk(folder: str, clutter: bool, above: frozenset[str] = frozenset()) -> Iterator[os.DirEntry]:
-    if (real := os.path.realpath(folder)) not in above:  # A symlink may lead back up.
-        for entry, is_folder in _contents(folder, clutter):
-            yield from _walk(entry.path, clutter, above | {real}) if is_folder else [entry]
+    """Give every file below a folder, at any depth."""
+    real_path = os.path.realpath(folder)
+    if real_path in above:  # A symlink leads back up.
+        return
+    for entry, is_folder in _contents(folder, clutter):
+        if is_folder:
+            yield from _walk(entry.path, clutter, above | {real_path})
+        else:
+            yield entry
 
 
 def _images(folder: Path, clutter: bool) -> list[str]:
-    found = [entry for entry in _walk(str(folder), clutter) if is_image(entry.name)]
-    if dead := [one.path for one in found if one.is_symlink() and not os.path.exists(one.path)]:
-        raise UserError(f"{dead[0]} is a link to nothing. Restore or remove it.")
-    return sorted((entry.path for entry in found), key=normal)
+    """Give the images below a folder, in order, and refuse a dead link to one."""
+    paths = []
+    for entry in _walk(str(folder), clutter):
+        if is_image(entry.name):
+            if entry.is_symlink() and not os.path.exists(entry.path):
+                raise UserError(f"{entry.path} is a link to nothing. Restore or remove it.")
+            paths.append(entry.path)
+    return sorted(paths, key=normal)
 
 
 def files_under(folder: Path) -> list[str]:
@@ -114,31 +135,41 @@ class Listing:
     """Its folder, or its manifest."""
     images: dict[str, dict[str, list[str]]]
     """domain -> class -> paths, each in order."""
+    is_from_a_table: bool = False
 
     @property
     def classes(self) -> list[str]:
-        return sorted({name for domain in self.images.values() for name in domain}, key=normal)
+        """The classes of all domains together, in order."""
+        return sorted(set().union(*self.images.values()), key=normal)
 
     def counts(self) -> dict[str, int]:
+        """Give the number of images in each domain."""
         return {name: sum(map(len, domain.values())) for name, domain in self.images.items()}
 
     def class_counts(self) -> dict[str, dict[str, int]]:
-        return {
-            d: {name: len(paths) for name, paths in of.items()} for d, of in self.images.items()
-        }
+        """Give the number of images of each class in each domain."""
+        counts = {}
+        for domain, classes in self.images.items():
+            counts[domain] = {name: len(paths) for name, paths in classes.items()}
+        return counts
+
+    def _paths_by_class(self) -> Iterator[list[str]]:
+        for classes in self.images.values():
+            yield from classes.values()
 
     def paths(self) -> list[str]:
-        return [path for of in self.images.values() for paths in of.values() for path in paths]
+        """Give every image, domain by domain and class by class."""
+        return list(chain.from_iterable(self._paths_by_class()))
 
     def samples(self) -> list[str]:
         """Give the first image of each class in each domain."""
-        return [paths[0] for of in self.images.values() for paths in of.values() if paths]
+        return [paths[0] for paths in self._paths_by_class() if paths]
 
     def fingerprint(self) -> str:
         """Hash all names and a sample of the files: enough to tell a copy from other data."""
-        every = (paths for of in self.images.values() for paths in of.values())
-        names = [self.class_counts(), [list(map(os.path.basename, paths)) for paths in every]]
-        return json_digest([names, [file_digest(Path(path)) for path in self.samples()]])
+        file_names = [list(map(os.path.basename, paths)) for paths in self._paths_by_class()]
+        digests = [file_digest(Path(path)) for path in self.samples()]
+        return json_digest([[self.class_counts(), file_names], digests])
 
 
 def list_images(root: Path, *, clutter: bool = False) -> Listing:

@@ -26,10 +26,14 @@ _TURNS = {
 
 
 def _white(image: Image.Image, high: float) -> int:
-    return {"F": 1 if high <= 1 else 255, "RGB": 255}.get(image.mode, 65_535)
+    """Give the value that stands for white in a deep image whose highest value is `high`."""
+    if image.mode == "F":
+        return 1 if high <= 1 else 255
+    return 255 if image.mode == "RGB" else 65_535
 
 
 def _is_deep(image: Image.Image) -> bool:
+    """Say whether an image has more than 8 bits in a channel."""
     # Pillow keeps only the upper byte of 16-bit colour, and says so nowhere but in `tile`.
     colour = image.mode == "RGB" and ";16" in str(getattr(image, "tile", ""))
     return colour or image.mode.startswith(("I", "F"))
@@ -37,7 +41,7 @@ def _is_deep(image: Image.Image) -> bool:
 
 @cache
 def _uses_the_range(folder: Path, mode: str) -> bool:
-    """One bright image shows that a dark one beside it is dark, and not on another scale."""
+    """Say whether a folder has a bright image, which shows that a dark one is on its scale."""
     for path in sorted(folder.iterdir())[:_NEIGHBOURS_TRIED]:
         with suppress(OSError, ValueError), Image.open(path) as image:
             high = np.asarray(image).max() if image.mode == mode and _is_deep(image) else 0
@@ -47,12 +51,16 @@ def _uses_the_range(folder: Path, mode: str) -> bool:
 
 
 def _as_8_bits(image: Image.Image, name: str) -> Image.Image:
-    """Pillow would clip at 255. Stretching each image by itself would hide which is brighter."""
+    """Scale a deep image by its full range, or refuse one that would then be nearly blank.
+
+    Pillow would clip at 255. Stretching each image by itself would hide which is brighter.
+    """
     values = np.asarray(image)
     low, high = values.min(), values.max()
     white = _white(image, high)
     found = f"{name or 'The image'} has values from {low:g} to {high:g} out of {white:,}"
-    within, dark = 0 <= low <= high <= white, 0 < high < _LEAST_RANGE * white
+    within = 0 <= low <= high <= white
+    dark = 0 < high < _LEAST_RANGE * white
     if within and dark and name and _uses_the_range(Path(name).parent, image.mode):
         warn(f"{found}. Others in its folder use that range, so it is taken to be dark.")
     elif dark or not within:
@@ -67,7 +75,10 @@ def _as_8_bits(image: Image.Image, name: str) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's exif_transpose also writes the tags back, which fails on one of the wrong type."""
+    """Turn an image as its tag says.
+
+    Pillow's exif_transpose also writes the tags back, which fails on one of the wrong type.
+    """
     image.load()  # This turns a TIFF, and removes its tag.
     try:
         tag = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -81,7 +92,10 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    is_deep, name = _is_deep(image), getattr(image, "filename", "")  # A copy knows neither.
+    """Give an image upright, in 8-bit RGB, and with white for transparency."""
+    # A turned copy knows neither of these.
+    is_deep = _is_deep(image)
+    name = getattr(image, "filename", "")
     image = _upright(image)
     if is_deep:
         image = _as_8_bits(image, name)

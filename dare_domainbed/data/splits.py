@@ -38,13 +38,20 @@ class Holdout:
 
     def scored(self) -> dict[tuple[int, str], np.ndarray]:
         """Give the rows of each (env, split) that some selection rule reads."""
-        parts = {(env, "out"): split.out_rows for env, split in enumerate(self.splits)}
-        parts.update({(env, "in"): self.splits[env].in_rows for env in self.test_envs})
-        return dict(sorted(parts.items()))
+        parts = {}
+        for env, split in enumerate(self.splits):
+            if env in self.test_envs:
+                parts[env, "in"] = split.in_rows
+            parts[env, "out"] = split.out_rows
+        return parts
 
     def training_rows(self) -> np.ndarray:
-        honest = (s.in_rows for env, s in enumerate(self.splits) if env not in self.test_envs)
-        return np.concatenate([*honest, *self.revealed])
+        """Give the rows that a head learns from."""
+        parts = []
+        for env, split in enumerate(self.splits):
+            if env not in self.test_envs:
+                parts.append(split.in_rows)
+        return np.concatenate([*parts, *self.revealed])
 
 
 def split_domains(
@@ -66,4 +73,5 @@ def split_domains(
 
 
 def _cut(rows: np.ndarray, fraction: float, seed: int) -> Sequence[np.ndarray]:
+    """Shuffle rows, and give the first `fraction` of them and the rest."""
     return np.split(np.random.RandomState(seed).permutation(rows), [int(len(rows) * fraction)])

@@ -1,4 +1,4 @@
-"""What `predict` is to label: images, or the rows of one file, as features."""
+"""What `predict` is to label: images, or the rows of one table or array, as features."""
 
 import os
 from collections.abc import Sequence
@@ -6,84 +6,144 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
+import pandas as pd
 
 from dare_domainbed.data.image_folders import EXTENSIONS, files_under, is_image
 from dare_domainbed.data.manifests import is_manifest, listed_paths
-from dare_domainbed.data.tabular.tables import open_table
+from dare_domainbed.data.tabular.csv_layout import column_key
+from dare_domainbed.data.tabular.reading import read_table
+from dare_domainbed.data.tabular.table import Table
 from dare_domainbed.errors import UserError
-from dare_domainbed.model.model_file import ExportedModel
-from dare_domainbed.model.new_rows import Carried, read_new_rows
+from dare_domainbed.model.new_rows import RowReader, domain_cells, other_columns
 from dare_domainbed.networks.image_features import ImageNetwork
 from dare_domainbed.notices import abridged, one_line, warn
+
+Data = Path | pd.DataFrame
+
+
+def as_data(given: object) -> Data:
+    """Give a DataFrame as it is, and a path as a `Path`. Refuse anything else."""
+    if isinstance(given, pd.DataFrame):
+        return given
+    if isinstance(given, str | os.PathLike):
+        return Path(given).expanduser()
+    raise UserError(f"Give a path or a pandas DataFrame, not a {type(given).__name__}.")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """`names` are paths or row numbers, and `count` includes the images that cannot be read."""
+    """The images or rows that can be labelled, and the cells that came with them."""
 
-    places: Sequence[Path]
+    sources: Sequence[Data]
     key: str
+    """The output's first column: "path" or "row"."""
     names: Sequence[str | int]
+    """Each input's path or number."""
     X: np.ndarray
-    carried: Carried
+    others: dict[str, np.ndarray]
+    """The columns that are no features, which are copied to the output."""
+    domain: np.ndarray
+    """Each input's domain, which is "" if there is no column for it."""
     count: int
+    """The number of inputs, with the images that cannot be read."""
+    frame_rows: np.ndarray
+    """Each input's row in its DataFrame, if it came from one."""
+    table: Table | None = None
 
     @property
     def noun(self) -> str:
         return "row(s)" if self.key == "row" else "image(s)"
 
-    @property
-    def domain(self) -> np.ndarray:
-        return np.array(self.carried.get("domain") or [""] * len(self.X))
+    def other(self, name: str) -> np.ndarray | None:
+        """Give the cells of one of the other columns, whatever the case of its name."""
+        for other, cells in self.others.items():
+            if column_key(other) == column_key(name):
+                return cells
+        return None
 
     def output_name(self, column: str) -> str:
-        is_taken = column.casefold() in (self.key, "label", "probability")
+        """Give the name of an input's column in the output, where its own may be taken."""
+        key = column_key(column)
+        is_taken = key in (self.key, "label", "probability") or key.startswith("probability_")
         return f"input_{column}" if is_taken else column
 
 
-def _images_at(place: Path) -> tuple[list[str], Carried]:
-    if is_manifest(place):
-        return listed_paths(place), open_table(place, ["path"]).other_columns(["path"])
-    if not place.is_dir():
-        return [str(place)], {}
-    files = files_under(place)
-    if others := [one_line(path) for path in files if not is_image(path)]:
+def _images_in(source: Data) -> tuple[list[str], dict[str, np.ndarray]]:
+    """Give the images of a folder, a manifest or one file, and a manifest's other columns."""
+    if not isinstance(source, Path) or is_manifest(source):
+        table = read_table(source, {"path": ""})
+        others = other_columns(table, ["path"])
+        return listed_paths(table), {name: table.typed(place) for name, place in others.items()}
+    if not source.is_dir():
+        return [str(source)], {}
+    files = files_under(source)
+    skipped = [one_line(path) for path in files if not is_image(path)]
+    if skipped:
         warn(
-            f"{len(others):,} file(s) get no row, since they end in none of "
-            f"{' '.join(EXTENSIONS)}: {abridged(others)}."
+            f"{len(skipped):,} file(s) get no row, since they end in none of "
+            f"{' '.join(EXTENSIONS)}: {abridged(skipped)}."
         )
     return list(filter(is_image, files)), {}
 
 
-def _images(model: ExportedModel, places: Sequence[Path], device: torch.device) -> Inputs:
-    firsts: dict[str, tuple[str, dict[str, str]]] = {}
-    for place in places:
-        paths, carried = _images_at(place)
+@dataclass(frozen=True)
+class _Image:
+    """An image, its place in what listed it, and its other cells there."""
+
+    path: str
+    row: int
+    cells: dict[str, str]
+
+
+def read_images(sources: Sequence[Data], network: ImageNetwork, domain_column: str) -> Inputs:
+    """Give the features of every image that can be read. One that is named twice counts once."""
+    by_path: dict[str, _Image] = {}
+    columns: dict[str, None] = {}
+    for source in sources:
+        paths, others = _images_in(source)
         if not paths:
-            raise UserError(f"{place} has no images.")
-        for at, path in enumerate(paths):  # Links stay apart, since each name may be wanted.
-            cells = {name: column[at] for name, column in carried.items()}
-            firsts.setdefault(os.path.abspath(path), (path, cells))
-    images = list(firsts.values())
-    X, kept = ImageNetwork(model.featurizer, model.preprocess, device).readable(
-        [path for path, _ in images]
+            name = source if isinstance(source, Path) else "The DataFrame"
+            raise UserError(f"{name} has no images.")
+        columns.update(dict.fromkeys(others))
+        for row, path in enumerate(paths):  # Links stay apart, since each name may be wanted.
+            cells = {name: column[row] for name, column in others.items()}
+            by_path.setdefault(os.path.abspath(path), _Image(path, row, cells))
+    listed = list(by_path.values())
+    X, readable = network.readable([image.path for image in listed])
+    images = [listed[place] for place in readable]
+    others = {}
+    for name in columns:
+        others[name] = np.array([image.cells.get(name, "") for image in images], object)
+    return Inputs(
+        sources,
+        key="path",
+        names=[image.path for image in images],
+        X=X,
+        others=others,
+        domain=domain_cells(others, domain_column, len(images)),
+        count=len(listed),
+        frame_rows=np.array([image.row for image in images]),
     )
-    columns = dict.fromkeys(name for _, cells in images for name in cells)
-    carried = {name: [images[at][1].get(name, "") for at in kept] for name in columns}
-    return Inputs(places, "path", [images[at][0] for at in kept], X, carried, len(images))
 
 
-def read_inputs(model: ExportedModel, places: Sequence[Path], device: torch.device) -> Inputs:
-    for place in places:
-        if not place.exists():
-            raise UserError(f"{place} does not exist.")
-    if not (encoding := model.description.encoding):
-        return _images(model, places, device)
-    if len(places) > 1 or places[0].is_dir():
+def read_rows(sources: Sequence[Data], reader: RowReader, as_typed: bool) -> Inputs:
+    """Give the features of one table's or array's rows."""
+    source = sources[0]
+    if len(sources) > 1 or (isinstance(source, Path) and source.is_dir()):
         raise UserError(
             "This model learnt from rows of features, so give it one file of rows. A column "
-            "named domain tells several domains apart."
+            f"named {reader.domain_column} tells several domains apart."
         )
-    X, carried = read_new_rows(places[0], encoding)
-    return Inputs(places, "row", range(len(X)), X, carried, len(X))
+    rows = reader.read(source, as_typed)
+    count = len(rows.X)
+    return Inputs(
+        sources,
+        key="row",
+        names=range(count),
+        X=rows.X,
+        others=rows.others,
+        domain=domain_cells(rows.others, reader.domain_column, count),
+        count=count,
+        frame_rows=np.arange(count),
+        table=rows.table,
+    )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
+import pandas as pd
 import safetensors.numpy
 import torch
 from PIL import Image
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torchvision.transforms import functional
 
 from dare_domainbed.data.array_files import save_arrays
+from dare_domainbed.data.columns import Columns, Names
 from dare_domainbed.data.images import as_rgb, open_rgb
 from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.errors import UserError
@@ -28,7 +30,10 @@ from dare_domainbed.model.exported_heads import (
     head_of,
     state_of,
 )
-from dare_domainbed.model.new_rows import read_new_rows
+from dare_domainbed.model.inputs import as_data
+from dare_domainbed.model.new_rows import RowReader
+from dare_domainbed.model.new_site import ColumnSummary
+from dare_domainbed.model.report import FitReport, report_frame
 from dare_domainbed.networks import transformers_models
 from dare_domainbed.networks.custom import CustomNetwork, from_function
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
@@ -54,11 +59,19 @@ class Description(msgspec.Struct):
     """The head's feature map, and what it needs to adapt."""
     encoding: Encoding | None = None
     """Only a model of rows has one. It stands in the place of a network."""
+    summaries: dict[str, ColumnSummary] = {}
+    """What the training rows showed of each column. A column that has none goes unchecked."""
+    label_column: str = "label"
+    domain_column: str = "domain"
+    allowed: tuple[str, ...] = ()
+    """The codes of the findings that the user accepted for the training data."""
+    report: FitReport | None = None
+    """Only `fit` makes one."""
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """It holds no weights, since each of a loader's workers may be sent a copy."""
+    """Makes a network's input of an image. It holds no weights, since workers get a copy."""
 
     description: Description
     transform: Callable[[Image.Image], Tensor] | None
@@ -78,8 +91,33 @@ class Preprocessing:
         return functional.normalize(pixels, IMAGENET_MEAN, IMAGENET_STD)
 
 
-def _rows_in(encoding: Encoding, path: str | os.PathLike) -> Tensor:
-    return torch.from_numpy(read_new_rows(Path(path).expanduser(), encoding)[0])
+def _rows_in(
+    description: Description, data: str | os.PathLike | pd.DataFrame, allow: Names = ()
+) -> Tensor:
+    """Give the rows of a table or an array as one batch, after the checks that `predict` makes."""
+    assert description.encoding is not None
+    codes = Columns.from_options(allow=allow).allow
+    reader = RowReader(
+        description.encoding, description.summaries, description.domain_column, codes
+    )
+    return torch.from_numpy(reader.read(as_data(data)).X)
+
+
+def _build_network(description: Description) -> nn.Module:
+    """Build a network of one of the kinds that need no code of the user's, with any weights."""
+    shape = description.input_shape
+    if description.kind == "function":
+        raise UserError(
+            f"This model's network is built by {description.architecture}. A file may not name "
+            "code to run, so name it yourself: in load_model(path, backbone=function), or "
+            "after predict's --backbone."
+        )
+    if description.kind == "timm":
+        source = TimmSource(description.architecture, arguments=description.arguments)
+        return TimmFeaturizer(source, shape, input_size=description.input_size, pretrained=False)
+    if description.kind == "digits":
+        return DigitsNetwork(shape[0])
+    return MnistNetwork(shape[0])
 
 
 class ExportedModel(nn.Module):
@@ -93,41 +131,41 @@ class ExportedModel(nn.Module):
 
     def __init__(self, description: Description, own: CustomNetwork | None = None) -> None:
         super().__init__()
-        self.description, self.classes = description, description.classes
-        shape = description.input_shape
+        self.description = description
+        self.classes = description.classes
         self.featurizer: Any
-        self.preprocess: Any = Preprocessing(description, own.transform if own else None)
-        if own:
+        self.preprocess: Any
+        if description.encoding:
+            self.featurizer = nn.Identity()
+            self.preprocess = partial(_rows_in, description)
+        elif own:
             self.featurizer = own.module
-        elif description.encoding:
-            self.featurizer, self.preprocess = (
-                nn.Identity(),
-                partial(_rows_in, description.encoding),
-            )
-        elif description.kind == "function":
-            raise UserError(
-                f"This model's network is built by {description.architecture}. A file may not name "
-                "code to run, so name it yourself: in load_model(path, backbone=function), or "
-                "after predict's --backbone."
-            )
-        elif description.kind == "timm":
-            source = TimmSource(description.architecture, arguments=description.arguments)
-            size = description.input_size
-            self.featurizer = TimmFeaturizer(source, shape, input_size=size, pretrained=False)
+            self.preprocess = Preprocessing(description, own.transform)
         else:
-            self.featurizer = (DigitsNetwork if description.kind == "digits" else MnistNetwork)(
-                shape[0]
-            )
+            self.featurizer = _build_network(description)
+            self.preprocess = Preprocessing(description, None)
         width = description.arguments.get("n_outputs") or self.featurizer.n_outputs
         self.head: Any = build_head(width, len(self.classes), description.form, description.state)
         self.eval()
 
+    @property
+    def report(self) -> pd.DataFrame:
+        """The scores, in percent, on each domain when `fit` held it out, and their mean.
+
+        `attrs["verdicts"]` says in words what speaks against the model. There are no rows if no
+        domain could be held out, or if the model is not from `fit`.
+        """
+        return report_frame(self.description.report)
+
     def set_head(self, layer: Layer) -> None:
-        self.description.form, self.description.state = layer.config, state_of(layer)
+        """Put a fitted head on the network."""
+        self.description.form = layer.config
+        self.description.state = state_of(layer)
         self.head = head_of(layer)
 
     def layer(self) -> Layer:
-        arrays = {name: one.cpu().numpy() for name, one in self.head.state_dict().items()}
+        """Give the head as plain arrays."""
+        arrays = {name: tensor.cpu().numpy() for name, tensor in self.head.state_dict().items()}
         return Layer.stored(self.description.form, arrays)
 
     def save(self, path: str | os.PathLike) -> None:
@@ -138,6 +176,7 @@ class ExportedModel(nn.Module):
         save_model(self, Path(path).expanduser())
 
     def features(self, images: Tensor) -> Tensor:
+        """Give the rows that the head takes for a batch of inputs."""
         return self.featurizer(images).flatten(1)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -145,6 +184,7 @@ class ExportedModel(nn.Module):
 
 
 def row_model(encoding: Encoding, head: Layer, classes: list[str]) -> ExportedModel:
+    """Give a model of rows, which has an encoding in the place of a network."""
     arguments = {"n_outputs": head.n_features}
     description = Description("rows", "", (0, 0, 0), None, classes, arguments, encoding=encoding)
     model = ExportedModel(description)

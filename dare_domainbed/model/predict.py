@@ -1,92 +1,197 @@
-"""Labelling images or rows with a model, each domain apart, and choosing rows to ask about."""
+"""Labelling new images or rows with a model."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import pandas as pd
 
+from dare_domainbed.data.columns import Columns, Names
+from dare_domainbed.devices import resolve_device
 from dare_domainbed.errors import UserError
-from dare_domainbed.evaluation.predictions import softmax
-from dare_domainbed.files import atomic_path
-from dare_domainbed.heads.layer import Layer
-from dare_domainbed.model.inputs import Inputs
-from dare_domainbed.model.known import ELSEWHERE, Known
-from dare_domainbed.notices import one_line, suggest
-from dare_domainbed.report.render.formats import csv_line
+from dare_domainbed.files import require_new_file
+from dare_domainbed.isolation import isolated
+from dare_domainbed.model import labelling
+from dare_domainbed.model.given_labels import LabelReader
+from dare_domainbed.model.inputs import Data, Inputs, as_data, read_images, read_rows
+from dare_domainbed.model.model_file import ExportedModel, load_model
+from dare_domainbed.model.new_rows import RowReader
+from dare_domainbed.model.output import output_frame, scores_of, write_output
+from dare_domainbed.networks.custom import find_function
+from dare_domainbed.networks.image_features import ImageNetwork
 
-_ROWS_AT_ONCE = 4_096
-
-
-def _guesses(layer: Layer, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Give each row's likeliest class, and its probability."""
-    blocks = (X[start : start + _ROWS_AT_ONCE] for start in range(0, len(X), _ROWS_AT_ONCE))
-    best = [(one.argmax(1), one.max(1)) for one in map(softmax, map(layer.logits, blocks))]
-    labels, probabilities = map(np.concatenate, zip(*best, strict=True))
-    if np.isnan(probabilities).any():
-        raise UserError("The model gives NaN. Its backbone may have diverged.")
-    return labels, probabilities
+MOST_SUGGESTIONS = 10_000
+Given = str | os.PathLike | pd.DataFrame
 
 
-def _adapted(layer: Layer, X: np.ndarray, these: str, known: Known | None, domain: str) -> Layer:
-    if known and (own := known.domain == domain).any():
-        suggest(f"note: the head learns from {own.sum():,} label(s), and adapts to {these}.")
-        return layer.adapt(X, labelled=(known.X[own], known.y[own]))
-    adapted, sample = layer.adapt(X), X[:: len(X) // _ROWS_AT_ONCE + 1]
-    if np.allclose(softmax(layer.logits(sample)), softmax(adapted.logits(sample)), atol=1e-4):
-        suggest(f"note: the head can adapt, but chose to stay as it is for {these}.")
-    else:
-        suggest(f"note: the head adapted to {these}, so each label depends on the others.")
-    return adapted
+@dataclass(frozen=True)
+class _Options:
+    """The names of the inputs' columns of labels and domains, and the findings that are allowed."""
+
+    label_column: str
+    domain_column: str
+    allow: Sequence[str]
 
 
+def _as_sources(given: Given | Sequence[Given] | None) -> list[Data]:
+    if given is None:
+        return []
+    return list(map(as_data, given)) if isinstance(given, list | tuple) else [as_data(given)]
+
+
+def _check_requests(suggest: int | None, label_sources: Sequence[Data], no_adapt: bool) -> None:
+    """Refuse options that cannot be met, before any work."""
+    is_whole = isinstance(suggest, Integral) and not isinstance(suggest, bool)
+    if suggest is not None and not (is_whole and 1 <= suggest <= MOST_SUGGESTIONS):
+        raise UserError(
+            f"--suggest: {str(suggest)!r} is not a whole number from 1 to {MOST_SUGGESTIONS:,}"
+        )
+    if label_sources and no_adapt:
+        raise UserError("--no_adapt is not allowed with --labels, which the head adapts to.")
+    for source in label_sources:
+        if isinstance(source, Path) and not source.is_file():
+            raise UserError(f"--labels {source} is no file. Give a CSV file with a column label.")
+
+
+def _open_model(
+    model: ExportedModel | str | os.PathLike, backbone: str | Callable[[], Any] | None
+) -> ExportedModel:
+    if isinstance(model, ExportedModel):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise UserError(f"A {type(model).__name__} is no model. Make one with `fit` or `export`.")
+    path = Path(model).expanduser()
+    if not path.is_file():
+        raise UserError(f"{path} is no file. Make a model with `fit` or `export`.")
+    return load_model(path, find_function(backbone) if isinstance(backbone, str) else backbone)
+
+
+def _source_of_features(
+    model: ExportedModel, options: _Options, device: str
+) -> RowReader | ImageNetwork:
+    """Give what turns inputs into the model's features."""
+    chosen_device = resolve_device(device)
+    encoding = model.description.encoding
+    if encoding is None:
+        return ImageNetwork(model.featurizer, model.preprocess, chosen_device)
+    return RowReader(encoding, model.description.summaries, options.domain_column, options.allow)
+
+
+def _read_inputs(
+    sources: Sequence[Data], reader: RowReader | ImageNetwork, options: _Options, as_typed: bool
+) -> Inputs:
+    if not sources:
+        raise UserError("There is nothing to label. Give images, or one table of rows.")
+    for source in sources:
+        if isinstance(source, Path) and not source.exists():
+            raise UserError(f"{source} does not exist.")
+    if isinstance(reader, RowReader):
+        return read_rows(sources, reader, as_typed)
+    return read_images(sources, reader, options.domain_column)
+
+
+def _require_stated_columns(inputs: Inputs, stated: Columns) -> None:
+    for flag, name in (("--label_column", stated.label), ("--domain_column", stated.domain)):
+        if name and inputs.other(name) is None:
+            others = ", ".join(inputs.others) or "none"
+            raise UserError(f"{flag} {name} is none of the input's other columns: {others}.")
+
+
+@isolated()
 def predict(
-    layer: Layer, inputs: Inputs, adapt: bool, known: Known | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give each input's class and its probability. A row that the user labelled keeps its label."""
-    if not adapt or not layer.config.adapter:
-        return _guesses(layer, inputs.X)
-    domains = inputs.domain
-    labels, probabilities = np.empty(len(domains), int), np.empty(len(domains))
-    for name in np.unique(domains):
-        X = inputs.X if (rows := domains == name).all() else inputs.X[rows]
-        these = one_line(f"these {len(X):,} {inputs.noun}" + (f" of {name}" if name else ""))
-        try:
-            adapted = _adapted(layer, X, these, known, name)
-        except ValueError as error:
-            raise UserError(f"The head cannot adapt to {these}: {error} Try --no_adapt.") from error
-        labels[rows], probabilities[rows] = _guesses(adapted, X)
-    if known:
-        own = known.places != ELSEWHERE
-        labels[known.places[own]], probabilities[known.places[own]] = known.y[own], 1
-    return labels, probabilities
+    model: ExportedModel | str | os.PathLike,
+    data: Given | Sequence[Given],
+    *,
+    output: str | os.PathLike | None = None,
+    probabilities: bool = False,
+    suggest: int | None = None,
+    labels: Given | Sequence[Given] | None = None,
+    no_adapt: bool = False,
+    label_column: str | None = None,
+    domain_column: str | None = None,
+    allow: Names = (),
+    device: str = "auto",
+    backbone: str | Callable[[], Any] | None = None,
+) -> pd.DataFrame:
+    """Label new rows or images with a model.
 
+    Parameters
+    ----------
+    model : model, str or Path
+        What `fit`, `export` or `load_model` gave, or its file.
+    data : str, Path or DataFrame, or a list of them
+        One table or array of rows; or images, folders of them, and tables that list them.
+    output : str or Path, optional
+        A new CSV file to write the result to.
+    probabilities : bool, default False
+        Add a column `probability_CLASS` for each class.
+    suggest : int, optional
+        Give only this many rows, those most worth labelling, with their own cells.
+    labels : str, Path or DataFrame, or a list of them, optional
+        Labelled rows to learn from, such as corrected suggestions.
+    no_adapt : bool, default False
+        Label each row by itself.
+    label_column, domain_column : str, optional
+        The columns of true labels and of domains, if they are not named as in training.
+    allow : str or list of str
+        The codes of findings to accept. A refusal names them.
+    device : str, default "auto"
+        "cpu", "cuda" or "cuda:N".
+    backbone : str or callable, optional
+        The function that builds the model's network, if that is your own.
 
-def suggestions(layer: Layer, inputs: Inputs, count: int, known: Known | None) -> list[int]:
-    """Give `count` inputs that have no label yet, with as many from each domain as may be."""
-    _, domain = np.unique(inputs.domain, return_inverse=True)
-    is_open = ~np.isin(np.arange(len(domain)), known.places if known else ())
-    turns = sorted(
-        (turn, env) for env, n in enumerate(np.bincount(domain[is_open])) for turn in range(n)
+    Returns
+    -------
+    labels : DataFrame
+        The columns `row` or `path`, `label` as text, `probability`, and the input's other columns.
+        It has the index of a DataFrame that was given. `attrs["n_inputs"]` counts the inputs. If
+        they have true labels, `attrs["scores"]` lists the accuracies of each domain.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd
+    >>> from dare_domainbed import fit, predict
+    >>> weight = np.random.default_rng(0).normal(70, 10, 90)
+    >>> model = fit(pd.DataFrame({"weight": weight, "label": np.where(weight > 70, "ill", "well")}))
+    >>> new = pd.DataFrame({"weight": [55.5, 84.0]}, index=["Ann", "Bob"])
+    >>> predict(model, new)["label"].to_dict()
+    {'Ann': 'well', 'Bob': 'ill'}
+    """
+    sources, label_sources = _as_sources(data), _as_sources(labels)
+    _check_requests(suggest, label_sources, no_adapt)
+    stated = Columns.from_options(
+        label_column=label_column, domain_column=domain_column, allow=allow
     )
-    chosen: list[int] = []
-    for env, share in enumerate(np.bincount([env for _, env in turns[:count]])):
-        rows = np.flatnonzero(domain == env)
-        X = inputs.X if len(rows) == len(domain) else inputs.X[rows]
-        # Asking for the labelled rows too makes a second round go on where the first ended.
-        ranked = rows[layer.suggest(X, int(share + (~is_open[rows]).sum()))] if share else rows[:0]
-        chosen += ranked[is_open[ranked]][:share].tolist()
-    return chosen
+    if output is not None:
+        require_new_file(Path(output).expanduser())
+    opened = _open_model(model, backbone)
+    layer = opened.layer()
+    if (label_sources or suggest) and layer.config.adapter != "strategies":
+        raise UserError(
+            "This model's head cannot learn from further labels. For --suggest and --labels, "
+            "make a model with `fit` and its default head, Adaptive-probe."
+        )
+    options = _Options(
+        stated.label or opened.description.label_column,
+        stated.domain or opened.description.domain_column,
+        stated.allow,
+    )
 
+    reader = _source_of_features(opened, options, device)
+    inputs = _read_inputs(sources, reader, options, as_typed=bool(suggest or label_sources))
+    _require_stated_columns(inputs, stated)
+    given = LabelReader(
+        inputs, opened.classes, options.label_column, options.domain_column, reader
+    ).read(label_sources)
+    guesses = labelling.guess(layer, inputs, given, adapt=not no_adapt, every_class=probabilities)
+    suggested = labelling.suggestions(layer, inputs, suggest, given) if suggest else None
 
-def write(
-    path: Path, inputs: Inputs, rows: Sequence[int], labels: np.ndarray, probabilities: np.ndarray
-) -> None:
-    header = [inputs.key, "label", "probability", *map(inputs.output_name, inputs.carried)]
-    with (
-        atomic_path(path, overwrite=False) as temporary,
-        temporary.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        file.write(csv_line(header))
-        for row in rows:
-            guess = inputs.names[row], str(labels[row]), round(float(probabilities[row]), 6)
-            file.write(csv_line([*guess, *(cells[row] for cells in inputs.carried.values())]))
+    if output is not None:
+        write_output(Path(output).expanduser(), inputs, guesses, opened.classes, suggested)
+    frame = output_frame(inputs, guesses, opened.classes, suggested)
+    frame.attrs["n_inputs"] = inputs.count
+    frame.attrs["scores"] = scores_of(inputs, guesses, opened.classes, options.label_column, given)
+    return frame

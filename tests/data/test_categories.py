@@ -40,14 +40,14 @@ def test_the_files_of_a_folder_share_their_categories(tmp_path):
         )
     np.testing.assert_allclose(encoded(tmp_path), tables.encoded(COLUMNS, slice(None)), rtol=1e-6)
     tables.write(tmp_path / "0.csv", {**COLUMNS, "colour": COLUMNS["a"]}, DOMAIN == 0)
-    with pytest.raises(UserError, match=r"colour has numbers in .*0.csv, and text in another"):
+    with pytest.raises(UserError, match=r"colour has numbers in one domain, and text in another"):
         read_features(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("cells", "said", "width_if_stated"),
     [
-        (["0", "1", "2", "3+"] * 40, "'3\\+' in the column new is not a number, though", 4),
+        (["0", "1", "2"] * 53 + ["3+"], "'3\\+' in the column new is not a number, though", 4),
         (["Aa", "AA"] * 40 + ["aa"] * 80, "differ only in how they are written", 3),
         ([name.upper() for name in COLUMNS["label"]], "repeats the label", 3),
         ([f"{n % 50}%" for n in range(160)], "50 different values are too many", 0),

@@ -16,12 +16,14 @@ N, RANDOM = 300, np.random.RandomState(0)
 NOISE = RANDOM.randn(N, 3).astype(np.float32)
 Y, DOMAIN = np.arange(N) // 100, np.arange(N) % 3
 RISING, SHUFFLED = np.cumsum(RANDOM.randint(1, 4, N)), RANDOM.permutation(N)
-GIVEAWAYS = {
+COUNTS = {
     "gaps": RISING,
     "falling": -RISING,
     "restarting": np.arange(N) // 3,
-    "sparse": np.cumsum(RANDOM.randint(1, 9999, N)),
     "beyond float32": 10**12 + RISING,
+}
+GIVEAWAYS = {
+    "sparse": np.cumsum(RANDOM.randint(1, 9999, N)),
     "scaled": RISING / 7,
     "fractions": np.cumsum(np.random.RandomState(1).rand(N)),
     "shared by visits": np.arange(N) // 5,
@@ -36,6 +38,9 @@ MEASURES = {
     "income": (40_000 + 9_000 * (Y + RANDOM.randn(N))).round(),
     "far apart": 50 * Y + RANDOM.randn(N),
     "site": DOMAIN,
+    "length_mm": 170 + 30 * Y + RANDOM.randint(30, size=N),
+    "mass_g": (4_000 * Y + 300 * RANDOM.randn(N)).round(),
+    "sorted_mass_g": np.sort((4_000 * Y + 300 * RANDOM.randn(N)).round()),
     "rare": 1 * (np.arange(N) == 7),
 }
 
@@ -57,6 +62,14 @@ def test_a_column_that_gives_the_label_away_is_refused(tmp_path, giveaway, rows)
     np.testing.assert_array_equal(
         read_features(path, Columns(("PATIENT",))).features.X, NOISE[rows]
     )
+
+
+@pytest.mark.parametrize("rows", [slice(None), SHUFFLED], ids=["sorted", "shuffled"])
+@pytest.mark.parametrize("count", COUNTS)
+def test_a_column_that_surely_counts_the_rows_is_left_out(tmp_path, count, rows):
+    with pytest.warns(UserWarning, match="'Patient' names the rows"):
+        found = read_features(table(tmp_path / "t.csv", rows, Patient=COUNTS[count])).features
+    np.testing.assert_array_equal(found.X, NOISE[rows])
 
 
 def patients(n, n_domains):
@@ -111,11 +124,11 @@ def test_columns_of_arrays_are_named_by_number(tmp_path):
     np.testing.assert_array_equal(found.X, np.c_[NOISE, RISING])
 
 
-def test_a_count_in_each_file_of_a_folder_is_refused(tmp_path):
+def test_a_count_in_each_file_of_a_folder_is_left_out(tmp_path):
     for env in range(3):
         table(tmp_path / f"{env}.csv", env == DOMAIN, visit=np.arange(N) // 3)
-    with pytest.raises(UserError, match="'visit'"):
-        read_features(tmp_path)
+    with pytest.warns(UserWarning, match="'visit'"):
+        assert read_features(tmp_path).features.X.shape == NOISE.shape
     assert read_features(tmp_path, Columns(("visit",))).features.X.shape == NOISE.shape
 
 
@@ -166,13 +179,10 @@ def test_a_column_that_is_an_id_by_name_and_content_is_dropped(tmp_path, values)
     [
         ({}, Columns(("d",)), "no column 'd'.*It has: a, b, c"),
         ({}, Columns(("a",), ("A",)), "in both"),
-        ({"stage_id": SHUFFLED % 4}, Columns(), "an id or a measurement"),
         ({"glycemic_idx": 50 + 9 * Y + SHUFFLED % 30}, Columns(), "an id or a measurement"),
         ({"critical_path": 50 + 9 * Y + SHUFFLED % 30}, Columns(), "an id or a measurement"),
         ({"image_quality_index": Y + SHUFFLED % 20}, Columns(), "an id or a measurement"),
-        ({"drug_name": np.array([*"xyz"])[SHUFFLED % 3]}, Columns(), "an id or a measurement"),
         ({"mass_index": ["low", *NOISE[1:, 0]]}, Columns(), "'low' in the column mass_index"),
-        ({"patient": [f"P{n}" for n in RISING]}, Columns(), "not a number.*--ignore_columns"),
     ],
 )
 def test_what_is_unclear_is_refused(tmp_path, more, columns, said):

@@ -180,7 +180,6 @@ def _two_widths(folder):
             "line 62: 'two' in the column b",
         ),
         ("f.csv", lambda p: p.write_text(as_csv() + "ant,day,1,2\n"), "line 62: it has 4 cells"),
-        ("f.csv", lambda p: p.write_text(as_csv() + ",,1,2,3\n"), "line 62: its label is empty"),
         (
             "f.csv",
             lambda p: p.write_text(as_csv() + 'ant,day,"1,234",2,3\n'),

@@ -11,12 +11,12 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
 from dare_domainbed import AdaptiveProbe, LinearProbe, load_model, register_head
-from dare_domainbed.cli.fit import _expectation
+from dare_domainbed.cli.fit import report_text
 from dare_domainbed.data.features import Features
 from dare_domainbed.evaluation.cross_validation import CrossValidation
 from dare_domainbed.evaluation.source import GivenFeatures
 from dare_domainbed.heads import registry
-from dare_domainbed.model.fit import Fitted
+from dare_domainbed.model.report import DomainScores, FitReport, Score
 from support import data, tables
 from support.commands import cli, python, refusal
 
@@ -148,7 +148,10 @@ def test_only_the_model_that_is_kept_gives_warnings(tmp_path):
 
 
 def test_a_fold_that_cannot_be_fitted_has_an_x_and_leaves_no_average():
-    rows = Features(np.zeros((4, 1)), np.zeros(4, int), np.array([0, 0, 1, 1]), ["c"], ["A", "B"])
-    accuracies = {"DARE": {0: 0.5}, "ERM-probe": {0: 0.5, 1: 1.0}}
-    lines = _expectation(Fitted(None, "", accuracies, 2), rows).splitlines()
-    assert [line.split()[2:] for line in lines[-2:]] == [["X", "100.0"], ["X", "75.0"]]
+    half, whole = Score(50, 50), Score(100, 100)
+    domains = [
+        DomainScores("A", 2, {"model": half, "probe": half, "majority": half}),
+        DomainScores("B", 2, {"probe": whole, "majority": half}),
+    ]
+    lines = report_text(FitReport("DARE", "", 4, 2, 2, domains, [])).splitlines()
+    assert [line.split()[2:4] for line in lines[-2:]] == [["X", "100.0"], ["X", "75.0"]]

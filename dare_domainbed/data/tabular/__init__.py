@@ -1,1 +1,5 @@
-"""CSV files, and the way from their cells to the numbers that a head takes."""
+"""Tables, from CSV files or DataFrames, and the way from their cells to a head's numbers.
+
+`cells`, `encoding` and `leaks` need no pandas. The others import it, which takes time, so modules
+that `status` and `collect` load import those only when they meet a table.
+"""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
-from sklearn.preprocessing import OneHotEncoder
 
 from dare_domainbed.data.features import Features
+from dare_domainbed.data.tabular.cells import missing_marks
 
 _NUMBERS_FOR_MEDIANS = 20_000_000
 # A stored summary averages at least this many rows, so that a model holds no row's own cell.
@@ -22,16 +22,28 @@ def grouped_median(column: np.ndarray) -> float:
     return float(values[outer : len(values) - outer].mean(dtype=np.float64))
 
 
-def _split(rows: Features) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Give the columns of numbers, and the cells of each column of text."""
-    named = rows.categories or {}
-    codes = np.nan_to_num(rows.X[:, list(named)], nan=-1).astype(int).T
-    texts = [np.array([*names, ""])[at] for names, at in zip(named.values(), codes, strict=True)]
-    return np.delete(rows.X, list(named), axis=1) if named else rows.X, texts
+def numbers_and_texts(rows: Features) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Give the columns of numbers, and the cells of each column of text, with "" for missing."""
+    if not rows.categories:
+        return rows.X, []
+    texts = []
+    for place, categories in rows.categories.items():
+        marks = missing_marks(categories)
+        names = ["" if name in marks else name for name in categories]
+        codes = np.nan_to_num(rows.X[:, place], nan=len(names)).astype(int)
+        texts.append(np.array([*names, ""], object)[codes])
+    return np.delete(rows.X, list(rows.categories), axis=1), texts
+
+
+def _one_hot(cells: np.ndarray, categories: Sequence[str]) -> np.ndarray:
+    """Give a column for each category. An unknown cell is zero in all of them."""
+    places = {name: place for place, name in enumerate(categories)}
+    codes = np.array([places.get(cell, -1) for cell in cells], int)
+    return codes[:, None] == np.arange(len(categories))
 
 
 class Encoding(msgspec.Struct, frozen=True):
-    """What scikit-learn's imputer and encoder have learnt, as plain data.
+    """The way from a table's columns to a head's features, as plain data.
 
     A head gets the columns of numbers; then a mark of the empty cells for each of them that had
     any; then a column for each category.
@@ -47,32 +59,34 @@ class Encoding(msgspec.Struct, frozen=True):
 
     @classmethod
     def fitted(cls, rows: Features) -> "Encoding":
-        (X, texts), named = _split(rows), rows.categories or {}
-        sample = X[:: X.size // _NUMBERS_FOR_MEDIANS + 1]
-        medians = [grouped_median(column) for column in sample.T]
+        """Learn the medians and the categories of these training rows."""
+        X, texts = numbers_and_texts(rows)
+        text_places = rows.categories or {}
         names = rows.column_names or list(map(str, range(rows.X.shape[1])))
+        sample = X[:: X.size // _NUMBERS_FOR_MEDIANS + 1]
         return cls(
-            [name for at, name in enumerate(names) if at not in named],
-            medians,
-            np.flatnonzero(np.isnan(X).any(0)).tolist(),
-            [names[at] for at in named],
-            [OneHotEncoder().fit(cells[:, None]).categories_[0].tolist() for cells in texts],
+            numbers=[name for place, name in enumerate(names) if place not in text_places],
+            medians=[grouped_median(column) for column in sample.T],
+            marked=np.flatnonzero(np.isnan(X).any(0)).tolist(),
+            texts=[names[place] for place in text_places],
+            categories=[sorted(set(cells)) for cells in texts],
         )
 
     @property
     def columns(self) -> list[str]:
         return [*self.numbers, *self.texts]
 
-    def apply(self, X: np.ndarray, texts: Sequence[Sequence[str] | np.ndarray]) -> np.ndarray:
-        """A category that no training row had is zero in all of its column's places."""
-        if not (empty := np.isnan(X)).any() and not self.marked and not self.texts:
+    def apply(self, X: np.ndarray, texts: Sequence[np.ndarray]) -> np.ndarray:
+        """Give a head's features for columns of numbers and columns of text."""
+        empty = np.isnan(X)
+        if not (empty.any() or self.marked or self.texts):
             return np.ascontiguousarray(X, np.float32)
         parts = [np.where(empty, np.array(self.medians, np.float32), X), empty[:, self.marked]]
-        for cells, known in zip(texts, self.categories, strict=True):
-            encoder = OneHotEncoder(categories=[known], handle_unknown="ignore")
-            parts.append(encoder.fit_transform(np.array(cells, object)[:, None]).toarray())
-        return np.hstack(parts, dtype=np.float32)
+        for cells, categories in zip(texts, self.categories, strict=True):
+            parts.append(_one_hot(cells, categories))
+        return np.ascontiguousarray(np.hstack(parts, dtype=np.float32))
 
     def encode(self, rows: Features) -> Features:
-        X = self.apply(*_split(rows))
+        """Give the same rows with a head's features in place of the table's columns."""
+        X = self.apply(*numbers_and_texts(rows))
         return Features(X, rows.y, rows.domain, rows.class_names, rows.domain_names, rows.row_names)
