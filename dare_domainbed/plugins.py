@@ -193,18 +193,22 @@ def _run_afresh(plugin: str) -> Iterator[None]:
                 call.replaced.setdefault(name, module_before)
 
 
+def import_afresh(module: str) -> ModuleType:
+    """Import a module of the user's as its files are now. Within one call, it runs only once."""
+    # Python would take its cached copy for the file, after an edit within the same second.
+    with swapped(sys, "dont_write_bytecode", True):
+        if len(_calls) == 1 or module in _calls[-1].replaced:
+            return importlib.import_module(module)
+        with _run_afresh(module):
+            return importlib.import_module(module)
+
+
 def _import(plugin: str) -> str:
     """Run a plugin, and give what went wrong, if anything."""
     call = _calls[-1]
     call.importing = plugin
     try:
-        # Python would take a cached copy for the file, after an edit within the same second.
-        with swapped(sys, "dont_write_bytecode", True):
-            if call is _calls[0]:
-                importlib.import_module(plugin)
-            else:
-                with _run_afresh(plugin):
-                    importlib.import_module(plugin)
+        import_afresh(plugin)
     except Exception as error:  # A user's module may raise anything.
         fault = f"The plugin {plugin!r} cannot be imported: {type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError) and plugin.startswith(error.name or ""):

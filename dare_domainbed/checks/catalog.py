@@ -1,4 +1,8 @@
-"""Every check, and which of them each command makes. A check only gives its findings."""
+"""Every check, and which of them each command makes.
+
+A check is a function from a `Preflight` to its findings, and changes nothing. To add one, write it
+in the module for its subject, and name it in a list here.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -12,55 +16,73 @@ from dare_domainbed.notices import Finding, enforce
 from dare_domainbed.store.launches import Launch, versions
 
 Check = Callable[[Preflight], Iterable[Finding]]
-_OF_DATA: list[Check] = [datasets.folders, datasets.shades]
+
+# `launch`, `doctor` and `fit-heads` make these.
+_OF_DATA: list[Check] = [datasets.folders, datasets.pixel_depth]
+# `launch` and `doctor` make these, which are quick.
+_OF_JOBS: list[Check] = [training.algorithms, machine.slurm_request, *_OF_DATA]
+# `launch` and `doctor` make these, which build networks.
+_OF_STEPS: list[Check] = [smoke_tests.training_loop, smoke_tests.first_steps, smoke_tests.backbones]
 # The cheap ones come first, since a launch stops at the first that fails.
-_OF_JOBS = [training.algorithms, training.backbones, machine.slurm_request, *_OF_DATA]
-_OF_STEPS = [smoke_tests.loop, smoke_tests.first_steps]
-BEFORE_LAUNCH = [machine.local_gpu, training.checkpoints, *_OF_JOBS, training.weights, *_OF_STEPS]
+BEFORE_LAUNCH: list[Check] = [
+    machine.local_gpu,
+    training.checkpoints,
+    *_OF_JOBS,
+    training.weights,
+    *_OF_STEPS,
+]
 
 
 def examine(context: Preflight, read_images: bool, fetch_weights: bool) -> Iterator[Finding]:
-    """Give all that `doctor` finds. With no DomainBed, the later checks cannot be made."""
-    yield from (*machine.libraries(context), *machine.gpu(context))
-    yield from (found := machine.domainbed(context))
-    later: list[Check] = [
-        *_OF_JOBS,
-        machine.slurm_presence,
-        datasets.counts,
-        *[datasets.images] * read_images,
-        partial(training.weights, fetch=fetch_weights),
-        *_OF_STEPS,
-        partial(machine.registration, autoload=False),
-    ]
-    for check in later if found[0].level == "ok" else ():
+    """Give all that `doctor` finds."""
+    yield from machine.libraries(context)
+    yield from machine.gpu(context)
+    [of_domainbed] = machine.domainbed(context)
+    yield of_domainbed
+    if of_domainbed.level != "ok":  # The other checks need it.
+        return
+    checks: list[Check] = [*_OF_JOBS, machine.slurm_presence, datasets.counts]
+    if read_images:
+        checks.append(datasets.images)
+    checks.append(partial(training.weights, fetch=fetch_weights))
+    checks += _OF_STEPS
+    checks.append(partial(machine.registration, autoload=False))
+    for check in checks:
         yield from check(context)
 
 
 def require(context: Preflight, checks: Iterable[Check]) -> list[Finding]:
-    """Refuse work that would fail."""
+    """Make these checks in turn, refuse the work at the first error, and give the findings."""
     findings = []
     for check in checks:
-        enforce(found := list(check(context)))
+        found = list(check(context))
+        enforce(found)
         findings += found
     return findings
 
 
 def facts_of(context: Preflight) -> Launch:
     """Give what lets the leaderboard warn of runs that differ in their machines or their data."""
-    own, listings = declarations.own_datasets(), context.listings
+    own = declarations.own_datasets()
+    counts, fingerprints = {}, {}
+    for name, listing in context.listings.items():
+        if listing:
+            counts[name] = listing.counts()
+        if listing and name in own:
+            fingerprints[name] = listing.fingerprint()
     return Launch(
-        checkout.commit(),
-        versions("torch", "torchvision", "timm", "pillow"),
-        {name: listing.counts() for name, listing in listings.items() if listing},
-        {name: str(own[name]) for name in context.datasets if name in own},
-        {name: one.fingerprint() for name, one in listings.items() if one and name in own},
-        plugins.names(),
-        plugins.folders(),
+        commit=checkout.commit(),
+        versions=versions("torch", "torchvision", "timm", "pillow"),
+        images=counts,
+        folders={name: str(own[name]) for name in context.datasets if name in own},
+        contents=fingerprints,
+        plugins=plugins.names(),
+        plugin_folders=plugins.folders(),
     )
 
 
 def require_data(dataset: str, data_dir: str | Path | None) -> Launch:
-    """Check a dataset that heads are to be fitted on."""
+    """Check a dataset that heads are to be fitted on, and give its facts."""
     context = Preflight([dataset], Path(data_dir) if data_dir else None)
     require(context, _OF_DATA)
     return facts_of(context)

@@ -44,9 +44,14 @@ class Preflight:
 
     @cached_property
     def inspections(self) -> dict[str, Inspection]:
+        """Each dataset is listed once, however many checks ask."""
         return {name: inspect(name, self.data_dir, self.holdout_fraction) for name in self.datasets}
 
     @property
     def listings(self) -> dict[str, Listing | None]:
         """The datasets that are sound. Those that are no folder of images have no listing."""
-        return {name: one.listing for name, one in self.inspections.items() if one.is_sound}
+        listings = {}
+        for name, inspection in self.inspections.items():
+            if inspection.is_sound:
+                listings[name] = inspection.listing
+        return listings

@@ -33,6 +33,7 @@ class Inspection:
 
 
 def check_name(dataset: str) -> None:
+    """Refuse a name that is neither one of DomainBed's datasets nor one of the user's."""
     known = [*declarations.builtin_datasets(), *declarations.own_datasets()]
     if dataset not in known:
         hint = f"Your own folder goes in --datasets, under [folders] in a spec, or in {VARIABLE}."
@@ -41,11 +42,17 @@ def check_name(dataset: str) -> None:
 
 def present(data_dir: Path | None) -> list[str]:
     """Give the datasets to check when the user names none."""
-    places = {n: declarations.image_folder(n, data_dir) for n in declarations.builtin_datasets()}
-    found = [name for name, folder in places.items() if folder and folder.is_dir()]
-    found += ["RotatedMNIST"] if data_dir and (data_dir / "MNIST").is_dir() else []
+    found, expected = [], []
+    for name in declarations.builtin_datasets():
+        folder = declarations.image_folder(name, data_dir)
+        if folder:
+            expected.append(folder.name)
+            if folder.is_dir():
+                found.append(name)
+    if data_dir and (data_dir / "MNIST").is_dir():
+        found.append("RotatedMNIST")
     if data_dir and not found:
-        known = ", ".join(sorted(folder.name for folder in places.values() if folder))
+        known = ", ".join(sorted(expected))
         raise UserError(
             f"{data_dir} holds none of the folders {known}. Give the folder above the datasets, "
             "or name one with --datasets to learn more."
@@ -53,20 +60,23 @@ def present(data_dir: Path | None) -> list[str]:
     return [*found, *declarations.own_datasets()]
 
 
-def _where_instead(folder: Path) -> str:
-    above, name = folder.parent, folder.name.casefold()
+def _remedy_for_missing(folder: Path) -> str:
+    """Say where a missing dataset seems to be: a level up or down, or under a like name."""
+    above = folder.parent
+    name = folder.name.casefold()
     if above.name.casefold() == name:
-        return f" Give the folder above it, {above.parent}, as data_dir."
-    near = [above / child for child in subfolders(above)] if above.is_dir() else []
-    for sibling in near:
-        if re.sub(r"[\W_]|dataset", "", sibling.name.casefold()) == re.sub(r"[\W_]", "", name):
-            return f" Rename {sibling} to {folder.name}."
-        if os.path.isdir(sibling / folder.name):
-            return f" It is one level down: give {sibling} as data_dir."
-    return " Correct the path, or put the data there."
+        return f"Give the folder above it, {above.parent}, as data_dir."
+    children = subfolders(above) if above.is_dir() else []
+    for child in children:
+        if re.sub(r"[\W_]|dataset", "", child.casefold()) == re.sub(r"[\W_]", "", name):
+            return f"Rename {above / child} to {folder.name}."
+        if os.path.isdir(above / child / folder.name):
+            return f"It is one level down: give {above / child} as data_dir."
+    return "Correct the path, or put the data there."
 
 
 def _too_small(dataset: str, listing: Listing, holdout_fraction: float) -> Iterator[Finding]:
+    """Name the domains whose in split or out split would be empty."""
     for domain, count in listing.counts().items():
         if not 0 < int(count * holdout_fraction) < count:
             yield _error(
@@ -75,7 +85,8 @@ def _too_small(dataset: str, listing: Listing, holdout_fraction: float) -> Itera
             )
 
 
-def _other_data(dataset: str, data_dir: Path) -> Iterator[Finding]:
+def _missing_files(dataset: str, data_dir: Path) -> Iterator[Finding]:
+    """Look for a dataset that is no folder of images."""
     if dataset in MNIST_DATASETS:
         if not (data_dir / "MNIST" / "raw" / "train-images-idx3-ubyte").exists():
             yield _error(
@@ -84,22 +95,26 @@ def _other_data(dataset: str, data_dir: Path) -> Iterator[Finding]:
             )
     elif not data_dir.is_dir():
         yield _error(f"{dataset}: the data_dir {data_dir} does not exist. Correct the path.")
-    elif (pattern := _WILDS_FOLDERS.get(dataset)) and not any(data_dir.glob(pattern)):
-        yield _error(f"{dataset}: {data_dir} has no folder {pattern}. Download it with WILDS.")
+    elif dataset in _WILDS_FOLDERS:
+        pattern = _WILDS_FOLDERS[dataset]
+        if not any(data_dir.glob(pattern)):
+            yield _error(f"{dataset}: {data_dir} has no folder {pattern}. Download it with WILDS.")
 
 
 def inspect(dataset: str, data_dir: Path | None, holdout_fraction: float) -> Inspection:
+    """Find a dataset, list its images, and check its domains and classes."""
     check_name(dataset)
     own = dataset in declarations.own_datasets()
     if not own and not declarations.builtin_datasets()[dataset].needs_data:
         return Inspection()
     if not own and data_dir is None:
         return Inspection([_error(f"{dataset} needs a data_dir. Give --data_dir.")])
-    if (folder := declarations.image_folder(dataset, data_dir)) is None:
-        return Inspection(list(_other_data(dataset, data_dir or Path())))
+    folder = declarations.image_folder(dataset, data_dir)
+    if folder is None:
+        return Inspection(list(_missing_files(dataset, data_dir or Path())))
     if not folder.exists():
-        remedy = " Correct its declaration." if own else _where_instead(folder)
-        return Inspection([_error(f"{dataset}: there is no folder {folder}.{remedy}")])
+        remedy = "Correct its declaration." if own else _remedy_for_missing(folder)
+        return Inspection([_error(f"{dataset}: there is no folder {folder}. {remedy}")])
     try:
         listing = list_own(folder) if own else list_images(folder, clutter=True)
     except UserError as error:

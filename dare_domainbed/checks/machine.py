@@ -32,11 +32,15 @@ for name in sys.argv[1:]:
 
 
 def libraries(context: Preflight) -> Iterator[Finding]:
-    yield Finding("ok", ", ".join(map(" ".join, versions(*_LIBRARIES).items())) + ".")
+    """Give the versions of Python and of the main libraries."""
+    listed = [f"{name} {version}" for name, version in versions(*_LIBRARIES).items()]
+    yield Finding("ok", f"{', '.join(listed)}.")
 
 
 def gpu(context: Preflight) -> Iterator[Finding]:
-    if torch.cuda.device_count() and (fault := gpu_fault()):
+    """Name this machine's GPUs, or say why torch cannot use them."""
+    fault = gpu_fault() if torch.cuda.device_count() else None
+    if fault:
         yield Finding(
             "warning",
             f"torch cannot use this machine's GPU ({fault}). Work done here uses the CPU, and a "
@@ -49,7 +53,11 @@ def gpu(context: Preflight) -> Iterator[Finding]:
 
 
 def local_gpu(context: Preflight) -> Iterator[Finding]:
-    if context.gpu and not context.slurm and (fault := gpu_fault()):
+    """Check that jobs which run here, and must have a GPU, can use one."""
+    if not context.gpu or context.slurm:
+        return
+    fault = gpu_fault()
+    if fault:
         yield Finding(
             "error",
             f"torch cannot use a GPU on this machine ({fault}). Install a build of torch that "
@@ -58,6 +66,7 @@ def local_gpu(context: Preflight) -> Iterator[Finding]:
 
 
 def domainbed(context: Preflight) -> list[Finding]:
+    """Give one finding: where the checkout is, or why there is none that we can use."""
     try:
         checkout.require_upstream_layout()
     except UserError as error:
@@ -93,6 +102,7 @@ def registration(context: Preflight, autoload: bool = True) -> list[Finding]:
 
 
 def slurm_request(context: Preflight) -> list[Finding]:
+    """Ask Slurm whether it would take the jobs, and submit none."""
     if not context.slurm:
         return []
     try:
@@ -107,8 +117,11 @@ def slurm_request(context: Preflight) -> list[Finding]:
 
 
 def slurm_presence(context: Preflight) -> Iterator[Finding]:
-    if not context.slurm:
-        plain = Preflight(sweep=Path("/"), slurm=SlurmOptions())
-        answers = shutil.which("sbatch") and slurm_request(plain)[0].level == "ok"
-        absent = "Slurm is absent, or takes no plain request; none was asked of it."
-        yield Finding("ok", "Slurm answers." if answers else absent)
+    """Say whether Slurm answers, where the work does not ask for it."""
+    if context.slurm:
+        return
+    plain_request = Preflight(sweep=Path("/"), slurm=SlurmOptions())
+    if shutil.which("sbatch") and slurm_request(plain_request)[0].level == "ok":
+        yield Finding("ok", "Slurm answers.")
+    else:
+        yield Finding("ok", "Slurm is absent, or takes no plain request; none was asked of it.")

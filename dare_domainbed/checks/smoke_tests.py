@@ -3,13 +3,17 @@
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.errors import UserError
+from dare_domainbed.host.backbones.tracing import network_and_head
+from dare_domainbed.host.backbones.trained import build_algorithm
 from dare_domainbed.host.training import smoke_test, train_script
+from dare_domainbed.host.training.smoke_test import SmokeTest
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.notices import Finding
 
@@ -17,11 +21,7 @@ from dare_domainbed.notices import Finding
 _NO_MEMORY = re.compile(r"can't allocate|MemoryError", re.IGNORECASE)
 _NO_GPU = re.compile(r"cuda|nvidia", re.IGNORECASE)
 _LARGER_SIZE = 8
-
-
-def _reason(error: Exception) -> str:
-    kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-    return textwrap.shorten(f"{kind}{error}", 400).rstrip(".")
+_LONGEST_REASON = 400
 
 
 @dataclass(frozen=True)
@@ -31,85 +31,142 @@ class CannotResume(Finding):
     algorithms: Sequence[str]
 
 
-def _restarts(algorithms: Sequence[str], who: str, reason: str) -> Finding:
-    text = "Its jobs will start again at step 0, so the time limit must cover a whole one."
-    return CannotResume("warning", f"{who} cannot resume: {reason}. {text}", tuple(algorithms))
+def _reason(error: Exception) -> str:
+    kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+    return textwrap.shorten(f"{kind}{error}", _LONGEST_REASON).rstrip(".")
 
 
-def loop(context: Preflight) -> Iterator[Finding]:
-    if context.options and context.algorithms and (fault := train_script.fault()):
-        if "needed" in context.options:
-            yield Finding("error", f'This DomainBed cannot have evaluate = "needed": {fault}.')
-        else:
-            yield _restarts(context.algorithms, "This DomainBed", fault)
+def _cannot_resume(algorithms: Sequence[str], subject: str, reason: str) -> Finding:
+    text = (
+        f"{subject} cannot resume: {reason}. Its jobs will start again at step 0, so the time "
+        "limit must cover a whole one."
+    )
+    return CannotResume("warning", text, tuple(algorithms))
 
 
-def _failure(who: str, case: smoke_test.Case, error: Exception, gpu: bool) -> Finding:
+def training_loop(context: Preflight) -> Iterator[Finding]:
+    """Check that the checkout's training script allows the options that the jobs get."""
+    if not context.options or not context.algorithms:
+        return
+    fault = train_script.fault()
+    if fault and "needed" in context.options:
+        yield Finding("error", f'This DomainBed cannot have evaluate = "needed": {fault}.')
+    elif fault:
+        yield _cannot_resume(context.algorithms, "This DomainBed", fault)
+
+
+def _failure(subject: str, test: SmokeTest, error: Exception, gpu: bool) -> Finding:
+    """Give an error, or only a warning if the cause may lie in this machine."""
     reason = _reason(error)
-    offline = isinstance(error, OSError) or isinstance(error.__cause__, OSError)
-    unfetched = offline and not case.has_its_weights
-    if unfetched or _NO_MEMORY.search(reason) or (gpu and _NO_GPU.search(reason)):
-        return Finding("warning", f"{who} could not be tried on this machine: {reason}.")
-    return Finding("error", f"{who} would fail in every job: {reason}.")
+    is_offline = isinstance(error, OSError) or isinstance(error.__cause__, OSError)
+    lacks_weights = is_offline and not test.has_its_weights
+    lacks_a_gpu = gpu and _NO_GPU.search(reason)
+    if lacks_weights or lacks_a_gpu or _NO_MEMORY.search(reason):
+        return Finding("warning", f"{subject} could not be tried on this machine: {reason}.")
+    return Finding("error", f"{subject} would fail in every job: {reason}.")
 
 
-def _try_network(case: smoke_test.Case) -> Finding:
-    """Building it passes an image through it."""
-    who = f"{case.overrides['timm_backbone']} on {case.dataset}"
+def _try_network(test: SmokeTest) -> Finding:
+    """Build a network, which passes an image through it."""
+    subject = f"{test.overrides['timm_backbone']} on {test.dataset}"
     try:
-        with smoke_test.aside():
-            case.build()
+        with smoke_test.without_side_effects():
+            test.build()
     except Exception as error:  # Networks and download clients raise many kinds.
-        return _failure(who, case, error, gpu=False)
-    return Finding("ok", f"{who} gives features.")
+        return _failure(subject, test, error, gpu=False)
+    return Finding("ok", f"{subject} gives features.")
 
 
-def _smallest_step(case: smoke_test.Case, resumes: bool) -> tuple[smoke_test.Case, str | None]:
-    """The smallest trial is the quickest, but an algorithm may need more rows or classes."""
+def _smallest_step(test: SmokeTest, resumes: bool) -> tuple[SmokeTest, str | None]:
+    """Take a step with as few rows and classes as the algorithm allows, which is the quickest.
+
+    Give the test that did so, and any reason why the algorithm cannot resume.
+    """
     try:
-        return case, smoke_test.first_step(case, resumes)
+        return test, smoke_test.first_step(test, resumes)
     except Exception as error:
         if isinstance(error, UserError | OSError) or _NO_MEMORY.search(repr(error)):
             raise
-        if case.size < _LARGER_SIZE:
-            return _smallest_step(replace(case, size=_LARGER_SIZE), resumes)
-        if whole := smoke_test.with_a_whole_batch(case):
-            return whole, smoke_test.first_step(whole, resumes)
-        raise
+        if test.size < _LARGER_SIZE:
+            return _smallest_step(replace(test, size=_LARGER_SIZE), resumes)
+        whole = smoke_test.with_a_whole_batch(test, error)
+        if whole is None:
+            raise
+        return whole, smoke_test.first_step(whole, resumes)
 
 
-def _try(case: smoke_test.Case, context: Preflight) -> Finding:
+def _try_algorithm(test: SmokeTest, context: Preflight) -> Finding:
     gpu = bool(context.slurm) or context.gpu or torch.cuda.is_available()
     resumes = "resume" in context.options and not train_script.fault()
-    with smoke_test.aside(gpu):
+    with smoke_test.without_side_effects(gpu):
         try:
-            tried, reason = _smallest_step(case, resumes)
+            passed, reason = _smallest_step(test, resumes)
         except Exception as error:  # Anyone's algorithm may raise anything.
-            return _failure(case.label, case, error, gpu)
-        if resumes and (reason := reason or smoke_test.hidden_state(tried)):
-            return _restarts([case.algorithm], case.algorithm, reason)
-    return Finding("ok", f"{case.label} takes a step{', and can resume' if resumes else ''}.")
+            return _failure(test.label, test, error, gpu)
+        if not resumes:
+            return Finding("ok", f"{test.label} takes a step.")
+        reason = reason or smoke_test.hidden_state(passed)
+    if reason:
+        return _cannot_resume([test.algorithm], test.algorithm, reason)
+    return Finding("ok", f"{test.label} takes a step, and can resume.")
 
 
-def first_steps(context: Preflight) -> Iterator[Finding]:
-    if not (context.trains if context.algorithms else context.networks):
-        return
-    shapes = {}
+def _input_shapes(context: Preflight) -> tuple[dict[str, tuple[int, ...]], list[Finding]]:
+    """Give the shape of each dataset's inputs, and an error for each that cannot be built."""
+    shapes, errors = {}, []
     for dataset in context.listings:  # These have passed the checks of the data.
         try:
-            with smoke_test.aside():
+            with smoke_test.without_side_effects():
                 shapes[dataset] = smoke_test.dataset_shape(
                     dataset, context.data_dir, context.overrides
                 )
-        except Exception as error:  # So may the code of a dataset.
-            old_pandas = dataset == "WILDSFMoW" and "time data" in str(error)
-            hint = " WILDS reads its dates only with pandas 1." if old_pandas else ""
-            text = f"{dataset} cannot be built, so every job would fail: {_reason(error)}.{hint}"
-            yield Finding("error", text)
-    if context.algorithms:
-        rest = context.networks, context.overrides, context.unlabelled
-        yield from (
-            _try(case, context) for case in smoke_test.cases(context.algorithms, shapes, *rest)
-        )
-    elif of_timm := [network for network in context.networks if not is_custom(network)]:
-        yield from map(_try_network, smoke_test.cases(["ERM"], shapes, of_timm, context.overrides))
+        except Exception as error:  # The code of a dataset may raise anything.
+            text = f"{dataset} cannot be built, so every job would fail: {_reason(error)}."
+            if dataset == "WILDSFMoW" and "time data" in str(error):
+                text += " WILDS reads its dates only with pandas 1."
+            errors.append(Finding("error", text))
+    return shapes, errors
+
+
+def first_steps(context: Preflight) -> Iterator[Finding]:
+    """Try each algorithm that is still to train. With no algorithms, try each frozen network."""
+    if context.algorithms and not context.trains:
+        return
+    if not context.algorithms and not context.networks:
+        return
+    shapes, errors = _input_shapes(context)
+    yield from errors
+    for test in smoke_test.cases(
+        context.algorithms, shapes, context.networks, context.overrides, context.unlabelled
+    ):
+        yield _try_algorithm(test, context)
+    timm_networks = [network for network in context.networks if not is_custom(network)]
+    if timm_networks and not context.algorithms:
+        for test in smoke_test.cases(["ERM"], shapes, timm_networks, context.overrides):
+            yield _try_network(test)
+
+
+def _find_network_and_head(test: SmokeTest) -> None:
+    """Do what fitting a head on this algorithm will do, after one step of training."""
+    algorithm = build_algorithm(test.algorithm, test.hparams, test.shape, test.size, test.n_domains)
+    with smoke_test.without_side_effects():
+        with suppress(Exception):  # `first_steps` judges that, with as many rows as it needs.
+            test.step(algorithm)  # Its first step may make the network that it predicts with.
+        network_and_head(algorithm, test.input_shape)
+
+
+def backbones(context: Preflight) -> Iterator[Finding]:
+    """Check that heads can stand on each algorithm's network, so that none trains in vain."""
+    names = [name for name in context.backbones if name != "ERM"]
+    if not names:
+        return
+    shapes, _ = _input_shapes(context)
+    for test in smoke_test.cases(
+        names, shapes, context.networks, context.overrides, context.unlabelled
+    ):
+        try:
+            _find_network_and_head(test)
+        except UserError as error:
+            yield Finding("error", str(error))
+        except Exception as error:  # Anyone's algorithm may raise anything.
+            yield _failure(f"Fitting heads on {test.label}", test, error, gpu=True)

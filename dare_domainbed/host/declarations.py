@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from dare_domainbed import plugins
 from dare_domainbed.data import digits, image_folders
 from dare_domainbed.data.manifests import domains_of, is_manifest
 from dare_domainbed.errors import UserError
@@ -31,12 +32,15 @@ class Declared:
     checkpoint_freq: int | None = None
 
 
-def _parse(name: str) -> list[ast.stmt]:
+@plugins.cached_in_call
+def _source(name: str) -> bytes:
+    """Read a file of the checkout's. A fork may be edited between two calls."""
     checkout.require_upstream_layout()
-    return ast.parse((checkout.root() / "domainbed" / name).read_bytes()).body
+    return (checkout.root() / "domainbed" / name).read_bytes()
 
 
 def _constants(body: list[ast.stmt]) -> dict[str, Any]:
+    """Give the names that these statements set to literal values."""
     values = {}
     for node in body:
         if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
@@ -57,32 +61,44 @@ def _image_folder(node: ast.ClassDef) -> str | None:
     return None
 
 
+def _declared_by(node: ast.ClassDef, earlier: dict[str, Declared]) -> Declared:
+    """Read a dataset's class, given those that it may inherit from."""
+    bases = [base.id for base in node.bases if isinstance(base, ast.Name)]
+    known_bases = [earlier[base] for base in bases if base in earlier]
+    inherited = known_bases[0] if known_bases else Declared()
+    constants = _constants(node.body)
+    names = constants.get("ENVIRONMENTS") or inherited.environments
+    is_folder = "MultipleEnvironmentImageFolder" in bases
+    return Declared(
+        environments=tuple(map(str, names)) if names else None,
+        folder=_image_folder(node) if is_folder else inherited.folder,
+        needs_data="Debug" not in node.name,
+        n_steps=constants.get("N_STEPS", inherited.n_steps),
+        checkpoint_freq=constants.get("CHECKPOINT_FREQ", inherited.checkpoint_freq),
+    )
+
+
 @cache
-def builtin_datasets() -> dict[str, Declared]:
-    body = _parse("datasets.py")
+def _datasets_in(source: bytes) -> dict[str, Declared]:
+    body = ast.parse(source).body
     classes: dict[str, Declared] = {}
     for node in body:
         if isinstance(node, ast.ClassDef):
-            bases = [base.id for base in node.bases if isinstance(base, ast.Name)]
-            inherited = next((classes[base] for base in bases if base in classes), Declared())
-            constants = _constants(node.body)
-            names = constants.get("ENVIRONMENTS") or inherited.environments
-            is_folder = "MultipleEnvironmentImageFolder" in bases
-            classes[node.name] = Declared(
-                tuple(map(str, names)) if names else None,
-                _image_folder(node) if is_folder else inherited.folder,
-                "Debug" not in node.name,
-                constants.get("N_STEPS", inherited.n_steps),
-                constants.get("CHECKPOINT_FREQ", inherited.checkpoint_freq),
-            )
-    listed = _constants(body).get("DATASETS", classes)
-    found = {name: classes.get(name, Declared()) for name in listed}
+            classes[node.name] = _declared_by(node, classes)
     ours = Declared(digits.DOMAIN_NAMES, None, False, digits.N_STEPS, digits.CHECKPOINT_FREQ)
-    return {"DebugDigits": ours, **found}
+    datasets = {"DebugDigits": ours}
+    for name in _constants(body).get("DATASETS", classes):
+        datasets[name] = classes.get(name, Declared())
+    return datasets
+
+
+def builtin_datasets() -> dict[str, Declared]:
+    """Give the checkout's datasets by name, and DebugDigits."""
+    return _datasets_in(_source("datasets.py"))
 
 
 def _schedule(dataset: str) -> Declared:
-    """A user's own dataset has PACS's."""
+    """Give the declaration that has a dataset's steps. A user's own dataset has PACS's."""
     name = "PACS" if dataset in image_folders.declared() else dataset
     return builtin_datasets().get(name, Declared())
 
@@ -96,21 +112,34 @@ def default_checkpoint_freq(dataset: str) -> int | None:
 
 
 @cache
-def builtin_algorithms() -> list[str]:
-    body = _parse("algorithms.py")
+def _algorithms_in(source: bytes) -> list[str]:
+    body = ast.parse(source).body
     classes = [node.name for node in body if isinstance(node, ast.ClassDef)]
-    listed = _constants(body).get("ALGORITHMS", classes)
+    names = list(_constants(body).get("ALGORITHMS", classes))
     # A fork may add to the list afterwards: with append, extend, insert or +=.
-    changes = (node for node in body if not isinstance(node, ast.ClassDef | ast.FunctionDef))
-    parts = (ast.walk(node) for node in changes if "ALGORITHMS" in ast.unparse(node))
-    named = (one.value for part in parts for one in part if isinstance(one, ast.Constant))
-    return list(dict.fromkeys([*listed, *(str(name) for name in named if name in classes)]))
+    for node in body:
+        is_definition = isinstance(node, ast.ClassDef | ast.FunctionDef)
+        if is_definition or "ALGORITHMS" not in ast.unparse(node):
+            continue
+        for part in ast.walk(node):
+            if isinstance(part, ast.Constant) and part.value in classes:
+                names.append(part.value)
+    return list(dict.fromkeys(names))
+
+
+def builtin_algorithms() -> list[str]:
+    """Give the names of the checkout's algorithms."""
+    return _algorithms_in(_source("algorithms.py"))
 
 
 def own_datasets() -> dict[str, Path]:
+    """Give the user's datasets by name. A name that the checkout has is refused."""
     own = image_folders.declared()
-    if name := min(own.keys() & builtin_datasets().keys(), default=""):
-        raise UserError(f"DomainBed already has a dataset named {name}. Give yours another name.")
+    taken = sorted(own.keys() & builtin_datasets().keys())
+    if taken:
+        raise UserError(
+            f"DomainBed already has a dataset named {taken[0]}. Give yours another name."
+        )
     return own
 
 
@@ -123,33 +152,41 @@ def image_folder(dataset: str, data_dir: Path | None) -> Path | None:
 
 
 def environments(dataset: str) -> tuple[str, ...] | None:
-    if (folder := own_datasets().get(dataset)) and folder.exists():
+    """Give the names of a dataset's domains, if they can be told without building it."""
+    folder = own_datasets().get(dataset)
+    if folder and folder.exists():
         return tuple(domains_of(folder))
     return builtin_datasets().get(dataset, Declared()).environments
 
 
 def n_environments(dataset: str) -> int:
-    if folder := own_datasets().get(dataset):
+    folder = own_datasets().get(dataset)
+    if folder:
         return len(domains_of(folder))
     return len(environments(dataset) or ()) or modules.load("datasets").num_environments(dataset)
 
 
 @cache
-def _definitions() -> dict[str, str]:
-    found = (n for n in _parse("algorithms.py") if isinstance(n, ast.ClassDef | ast.FunctionDef))
-    return {node.name: ast.unparse(node) for node in found}
+def _definitions_in(source: bytes) -> dict[str, str]:
+    """Give the text of each class and function, by its name."""
+    definitions = {}
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            definitions[node.name] = ast.unparse(node)
+    return definitions
 
 
-@cache
+@plugins.cached_in_call
 def hparams_read(algorithm: str) -> set[str]:
     """Give the hparams that a job of this algorithm reads. Some are not in the registry."""
-    sources, reached = _definitions(), [algorithm]
+    definitions = _definitions_in(_source("algorithms.py"))
+    reached = [algorithm]
     for name in reached:  # The list grows as it is read.
-        reached += set(re.findall(r"\w+", sources.get(name, ""))) & sources.keys() - {*reached}
-    package = checkout.root() / "domainbed"
-    shared = (package / name for name in ("networks.py", "datasets.py", "scripts/train.py"))
-    texts = [file.read_text(errors="replace") for file in shared]
-    texts += [sources.get(name, "") for name in reached]
+        words = set(re.findall(r"\w+", definitions.get(name, "")))
+        reached += (words & definitions.keys()) - set(reached)
+    texts = [definitions.get(name, "") for name in reached]
+    for file in ("networks.py", "datasets.py", "scripts/train.py"):  # Every job runs these.
+        texts.append(_source(file).decode(errors="replace"))
     return set(re.findall(r"""hparams(?:\[|\.get\()['"](\w+)""", " ".join(texts)))
 
 

@@ -13,7 +13,7 @@ from dare_domainbed.store.job import Hparams
 MOST_ROWS = "head_store_size"
 DIGITS_NETWORK = "digits_network"
 
-_WHOLE_NUMBERS = {
+_WHOLE_NUMBERS = {  # With the least and the most that each may be.
     "timm_input_size": (8, 4096),
     "loader_workers": (0, 1024),
     MOST_ROWS: (2, 100_000_000),
@@ -34,6 +34,7 @@ def default_hparams(algorithm: str, dataset: str) -> Hparams:
 
 
 def _is_someone_elses(algorithm: str) -> bool:
+    """Say whether the checkout has an algorithm of this name that is not one of our heads."""
     registered = getattr(sys.modules.get("domainbed.algorithms"), algorithm, None)
     return registered is not None and not hasattr(registered, "head_name")
 
@@ -43,11 +44,14 @@ def is_our_head(algorithm: str) -> bool:
 
 
 def _keys_of_heads() -> set[str]:
-    return {name for head_spec in registry.head_specs().values() for name in head_spec.space}
+    keys: set[str] = set()
+    for head_spec in registry.head_specs().values():
+        keys.update(head_spec.space)
+    return keys
 
 
 def of_other_heads(head: str, hparams: Hparams) -> list[str]:
-    """These are no mistake, since the stock sweep gives one `--hparams` to every algorithm."""
+    """Give the hparams that only other heads have. A stock sweep gives every algorithm the same."""
     return sorted((hparams.keys() & _keys_of_heads()) - set(registry.head_spec(head).space))
 
 
@@ -86,11 +90,12 @@ def check_training(hparams: Hparams) -> None:
             "DomainBed would train a ResNet-50, since resnet50_augmix overrides resnet18. Set "
             "resnet50_augmix to false too."
         )
-    if bool(hparams.get("dinov2")) != bool(hparams.get("vit")) and "dinov2" in hparams:
+    if "dinov2" in hparams and bool(hparams["dinov2"]) != bool(hparams.get("vit")):
         raise UserError("DomainBed's DINOv2 needs both vit and dinov2 to be true.")
 
 
 def check_job(algorithm: str, hparams: Hparams) -> None:
+    """Refuse hparams of ours that a job of this algorithm could not run with."""
     check_hparams(hparams)
     if is_our_head(algorithm):
         check_linear_head(algorithm, hparams)
@@ -98,6 +103,7 @@ def check_job(algorithm: str, hparams: Hparams) -> None:
 
 
 def check_algorithm(algorithm: str) -> None:
+    """Refuse a name that DomainBed's training script would not know."""
     algorithms = modules.load("algorithms")
     try:
         algorithms.get_algorithm_class(algorithm)

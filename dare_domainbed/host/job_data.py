@@ -4,7 +4,7 @@ import hashlib
 import os
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -41,6 +41,7 @@ class DatasetSpec:
     test_envs: Sequence[int] = ()
 
     def build(self, augment: bool = False) -> Any:
+        """Build the dataset as a job with this seed does."""
         datasets = modules.load("datasets")
         add_own_datasets(datasets)  # A sweep may have declared one since the import.
         cls = datasets.get_dataset_class(self.name)
@@ -60,33 +61,45 @@ def _files(env: Any) -> list[tuple[str, int]]:
     return []
 
 
+def _arrays(env: Any) -> Iterator[Any]:
+    """Give a domain's inputs and labels: all if it holds them as tensors, and else a sample."""
+    if getattr(env, "tensors", None):
+        yield from env.tensors
+        return
+    for row in range(0, len(env), max(len(env) // _SAMPLED_ROWS, 1)):
+        yield from env[row]
+
+
 def data_digest(dataset: Any) -> str:
     """Hash every image and label, in order; of a dataset that hides its files, a sample."""
     digest = hashlib.sha256()
     for env in dataset:
         digest.update(f"{len(env)} rows".encode())
-        if files := _files(env):
+        files = _files(env)
+        if files:
             digest.update(files_digest(files))
             continue
-        rows = range(0, len(env), max(len(env) // _SAMPLED_ROWS, 1))
-        parts = getattr(env, "tensors", None) or (part for row in rows for part in env[row])
-        for part in parts:
-            digest.update(np.ascontiguousarray(part).data)
+        for array in _arrays(env):
+            digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+def _step_text(step: Any) -> str:
+    shown = [getattr(step, name) for name in ("size", "mean", "std") if hasattr(step, name)]
+    return f"{type(step).__name__}{shown or ''}"
 
 
 def preprocessing(dataset: Any) -> list[str]:
     """Describe each domain's transform, leaving out what changes with torchvision's version."""
-
-    def step_text(step: Any) -> str:
-        shown = [getattr(step, name) for name in ("size", "mean", "std") if hasattr(step, name)]
-        return f"{type(step).__name__}{shown or ''}"
-
-    steps = (getattr(getattr(env, "transform", None), "transforms", ()) for env in dataset)
-    return [" ".join(map(step_text, of_env)) for of_env in steps]
+    descriptions = []
+    for env in dataset:
+        steps = getattr(getattr(env, "transform", None), "transforms", ())
+        descriptions.append(" ".join(map(_step_text, steps)))
+    return descriptions
 
 
 def class_names(dataset: Any) -> list[str]:
+    """Give the classes' names, or their numbers where the dataset has no names."""
     return list(map(str, getattr(dataset[0], "classes", range(dataset.num_classes))))
 
 
@@ -96,7 +109,7 @@ def row_names(env: Any, domain: str) -> list[str]:
 
 
 def domain_names(dataset: Any) -> list[str]:
-    """DomainBed names its image folders' domains by place, which is right if they sort as meant."""
+    """Give the domains' names. DomainBed's own are right only if the folders sort as it expects."""
     names = list(map(str, dataset.ENVIRONMENTS or ()))
     folders = [Path(env.root).name for env in dataset if isinstance(env, ImageFolder)]
     if len(folders) == len(dataset) and not same_domains(names, folders):
@@ -109,32 +122,39 @@ def is_of_files(dataset: Any) -> bool:
 
 
 def _folder_warnings(name: str, data_dir: Path | None) -> tuple[str, ...]:
-    if not (folder := declarations.image_folder(name, data_dir)) or not folder.exists():
+    folder = declarations.image_folder(name, data_dir)
+    if not folder or not folder.exists():
         return ()
     findings = faults_of(name, list_own(folder), own=name in image_folders.declared())
     return tuple(finding.text for finding in findings if finding.level == "warning")
 
 
 def inputs_of(name: str, dataset: Any, hparams: Hparams, data_dir: Path | None) -> RecordedInputs:
-    classes, network = class_names(dataset), hparams.get("timm_backbone") or ""
+    """Give what a result records of its dataset and of any local weights."""
+    classes = class_names(dataset)
+    network = hparams.get("timm_backbone") or ""
     weights = local_weights_digest(network)
     return RecordedInputs(
-        tuple(domain_names(dataset)),
-        tuple(map(len, dataset)),
-        tuple(classes) if len(classes) <= MAX_NAMED_CLASSES else (),
-        "" if name in DEALT_AT_RANDOM else data_digest(dataset),
-        str(image_folders.declared().get(name, "")),
-        absolute_name(network) if weights else "",
-        weights,
-        _folder_warnings(name, data_dir),
+        domains=tuple(domain_names(dataset)),
+        sizes=tuple(map(len, dataset)),
+        classes=tuple(classes) if len(classes) <= MAX_NAMED_CLASSES else (),
+        data="" if name in DEALT_AT_RANDOM else data_digest(dataset),
+        folder=str(image_folders.declared().get(name, "")),
+        network=absolute_name(network) if weights else "",
+        weights=weights,
+        warnings=_folder_warnings(name, data_dir),
     )
 
 
 def labels_of(env: Any) -> list[int]:
+    """Give a domain's labels, without loading its images where that can be avoided."""
     if hasattr(env, "tensors"):
         return env.tensors[1].tolist()
     if hasattr(env, "datasets"):  # Spawrious joins folders.
-        return [label for part in env.datasets for label in labels_of(part)]
+        labels = []
+        for part in env.datasets:
+            labels += labels_of(part)
+        return labels
     if hasattr(env, "class_index"):
         return [env.class_index] * len(env)
     if hasattr(env, "indices") and hasattr(env.dataset, "y_array"):  # WILDS
@@ -145,7 +165,7 @@ def labels_of(env: Any) -> list[int]:
 def label_counts(name: str, data_dir: Path | None) -> dict[str, dict[str, int]]:
     """Count by domain and class, for a dataset that is not a plain folder of images."""
     dataset = DatasetSpec(name, default_hparams("ERM", name), data_dir).build()
-    return {
-        domain: {str(label): n for label, n in sorted(Counter(labels_of(env)).items())}
-        for domain, env in zip(domain_names(dataset), dataset, strict=False)
-    }
+    counts = {}
+    for domain, env in zip(domain_names(dataset), dataset, strict=False):
+        counts[domain] = {str(label): n for label, n in sorted(Counter(labels_of(env)).items())}
+    return counts

@@ -34,6 +34,7 @@ def unsupported(package: Path, reason: str) -> str:
 
 
 def package_of(module: Any) -> Path:
+    """Give the folder of the `domainbed` package that one of its modules lies in."""
     file = Path(module.__file__)
     return file.parents[1] if file.name == "__init__.py" else file.parent
 
@@ -53,7 +54,10 @@ def wrapping(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def extend(module: Any) -> None:
-    """Installed start-up files call this, so its name and place must stay."""
+    """Apply our patches to one of DomainBed's modules, once.
+
+    Installed start-up files call this, so its name and place must stay.
+    """
     name = module.__name__.removeprefix("domainbed.")
     # A reload keeps the module's attributes but makes a new spec, and must be extended again.
     if name not in EXTENDED or vars(module).get("_dare_extended") is module.__spec__:
@@ -65,7 +69,7 @@ def extend(module: Any) -> None:
         patches = importlib.import_module(f"dare_domainbed.host.patches.{name}").PATCHES
         for patch, needed in patches.items():
             try:
-                if all(hasattr(module, one) for one in needed.split()):
+                if all(hasattr(module, attribute) for attribute in needed.split()):
                     patch(module)
             except UserError as error:  # A bad variable costs only the names that it declares.
                 warn(f"dare-domainbed could not extend {module.__name__}: {error}")

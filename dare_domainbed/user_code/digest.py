@@ -15,6 +15,7 @@ import logging
 import os
 import re
 import sys
+import types
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence, Set
 from functools import cached_property, partial, partialmethod
@@ -29,6 +30,8 @@ from dare_domainbed.user_code.modules import files_behind, files_imported, impor
 from dare_domainbed.user_code.scopes import UNKNOWN, Scope, Scopes, Variable
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
+# Their text depends on the process or on Python's version, and they decide no result.
+_NO_SETTINGS = (logging.Logger, io.IOBase, types.GenericAlias, types.UnionType)
 _ADDRESS = re.compile(r" at 0x\w+")
 
 
@@ -290,6 +293,8 @@ class Description:
             return ascii(value)
         if value is UNKNOWN:
             return "unknown"
+        if isinstance(value, _NO_SETTINGS) or type(value).__module__ == "typing":
+            return "no setting"
         scopes = self._scopes
         if (
             scopes.is_own_function(value)
@@ -334,8 +339,6 @@ class Description:
             if not array.shape or array.dtype.hasobject:
                 return self._value(array.tolist())
             return f"array({array.dtype.str}, {array.shape}, {_hash(array.tobytes())})"
-        if isinstance(value, logging.Logger | io.IOBase) or type(value).__module__ == "typing":
-            return "no setting"
         text = _ADDRESS.sub("", repr(value))
         if text == repr(value):
             return text

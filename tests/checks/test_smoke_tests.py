@@ -10,7 +10,7 @@ import timm
 import torch
 
 from dare_domainbed.allocation import NEEDS_GPU
-from dare_domainbed.checks import machine, smoke_tests, training
+from dare_domainbed.checks import machine, smoke_tests
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.cluster.options import SlurmOptions
@@ -139,7 +139,7 @@ def test_an_algorithm_that_names_a_gpu_as_it_is_built_is_tried_on_the_cpu(own, m
 
     monkeypatch.setattr(algorithms.Mine, "__init__", build)
     assert tried("Mine", options=["resume"]).text.endswith("takes a step, and can resume.")
-    assert list(training.backbones(Preflight(backbones=["Mine"]))) == []
+    assert list(smoke_tests.backbones(Preflight(["DebugDigits"], backbones=["Mine"]))) == []
 
 
 def _keep_an_iterator(self, *_):
@@ -190,3 +190,41 @@ def test_a_job_that_asked_for_a_gpu_does_not_train_without_one(tmp_path, old_dri
     with pytest.raises(UserError, match=r"asked for a GPU.*driver on your system is too old"):
         stock.train(tmp_path)
     assert not (tmp_path / "results.jsonl").exists()
+
+
+@pytest.fixture
+def on_a_resnet(own, tmp_path, tiny_backbone, monkeypatch):
+    """Give the context of an ERM that can only be built on a ResNet."""
+    data.image_folder(tmp_path / "PACS", data.PACS_DOMAINS)
+    algorithms = modules.load("algorithms")
+
+    def build(self, *sizes):
+        algorithms.ERM.__init__(self, *sizes)
+        assert any(name.endswith("layer1") for name, _ in self.featurizer.named_modules())
+
+    def context(before_step=lambda *_: None, **more):
+        own(before_step)
+        monkeypatch.setattr(algorithms.Mine, "__init__", build)
+        overrides = {**tiny_backbone, "batch_size": 24}
+        return Preflight(["PACS"], tmp_path, algorithms=["Mine"], overrides=overrides, **more)
+
+    return context
+
+
+def test_whether_heads_can_stand_on_it_is_tried_on_the_specs_network(on_a_resnet, monkeypatch):
+    context = on_a_resnet(backbones=["Mine"])
+    assert list(smoke_tests.backbones(context)) == []
+    mine = modules.load("algorithms").Mine
+    monkeypatch.setattr(mine, "predict", lambda self, x: self.network(x).tanh())
+    [refused] = smoke_tests.backbones(context)
+    assert (refused.level, "Heads cannot be fitted on Mine" in refused.text) == ("error", True)
+
+
+def test_a_whole_batch_and_resuming_are_tried_on_the_network_that_it_needs(
+    on_a_resnet, monkeypatch
+):
+    [found] = smoke_tests.first_steps(on_a_resnet(lambda self, batches, _: batches[0][1].topk(20)))
+    assert found.level == "ok"
+    monkeypatch.setitem(sys.modules, "elsewhere", types.SimpleNamespace(count=0))
+    [found] = smoke_tests.first_steps(on_a_resnet(_count_in_another_package, options=["resume"]))
+    assert "some state is hidden" in found.text

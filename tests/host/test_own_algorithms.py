@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -188,3 +189,58 @@ def test_a_sweeps_plugins_run_only_for_a_users_algorithm(
     monkeypatch.setattr(finished.plugins, "declare", lambda names, _: declared.extend(names))
     finished.declare_recorded_folders([read_finished(folder)])
     assert declared == ["mine"] * is_the_users
+
+
+def test_a_subclass_inherits_the_hparams_of_every_algorithm_above_it(algorithms):
+    mine = type("Base", (algorithms.CORAL,), {})
+    child = type("Child", (mine,), {})
+    register_algorithm("Grandchild", type("Grandchild", (child,), {}), {"weight": (2, None)})
+    register_algorithm("Mine", mine, {"lr": (3e-4, lambda r: r.uniform()), "weight": (0, None)})
+    register_algorithm("Child", child, {"weight": (1, None), "depth": (5, None)})
+    register_algorithm("ERM-slow", algorithms.ERM, {"lr": (1e-9, None)})
+    for base in ("ERM", "LP-FT", "DARE"):
+        register_algorithm(f"My{base}", type("Other", (getattr(algorithms, base),), {}), {})
+    drawn = partial(modules.load("hparams_registry").random_hparams, dataset="PACS", seed=1)
+    assert drawn("Grandchild") == {**drawn("Mine"), "weight": 2, "depth": 5}
+    assert drawn("Mine")["mmd_gamma"] == drawn("CORAL")["mmd_gamma"]
+    for base in ("ERM", "LP-FT", "DARE"):
+        assert drawn(f"My{base}") == drawn(base)
+    assert "depth" in own_algorithms.hparams_read("Grandchild")
+
+
+def test_a_version_takes_the_place_of_the_code(algorithms):
+    def digest(rate, version):
+        register_algorithm("Mine", algorithms.ERM, {"lr": (rate, None)}, version=version)
+        return own_algorithms.added("Mine").digests.current[:6]
+
+    assert digest(0.1, "attempt-1") == digest(0.2, "attempt-1") != digest(0.2, "attempt-2")
+    assert digest(0.1, None) != digest(0.2, None)
+
+
+def test_numpys_values_are_ordinary_hparams_at_any_depth(algorithms):
+    def draw(random):
+        sizes = random.choice(4, 2)
+        return {"list": list(sizes), "tuple": (np.float32(0.5), [np.True_]), "array": sizes}
+
+    register_algorithm("Mine", algorithms.ERM, {"stages": (np.arange(2), draw)})
+    registry = modules.load("hparams_registry")
+    assert json.dumps(registry.default_hparams("Mine", "PACS")["stages"]) == "[0, 1]"
+    stages = json.loads(json.dumps(registry.random_hparams("Mine", "PACS", 1)["stages"]))
+    assert (stages["list"], stages["tuple"]) == (stages["array"], [0.5, [True]])
+    with pytest.raises(UserError, match="each job records them"):
+        register_algorithm("Other", algorithms.ERM, {"stages": ({1, 2}, None)})
+
+
+@pytest.mark.parametrize("given", [{}, {"freeze_bn": False}])
+def test_lp_ft_keeps_the_statistics_that_its_probe_was_fitted_on(tmp_path, given):
+    featurizer = stock.train(tmp_path, "LP-FT", hparams=given)["algorithm"].featurizer
+    counts = [int(n) for name, n in featurizer.named_buffers() if "batches_tracked" in name]
+    assert counts == ([3, 3] if given else [0, 0])
+    assert modules.load("hparams_registry").random_hparams("LP-FT", "PACS", 1)["freeze_bn"]
+
+
+def test_plain_batches_are_refused_with_the_way_to_run_a_forks_tests(algorithms):
+    hparams = modules.load("hparams_registry").default_hparams("DARE", "DebugDigits")
+    head = algorithms.DARE((1, 28, 28), 2, 1, hparams)
+    with pytest.raises(UserError, match="DARE_DOMAINBED_AUTOLOAD=0"):
+        head.update([(torch.zeros(5, 1, 28, 28), torch.zeros(5).long())])

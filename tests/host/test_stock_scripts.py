@@ -171,7 +171,14 @@ def test_a_head_that_normalizes_is_saved_and_exported_whole(tmp_path, algorithm,
     expected = job["algorithm"].eval().predict(x)
     assert torch.equal(reloaded.eval().predict(x), expected)
     assert job["results"]["env1_out_acc"] > 0.7
-    cli("export", tmp_path / "job", "--output", tmp_path / "model.safetensors")
+    cli(
+        "export",
+        tmp_path / "job",
+        "--checkpoint",
+        tmp_path / "job" / "model.pkl",
+        "--output",
+        tmp_path / "model.safetensors",
+    )
     exported = load_model(tmp_path / "model.safetensors")(x)
     torch.testing.assert_close(exported, expected, atol=1e-5 if hparams else 2e-3, rtol=1e-5)
 

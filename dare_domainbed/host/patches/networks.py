@@ -24,7 +24,9 @@ _pretrained = ContextVar("pretrained", default=True)
 
 
 def _untrained(build: Any, *args: Any, **kwargs: Any) -> Any:
-    return build(*args, **{k: v for k, v in kwargs.items() if k not in ("pretrained", "weights")})
+    kwargs.pop("pretrained", None)
+    kwargs.pop("weights", None)
+    return build(*args, **kwargs)
 
 
 @contextmanager
@@ -32,8 +34,11 @@ def without_downloads() -> Iterator[None]:
     """Build featurizers with random weights, for a checkpoint that is about to replace them."""
     with ExitStack() as stack:
         stack.callback(_pretrained.reset, _pretrained.set(False))
-        builders = (torchvision.models, "resnet18"), (torchvision.models, "resnet50")
-        for owner, name in (*builders, (timm, "create_model")):
+        for owner, name in (
+            (torchvision.models, "resnet18"),
+            (torchvision.models, "resnet50"),
+            (timm, "create_model"),
+        ):
             stack.enter_context(swapped(owner, name, partial(_untrained, getattr(owner, name))))
         stack.enter_context(swapped(torch.hub, "load", partial(torch.hub.load, pretrained=False)))
         yield
@@ -45,7 +50,7 @@ def _resize_input(size: int, module: Any, inputs: tuple[torch.Tensor]) -> torch.
 
 @contextmanager
 def _refusals_reach_stderr() -> Iterator[None]:
-    """train.py sends stderr to stdout, which would leave a batch job's error log empty."""
+    """Print a refusal to the real stderr too, since train.py sends its own to stdout."""
     try:
         yield
     except UserError as error:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 EXTENDED = ("algorithms", "command_launchers", "datasets", "hparams_registry", "networks")
 _CHECK_FOR_UPDATES = ("wilds.version", "ogb.version")
+found_by_variable: "set[str]" = set()  # The checkouts that Python would not have found by itself.
 
 
 def configured_checkout() -> str:
@@ -53,16 +54,22 @@ class _Finder:
         package, _, child = name.partition(".")
         if package != "domainbed" or (child and child not in EXTENDED):
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
-        spec = next(filter(None, specs), None)
+        spec = self._find_as_python_would(name, path, target)
         if not child and (spec is None or not _has_code(spec)):
             from importlib.machinery import PathFinder
 
+            found_by_variable.add(configured_checkout())
             return PathFinder.find_spec(name, [configured_checkout()]) or spec
         if child and spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _ExtendingLoader(spec.loader)  # type: ignore[assignment]
         return spec
+
+    def _find_as_python_would(self, name: str, path: "Any", target: "Any") -> "ModuleSpec | None":
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec:
+                return spec
+        return None
 
 
 def _is_being_imported(name: str) -> bool:
@@ -76,10 +83,12 @@ def _has_code(spec: "ModuleSpec") -> bool:
 
 
 def install() -> None:
+    """Have the plugin registered whenever DomainBed is imported."""
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
 
 
 def start() -> None:
+    """Install the hook, unless the user has turned the plugin off."""
     if os.environ.get("DARE_DOMAINBED_AUTOLOAD", "").lower() not in ("0", "false", "no", "off"):
         install()

@@ -20,8 +20,11 @@ def drop_outdone(job: Path) -> None:
     """Remove each checkpoint that is the best neither now, nor at a save that the job may go to."""
     records = read_folder(job).jobs[0].records
     ends = [*saved_steps(job / SAVES), records[-1].step]
-    so_far = filter(None, ([one for one in records if one.step <= end] for end in ends))
-    best = {checkpoint_files.selected(some).step for some in so_far}
+    best = set()
+    for end in ends:
+        so_far = [record for record in records if record.step <= end]
+        if so_far:
+            best.add(checkpoint_files.selected(so_far).step)
     for step in {record.step for record in records} - best:
         (job / checkpoint_files.step_file(step)).unlink(missing_ok=True)
 
@@ -30,7 +33,9 @@ class CheckpointWriter:
     """Stands in for `torch.save`, which the script calls just after it has written a record."""
 
     def __init__(self, options: Collection[str], mean: RunningMean) -> None:
-        self.options, self.save, self.mean = options, torch.save, mean
+        self.options = options
+        self.save = torch.save
+        self.mean = mean
 
     def _write(self, content: Mapping[str, Any], path: Path) -> None:
         with atomic_path(path) as temporary, temporary.open("wb") as file:
@@ -38,7 +43,8 @@ class CheckpointWriter:
 
     def __call__(self, content: Any, place: Any, *args: Any, **kwargs: Any) -> None:
         script = train_script.variables()
-        step, last_step = script.get("step", -1), script.get("n_steps", 0) - 1
+        step = script.get("step", -1)
+        last_step = script.get("n_steps", 0) - 1
         path = Path(place) if isinstance(place, str) else Path()
         if path.name != checkpoint_files.step_file(step):
             return self.save(content, place, *args, **kwargs)
@@ -49,6 +55,6 @@ class CheckpointWriter:
                 self._write(averaged, path.with_name(checkpoint_files.AVERAGED))
         if "selected" in self.options:
             best = checkpoint_files.selected(read_folder(path.parent).jobs[0].records)
-            if best.step == step != last_step:  # The last is model.pkl.
+            if best.step == step and step != last_step:  # The last is model.pkl.
                 self._write(content, path)
             drop_outdone(path.parent)

@@ -27,7 +27,8 @@ _given: deque[tuple[weakref.ref, torch.Tensor]] = deque(maxlen=_MOST_LOADERS)
 
 
 def note_labels(loader: Any, labels: torch.Tensor) -> None:
-    """Keep a copy, since a tensor from a loader's worker holds a file open while it lives."""
+    """Note that a loader has given a batch with these labels."""
+    # A tensor from a loader's worker holds a file open while it lives, so keep a copy.
     _given.append((weakref.ref(loader), copy.deepcopy(labels)))
 
 
@@ -36,22 +37,25 @@ def training_rows(name: str, minibatches: Sequence[Any], unlabelled: Any) -> lis
 
     These are the very rows that the backbone trains on, so no held-out one can be among them.
     """
-    latest = list(_given)[-len(minibatches) - len(unlabelled or ()) :]
-    rows = [
-        getattr(loader(), "dare_rows", None)
-        for (loader, theirs), (_, ours) in zip(latest, minibatches, strict=False)
-        if torch.equal(theirs, ours.cpu())
-    ]
+    n_batches = len(minibatches) + len(unlabelled or ())
+    latest = list(_given)[-n_batches:]
+    rows = []
+    for (loader, its_labels), (_, labels) in zip(latest, minibatches, strict=False):
+        if torch.equal(its_labels, labels.cpu()):
+            rows.append(getattr(loader(), "dare_rows", None))
     if len(rows) < len(minibatches) or None in rows:
         raise UserError(
             f"{name} cannot find its training rows, since its batches do not come from "
-            "DomainBed's InfiniteDataLoader. Train ERM, and then use fit-heads."
+            "DomainBed's InfiniteDataLoader. Train ERM, and then use fit-heads. If these are "
+            "DomainBed's own tests, which give plain batches to every algorithm, run them with "
+            "the plugin off: set DARE_DOMAINBED_AUTOLOAD=0."
         )
     return rows
 
 
 @contextmanager
 def evaluating(network: torch.nn.Module) -> Iterator[None]:
+    """Put a network in eval mode with no gradients, and afterwards each module back in its mode."""
     modes = {module: module.training for module in network.modules()}
     network.eval()
     try:
@@ -63,8 +67,9 @@ def evaluating(network: torch.nn.Module) -> Iterator[None]:
 
 
 def features_of(network: torch.nn.Module, domains: Sequence[Any], hparams: Hparams) -> Features:
-    """Make a pass that leaves no mark on the training."""
-    workers, device = hparams.get("loader_workers"), next(network.parameters()).device
+    """Give the features of these domains' rows, from a pass that leaves no mark on the training."""
+    workers = hparams.get("loader_workers")
+    device = next(network.parameters()).device
     with evaluating(network), random_state_kept():
         return extract(network, dict(enumerate(domains)), workers=workers, device=device)
 
@@ -72,7 +77,7 @@ def features_of(network: torch.nn.Module, domains: Sequence[Any], hparams: Hpara
 def fit_head(
     head: str, rows: Features, n_classes: int, hparams: Hparams, device: Any
 ) -> Evaluation:
-    """The rows are the training domains' in splits alone, so nothing is left to hold out."""
+    """Fit a head on all of `rows`. They are training rows alone, so none is held out."""
     source = GivenFeatures(replace(rows, class_names=list(map(str, range(n_classes)))), ())
     source.hparams = hparams
     holdout = Holdout([Split(np.arange(len(rows.y)), np.arange(0))], test_envs=())

@@ -2,13 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import (
-    AbstractContextManager,
-    contextmanager,
-    nullcontext,
-    redirect_stdout,
-    suppress,
-)
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -33,7 +27,8 @@ from dare_domainbed.store.job import Hparams
 
 _LARGE = (3, 224, 224)
 _MOST_DOMAINS = 3
-_USUAL_BATCH = 32
+_USUAL_BATCH = 32  # DomainBed's default.
+_STEPS_AROUND_A_SAVE = 2  # The first makes the optimizer's state, and the second reads it.
 
 
 class _Loader:
@@ -44,7 +39,7 @@ class _Loader:
 
 
 @dataclass(frozen=True)
-class Case:
+class SmokeTest:
     """One algorithm with one network."""
 
     algorithm: str
@@ -65,41 +60,51 @@ class Case:
     @property
     def label(self) -> str:
         network = self.overrides.get("timm_backbone")
-        return f"{self.algorithm}{f' with {network}' if network else ''} on {self.dataset}"
+        if network:
+            return f"{self.algorithm} with {network} on {self.dataset}"
+        return f"{self.algorithm} on {self.dataset}"
 
     @property
     def has_its_weights(self) -> bool:
         pretrained = has_pretrained_backbone(self.dataset, self.hparams)
         return not pretrained or all(needed(self.hparams).values())
 
-    def on_digits(self) -> "Case":
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """That of an input as it is loaded. `shape` is what the dataset states."""
+        size = self.hparams.get("timm_input_size")
+        return (3, size, size) if size and self.shape == _LARGE else self.shape
+
+    def on_digits(self) -> "SmokeTest":
         """Give the same with the digits' small network, on which steps cost next to nothing."""
-        own = {k: v for k, v in self.overrides.items() if k not in our_hparams.FOR_EVERY_ALGORITHM}
-        return replace(self, dataset="DebugDigits", overrides=own, shape=digits.INPUT_SHAPE)
-
-    def batches(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        size = self.hparams.get("timm_input_size") if self.shape == _LARGE else None
-        shape = (3, size, size) if size else self.shape
-        labels = torch.arange(self.size)
-        return [(torch.randn(self.size, *shape), labels) for _ in range(self.n_domains)]
-
-    def step(self, algorithm: Any) -> torch.Tensor:
-        """Give some inputs that it saw."""
-        batches = self.batches()
-        sources = list(map(_Loader, batches))  # They must live through the step.
-        for loader in [*sources, *sources[: self.unlabelled]]:
-            loaders.note_labels(loader, loader.dare_rows.tensors[1])
-        algorithm.update(batches, [batches[0][0]] if self.unlabelled else None)
-        return batches[0][0]
+        overrides = dict(self.overrides)
+        for key in our_hparams.FOR_EVERY_ALGORITHM:
+            overrides.pop(key, None)
+        return replace(self, dataset="DebugDigits", overrides=overrides, shape=digits.INPUT_SHAPE)
 
     def offline(self) -> AbstractContextManager[None]:
-        """Weights that are not here yet are not fetched for a smoke test."""
+        """Keep weights that are not here yet from being fetched for a smoke test."""
         return nullcontext() if self.has_its_weights else without_downloads()
 
     def build(self) -> Any:
         cls = modules.load("algorithms").get_algorithm_class(self.algorithm)
         with self.offline():
             return cls(self.shape, self.size, self.n_domains, dict(self.hparams))
+
+    def step(self, algorithm: Any) -> torch.Tensor:
+        """Update the algorithm once, and give the inputs of its first domain."""
+        labels = torch.arange(self.size)
+        shape = (self.size, *self.input_shape)
+        batches = [(torch.randn(shape), labels) for _ in range(self.n_domains)]
+        first_inputs = batches[0][0]
+        stand_ins = list(map(_Loader, batches))  # They must live through the step.
+        if self.unlabelled:
+            stand_ins.append(stand_ins[0])
+        for loader in stand_ins:
+            loaders.note_labels(loader, labels)
+        with self.offline():  # Fish builds a network at each step.
+            algorithm.update(batches, [first_inputs] if self.unlabelled else None)
+        return first_inputs
 
 
 def cases(
@@ -108,40 +113,46 @@ def cases(
     networks: Sequence[str],
     overrides: Hparams,
     unlabelled: bool = False,
-) -> list[Case]:
-    """`shapes` are those of the datasets' inputs. Of those that are alike, one stands for all."""
-    alike: dict[tuple[Any, int], str] = {}
+) -> list[SmokeTest]:
+    """Give a test of each algorithm with each network and each kind of dataset.
+
+    `shapes` are those of the datasets' inputs. Of datasets that are alike, one stands for all.
+    """
+    kinds: dict[tuple[tuple[int, ...], int], str] = {}
     for dataset, shape in shapes.items():
-        n_domains = min(max(declarations.n_environments(dataset) - 1, 1), _MOST_DOMAINS)
-        alike.setdefault((shape, n_domains), dataset)
-    chosen = [{"timm_backbone": network} for network in networks] or [{}]
-    return [
-        Case(name, dataset, {**overrides, **network}, shape, n_domains, unlabelled)
-        for ((shape, n_domains), dataset), network, name in product(
-            alike.items(), chosen, algorithms
-        )
-    ]
+        n_training_domains = max(declarations.n_environments(dataset) - 1, 1)
+        kinds.setdefault((shape, min(n_training_domains, _MOST_DOMAINS)), dataset)
+    tests = []
+    for (shape, n_domains), dataset in kinds.items():
+        for network, name in product(networks or [""], algorithms):
+            given = {**overrides, "timm_backbone": network} if network else overrides
+            tests.append(SmokeTest(name, dataset, given, shape, n_domains, unlabelled))
+    return tests
 
 
 @contextmanager
-def aside(gpu: bool = True) -> Iterator[None]:
+def without_side_effects(gpu: bool = True) -> Iterator[None]:
     """Leave no mark on this process. With `gpu`, jobs will have one, so naming it is no fault."""
     on_cpu = CudaOnCpu() if gpu else nullcontext()
     with random_state_kept(), on_cpu, redirect_stdout(io.StringIO()), warnings_kept():
         yield
 
 
-def first_step(case: Case, resumes: bool) -> str | None:
+def _state_of(algorithm: Any) -> State:
+    return State({"algorithm": algorithm}, ["algorithm"])
+
+
+def first_step(test: SmokeTest, resumes: bool) -> str | None:
     """Raise what a job's first step would. If it `resumes`, give any reason why it cannot."""
+    algorithm = test.build()
     state, reason = None, None
-    algorithm = case.build()
     try:
-        state = State({"algorithm": algorithm}, ["algorithm"]) if resumes else None
+        if resumes:
+            state = _state_of(algorithm)
     except CannotSave as error:
         reason = str(error)
-    with case.offline():  # Fish builds a network at each step.
-        inputs = case.step(algorithm)
-    if not our_hparams.is_our_head(case.algorithm):  # So few rows would make no head.
+    inputs = test.step(algorithm)
+    if not our_hparams.is_our_head(test.algorithm):  # So few rows would make no head.
         algorithm.eval()
         with torch.no_grad():
             algorithm.predict(inputs)
@@ -153,60 +164,89 @@ def first_step(case: Case, resumes: bool) -> str | None:
     return reason
 
 
-def with_a_whole_batch(case: Case) -> Case | None:
-    """If `case` fails only for having fewer rows than a job, give a case that does not."""
-
-    def steps(one: Case) -> bool:
-        with suppress(Exception):
-            first_step(one, resumes=False)
-            return True
-        return False
-
-    whole = replace(case.on_digits(), size=case.overrides.get("batch_size", _USUAL_BATCH))
-    return whole if not steps(case.on_digits()) and steps(whole) else None
-
-
-def _weights_after(algorithm: Any, case: Case, n_steps: int) -> list[torch.Tensor]:
-    for _ in range(n_steps):
-        case.step(algorithm)
-    return [one.detach().clone().nan_to_num() for one in algorithm.parameters()]
-
-
-def hidden_state(case: Case) -> str | None:
-    """Stop and resume on the digits' small network, which shows state that a save misses."""
-    small = case.on_digits()
+def _error_of(test: SmokeTest) -> str | None:
     try:
-        state = State({"algorithm": (algorithm := small.build())}, ["algorithm"])
-        _weights_after(algorithm, small, 2)
-        snapshot, file = state.capture(), io.BytesIO()
-        torch.save(snapshot.tensors, file)
-        unbroken = _weights_after(algorithm, small, 2)
-        state = State({"algorithm": (algorithm := small.build())}, ["algorithm"])
-    except CannotSave as error:
-        return str(error)
-    except Exception:  # It needs its own network, on which its first step has been tried.
+        first_step(test, resumes=False)
+    except Exception as error:  # Anyone's algorithm may raise anything.
+        return repr(error)
+    return None
+
+
+def with_a_whole_batch(test: SmokeTest, error: Exception) -> SmokeTest | None:
+    """If `test` may have raised `error` for lack of rows, give one that has as many as a job.
+
+    A whole batch is costly on a large network, so the digits' stands in where it can.
+    """
+    whole = replace(test, size=test.overrides.get("batch_size", _USUAL_BATCH))
+    on_digits = _error_of(test.on_digits())
+    if on_digits is None or whole.size <= test.size:
         return None
+    if _error_of(whole.on_digits()) is None:
+        return whole.on_digits()
+    needs_its_own_network = on_digits != repr(error)
+    return whole if needs_its_own_network else None
+
+
+def _weights_after_steps(algorithm: Any, test: SmokeTest) -> list[torch.Tensor]:
+    for _ in range(_STEPS_AROUND_A_SAVE):
+        test.step(algorithm)
+    return [weight.detach().clone().nan_to_num() for weight in algorithm.parameters()]
+
+
+def _fault_of_resuming(test: SmokeTest) -> str | None:
+    """Train, save and train on; then resume from that save, and compare the weights."""
+    algorithm = test.build()
+    state = _state_of(algorithm)
+    _weights_after_steps(algorithm, test)
+    snapshot = state.capture()
+    file = io.BytesIO()
+    torch.save(snapshot.tensors, file)
+    unbroken = _weights_after_steps(algorithm, test)
+
+    algorithm = test.build()
+    state = _state_of(algorithm)
+    file.seek(0)
     try:
-        file.seek(0)
         state.restore(Snapshot(snapshot.graph, torch.load(file, weights_only=True)))
-        if all(map(torch.equal, unbroken, _weights_after(algorithm, small, 2))):
-            return None
+        resumed = _weights_after_steps(algorithm, test)
     except Exception as error:  # A user's code, on state that is not whole.
         return f"a test that was stopped and resumed failed with {error!r}"
+    if all(map(torch.equal, unbroken, resumed)):
+        return None
     return "a test that was stopped and resumed ended with other weights, so some state is hidden"
 
 
-def save_bytes(case: Case, averaged: bool) -> int | None:
+def hidden_state(test: SmokeTest) -> str | None:
+    """Say why the algorithm does not resume exactly, if it does not.
+
+    It is tried on the digits' small network, and on its own if it cannot train on that.
+    """
+    for attempt in (test.on_digits(), test):
+        try:
+            return _fault_of_resuming(attempt)
+        except CannotSave as error:
+            return str(error)
+        except Exception:  # Anyone's algorithm may raise anything.
+            continue
+    return None  # A job checks its state again at each save.
+
+
+def save_bytes(test: SmokeTest, averaged: bool) -> int | None:
     """Count the weights, a gradient and Adam's two moments, and any running mean in float64."""
-    with suppress(Exception), aside(), without_downloads():  # A launch names the fault.
-        algorithm = case.build()
-        parts = vars(algorithm).values()
-        groups = (g for one in parts for g in getattr(one, "param_groups", ()))
-        trained = {one for group in groups for one in group["params"] if one.requires_grad}
-        weights = sum(one.nbytes for one in (*algorithm.parameters(), *algorithm.buffers()))
-        mean = sum(one.nbytes for one in algorithm.state_dict().values()) if averaged else 0
-        return weights + 3 * sum(one.nbytes for one in trained) + 2 * mean
-    return None
+    try:
+        with without_side_effects(), without_downloads():
+            algorithm = test.build()
+            trained = set()
+            for attribute in vars(algorithm).values():
+                for group in getattr(attribute, "param_groups", ()):
+                    trained.update(weight for weight in group["params"] if weight.requires_grad)
+            total = sum(tensor.nbytes for tensor in (*algorithm.parameters(), *algorithm.buffers()))
+            total += 3 * sum(weight.nbytes for weight in trained)
+            if averaged:
+                total += 2 * sum(tensor.nbytes for tensor in algorithm.state_dict().values())
+    except Exception:  # A launch names the fault.
+        return None
+    return total
 
 
 def usual_shape(dataset: str) -> tuple[int, ...]:
@@ -214,11 +254,12 @@ def usual_shape(dataset: str) -> tuple[int, ...]:
 
 
 def dataset_shape(dataset: str, data_dir: Path | None, overrides: Hparams) -> tuple[int, ...]:
-    """Build a dataset that is not known to be a folder of images or of digits, and read a row."""
+    """Give the shape of its inputs. One of an unknown kind is built, and a row of it is read."""
     if dataset in SMALL_IMAGES or declarations.image_folder(dataset, data_dir):
         return usual_shape(dataset)
     hparams = {**our_hparams.default_hparams("ERM", dataset), **overrides}
     built = DatasetSpec(dataset, hparams, data_dir).build()
-    for env in filter(len, built):
-        env[0]
+    for env in built:
+        if len(env):
+            _ = env[0]
     return tuple(built.input_shape)

@@ -23,7 +23,8 @@ def variables() -> Mapping[str, Any]:
 
 def note_in_records(name: str, value: object) -> None:
     """Set an argument of the job, which the script writes into every record."""
-    if args := variables().get("args"):
+    args = variables().get("args")
+    if args:
         setattr(args, name, msgspec.to_builtins(value))
 
 
@@ -36,6 +37,7 @@ _OWN_SCOPE = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Fun
 
 
 def _nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Give these nodes and those inside them, less any that has variables of its own."""
     for node in nodes:
         if not isinstance(node, _OWN_SCOPE):
             yield node
@@ -47,6 +49,7 @@ def _assigned(node: ast.AST) -> str | None:
 
 
 def _changed(node: ast.AST) -> str | None:
+    """Give the variable that a node assigns, or may change in place."""
     match node:
         case (
             ast.Call(func=ast.Attribute(value=inner))
@@ -61,12 +64,14 @@ def _changed(node: ast.AST) -> str | None:
 
 @cache
 def _variables(source: bytes) -> tuple[set[str], set[str]]:
-    """Give those that are set before the loop, and those that it may change."""
+    """Give the variables that are set before the loop, and those that it may change."""
     before: set[str] = set()
     for node in _nodes(ast.parse(source).body):
         if isinstance(node, ast.For) and ast.unparse(node.iter) == _LOOP:
             return before, set(filter(None, map(_changed, _nodes(node.body))))
-        before.update(filter(None, [_assigned(node)]))
+        name = _assigned(node)
+        if name:
+            before.add(name)
     return set(), set()
 
 

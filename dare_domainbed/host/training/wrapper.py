@@ -27,10 +27,11 @@ from dare_domainbed.notices import plain_warnings, warn
 from dare_domainbed.patching import swapped
 from dare_domainbed.store.records import RESULTS
 
-_MEAN = "dare_running_mean"
+_MEAN = "dare_running_mean"  # A variable that we give the script, so that its saves hold the mean.
 
 
 def _skip_unread_splits(script: Script) -> None:
+    """Take the training domains' in splits off the script's lists of what it scores."""
     envs = range(len(script["in_splits"]))
     unread = {f"env{env}_in" for env in envs if env not in script["args"].test_envs}
     kept = [at for at, name in enumerate(script["eval_loader_names"]) if name not in unread]
@@ -42,28 +43,34 @@ def _skip_unread_splits(script: Script) -> None:
 class _Range:
     """Stands in for `range` in the script alone, so that we can act between its steps."""
 
-    def __init__(self, skips: bool, saving: Saving | None) -> None:
-        self.skips, self.saving = skips, saving
+    def __init__(self, skips_unread_splits: bool, saving: Saving | None) -> None:
+        self.skips_unread_splits = skips_unread_splits
+        self.saving = saving
         self.script: Script = {}
 
     def __call__(self, *bounds: int) -> Iterable[int]:
         script: Any = train_script.variables()
-        if self.script or bounds != (script.get("start_step"), script.get("n_steps")):
+        is_the_training_loop = bounds == (script.get("start_step"), script.get("n_steps"))
+        if self.script or not is_the_training_loop:
             return range(*bounds)
         self.script = script
-        if self.skips:
+        if self.skips_unread_splits:
             _skip_unread_splits(script)
         return self._steps(script, self.saving) if self.saving else range(*bounds)
 
     def _steps(self, script: Script, saving: Saving) -> Iterator[int]:
-        for step in range(saving.begin(script, _MEAN), script["n_steps"]):
+        """Give the steps that are left, and save after each checkpoint but the last."""
+        first_step = saving.begin(script, _MEAN)
+        for step in range(first_step, script["n_steps"]):
             yield step
             if step % script["checkpoint_freq"] == 0 and step < script["n_steps"] - 1:
                 saving.save(step)
 
 
 def _run_script(options: Collection[str], arguments: list[str], saving: Saving | None) -> None:
-    mean, more_weights = RunningMean(), "selected" in options or "averaged" in options
+    """Run DomainBed's script once in this process, with our stand-ins in place."""
+    mean = RunningMean()
+    more_weights = "selected" in options or "averaged" in options
     flags = ["--save_model_every_checkpoint"] if more_weights else []
     with ExitStack() as stack:
         stack.enter_context(swapped(sys, "argv", ["train", *arguments, *flags]))
@@ -82,6 +89,7 @@ def _run_script(options: Collection[str], arguments: list[str], saving: Saving |
 
 
 def _resume(options: Collection[str], arguments: list[str], job: Path) -> None:
+    """Run the script from the newest sound save, or from the start if that does not fit."""
     last = next(files.sound_headers(job / SAVES), None)
     try:
         return _run_script(options, arguments, Saving(job, last, options))
@@ -92,14 +100,17 @@ def _resume(options: Collection[str], arguments: list[str], job: Path) -> None:
 
 
 def train(options: Collection[str], arguments: list[str]) -> None:
+    """Run one job, given these options of ours and the arguments of DomainBed's script."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--output_dir", type=Path, required=True)
     job = parser.parse_known_args(arguments)[0].output_dir
-    if "needed" in options and (fault := train_script.fault()):
+    enters_the_loop = "needed" in options or "resume" in options
+    fault = train_script.fault() if enters_the_loop else None
+    if "needed" in options and fault:
         raise UserError(f'This DomainBed cannot have evaluate = "needed": {fault}.')
     if "resume" not in options:
         _run_script(options, arguments, None)
-    elif fault := train_script.fault():
+    elif fault:
         Saving(job, None, options).give_up(fault)
         set_aside(job / RESULTS)
         _run_script(options, arguments, None)

@@ -5,7 +5,7 @@ import textwrap
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import torch
@@ -30,7 +30,7 @@ class Header(msgspec.Struct):
 
 
 def write(folder: Path, header: Header, snapshot: Snapshot) -> None:
-    """The save before it stays, so there are never more than two."""
+    """Write a save. Only the one before it stays, so there are never more than two."""
     for step in saved_steps(folder)[:-1]:
         save_file(folder, step).unlink()
     content = {
@@ -43,6 +43,17 @@ def write(folder: Path, header: Header, snapshot: Snapshot) -> None:
         torch.save(content, file)
 
 
+def _read_header(path: Path, file: BinaryIO) -> tuple[int, Header | None]:
+    """Give a save's format, and its header unless that format is newer than ours."""
+    damaged = zipfile.ZipFile(file).testzip()
+    if damaged:
+        raise ValueError(f"the checksum of {damaged} is wrong")
+    content = torch.load(path, map_location="meta", weights_only=True)
+    if content["format"] > FORMAT:
+        return content["format"], None
+    return content["format"], msgspec.json.decode(content["header"], type=Header)
+
+
 def sound_headers(folder: Path) -> Iterator[Header]:
     """Give them newest first. A damaged save is removed, so that it cannot pass for progress."""
     for partial in folder.glob(".*.partial"):
@@ -51,16 +62,12 @@ def sound_headers(folder: Path) -> Iterator[Header]:
         path = save_file(folder, step)
         with path.open("rb") as file:  # A file that cannot be opened is not thereby damaged.
             try:
-                if damaged := zipfile.ZipFile(file).testzip():
-                    raise ValueError(f"the checksum of {damaged} is wrong")
-                content = torch.load(path, map_location="meta", weights_only=True)
-                newer = content["format"] > FORMAT
-                header = None if newer else msgspec.json.decode(content["header"], type=Header)
+                version, header = _read_header(path, file)
             except Exception as error:  # A damaged archive can raise almost anything.
                 warn(f"{path} is damaged, and is dropped: {textwrap.shorten(str(error), 200)}")
                 path.unlink()
                 continue
-        check_version(path, content["format"], FORMAT)
+        check_version(path, version, FORMAT)
         assert header
         yield header
 

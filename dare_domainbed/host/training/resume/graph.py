@@ -11,7 +11,7 @@ import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ def _name(cls: type) -> str:
 
 
 class _Reader:
-    """One walk. With no inventory it is the first, in which every object counts as known."""
+    """Makes a snapshot of some roots. With no inventory, every object counts as known."""
 
     def __init__(self, roots: Mapping[str, Any], inventory: "Inventory | None") -> None:
         self.inventory = inventory
@@ -56,16 +56,20 @@ class _Reader:
         self.numbers: dict[int, int] = {}
         self._tensors: list[torch.Tensor] = []
         named = {name: self._value(value, name) for name, value in roots.items()}
-        nodes = [self._node(*one) for one in self.found]  # The list grows as it is read.
+        nodes = []
+        for thing, path in self.found:  # The list grows as it is read.
+            nodes.append(self._node(thing, path))
         self.snapshot = Snapshot({"roots": named, "nodes": nodes}, self._tensors)
 
     def _class(self, cls: type, path: str) -> str:
+        """Give a class's name, if a save can make its instances again."""
         self.classes.add(cls)
         if self.inventory and self.inventory.class_named(_name(cls)) is not cls:
             raise CannotSave(f"{path} is a {cls.__qualname__}, which a save cannot make again")
         return _name(cls)
 
     def _value(self, value: Any, path: str) -> Any:
+        """Give an immutable value as JSON, and any other as the number of its node."""
         if type(value) in _PLAIN:
             return value
         if isinstance(value, enum.Enum):  # A copy would not equal the member.
@@ -77,7 +81,7 @@ class _Reader:
             items = (self._value(item, f"{path}[{at}]") for at, item in enumerate(value))
             return ["tuple", self._class(type(value), path), *items]
         if isinstance(value, types.MethodType):
-            return ["method", *(self._value(v, path) for v in (value.__func__, value.__self__))]
+            return ["method", self._value(value.__func__, path), self._value(value.__self__, path)]
         if isinstance(value, type):
             return ["class", self._class(value, path)]
         if id(value) not in self.numbers:
@@ -86,23 +90,29 @@ class _Reader:
         return ["node", self.numbers[id(value)]]
 
     def _content(self, thing: Any, content: tuple, path: str) -> list[Any]:
-        def place(at: int, item: Any) -> str:
-            keyed = isinstance(thing, dict) and isinstance(item, tuple) and type(item[0]) is str
-            return f"{path}.{item[0]}" if keyed else f"{path}[{at}]"
-
-        return [
-            ["tuple", _name(tuple), *(self._value(part, place(at, item)) for part in item)]
-            if isinstance(thing, dict) and isinstance(item, tuple)
-            else self._value(item, place(at, item))
-            for at, item in enumerate(content)
-        ]
+        """Give what a handler has read of an object, as JSON."""
+        encoded = []
+        for at, item in enumerate(content):
+            place = f"{path}[{at}]"
+            if not (isinstance(thing, dict) and isinstance(item, tuple)):
+                encoded.append(self._value(item, place))
+                continue
+            key, value = item
+            if type(key) is str:
+                place = f"{path}.{key}"
+            encoded.append(
+                ["tuple", _name(tuple), self._value(key, place), self._value(value, place)]
+            )
+        return encoded
 
     def _node(self, thing: Any, path: str) -> dict[str, Any]:
+        """Give all of a mutable object's state as JSON, and put its numbers among the tensors."""
         known = (self.inventory or self).numbers.get(id(thing))
         node: dict[str, Any] = {} if known is None else {"known": known}
         if known is not None and isinstance(thing, handlers.STATELESS):
             return node
-        handler, what = handler_of(type(thing)), f"{path} is a {type(thing).__qualname__}"
+        handler = handler_of(type(thing))
+        what = f"{path} is a {type(thing).__qualname__}"
         if handler is None or (isinstance(thing, np.ndarray) and thing.dtype.kind in "OV"):
             raise CannotSave(f"{what}, whose state cannot be read")
         if isinstance(thing, torch.Tensor):
@@ -119,8 +129,9 @@ class _Reader:
             raise CannotSave(f"{what} that was made in training")
         if known is None or not self.inventory:
             node["class"] = self._class(type(thing), path)
-        attributes = handlers.read_attributes(thing).items()
-        node["attributes"] = {k: self._value(v, f"{path}.{k}") for k, v in attributes}
+        node["attributes"] = {}
+        for name, value in handlers.read_attributes(thing).items():
+            node["attributes"][name] = self._value(value, f"{path}.{name}")
         node["content"] = self._content(thing, handler.read(thing), path)
         return node
 
@@ -143,16 +154,20 @@ class Inventory:
         """A save fits only an inventory of the same layout."""
 
     def class_named(self, name: str) -> Any:
+        """Give the class of this name, or None if a save may not name it."""
         if name in self._classes:
             return self._classes[name]
         module, _, inner = name.partition(":")
-        cls = reduce(lambda o, n: getattr(o, n, None), inner.split("."), sys.modules.get(module))
+        cls: Any = sys.modules.get(module)
+        for part in inner.split("."):
+            cls = getattr(cls, part, None)
         if not isinstance(cls, type) or _name(cls) != name:
             return None
         admitted = f"{module}.".startswith(self._packages) or name.startswith(_GENERATORS)
         return cls if admitted or issubclass(cls, torch.nn.Module) else None
 
     def capture(self, roots: Mapping[str, Any]) -> Snapshot:
+        """Give the state of all that these roots lead to now."""
         reader = _Reader(roots, self)
         # Let go of what training has dropped, such as the moments of an optimizer that it rebuilt.
         reached = {id(thing) for thing, _ in reader.found}
@@ -190,6 +205,7 @@ class Inventory:
         return thing
 
     def _decoded(self, value: Any, things: list[Any]) -> Any:
+        """Give the value that `_Reader._value` wrote so. `things` has each node's object."""
         match value:
             case ["node", number]:
                 return things[number]
@@ -203,19 +219,28 @@ class Inventory:
             case ["method", *parts]:
                 return types.MethodType(*(self._decoded(part, things) for part in parts))
             case [name, *arguments]:
-                return handlers.VALUES[name][2](*arguments)
+                _, _, make = handlers.VALUES[name]
+                return make(*arguments)
         return value
 
     def restore(self, snapshot: Snapshot) -> dict[str, Any]:
         """Give the roots, with every object as it was."""
         nodes = snapshot.graph["nodes"]
         things = [self._shell(node, snapshot.tensors) for node in nodes]
-        filled = [(t, node) for t, node in zip(things, nodes, strict=True) if "content" in node]
-        for thing, node in filled:
-            attributes = {k: self._decoded(v, things) for k, v in node["attributes"].items()}
-            handlers.write_attributes(thing, attributes)
-        writers: list[Any] = [(handler_of(type(t)), t, node["content"]) for t, node in filled]
+        containers, others = [], []
+        for thing, node in zip(things, nodes, strict=True):
+            if "content" not in node:
+                continue
+            handlers.write_attributes(thing, self._decoded_values(node["attributes"], things))
+            handler: Any = handler_of(type(thing))
+            if handler.is_container:
+                containers.append((handler, thing, node["content"]))
+            else:
+                others.append((handler, thing, node["content"]))
         # Keys need their attributes to be hashed, and a generator's state is made of containers.
-        for handler, thing, content in sorted(writers, key=lambda one: not one[0].is_container):
-            handler.write(thing, *(self._decoded(item, things) for item in content))
-        return {k: self._decoded(v, things) for k, v in snapshot.graph["roots"].items()}
+        for handler, thing, content in containers + others:
+            handler.write(thing, *[self._decoded(item, things) for item in content])
+        return self._decoded_values(snapshot.graph["roots"], things)
+
+    def _decoded_values(self, named: Mapping[str, Any], things: list[Any]) -> dict[str, Any]:
+        return {name: self._decoded(value, things) for name, value in named.items()}

@@ -20,6 +20,7 @@ STATELESS = (
     *(type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, weakref.ref),
     *(re.Pattern, np.ufunc, torch.layout, torch.memory_format),
 )
+_HEAP_TYPE = 1 << 9  # CPython's flag for a class that was made at run time.
 
 
 def _scalar(dtype: str, digits: str) -> Any:
@@ -27,7 +28,10 @@ def _scalar(dtype: str, digits: str) -> Any:
 
 
 def _torch_dtype(name: str) -> torch.dtype:
-    return {str(v): v for v in vars(torch).values() if isinstance(v, torch.dtype)}[name]
+    for value in vars(torch).values():
+        if isinstance(value, torch.dtype) and str(value) == name:
+            return value
+    raise KeyError(name)
 
 
 # For each name: the class, the plain arguments of one of its values, and what makes it from those.
@@ -132,22 +136,32 @@ _EXACTLY = {torch.Tensor: _TENSOR, torch.nn.Parameter: _TENSOR, np.ndarray: Hand
 
 
 def _is_written_in_python(cls: type) -> bool:
-    """Any other class may keep state where no attribute shows it, as a file or a generator does."""
+    """Say whether attributes show all of an instance's state. A file's or a generator's do not."""
     compiled = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
-    is_heap_type = cls.__flags__ & 1 << 9
+    is_heap_type = cls.__flags__ & _HEAP_TYPE
     return bool(is_heap_type) and not compiled
 
 
 def handler_of(cls: type) -> Handler | None:
+    """Give the handler of the nearest base that has one, unless a compiled base comes before it."""
     if cls in _EXACTLY:
         return _EXACTLY[cls]
-    base = next(one for one in cls.__mro__ if one in _HANDLERS or not _is_written_in_python(one))
-    return _HANDLERS.get(base)
+    for base in cls.__mro__:
+        if base in _HANDLERS or not _is_written_in_python(base):
+            return _HANDLERS.get(base)
+    return None
 
 
 def _slots(cls: type) -> dict[str, Any]:
-    members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
-    return {k: v for one in members for k, v in one if isinstance(v, types.MemberDescriptorType)}
+    """Give the descriptor of each attribute that the class or a base keeps in `__slots__`."""
+    slots = {}
+    for base in cls.__mro__:
+        if "__slots__" not in vars(base):
+            continue
+        for name, member in vars(base).items():
+            if isinstance(member, types.MemberDescriptorType):
+                slots[name] = member
+    return slots
 
 
 def _is_left_out(thing: Any, name: str, value: Any) -> bool:
@@ -157,14 +171,24 @@ def _is_left_out(thing: Any, name: str, value: Any) -> bool:
 
 
 def read_attributes(thing: Any) -> dict[str, Any]:
-    slots = {name: getattr(thing, name) for name in _slots(type(thing)) if hasattr(thing, name)}
-    found = {**getattr(thing, "__dict__", {}), **slots}
+    """Give those of an object's attributes that a save holds."""
+    found = dict(getattr(thing, "__dict__", {}))
+    for name in _slots(type(thing)):
+        if hasattr(thing, name):
+            found[name] = getattr(thing, name)
     return {name: value for name, value in found.items() if not _is_left_out(thing, name, value)}
 
 
 def write_attributes(thing: Any, attributes: dict[str, Any]) -> None:
+    """Give an object just these attributes, without running any `__setattr__` of its own."""
     slots = _slots(type(thing))
     for name in read_attributes(thing).keys() - attributes.keys():
-        slots[name].__delete__(thing) if name in slots else vars(thing).pop(name)
+        if name in slots:
+            slots[name].__delete__(thing)
+        else:
+            del vars(thing)[name]
     for name, value in attributes.items():
-        slots[name].__set__(thing, value) if name in slots else vars(thing).update({name: value})
+        if name in slots:
+            slots[name].__set__(thing, value)
+        else:
+            vars(thing)[name] = value

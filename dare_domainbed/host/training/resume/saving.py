@@ -19,7 +19,7 @@ from dare_domainbed.store.records import RESULTS
 
 # The algorithms that the launch found not to resume exactly, with commas between.
 RESTARTING = "DARE_DOMAINBED_RESTARTING"
-_INPUTS = "data or the file of weights"  # Some stored saves do not state these.
+_INPUTS = "data or the file of weights"  # Release 2's saves do not state these.
 
 Script = MutableMapping[str, Any]
 Batch = list[int]
@@ -37,34 +37,41 @@ class Batches:
     """
 
     def __init__(self, sampler: Iterable[Batch], waiting: Iterable[Batch] = ()) -> None:
-        self._sampler, self._waiting = sampler, deque(waiting)
+        self._sampler = sampler
+        self._waiting = deque(waiting)
         self._with_workers: deque[Batch] = deque()
 
     def __iter__(self) -> "Batches":
         return self
 
     def __next__(self) -> Batch:
-        self._waiting = self._waiting or deque(self._sampler)
+        if not self._waiting:
+            self._waiting = deque(self._sampler)
         if not self._waiting:
             raise ValueError("A split has too few rows for one batch.")
-        self._with_workers.append(batch := self._waiting.popleft())
+        batch = self._waiting.popleft()
+        self._with_workers.append(batch)
         return batch
 
     def begin(self) -> None:
-        """Workers have by now taken as many batches as they will always be ahead by."""
+        """Note how many batches the workers have taken, which is how far they will stay ahead."""
         self._with_workers = deque(self._with_workers, len(self._with_workers))
 
     def unused(self) -> list[Batch]:
+        """Give the batches that have been drawn, and that training has not yet had."""
         return [*self._with_workers, *self._waiting]
 
 
 def _identity(script: Script, options: Iterable[str], layout: str) -> dict[str, Any]:
-    left_out = (*PLACES, "hparams", INPUTS, FIT)
-    arguments = {k: v for k, v in vars(script["args"]).items() if k not in left_out}
+    """Give all that must be the same for a job to go on from a save, under a name for the user."""
+    settings = {key: str(value) for key, value in script["hparams"].items()}
+    settings.pop("loader_workers", None)
+    for key, value in vars(script["args"]).items():
+        if key not in (*PLACES, "hparams", INPUTS, FIT):
+            settings[key] = str(value)
     inputs = getattr(script["args"], INPUTS, {})
-    hparams = {k: v for k, v in script["hparams"].items() if k != "loader_workers"}
     return {
-        **{key: str(value) for key, value in {**hparams, **arguments}.items()},
+        **settings,
         "choice of weights and splits": sorted(options),
         "number of rows": [len(rows) for rows, _ in script["in_splits"]],
         _INPUTS: [inputs.get("data"), inputs.get("weights")],
@@ -75,27 +82,34 @@ def _identity(script: Script, options: Iterable[str], layout: str) -> dict[str, 
 
 
 class Saving:
-    """`last` is the save to go on from, if any. `options` are those of `host.training.wrapper`."""
+    """Restores and saves one job.
+
+    `last` is the save to go on from, if any. `options` are those of `host.training.wrapper`.
+    """
 
     def __init__(self, job: Path, last: files.Header | None, options: Iterable[str]) -> None:
-        self.folder, self._records = job / SAVES, job / RESULTS
-        self._last, self._options = last, options
+        self.folder = job / SAVES
+        self._records = job / RESULTS
+        self._last = last
+        self._options = options
         self._loaders: list[Batches] = []
         self._state: State | None = None
         self._job: dict[str, Any] = {}
 
     def batches(self, sampler: Iterable[Batch]) -> Batches:
-        """The script builds its loaders in the same order each time."""
+        """Give the next loader's sampler. The script builds them in the same order each time."""
         saved = self._last.batches[len(self._loaders) :] if self._last else []
         self._loaders.append(Batches(sampler, saved[0] if saved else ()))
         return self._loaders[-1]
 
     def give_up(self, reason: object) -> None:
+        """Say once that the job cannot save, and leave the reason in its folder."""
         if not (self.folder / UNABLE).exists():
             warn(f"This job cannot save its state, so a restart repeats its work: {reason}.")
             write_text(self.folder / UNABLE, f"{reason}\n")
 
     def _find_state(self, script: Script, ours: str) -> None:
+        """Find the objects that training will change, before it begins."""
         if script["args"].algorithm in os.environ.get(RESTARTING, "").split(","):
             raise CannotSave("the launch found that it does not resume exactly")
         if len(self._loaders) < len(script["train_loaders"]):
@@ -104,10 +118,13 @@ class Saving:
         self._job = _identity(script, self._options, self._state.layout)
 
     def _restore(self, last: files.Header) -> None:
+        """Put the job in the state of a save, or raise `Unusable`."""
         if not self._state:
             raise Unusable("the job's state cannot be reached")
         for key in {**self._job, **last.job}:
-            if self._job.get(key) != last.job.get(key) and (key != _INPUTS or key in last.job):
+            if key == _INPUTS and key not in last.job:
+                continue
+            if self._job.get(key) != last.job.get(key):
                 raise Unusable(f"the {key} has changed")
         try:
             self._state.restore(files.read_snapshot(self.folder, last.step))
@@ -116,7 +133,10 @@ class Saving:
         print(f"Going on from the save at step {last.step}.")
 
     def begin(self, script: Script, ours: str) -> int:
-        """Give the first step to take. `ours` names a variable that we have given the script."""
+        """Restore the state and the records, and give the first step to take.
+
+        `ours` names a variable that we have given the script.
+        """
         for loader in self._loaders:
             loader.begin()
         (self.folder / UNABLE).unlink(missing_ok=True)
@@ -134,7 +154,7 @@ class Saving:
         return self._last.step + 1 if self._last else 0
 
     def save(self, step: int) -> None:
-        """A save that fails must not cost the job."""
+        """Save the job as it is after `step`. A save that fails does not stop the job."""
         if not self._state:
             return
         batches = [loader.unused() for loader in self._loaders]

@@ -12,7 +12,8 @@ from dare_domainbed.host.training.resume.graph import Inventory, Snapshot
 from dare_domainbed.user_code.modules import LIBRARIES, package_of
 from dare_domainbed.user_code.reach import Code, is_data
 
-_RANDOM, _FUNCTIONS = "random state", "functions"
+_RANDOM = "random state"
+_FUNCTIONS = "functions"
 
 
 def _label(owner: Any) -> str:
@@ -36,16 +37,20 @@ class State:
     """The `names` among `variables`, one of which is `algorithm`. Make it before any training."""
 
     def __init__(self, variables: MutableMapping[str, Any], names: Collection[str]) -> None:
-        self._variables, self._names = variables, sorted(names)
+        self._variables = variables
+        self._names = sorted(names)
         algorithm = type(variables["algorithm"])
         packages = {package_of(cls.__module__) for cls in algorithm.__mro__} - LIBRARIES
         self._code = Code([algorithm], packages)
-        self._owners = {_label(one): one for one in (*self._code.classes, *self._code.modules)}
+        self._owners = {}
+        for owner in (*self._code.classes, *self._code.modules):
+            self._owners[_label(owner)] = owner
         self._left_out = set(getattr(algorithm, "derived_state", ()))
         self._inventory = Inventory(self._roots(), {"dare_domainbed", *self._code.packages})
         self.layout = self._inventory.layout
 
     def _roots(self) -> dict[str, Any]:
+        """Give the variables, and the class attributes and globals that the algorithm names."""
         roots = {name: self._variables[name] for name in self._names if name in self._variables}
         for label, owner in self._owners.items():
             used = self._code.modules.get(owner)  # Of a class, every name counts.
@@ -60,6 +65,7 @@ class State:
         return self._inventory.capture({**self._roots(), _RANDOM: _random_state()})
 
     def restore(self, snapshot: Snapshot) -> None:
+        """Put every root, and the random generators, back as they were."""
         roots = self._inventory.restore(snapshot)
         _set_random_state(*roots.pop(_RANDOM))
         del roots[_FUNCTIONS]
