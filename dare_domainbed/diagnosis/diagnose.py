@@ -1,10 +1,7 @@
 """Features or head: which is the bottleneck? For the command `diagnose`, and for Python."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from numbers import Integral
-from pathlib import Path
 
 from dare_domainbed.data.columns import Columns, Names
 from dare_domainbed.devices import resolve_device
@@ -16,9 +13,15 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import warn, warnings_kept
+from dare_domainbed.probing.arguments import (
+    as_list,
+    as_optional_path,
+    as_path,
+    as_texts,
+    as_whole_number,
+)
 from dare_domainbed.probing.search import MAX_DRAWS
 from dare_domainbed.report.destination import Destination, Place
-from dare_domainbed.report.leaderboard import listed
 from dare_domainbed.report.render.document import Document, LongRow
 from dare_domainbed.report.render.formats import notebook_html
 from dare_domainbed.sources.file import FileSource
@@ -40,12 +43,6 @@ class Diagnosis:
 
     def _repr_html_(self) -> str:
         return notebook_html(self.document)
-
-
-def _check_count(flag: str, value: object) -> None:
-    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not is_whole or not 1 <= int(str(value)) <= MAX_DRAWS:
-        raise UserError(f"{flag}: {value!r} is not a whole number from 1 to {MAX_DRAWS:,}")
 
 
 @isolated()
@@ -127,17 +124,17 @@ def diagnose(
     >>> found.verdicts["mine"].bottleneck
     'head'
     """
-    input_dirs = [Path(folder).expanduser() for folder in listed(input_dir)]
-    held_out = listed(test_domains)
+    input_dirs = [as_path("input_dir", folder) for folder in as_list(input_dir)]
+    held_out = as_list(test_domains)
     if bool(input_dirs) == (features is not None):
         raise UserError("Give either --input_dir or --features.")
     if input_dirs and held_out:
         raise UserError("--test_domains goes with --features only.")
     if not input_dirs and (datasets or data_dir or skip_control):
         raise UserError("--datasets, --data_dir and --skip_control go with --input_dir only.")
-    _check_count("--n_hparams", n_hparams)
+    n_hparams = as_whole_number("n_hparams", n_hparams, 1, MAX_DRAWS)
     if n_trials is not None:
-        _check_count("--n_trials", n_trials)
+        n_trials = as_whole_number("n_trials", n_trials, 1, MAX_DRAWS)
     columns = Columns.from_options(
         label_column=label_column,
         domain_column=domain_column,
@@ -151,7 +148,7 @@ def diagnose(
 
     with warnings_kept() as warned:
         if features is not None:
-            source = FileSource(Path(features).expanduser(), columns)
+            source = FileSource(as_path("features", features), columns)
             if not held_out:
                 source.require_known_network("--test_domains")
             n_trials = n_trials or _TRIALS_OF_A_FILE
@@ -161,8 +158,8 @@ def diagnose(
         else:
             options = SweepOptions(
                 input_dirs=input_dirs,
-                data_dir=Path(data_dir).expanduser() if data_dir else None,
-                datasets=declarations.declare_paths([os.fspath(name) for name in listed(datasets)]),
+                data_dir=as_optional_path("data_dir", data_dir),
+                datasets=declarations.declare_paths(as_texts("datasets", datasets)),
                 n_hparams=n_hparams,
                 n_trials=n_trials,
                 with_control=not skip_control,

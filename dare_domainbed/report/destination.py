@@ -35,7 +35,7 @@ def _may_replace(file: Path) -> bool:
         return file.name not in _JOB_FILES
     if is_data_report(start.decode(errors="replace")):
         return True
-    with suppress(OSError, RuntimeError):  # The latter is for a user with no home.
+    with suppress(OSError):
         return _receipt(file_digest(file)).exists()
     return False
 
@@ -72,7 +72,7 @@ class _ReportFile:
             temporary.write_bytes(content)
             if replaces:
                 self._require_replaceable()
-            with suppress(OSError, RuntimeError):  # The cache never fails a command.
+            with suppress(OSError):  # The cache never fails a command.
                 receipt = _receipt(hashlib.sha256(content).hexdigest())
                 receipt.parent.mkdir(parents=True, exist_ok=True)
                 receipt.touch()

@@ -52,11 +52,11 @@ class Leaderboard(list[LongRow]):
         return notebook_html(self.document)
 
 
-def listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     """Give an argument that may be None, one name or path, or several, as a list."""
     if value is None:
         return []
-    if isinstance(value, str | int | os.PathLike):
+    if isinstance(value, str | os.PathLike):
         return [value]
     return list(value)
 
@@ -178,10 +178,10 @@ def leaderboard(
     >>> sorted(row["algorithm"] for row in rows if row["test_env"] == "0")
     ['DARE', 'ERM']
     """
-    roots = [Path(folder).expanduser() for folder in listed(input_dir)]
+    roots = [Path(folder).expanduser() for folder in _as_list(input_dir)]
     if not roots:
         raise UserError("input_dir names no folder.")
-    rule_keys = listed(selection)
+    rule_keys = _as_list(selection)
     for key in rule_keys:
         if key not in RULES:
             raise unknown_name("selection rule", key, RULES)
@@ -198,8 +198,8 @@ def leaderboard(
             "or else --metric and --select_by."
         )
     destination = Destination(format, output, plot)
-    dataset_names = declarations.declare_paths([os.fspath(name) for name in listed(datasets)])
-    algorithms = listed(algorithms)
+    dataset_names = declarations.declare_paths([os.fspath(name) for name in _as_list(datasets)])
+    algorithms = _as_list(algorithms)
     latex = stock_rules.published_latex() if published else ""
     predict = PredictionReader(roots).predict
 

@@ -161,3 +161,13 @@ def test_heads_on_different_steps_get_a_warning(tmp_path):
     write_sweep(tmp_path, RISES_AND_FALLS, "selected")
     write_sweep(tmp_path, RISES_AND_FALLS, "last", algorithm="CORAL")
     assert "rows differ in backbone_step" in cli("collect", "--input_dir", tmp_path).err
+
+
+@pytest.mark.filterwarnings("ignore:.*older than their backbone")
+def test_a_head_is_not_given_the_score_of_a_network_that_replaced_its_own(tmp_path):
+    records = [record("ERM", [0], *point) for point in RISES.items()]
+    head = head_on(folder := write_job(tmp_path, records), records, "DARE", "last")
+    write_job(tmp_path, [{**head, "source": {**head["source"], "sha256": "of the first"}}])
+    (folder / "model.pkl").write_text("trained again")
+    [run] = leaderboard(tmp_path, algorithms="DARE", show_hparams=True)[0]["selected"]
+    assert "backbone_score" not in run

@@ -82,13 +82,16 @@ def _of_table(table: str, entries: Sequence[Entry]) -> None:
     """Warn if the rows of one table differ in more than their algorithms."""
     shared = [entry for entry in entries if entry.settings["route"] == "shared"]
     stock_heads = [entry for entry in entries if entry.all_results()[0].last.is_stock_head]
-    on_one_step = [entry for entry in shared if step_under(entry.all_results()[0])]
+    step_unsaid = []
+    for entry in shared:
+        if step_under(entry.all_results()[0]) and "backbone_step=" not in entry.label:
+            step_unsaid.append(entry)
     free_to_freeze = [entry for entry in entries if not entry.freezes_by_design]  # It has a note.
     _of_settings(table, entries, MUST_MATCH - {"freeze_bn"})
     _of_settings(table, free_to_freeze, {"freeze_bn"})
     _of_settings(table, [*shared, *stock_heads], {"route"})
     _of_settings(table, shared, {"backbone_draws"})
-    _of_settings(table, on_one_step, {"backbone_step"})
+    _of_settings(table, step_unsaid, {"backbone_step"})
     _of_digests(table, entries)
     flags = _unshown_flags(entries)
     if flags:
@@ -134,7 +137,8 @@ def of_launches(results: Sequence[JobResult], launches: Mapping[Path, Launch]) -
             warn(f"{dataset} mixes runs made with different {what}: {listed}.")
 
 
-def _is_older_than_its_backbone(head: JobResult, digest_of: Callable[[Path], str]) -> bool:
+def is_older_than_its_backbone(head: JobResult, digest_of: Callable[[Path], str]) -> bool:
+    """Say whether the checkpoint that a head was fitted on has been replaced since."""
     source = head.last.source
     if not source or not source.fine_tuned or not source.sha256:
         return False
@@ -156,7 +160,7 @@ def _faults(run: Scored, digest_of: Callable[[Path], str]) -> list[str]:
     if not run.record.fit.converged:
         faults.append("did not converge")
     faults += legacy.faults_of(run.result.last)
-    if _is_older_than_its_backbone(run.result, digest_of):
+    if is_older_than_its_backbone(run.result, digest_of):
         faults.append("are older than their backbone (`fit-heads` fits them anew)")
     return faults
 
