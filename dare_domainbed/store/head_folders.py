@@ -34,10 +34,6 @@ def keeps_logits(n_rows: int, n_classes: int) -> bool:
     return _BYTES_PER_LOGIT * n_rows * n_classes <= limit
 
 
-def prediction_bytes(n_rows: int, n_classes: int) -> int:
-    return n_rows * (4 * n_classes if keeps_logits(n_rows, n_classes) else _BYTES_WITHOUT_LOGITS)
-
-
 def is_current(folder: Path, origin: str) -> bool:
     """Say whether `folder` holds a finished head on the features whose hash is `origin`."""
     result = read_finished(folder)

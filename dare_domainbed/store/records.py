@@ -15,7 +15,6 @@ FEATURES_FILE = "features file"  # The `backbone` of heads that have no network.
 RESULTS = "results.jsonl"
 DONE = "done"
 CHECKPOINT = "model.pkl"
-NEEDS_NO_PRIOR = "needs_no_prior"  # Marks a stored DARE head that `auto` would fit alike.
 Part = tuple[int, str]  # An env, and its "in" or "out" split.
 
 
@@ -33,8 +32,6 @@ class Provenance(msgspec.Struct, frozen=True):
     """A hash of all that decides the features. `sha256` and `data` are two parts of it."""
     data: str | None = None
     fine_tuned: bool = True
-    matches_its_job: bool = True
-    """Only stored heads can have False here: such a fit is now refused."""
     backbone_draws: int | None = None
     augmented_passes: int = 0
     diverged: bool = False
@@ -99,10 +96,6 @@ class Record(msgspec.Struct, gc=False):
     def is_stock_head(self) -> bool:
         """Whether the job fitted one of our heads itself."""
         return self.hparams is not None and "head_store_size" in self.hparams
-
-    @property
-    def saw_recent_inputs(self) -> bool:
-        return self.legacy.saw_recent_inputs
 
     def accuracy(self, env: int, split: str) -> float:
         return self.accuracies[accuracy_key(env, split)]

@@ -131,16 +131,16 @@ def means(*folders):
 
 @pytest.mark.domainbed
 @pytest.mark.filterwarnings("ignore")
-def test_dare_is_fitted_again_only_where_it_now_takes_a_prior(stored):
+def test_a_row_of_dare_is_fitted_again_if_it_now_takes_a_prior(stored):
     old, key = means("tables"), ("skewed", "DARE")
     fit_tables("new", "skewed.npz")
     both, right = means("tables", "new"), means("new")[key]
     assert both[key] == right != old[key] == both["skewed", "DARE (dare_prior=uniform)"]
     assert "DARE (dare_prior=auto)" in {row["full_name"] for row in leaderboard(["tables", "new"])}
-    for count in (2, 0):
+    for count in (4, 0):  # The row keeps to one recipe, on both files.
         assert f"Fitted {count} new" in fit_tables("tables", "skewed.npz", "table.csv")
     assert means("tables") == {**old, key: right}
-    assert len(list(stored.glob("tables/_dare/replaced/*"))) == 2
+    assert len(list(stored.glob("tables/_dare/replaced/*"))) == 4
 
 
 @pytest.mark.domainbed
@@ -158,7 +158,7 @@ def test_a_stored_dare_that_needs_no_prior_shares_its_row_with_those_that_do(sto
         with_a_prior += "choice" in record.pop("dare_fit")
         file.write_text(json.dumps(record))
     assert 0 < with_a_prior < 6
-    assert f"Fitted {with_a_prior} new" in fit_tables("mixed", *words)
+    assert "Fitted 6 new" in fit_tables("mixed", *words)  # A row keeps to one recipe.
     assert means("mixed") == right
 
 

@@ -17,7 +17,7 @@ from sklearn.base import clone
 
 from dare_domainbed import leaderboard, load_model
 from dare_domainbed.host import checkout
-from support.commands import cli, python, snapshot
+from support.commands import cli, python, refusal, snapshot
 
 GOLDEN = Path(__file__).parent / "release3"
 ROOT = Path("/tmp/release3")
@@ -118,10 +118,17 @@ def test_the_reason_for_a_missing_head_is_still_given(stored):
 
 
 @pytest.mark.domainbed
-@pytest.mark.parametrize("name", sorted(os.listdir(GOLDEN / "reports")))
-def test_a_report_is_still_ours_to_replace(stored, name):
-    cli("collect", "--input_dir", "odd", "--output", f"reports/{name}")
-    assert "ERM-probe" in Path("reports", name).read_text()
+@pytest.mark.parametrize("name", ["reports/board.csv", "reports/board.json"])
+def test_a_report_that_is_known_by_its_fields_is_still_ours_to_replace(stored, name):
+    cli("collect", "--input_dir", "odd", "--output", name)
+    assert "ERM-probe" in Path(name).read_text()
+
+
+@pytest.mark.domainbed
+@pytest.mark.parametrize("name", ["reports/board.md", "reports/board.tex", "reports/board.txt"])
+def test_a_report_that_a_user_could_have_written_is_kept(stored, name):
+    assert "no report of ours" in refusal("collect", "--input_dir", "odd", "--output", name)
+    assert Path(name).read_bytes() == (GOLDEN / name).read_bytes()
 
 
 @pytest.mark.parametrize("name", LOGITS)
