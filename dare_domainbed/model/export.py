@@ -1,6 +1,5 @@
 """From a job's folder, or a cell of a sweep, to a model file that needs no DomainBed."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +12,13 @@ from dare_domainbed.isolation import isolated
 from dare_domainbed.model.model_file import ExportedModel, save_model
 from dare_domainbed.model.portable import model_of_source
 from dare_domainbed.notices import abridged, warn, warnings_kept
+from dare_domainbed.probing.arguments import (
+    PathLike,
+    as_optional_path,
+    as_path,
+    as_whole_number,
+    check_choice,
+)
 from dare_domainbed.report.boards.board import AVERAGE, RULES
 from dare_domainbed.report.leaderboard import leaderboard
 from dare_domainbed.report.render.document import LongRow
@@ -43,10 +49,6 @@ class ExportResult:
     """The file of the network's weights, unless it was never fine-tuned or is a mean of several."""
 
 
-def _path(place: str | os.PathLike | None) -> Path | None:
-    return None if place is None else Path(place).expanduser()
-
-
 def _rows_with(rows: list[LongRow], column: str, name: str) -> list[LongRow]:
     """Keep the rows that have `name` in this column, or refuse a name that none has."""
     names = [row[column] for row in rows]
@@ -59,8 +61,7 @@ def _leaderboard_cell(
     sweep: Path, selection: str, dataset: str | None, algorithm: str, test_env: str | int
 ) -> LongRow:
     """Give the cell of a sweep's leaderboard that has these names."""
-    if selection not in RULES:
-        raise unknown_name("selection rule", selection, RULES)
+    check_choice("selection rule", selection, RULES)
     with warnings_kept():
         every = leaderboard(sweep, selection=selection, show_hparams=True)
     rows = [row for row in every if AVERAGE not in (row["dataset"], row["test_env"])]
@@ -78,8 +79,6 @@ def _leaderboard_cell(
 
 def _selected_run(cell: LongRow, trial: int) -> tuple[Path, int]:
     """Give the folder and the step that a cell's rule selects in one trial."""
-    if isinstance(trial, bool) or not isinstance(trial, int) or not 0 <= trial <= MAX_TRIAL:
-        raise UserError(f"--trial: {trial!r} is not a whole number from 0 to {MAX_TRIAL:,}")
     runs = {run["trial"]: run for run in cell["selected"]}
     if not runs:
         raise UserError(f"That cell is empty: {cell['note']}.")
@@ -168,11 +167,11 @@ def _export_job(
 
 @isolated()
 def export(
-    job_dir: str | os.PathLike,
+    job_dir: PathLike,
     *,
-    output: str | os.PathLike,
-    data_dir: str | os.PathLike | None = None,
-    checkpoint: str | os.PathLike | None = None,
+    output: PathLike,
+    data_dir: PathLike | None = None,
+    checkpoint: PathLike | None = None,
     algorithm: str | None = None,
     test_env: str | int | None = None,
     dataset: str | None = None,
@@ -219,13 +218,16 @@ def export(
     ['0', '1', '2']
     """
     checkout.root()
-    folder = Path(job_dir).expanduser()
-    output = Path(output).expanduser()
+    folder = as_path("job_dir", job_dir)
+    output = as_path("output", output)
+    data_dir = as_optional_path("data_dir", data_dir)
+    checkpoint = as_optional_path("checkpoint", checkpoint)
     require_new_file(output)
     step = None
     if algorithm is not None and test_env is not None:
+        trial = as_whole_number("trial", 0 if trial is None else trial, 0, MAX_TRIAL)
         cell = _leaderboard_cell(folder, selection or "train_domain", dataset, algorithm, test_env)
-        folder, step = _selected_run(cell, 0 if trial is None else trial)
+        folder, step = _selected_run(cell, trial)
     elif any(value is not None for value in (algorithm, test_env, dataset, selection, trial)):
         raise UserError("To name a cell, give both --algorithm and --test_env.")
-    return _export_job(folder, step, output, _path(data_dir), _path(checkpoint))
+    return _export_job(folder, step, output, data_dir, checkpoint)

@@ -105,7 +105,7 @@ class PretrainedSource(NetworkSource):
         X, faults = network.features(paths, workers)
         if faults:  # The dataset reads these in its own way, or refuses them.
             rows = sorted(faults)
-            rest = Subset(ConcatDataset(envs), rows)
+            rest: Subset = Subset(ConcatDataset(envs), rows)
             X[rows] = extract(self.featurizer, {0: rest}, 0, workers, self.device).X
         domain = np.repeat(np.arange(len(envs)), [len(env) for env in envs])
         return self._named(Features(X, np.array(labels), domain))

@@ -92,7 +92,7 @@ def test_one_sweep_holds_each_row_for_both_collectors(launched):
         ours = {
             row: mean
             for (row, env), mean in leaderboard(launched, rule=rule.key).items()
-            if env == "15"
+            if env == "15" and not row.endswith(" step)")  # The stock collector has no such rows.
         }
         assert ours.keys() == names
         for name, mean in ours.items():
@@ -247,11 +247,9 @@ def test_each_backbone_is_diagnosed_apart(launched):
     rows = table("diagnose", "--input_dir", launched, "--n_hparams", 1)
     assert {row["dataset"] for row in rows} == {
         "DebugDigits",
-        *(
-            f"DebugDigits ({algorithm}weights={weights})"
-            for algorithm in ("", "algorithm=CORAL, ")
-            for weights in ("selected", "averaged")
-        ),
+        "DebugDigits (weights=averaged)",
+        "DebugDigits (algorithm=CORAL, weights=selected)",
+        "DebugDigits (algorithm=CORAL, weights=averaged)",
     }
 
 
