@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from dare_domainbed.checks.catalog import require_data
-from dare_domainbed.checks.folders import declare_paths
 from dare_domainbed.data.columns import Columns, Names
 from dare_domainbed.devices import resolve_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
+from dare_domainbed.host.declarations import declare_paths
 from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM
 from dare_domainbed.isolation import isolated
 from dare_domainbed.networks.names import absolute_name

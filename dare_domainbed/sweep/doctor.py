@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dare_domainbed.checks import catalog, folders, machine
 from dare_domainbed.checks.context import Preflight
+from dare_domainbed.host.declarations import declare_paths
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import Finding
 from dare_domainbed.probing.arguments import PathLike, as_optional_path, as_texts, check_choice
@@ -82,7 +83,7 @@ def doctor(
 
     named = as_texts("--datasets", datasets)
     if named:
-        preflight = replace(preflight, datasets=folders.declare_paths(named))
+        preflight = replace(preflight, datasets=declare_paths(named))
     elif not spec_path and machine.domainbed(preflight)[0].level == "ok":
         preflight = replace(preflight, datasets=folders.present(preflight.data_dir))
     if backbone:

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from dare_domainbed import fit_heads, launch
+from dare_domainbed.checks import catalog
 from dare_domainbed.errors import UserError
+from dare_domainbed.notices import Finding
 from dare_domainbed.store.results import jobs_in
 from support import data
-from support.commands import records
+from support.commands import records, table
 from support.planned import launch_in_this_process
 
 pytestmark = [pytest.mark.domainbed, pytest.mark.filterwarnings("ignore:.*_dare/replaced")]
@@ -109,6 +111,17 @@ def test_heads_whose_backbone_is_gone_are_not_set_aside():
     forget_recipes()
     [checkpoint] = SWEEP.glob("*/model.pkl")
     checkpoint.unlink()
-    with pytest.raises(UserError, match="cannot get their heads"):
+    with pytest.warns(UserWarning, match="Newer heads get a row of their own"):
         by_spec(n_trials=2, n_hparams=1, **keys)
+    assert set_aside() == []
+    rows = table("collect", "--input_dir", SWEEP)
+    assert len({row["full_name"] for row in rows if row["full_name"].startswith("DARE")}) == 2
+
+
+def test_a_launch_that_is_refused_sets_nothing_aside(monkeypatch):
+    by_spec(**FIRST)
+    forget_recipes()
+    monkeypatch.setattr(catalog, "BEFORE_LAUNCH", [lambda _: [Finding("error", "No GPU.")]])
+    with pytest.raises(UserError, match="No GPU"):
+        by_spec(**{**FIRST, "n_trials": 2})
     assert set_aside() == []

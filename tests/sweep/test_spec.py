@@ -1,4 +1,3 @@
-import ast
 import os
 import re
 import shutil
@@ -156,6 +155,7 @@ def test_ordinary_ways_of_saving_and_paths(tmp_path, save, monkeypatch):
         (BASE + 'resume = "true"', "resume"),
         (BASE + "[slurm]\nresume = true", "Move it above the tables"),
         (BASE + "format = 2", "newer"),
+        (BASE + 'label_column = "outcome"', "is for features files"),
         (BASE + "test_envs = [4]", "Unknown test env of PACS: '4'"),
         (BASE + 'backbones = ["Coral"]', "Did you mean 'CORAL'"),
         (BASE + 'backbone_step = "best"', "Valid: last, selected"),
@@ -216,5 +216,5 @@ def test_an_hparam_needs_an_algorithm_that_reads_it(tmp_path, key, reader):
 )
 def test_an_algorithm_that_a_fork_appends_is_known(monkeypatch, line):
     source = f'ALGORITHMS = ["ERM"]\nclass ERM: pass\nclass Base: pass\nclass Mine: pass\n{line}'
-    monkeypatch.setattr(declarations, "_parse", lambda name: ast.parse(source).body)
-    assert declarations.builtin_algorithms.__wrapped__() == ["ERM", "Mine"]
+    monkeypatch.setattr(declarations, "_source", lambda name: source.encode())
+    assert declarations.builtin_algorithms() == ["ERM", "Mine"]
