@@ -271,7 +271,7 @@ class Description:
             value, (*_PLAIN, list, tuple, set)
         ):
             return None
-        if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        if hasattr(value, "named_children"):  # The rest of a torch module is torch's machinery.
             public = {name: part for name, part in vars(value).items() if name[0] != "_"}
             return {**public, "": [dict(value.named_children()), value.state_dict()]}
         fields = dict(getattr(value, "__dict__", {}))
@@ -318,7 +318,7 @@ class Description:
                 return self._value(innermost)  # A library may add decorators in its next version.
             return self._value(wrapped)
         if inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value):
-            return getattr(value, "__name__", type(value).__name__)
+            return str(getattr(value, "__name__", ""))
         if isinstance(value, enum.Enum):
             return f"{self._value(type(value))}.{value.name}={self._value(value.value)}"
         fields = self._fields(value)

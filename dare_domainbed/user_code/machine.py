@@ -260,9 +260,18 @@ class Analysis:
         if bodies:
             return inputs
         last_word = name.rpartition(".")[2] or getattr(call.func, "attr", "")
-        is_unknown_library = bool(name) and package_of(name) not in _PLAIN_PACKAGES
+        library = package_of(name) or self._library_of_object_called(scope, call)
+        is_unknown_library = bool(library) and library not in _PLAIN_PACKAGES
         reads = is_unknown_library or bool(_READS_OUTSIDE.search(last_word))
         return Inputs(machine=not name and last_word in _PATH_METHODS, hidden=reads)
+
+    def _library_of_object_called(self, scope: Scope, call: ast.Call) -> str:
+        """Give the package of the object whose method a call runs, if a variable holds it."""
+        dotted = syntax.dotted_name(call.func)
+        variable = self._scopes.resolve(scope, dotted) if dotted else None
+        if variable is None or self._scopes.is_own_class(type(variable.value)):
+            return ""
+        return package_of(type(variable.value).__module__)
 
     def _bodies_called(self, scope: Scope, call: ast.Call) -> list[tuple[Scope, ast.AST | None]]:
         """Give the user's code that a call runs. None stands for code whose source is lost."""
@@ -273,7 +282,7 @@ class Analysis:
         called = variable.value
         if dotted[-1] != variable.name and len(dotted) > 1:  # It is a method.
             called = inspect.getattr_static(called, dotted[-1], None)
-        called = inspect.unwrap(called) if callable(called) or inspect.isroutine(called) else None
+        called = inspect.unwrap(called)
         if self._scopes.is_own_function(called):
             node, its_scope = self._scopes.of_function(called)
             return [(its_scope, node)]

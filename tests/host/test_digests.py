@@ -220,3 +220,13 @@ def test_a_notebooks_head_follows_its_cells(monkeypatch):
     assert (
         len({first, revision_after(CELL.replace("+ 1", "+ 2")), revision_after("SCALE = 2")}) == 3
     )
+
+
+def test_what_an_unknown_library_gives_for_a_path_counts_by_its_value(revision):
+    by_function = "import linecache\nX = linecache.getline(str(HERE / 'config.json'), 1)"
+    by_object = (
+        "import importlib.machinery as m\nfiles = m.SourceFileLoader('a', 'b')\n"
+        "X = files.get_data(HERE / 'config.json')"
+    )
+    for code in (by_function, by_object):
+        assert revision(code) == revision(code) != revision(code, lambda t: t.replace("7", "8"))

@@ -236,7 +236,7 @@ def save_bytes(test: SmokeTest, averaged: bool) -> int | None:
     try:
         with without_side_effects(), without_downloads():
             algorithm = test.build()
-            trained = set()
+            trained: set[torch.Tensor] = set()
             for attribute in vars(algorithm).values():
                 for group in getattr(attribute, "param_groups", ()):
                     trained.update(weight for weight in group["params"] if weight.requires_grad)

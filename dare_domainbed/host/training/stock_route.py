@@ -168,8 +168,8 @@ class RefittedHead(nn.Module):
                 features.append(X)
                 labels.append(y)
                 domains.append(np.full(len(y), domain))
-        X, y = torch.cat(features).float().numpy(), torch.cat(labels).numpy()
-        self._fit(Features(X, y, np.concatenate(domains)))
+        rows = torch.cat(features).float().numpy()
+        self._fit(Features(rows, torch.cat(labels).numpy(), np.concatenate(domains)))
 
     def _features_and_labels(self, loader: Any) -> Batches:
         """Pass a loader's batches through the featurizer."""
