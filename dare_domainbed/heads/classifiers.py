@@ -34,12 +34,6 @@ _IMBALANCE_FOR_A_SECOND_FIT = 0.1
 _DECIMALS_OF_A_GAIN = 9
 
 
-def is_far_from_balanced(totals: np.ndarray) -> bool:
-    """`totals` has the weight of each class in each domain."""
-    shares = totals / totals.sum(1, keepdims=True)
-    return bool(np.abs(shares - 1 / totals.shape[1]).sum(1).mean() / 2 >= 0.25)
-
-
 @dataclass(repr=False, eq=False, kw_only=True)
 class _Convex(LinearClassifier):
     """A head that minimises one objective, with the arguments that all such heads have."""

@@ -10,6 +10,13 @@ from torch import Tensor
 # Below this many multiplications, preparing a kernel costs more than it saves.
 _LARGE = 5_000_000
 _NARROWEST_STRIP = 256
+# The trial of a device's precision is large enough to reach the kernels that real work uses.
+_TRIAL_WIDTH = 192
+_ROWS_AT_ONCE = 2_048
+# Past this ratio of singular values, an ordinary SVD leaves the least with under 6 digits.
+_GRADED = 1e10
+# Columns of unit length are independent if their least singular value is over float32's rounding.
+_LEAST_INDEPENDENT = 3e-7
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
@@ -18,8 +25,9 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
 
 @cache
 def _onednn_works() -> bool:
-    """The operator is not public, so it must prove itself before it is used."""
-    left, right = torch.arange(6.0).reshape(2, 3), torch.arange(12.0).reshape(3, 4)
+    """Say whether oneDNN's product is right here. It is not public, so it must prove itself."""
+    left = torch.arange(6.0).reshape(2, 3)
+    right = torch.arange(12.0).reshape(3, 4)
     try:
         layouts = right, right.T.contiguous().T
         same = all(torch.equal(_onednn(left, layout), left @ right) for layout in layouts)
@@ -42,7 +50,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def lower_gram(rows: Tensor) -> Tensor:
     """Give the lower triangle of `rows.T @ rows`, which is all that eigh and cholesky read."""
-    columns, lower = rows.T.contiguous(), rows.new_zeros(rows.shape[1], rows.shape[1])
+    columns = rows.T.contiguous()
+    lower = rows.new_zeros(len(columns), len(columns))
     strip = max(len(columns) // 4, _NARROWEST_STRIP)
     for start in range(0, len(columns), strip):
         end = start + strip
@@ -50,11 +59,8 @@ def lower_gram(rows: Tensor) -> Tensor:
     return lower
 
 
-# Large enough to reach the kernels that real work uses.
-_TRIAL_WIDTH = 192
-
-
 def has_float64(device: torch.device) -> bool:
+    """Say whether the device can compute in float64."""
     try:
         torch.zeros(1, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):
@@ -68,16 +74,10 @@ def dependable(dtype: torch.dtype, device: torch.device) -> torch.dtype:
         return dtype
     identity = torch.eye(_TRIAL_WIDTH, dtype=dtype, device=device)
     values = torch.full_like(identity, 1 + 2**-20)
-    whole = all(
-        torch.equal(result.to(dtype), values)
-        for result in (values @ identity, product(values, identity))
-    )
-    return dtype if whole else torch.float64
-
-
-_ROWS_AT_ONCE = 2_048
-# Past this ratio of singular values, an ordinary SVD leaves the least with under 6 digits.
-_GRADED = 1e10
+    for result in (values @ identity, product(values, identity)):
+        if not torch.equal(result.to(dtype), values):
+            return torch.float64
+    return dtype
 
 
 def triangular_root(blocks: Iterable[Tensor]) -> Tensor:
@@ -101,14 +101,14 @@ def graded_svd(root: Tensor, regular: bool) -> tuple[Tensor, Tensor]:
 
     If it is `regular`, with `independent` columns, even the least values are accurate.
     """
-    _, values, turn = torch.linalg.svd(root)
-    vectors = turn.T
+    _, values, transposed = torch.linalg.svd(root)
+    vectors = transposed.T
     if regular and values[0] > _GRADED * values[-1]:
         # Jacobi's method, for a scaled matrix (joba) and with no left vectors (jobu).
-        found, _, right, work, _, failed = dgejsv(root.cpu().numpy(), joba=0, jobu=3, jobv=0)
+        lengths, _, right, work, _, failed = dgejsv(root.cpu().numpy(), joba=0, jobu=3, jobv=0)
         if failed:
             raise torch.linalg.LinAlgError("The Jacobi SVD did not converge.")
-        values = torch.from_numpy(found * (work[0] / work[1])).to(root)
+        values = torch.from_numpy(lengths * (work[0] / work[1])).to(root)
         vectors = torch.from_numpy(right).to(root)
     return values.flip(0), vectors.flip(1)
 
@@ -116,7 +116,9 @@ def graded_svd(root: Tensor, regular: bool) -> tuple[Tensor, Tensor]:
 def independent(root: Tensor) -> bool:
     """Say whether the columns are clearly independent, whatever their units."""
     lengths = root.norm(dim=0)
-    return bool(lengths.all()) and bool(torch.linalg.svdvals(root / lengths)[-1] > 3e-7)
+    return bool(lengths.all()) and bool(
+        torch.linalg.svdvals(root / lengths)[-1] > _LEAST_INDEPENDENT
+    )
 
 
 def ridge(rows: Tensor, targets: Tensor, l2: float, allowed: Tensor) -> Tensor:
@@ -128,8 +130,8 @@ def ridge(rows: Tensor, targets: Tensor, l2: float, allowed: Tensor) -> Tensor:
     # Sizes before any cancellation, so that a column of rounding noise stays small.
     units = rows.norm(dim=0) @ allowed.abs() + l2**0.5
     units = units.masked_fill(units == 0, 1)
-    left, values, turn = torch.linalg.svd(system / units, full_matrices=False)
-    seen = values > 1e-13 * values[0]
-    solution = (targets @ left[: len(rows), seen] / values[seen]) @ turn[seen] / units
-    idle = torch.linalg.qr((turn[~seen] / units).T).Q
-    return allowed @ (solution - idle @ (solution @ idle))
+    left, values, right = torch.linalg.svd(system / units, full_matrices=False)
+    resolved = values > 1e-13 * values[0]
+    solution = (targets @ left[: len(rows), resolved] / values[resolved]) @ right[resolved] / units
+    null_space = torch.linalg.qr((right[~resolved] / units).T).Q
+    return allowed @ (solution - null_space @ (solution @ null_space))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from dare_domainbed import DARERegressor, LinearProbe
+from dare_domainbed import DAREClassifier, DARERegressor, LinearProbe
 from dare_domainbed.devices import resolve_device
 from dare_domainbed.heads import adapter, registry
 from dare_domainbed.host import modules
@@ -79,6 +79,18 @@ def test_a_head(name, tf32):
         outputs = head_outputs(name, device)
     for found, expected in zip(outputs, cpu_head_outputs(name), strict=True):
         assert_near(found, expected, 1e-4 if name == REGRESSOR else NEAR)
+
+
+@on_a_card
+def test_dare_chooses_its_prior_and_its_unit_as_on_the_cpu(tf32):
+    random = np.random.default_rng(0)
+    y = (random.random(600) < 0.3).astype(int)
+    X = 1e-4 * (random.normal(size=(600, 8)) + 0.3 * y[:, None]).astype(np.float32)
+    expected = DAREClassifier().fit(X, y)
+    with on_card(tf32) as device:
+        head = DAREClassifier(device=device).fit(X, y)
+    assert head.prior_ == expected.prior_ == "training"
+    np.testing.assert_allclose(head.predict_proba(X), expected.predict_proba(X), atol=0.01)
 
 
 def test_adapting_changes_more_than_the_comparison_allows():

@@ -33,7 +33,10 @@ class DualityGap:
         l2: Tensor,
         weights: Tensor,
     ) -> None:
-        self._operator, self._loss, self._heads, self._l2 = operator, loss, heads, l2
+        self._operator = operator
+        self._loss = loss
+        self._heads = heads
+        self._l2 = l2
         self._contrasts = contrasts_of(weights)
         self.weights = operator.constrain(weights, heads)
         self._logits = forward(operator, self._contrasts, self.weights, heads)
@@ -42,33 +45,37 @@ class DualityGap:
         self.objective = value + l2 / 2 * (self.weights * operator.penalised).square().sum((1, 2))
 
     def _gradient(self, in_logits: Sequence[Tensor]) -> Tensor:
+        """Give the objective's gradient in the weights, from the loss's gradient in the logits."""
         fit = backward(self._operator, self._contrasts, in_logits, self._heads)
         ridge = self._l2[:, None, None] * self.weights * self._operator.penalised
         return self._operator.constrain(fit + ridge, self._heads)
 
     def gap_by_ridge(self) -> Tensor:
         """Bound each head's gap by the curvature of the ridge, and of the loss in the intercept."""
-        in_logits, moved = self._in_logits, torch.zeros_like(self._l2)
-        if self._operator.centre is not None:
-            in_logits, moved = self._with_intercept_settled()
+        if self._operator.centre is None:
+            in_logits = self._in_logits
+            divergence = torch.zeros_like(self._l2)
+        else:
+            in_logits, divergence = self._with_intercept_settled()
         squares = (self._gradient(in_logits) * self._operator.penalised).square().sum((1, 2))
-        gap = moved + torch.where(squares == 0, 0, squares / (2 * self._l2))
+        gap = divergence + torch.where(squares == 0, 0, squares / (2 * self._l2))
         return torch.fmin(gap, self.objective)  # No objective is negative.
 
     def _with_intercept_settled(self) -> tuple[list[Tensor], Tensor]:
         """Take for q the linear effect of a Newton step in the intercept. Give also its cost."""
         probabilities = list(map(softmax, self._logits))
-        weighted = map(torch.mul, probabilities, self._masses)
-        hessian = torch.stack(
-            [w.sum(2).diag_embed() - w @ p.mT for w, p in zip(weighted, probabilities, strict=True)]
-        ).sum(0)
-        slope = self._contrasts @ torch.stack([g.sum(2, True) for g in self._in_logits]).sum(0)
+        hessians = []
+        for p, mass in zip(probabilities, self._masses, strict=True):
+            weighted = p * mass
+            hessians.append(weighted.sum(2).diag_embed() - weighted @ p.mT)
+        hessian = torch.stack(hessians).sum(0)
+        in_intercept = torch.stack([gradient.sum(2, True) for gradient in self._in_logits]).sum(0)
+        slope = self._contrasts @ in_intercept
         step = -torch.linalg.solve_ex(self._contrasts @ hessian @ self._contrasts.T, slope).result
         shift = self._contrasts.T @ step
-        settled = [
-            torch.addcmul(gradient, p, (shift - shift.mT @ p).mul_(mass), out=p)
-            for gradient, mass, p in zip(self._in_logits, self._masses, probabilities, strict=True)
-        ]
+        settled = []
+        for gradient, mass, p in zip(self._in_logits, self._masses, probabilities, strict=True):
+            settled.append(torch.addcmul(gradient, p, (shift - shift.mT @ p).mul_(mass), out=p))
         stays_positive = shift.amax((1, 2)) - shift.amin((1, 2)) <= 1
         return settled, torch.where(stays_positive, (slope * step).sum((1, 2)).abs(), torch.inf)
 

@@ -16,7 +16,8 @@ from dare_domainbed.heads.solver.preconditioners import Iterate
 _RESOLUTION = 1e-12
 # The full Hessian leaves out what has less than this share of the largest curvature.
 _NEGLIGIBLE = 1e-8
-_ROWS_A_WEIGHT = 4
+# So many rows for each weight enter the full Hessian with their true curvature.
+_ROWS_PER_WEIGHT = 4
 _JITTER = 1e-13
 
 
@@ -26,7 +27,8 @@ def _probabilities_and_masses(point: Iterate) -> tuple[Tensor, Tensor]:
     return softmax(logits)[0], torch.cat(point.loss.masses(point.logits, point.heads), 2)[0, 0]
 
 
-def _averaged(p: Tensor) -> Tensor:
+def _mean_curvature(p: Tensor) -> Tensor:
+    """Give each row's curvature, averaged over the contrasts, from its probabilities."""
     return (p * (1 - p)).sum(0) / (len(p) - 1)
 
 
@@ -40,36 +42,38 @@ class SharedHessian:
         self,
         operator: Operator,
         point: Iterate,
-        curvature: Callable[[Tensor], Tensor] = lambda p: _averaged(p) + 1e-9,
+        curvature: Callable[[Tensor], Tensor] = lambda p: _mean_curvature(p) + 1e-9,
     ) -> None:
         """`curvature` gives one number for each row, from the (classes, rows) probabilities."""
-        loss, head = point.loss, point.heads
+        head = point.heads
+        whiteners = operator.whiteners
         p, masses = _probabilities_and_masses(point)
         root = triangular_root(operator.scaled_rows(masses * curvature(p), head))
         ridge = (point.l2 * operator.penalised).sqrt().maximum(_RESOLUTION * root.norm(dim=0))
         parts = [root, ridge.masked_fill(ridge == 0, 1e-30).diag()]
-        if whiteners := operator.whiteners:
+        if whiteners:
             # DARE's penalty is a cross-entropy too, of each domain's mean row.
-            shares = zip(point.logits, loss.targets, strict=True)
-            at_means = torch.stack([z[0] @ targets.shares for z, targets in shares], 1)
+            by_domain = zip(point.logits, point.loss.targets, strict=True)
+            at_means = torch.stack([logits[0] @ labels.shares for logits, labels in by_domain], 1)
             weights = whiteners.penalties[head] / len(point.logits) * curvature(at_means.softmax(0))
             parts.insert(0, weights.sqrt()[:, None] * whiteners.means[head][0])
         self._root = triangular_root(parts)
-        self._walls = root.new_zeros(len(self._root), 0)
+        self._forbidden = root.new_zeros(len(self._root), 0)
         if whiteners:
-            self._walls = torch.linalg.qr(self._halved(whiteners.forbidden_rows(int(head))).T).Q
+            forbidden = self._halved(whiteners.forbidden_rows(int(head)))
+            self._forbidden = torch.linalg.qr(forbidden.T).Q
 
     def _halved(self, vectors: Tensor) -> Tensor:
         """Take rows to the coordinates in which this Hessian is the identity."""
         half = solve_triangular(self._root, vectors, upper=True, left=False)
-        return half - half @ self._walls @ self._walls.T
+        return half - half @ self._forbidden @ self._forbidden.T
 
     def __call__(self, vectors: Tensor) -> Tensor:
         half = self._halved(vectors[0])
         return solve_triangular(self._root.T, half, upper=False, left=False)[None]
 
     def keep(self, kept: Tensor) -> None:
-        pass
+        """Do nothing, since there is only one head."""
 
 
 class FullHessian:
@@ -80,23 +84,31 @@ class FullHessian:
     """
 
     def __init__(self, operator: Operator, point: Iterate) -> None:
-        (p, masses), contrasts = _probabilities_and_masses(point), point.contrasts
-        size, curvatures = len(contrasts) * len(operator.penalised), masses * _averaged(p)
+        p, masses = _probabilities_and_masses(point)
+        contrasts = point.contrasts
+        size = len(contrasts) * len(operator.penalised)
+        curvatures = masses * _mean_curvature(p)
         least = _NEGLIGIBLE * curvatures.max()
         curvatures *= curvatures > least
-        largest = curvatures.topk(min(_ROWS_A_WEIGHT * size, len(curvatures)))
+        largest = curvatures.topk(min(_ROWS_PER_WEIGHT * size, len(curvatures)))
         chosen = torch.zeros_like(masses).scatter_(0, largest.indices, largest.values)
-        rest = (rows.T @ rows for rows in operator.scaled_rows(curvatures - chosen, point.heads))
-        grams = [sum(rest, (point.l2 * operator.penalised).diag())]
+
+        # The Hessian is a sum of Kronecker products: a mix of contrasts, times a Gram matrix.
+        shared = (point.l2 * operator.penalised).diag()
+        for block in operator.scaled_rows(curvatures - chosen, point.heads):
+            shared = shared + block.T @ block
+        grams = [shared]
         mixes = [torch.eye(len(contrasts)).to(p)]
         rows = torch.cat(list(operator.scaled_rows(chosen.sign(), point.heads)))
-        p, masses = p[:, chosen > 0], masses[chosen > 0]
-        for a, b in combinations(range(len(p)), 2):
-            of_pair = masses * p[a] * p[b]
+        p = p[:, chosen > 0]
+        masses = masses[chosen > 0]
+        for first, second in combinations(range(len(p)), 2):
+            of_pair = masses * p[first] * p[second]
             near = (of_pair > least).nonzero()[:, 0]
-            own = rows[near].mul_(of_pair[near, None].sqrt())
-            grams.append(own.T @ own)
-            mixes.append(torch.outer(gap := contrasts[:, a] - contrasts[:, b], gap))
+            weighted = rows[near].mul_(of_pair[near, None].sqrt())
+            grams.append(weighted.T @ weighted)
+            difference = contrasts[:, first] - contrasts[:, second]
+            mixes.append(torch.outer(difference, difference))
         hessian = torch.einsum("nab,nij->aibj", torch.stack(mixes), torch.stack(grams))
         hessian = hessian.reshape(size, size)
         hessian.diagonal().mul_(1 + _JITTER).clamp_(min=1e-60)
@@ -108,4 +120,4 @@ class FullHessian:
         return solve_triangular(self._lower.T, half, upper=True).reshape(vectors.shape)
 
     def keep(self, kept: Tensor) -> None:
-        pass
+        """Do nothing, since there is only one head."""

@@ -16,14 +16,18 @@ from dare_domainbed.heads.solver.losses import CrossEntropy
 from dare_domainbed.heads.solver.operators import Operator
 from dare_domainbed.heads.solver.preconditioners import InverseHessian, Iterate
 
+# The number of past steps that shape a direction.
 _MEMORY = 10
 _STALL_ITERATIONS = 10
+# The intercept has no l2, so the guess at the gap takes this for its curvature.
 _INTERCEPT_CURVATURE = 1e-3
+# The iterations at which the preconditioner is made anew.
 _FRESH_CURVATURE_AT = frozenset({0, 3, 9, 27, 81, 243})
 # A step that leaves more than this share of its slope was badly sized.
 _STEEPEST_END = 0.9
 # How far a logit may move in the first trial of the first step, and of a later one.
-_FIRST_REACH, _REACH = 5.0, 1e3
+_FIRST_REACH = 5.0
+_REACH = 1e3
 # From here on, one class's products cost less than turning every logit into contrasts.
 _MANY_CLASSES = 16
 
@@ -73,8 +77,11 @@ class _Search:
     def __init__(
         self, operator: Operator, loss: CrossEntropy, l2: Tensor, heads: Tensor, start: Tensor
     ) -> None:
-        self.operator, self.loss = operator, loss
-        self.heads, self.l2, self.weights = heads, l2, start.clone()
+        self.operator = operator
+        self.loss = loss
+        self.heads = heads
+        self.l2 = l2
+        self.weights = start.clone()
         self.contrasts = contrasts_of(start)
         if start.any():
             self.logits = self._forward(start)
@@ -82,6 +89,7 @@ class _Search:
             shape = len(heads), self.contrasts.shape[1]
             self.logits = [start.new_zeros(*shape, size) for size in operator.domains.sizes]
         self.history: list[tuple[Tensor, Tensor, Tensor]] = []
+        """For each past step: the step s, the gradient's change y, and rho = 1 / (s . y)."""
         self.inverse: InverseHessian | None = None
         self.recent_gains = l2.new_full((len(l2), _STALL_ITERATIONS), torch.inf)
         self.value, in_logits = loss(self.logits, self.heads)
@@ -93,22 +101,30 @@ class _Search:
         return forward(self.operator, self.contrasts, weights, self.heads)
 
     def _gradient(self, weights: Tensor, in_logits: Sequence[Tensor]) -> Tensor:
+        """Give the objective's gradient in the weights, from the loss's gradient in the logits."""
         fit = backward(self.operator, self.contrasts, in_logits, self.heads)
         fit.addcmul_(weights, by_head(self.l2, weights) * self.operator.penalised)
         return self.operator.constrain(fit, self.heads)
 
     def finished(self, goal: SearchGoal, iteration: int) -> Tensor:
         """Guess which heads are done, or can get no further. Only the duality gap tells."""
-        parts = self.gradient.tensor_split([self.operator.domains.n_features], 2)
-        ridged, free = (dot(part, part) for part in parts)
+        in_slopes, in_intercept = self.gradient.tensor_split([self.operator.domains.n_features], 2)
+        ridged = dot(in_slopes, in_slopes)
+        free = dot(in_intercept, in_intercept)
         gap = (ridged / self.l2 + free / _INTERCEPT_CURVATURE) / 2
         gaining = self.recent_gains.sum(1) > goal.stall[self.heads]  # False after an overflow.
         spent = iteration >= goal.iterations[self.heads]
         return (gap <= goal.gap[self.heads]) | (ridged + free == 0) | ~gaining | spent
 
     def keep(self, kept: Tensor) -> None:
-        for name in ("heads", "l2", "weights", "value", "gradient", "recent_gains", "astray"):
-            setattr(self, name, getattr(self, name)[kept])
+        """Forget every head but those at these places."""
+        self.heads = self.heads[kept]
+        self.l2 = self.l2[kept]
+        self.weights = self.weights[kept]
+        self.value = self.value[kept]
+        self.gradient = self.gradient[kept]
+        self.recent_gains = self.recent_gains[kept]
+        self.astray = self.astray[kept]
         self.logits = [part[kept] for part in self.logits]
         self.history = [(s[kept], y[kept], rho[kept]) for s, y, rho in self.history]
         if self.inverse:
@@ -118,8 +134,10 @@ class _Search:
         return Iterate(self.heads, self.l2, self.value, self.logits, self.loss, self.contrasts)
 
     def _direction(self) -> Tensor:
+        """Give each head's next direction, by L-BFGS's two-loop recursion."""
         assert self.inverse
-        direction, alphas = -self.gradient, []
+        direction = -self.gradient
+        alphas = []
         for s, y, rho in reversed(self.history):
             alphas.append(rho * dot(s, direction))
             direction.addcmul_(y, by_head(alphas[-1], y), value=-1)
@@ -133,27 +151,41 @@ class _Search:
         return self.operator.constrain(direction, self.heads)
 
     def _line(self, direction: Tensor) -> SearchLine:
+        """Give the objective along `direction`, at the cost of one forward pass."""
         ridged = direction * self.operator.penalised
-        ridge = self.l2 * dot(ridged, self.weights), self.l2 * dot(ridged, ridged)
-        moves, slope = self._forward(direction), dot(self.gradient, direction)
-        return SearchLine(self.loss, self.heads, self.logits, moves, *ridge, self.value, slope)
+        return SearchLine(
+            loss=self.loss,
+            heads=self.heads,
+            logits=self.logits,
+            moves=self._forward(direction),
+            linear=self.l2 * dot(ridged, self.weights),
+            quadratic=self.l2 * dot(ridged, ridged),
+            value=self.value,
+            slope=dot(self.gradient, direction),
+        )
 
     def step(self, searching: bool) -> None:
+        """Take one step, with a line search if `searching`, and remember its curvature."""
         direction = self._direction()
         line = self._line(direction)
-        length = line.length_to_move(_REACH if self.history else _FIRST_REACH)
-        length = length.clamp(max=1) if self.history else length  # L-BFGS sizes its own steps.
+        if self.history:
+            length = line.length_to_move(_REACH).clamp(max=1)  # L-BFGS sizes its own steps.
+        else:
+            length = line.length_to_move(_FIRST_REACH)
         end = line.search(length) if searching else line.at(length)
         # A step that rose is not taken, but it still shows the curvature along its line.
-        taken, rose, slope = torch.where(end.rose, 0, end.length), end.rose, line.slope
+        rose = end.rose
+        taken = torch.where(rose, 0, end.length)
+        slope = line.slope
         for logits, move in zip(self.logits, line.moves, strict=True):
             logits.addcmul_(move, by_head(taken, move))
-        del line, move
+        del line, move  # Free the moves before the backward pass.
         s = direction * by_head(end.length, direction)
         gradient = self._gradient(self.weights + s, end.in_logits)
         y = gradient - self.gradient
         sy = dot(s, y)
-        self.history = [*self.history[1 - _MEMORY :], (s, y, torch.where(sy > 1e-30, 1 / sy, 0.0))]
+        self.history.append((s, y, torch.where(sy > 1e-30, 1 / sy, 0.0)))
+        del self.history[:-_MEMORY]
         self.weights.addcmul_(direction, by_head(taken, direction))
         self.gradient = torch.where(rose[:, None, None], self.gradient, gradient)
         self.value = torch.where(rose, self.value, end.value)
@@ -173,13 +205,16 @@ def minimise(
 ) -> tuple[Tensor, Tensor]:
     """Give the weights and iteration counts of `heads`. Each leaves as soon as it is finished."""
     search = _Search(operator, loss, goal.l2[heads], heads, start)
-    weights, n_iter = torch.empty_like(start), torch.zeros_like(heads)
-    places, iteration = torch.arange(len(heads), device=heads.device), 0
+    weights = torch.empty_like(start)
+    n_iter = torch.zeros_like(heads)
+    places = torch.arange(len(heads), device=heads.device)
+    iteration = 0
     while True:
         going = ~search.finished(goal, iteration) | (iteration == 0)
         n_going, n_astray = torch.stack([going.sum(), (going & search.astray).sum()]).tolist()
         if n_going < len(places):
-            weights[places], n_iter[places] = search.weights, iteration
+            weights[places] = search.weights
+            n_iter[places] = iteration
             if not n_going:
                 return weights, n_iter
             # Unlike a mask, this needs no second wait.

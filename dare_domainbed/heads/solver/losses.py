@@ -26,7 +26,7 @@ class DomainLabels:
 
 
 def softmax(logits: Tensor) -> Tensor:
-    """Over the classes. torch's own takes twice as long when they are not the last axis."""
+    """Give the softmax over axis 1, the classes. torch's own takes twice as long on that axis."""
     powers = (logits - logits.amax(1, keepdim=True)).clamp_(min=_LEAST_LOG).exp_()
     return powers.mul_(powers.sum(1, keepdim=True).reciprocal_())
 
@@ -35,11 +35,11 @@ def _cross_entropy(logits: Tensor, targets: DomainLabels) -> tuple[Tensor, Tenso
     """Give one domain's mean cross-entropy (heads,), and probabilities less one-hot labels."""
     at_label = targets.labels.expand(len(logits), 1, -1)
     errors = logits - logits.amax(1, keepdim=True)
-    own = errors.gather(1, at_label)
+    of_label = errors.gather(1, at_label)
     totals = errors.clamp_(min=_LEAST_LOG).exp_().sum(1, keepdim=True)
-    own -= totals.log()
-    errors.mul_(totals.reciprocal_()).scatter_(1, at_label, own.expm1())
-    return -own[:, 0].double() @ targets.shares, errors
+    of_label -= totals.log()
+    errors.mul_(totals.reciprocal_()).scatter_(1, at_label, of_label.expm1())
+    return -of_label[:, 0].double() @ targets.shares, errors
 
 
 def _by_row(weights: Tensor, targets: DomainLabels, like: Tensor) -> Tensor:
@@ -66,12 +66,17 @@ class CrossEntropy:
         return logits
 
     def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> LossAndGradient:
-        shifted = self.with_offsets(logits, heads)
-        values, gradients = zip(*map(_cross_entropy, shifted, self.targets), strict=True)
+        """Give each head's loss, and its gradient in the logits."""
+        values = []
+        gradients = []
+        for domain, targets in zip(self.with_offsets(logits, heads), self.targets, strict=True):
+            value, errors = _cross_entropy(domain, targets)
+            values.append(value)
+            gradients.append(errors)
         value, weights = self._combine(torch.stack(values), heads)
         for gradient, weight, targets in zip(gradients, weights, self.targets, strict=True):
             gradient.mul_(_by_row(weight, targets, gradient))
-        return value, list(gradients)
+        return value, gradients
 
     def curvatures(self, logits: Sequence[Tensor]) -> Tensor:
         """Give the plain cross-entropy's second derivative in each logit, over all rows."""
@@ -114,7 +119,8 @@ class DARELoss(CrossEntropy):
         at_means -= at_means.mean(2, keepdim=True)
         n_classes = at_means.shape[2]
         # A huge penalty would magnify the rounding of log(k), and expm1 can overflow.
-        near, far = at_means.expm1().mean(2).log1p(), at_means.logsumexp(2) - math.log(n_classes)
+        near = at_means.expm1().mean(2).log1p()
+        far = at_means.logsumexp(2) - math.log(n_classes)
         divergences = torch.where(far < 1, near, far)
         pulls = weight[:, None] / n_classes * (at_means - divergences[:, :, None]).expm1()
         for gradient, pull, share in zip(gradients, pulls.to(shares[0]), shares, strict=True):
@@ -135,7 +141,9 @@ class WorstDomainLoss(CrossEntropy):
         return (scaled.logsumexp(0) - math.log(len(values))) / sharpness, scaled.softmax(0)
 
     def masses(self, logits: Sequence[Tensor], heads: Tensor) -> list[Tensor]:
-        values = [_cross_entropy(*pair)[0] for pair in zip(logits, self.targets, strict=True)]
+        values = []
+        for domain, targets in zip(logits, self.targets, strict=True):
+            values.append(_cross_entropy(domain, targets)[0])
         _, weights = self._combine(torch.stack(values), heads)
         return list(map(_by_row, weights, self.targets, logits))
 
@@ -148,7 +156,9 @@ class IRMLoss(CrossEntropy):
         self._penalties = penalties
 
     def __call__(self, logits: Sequence[Tensor], heads: Tensor) -> LossAndGradient:
-        values, gradients, penalties = [], [], self._penalties[heads]
+        penalties = self._penalties[heads]
+        values = []
+        gradients = []
         for domain, targets, weight in zip(logits, self.targets, self._weights, strict=True):
             value, errors = _cross_entropy(domain, targets)
             slope = (errors * domain).sum(1).double() @ targets.shares

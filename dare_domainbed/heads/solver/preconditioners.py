@@ -15,12 +15,17 @@ from dare_domainbed.heads.solver.losses import CrossEntropy
 from dare_domainbed.heads.solver.operators import Operator
 from dare_domainbed.heads.whitening.whiteners import Whiteners
 
-# Of a class's block, and of all blocks together.
-_FEWEST_ROWS, _MOST_ROWS, _FEWEST_IN_ALL = 128, 2_048, 4_096
+# The rows that make up a class's block, and all blocks together.
+_FEWEST_ROWS = 128
+_MOST_ROWS = 2_048
+_FEWEST_IN_ALL = 4_096
 # The rows that carry the curvature are longer than most in the directions that are left over.
 _STIFFER_REST = 2
+# Those directions get at least this share of the largest curvature.
 _SOFTEST = 1e-5
-_SAMPLED_ROWS, _LEAST_RANK = 1_024, 24
+# The leading directions are estimated from a sample.
+_SAMPLED_ROWS = 1_024
+_LEAST_RANK = 24
 
 
 @dataclass(frozen=True)
@@ -52,15 +57,17 @@ class Damping:
     shares: Tensor
 
     def __call__(self, vectors: Tensor) -> Tensor:
-        directions, shares = self.directions.to(vectors), self.shares.to(vectors)
+        directions = self.directions.to(vectors)
+        shares = self.shares.to(vectors)
         return vectors - (vectors @ directions.mT * shares[:, None, :]) @ directions
 
     def keep(self, kept: Tensor) -> None:
-        self.directions, self.shares = self.directions[kept], self.shares[kept]
+        self.directions = self.directions[kept]
+        self.shares = self.shares[kept]
 
 
 class WhitenedMeans:
-    """Whitening evens out everything but the domain means, which the penalty makes stiff."""
+    """DARE's preconditioner. Whitening evens out all directions but those of the domains' means."""
 
     def __init__(self, whiteners: Whiteners) -> None:
         self._whiteners = whiteners
@@ -68,7 +75,9 @@ class WhitenedMeans:
         self._energies = lengths**2 / whiteners.means.shape[1]
 
     def inverse_hessian(self, point: Iterate) -> InverseHessian:
-        heads, n_classes = point.heads, point.contrasts.shape[1]
+        """Damp the directions of the means, by how much stiffer the penalty makes them."""
+        heads = point.heads
+        n_classes = point.contrasts.shape[1]
         curvature = point.value.clamp(1e-8, 1) / n_classes
         soft = (curvature * self._whiteners.bulk[heads] + point.l2)[:, None]
         at_mean = curvature + self._whiteners.penalties[heads] / n_classes
@@ -80,8 +89,8 @@ class WhitenedMeans:
 def _weighted_sample(operator: Operator) -> Tensor:
     """Give evenly spaced rows of each domain, whose Gram matrix estimates the covariance."""
     domains = operator.domains
-    each = max(_SAMPLED_ROWS // len(domains), 1)
-    chosen = np.concatenate([rows[:: max(len(rows) // each, 1)] for rows in domains.rows])
+    per_domain = max(_SAMPLED_ROWS // len(domains), 1)
+    chosen = np.concatenate([rows[:: max(len(rows) // per_domain, 1)] for rows in domains.rows])
     weights = torch.from_numpy(domains.weights[chosen])
     assert operator.centre is not None
     sample = torch.from_numpy(domains.X[chosen]).to(operator.penalised) - operator.centre
@@ -100,9 +109,9 @@ def _principal_components(sample: Tensor) -> tuple[Tensor, Tensor]:
     basis = torch.randn(sample.shape[1], rank, generator=seeded, device="cpu").to(sample)
     for _ in range(2):
         basis = torch.linalg.qr(product(product(basis.T, sample.T), sample).T).Q
-    _, lengths, turn = torch.linalg.svd(product(sample, basis), full_matrices=False)
+    _, lengths, rotation = torch.linalg.svd(product(sample, basis), full_matrices=False)
     variances = lengths.double() ** 2
-    return turn @ basis.T, variances.clamp(min=max(1e-8 * float(variances[0]), 1e-30))
+    return rotation @ basis.T, variances.clamp(min=max(1e-8 * float(variances[0]), 1e-30))
 
 
 class LeadingParts:
@@ -110,8 +119,11 @@ class LeadingParts:
 
     def __init__(self, operator: Operator) -> None:
         self.directions, variances = _principal_components(_weighted_sample(operator))
-        blocks = (block for e in range(len(operator.domains)) for block in operator.rows(e))
-        along = torch.cat([product(block, self.directions.T) for block in blocks])
+        parts = []
+        for domain in range(len(operator.domains)):
+            for block in operator.rows(domain):
+                parts.append(product(block, self.directions.T))
+        along = torch.cat(parts)
         # The last column is the intercept's.
         self.rows = pad(along * variances.rsqrt().to(along), (0, 1), value=1)
         self.variances = pad(variances, (0, 1), value=1)
@@ -128,19 +140,22 @@ class ClassBlocks:
     """
 
     def __init__(self, parts: LeadingParts, point: Iterate) -> None:
-        curvatures, variances = point.loss.curvatures(point.logits), parts.variances
-        self._directions, self._contrasts = parts.directions.to(curvatures), point.contrasts
+        curvatures = point.loss.curvatures(point.logits)
+        variances = parts.variances
+        self._directions = parts.directions.to(curvatures)
+        self._contrasts = point.contrasts
         _, n_classes, n_rows = curvatures.shape
         wanted = max(2 * n_rows, _FEWEST_IN_ALL) // n_classes
         count = min(max(wanted, _FEWEST_ROWS), _MOST_ROWS, n_rows)
-        weights, at = curvatures.topk(count, sorted=False)
-        total, l2 = curvatures.sum(2, True).double().clamp(min=1e-12), point.l2[:, None, None]
+        weights, chosen = curvatures.topk(count, sorted=False)
+        total = curvatures.sum(2, True).double().clamp(min=1e-12)
+        l2 = point.l2[:, None, None]
         # The other rows are taken to spread as all rows do.
         others = (total - weights.sum(2, True)).maximum(total / 100)
         ridge = pad(l2 / variances[:-1], (0, 1))
         # Each block is scaled to a diagonal near 1, so that float32 can invert it.
         units = (total + ridge).rsqrt()
-        rows = parts.rows[at].to(weights).mul_(weights.sqrt()[..., None])
+        rows = parts.rows[chosen].to(weights).mul_(weights.sqrt()[..., None])
         blocks = (rows.mT @ rows).mul_(units[..., None].to(rows)).mul_(units[:, :, None].to(rows))
         blocks.diagonal(dim1=2, dim2=3).add_(((others + ridge) * units**2).to(rows))
         scales = (units * variances.rsqrt()).to(rows).diag_embed()
@@ -151,9 +166,11 @@ class ClassBlocks:
         self._rest = rest.maximum(_SOFTEST * typical * variances[0]).to(rows)
 
     def keep(self, kept: Tensor) -> None:
-        self._halves, self._rest = self._halves[kept], self._rest[kept]
+        self._halves = self._halves[kept]
+        self._rest = self._rest[kept]
 
     def __call__(self, vectors: Tensor) -> Tensor:
+        """Solve with each class's block in the leading directions, and scale the others."""
         vectors = self._contrasts.T @ vectors
         along = vectors[:, :, :-1] @ self._directions.T
         leading = torch.cat([along, vectors[:, :, -1:]], 2)

@@ -14,7 +14,10 @@ from dare_domainbed.heads.feature_map import NORMALIZED, RANKS, FeatureMap, radi
 from dare_domainbed.heads.linalg import dependable, lower_gram, product
 from dare_domainbed.heads.training_set import TrainingSet
 
-PROBE, DARE, LDA, KERNEL_LDA = "probe", "DARE", "LDA", "kernel LDA"
+PROBE = "probe"
+DARE = "DARE"
+LDA = "LDA"
+KERNEL_LDA = "kernel LDA"
 # Each method's l2, or DARE's shrinkage, for features of mean variance 1.
 SETTINGS = {
     PROBE: (0.3, 0.03, 0.003),
@@ -22,7 +25,9 @@ SETTINGS = {
     LDA: (0.1, 0.01),
     KERNEL_LDA: (1e-3, 1e-4, 1e-5, 1e-6),
 }
-_DARE_L2, _LEAST_L2_OF_A_TABLE = 0.03, 3e-4
+_DARE_L2 = 0.03
+# A table has few columns, so its probes also get this weaker l2.
+_LEAST_L2_OF_A_TABLE = 3e-4
 # LDA holds a covariance.
 _WIDEST_LDA = 4_096
 # Added to the kernel of the centres, so that the members' weights stay small enough for float32.
@@ -43,18 +48,20 @@ class Member:
 
 
 def members_for(feature_map: FeatureMap) -> list[Member]:
+    """Give the members that suit the views of a map."""
     members = []
-    for at, view in enumerate(feature_map.views):
+    for place, view in enumerate(feature_map.views):
         settings = dict(SETTINGS)
         if RANKS in feature_map.views:
             settings[PROBE] += (_LEAST_L2_OF_A_TABLE,)
         if view != NORMALIZED:  # DARE has no intercept, and needs columns that are not centred.
             settings[DARE] = ()
-        if at >= len(feature_map.centres):
+        if place >= len(feature_map.centres):
             settings[LDA] = settings[KERNEL_LDA] = ()
         if len(feature_map.mean) > _WIDEST_LDA:
             settings[LDA] = ()
-        members += [Member(view, method, one) for method in settings for one in settings[method]]
+        for method, values in settings.items():
+            members += [Member(view, method, value) for value in values]
     return members
 
 
@@ -73,12 +80,14 @@ class Evidence:
 def _discriminants(
     rows: Tensor, codes: Tensor, weights: Tensor, l2s: Sequence[float]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Give the weight and bias of a linear discriminant for each l2. `rows` is overwritten."""
+    """Yield the weight and bias of a linear discriminant for each l2. `rows` is overwritten."""
     rows = rows.to(dependable(rows.dtype, rows.device))
     weights = weights.to(rows)
-    rows -= (middle := weights @ rows)
+    middle = weights @ rows
+    rows -= middle
     shares = torch.bincount(codes, weights)
-    means = product((codes == torch.arange(len(shares))[:, None]) * weights, rows) / shares[:, None]
+    is_of_class = codes == torch.arange(len(shares))[:, None]
+    means = product(is_of_class * weights, rows) / shares[:, None]
     rows.sub_(means[codes]).mul_(weights.sqrt()[:, None])
     within = lower_gram(rows).double()
     variances = within.diagonal().clone()
@@ -89,73 +98,125 @@ def _discriminants(
         yield weight, -(weight * means).sum(1) / 2 - weight @ middle
 
 
+@dataclass(frozen=True)
+class _Kernel:
+    """One view's radial basis features in Nystroem's basis, where l2 is the kernel's own norm."""
+
+    place: slice
+    basis: Tensor
+    features: Tensor
+
+    @classmethod
+    def of(cls, centres: np.ndarray, mapped: Tensor, place: slice) -> "_Kernel":
+        """Take the features at `place` among the mapped ones, which are those of these centres."""
+        exact = centres.astype(float)
+        identity = torch.eye(len(exact), dtype=torch.float64)
+        root = torch.linalg.cholesky(torch.tensor(radial(exact, exact)) + _JITTER * identity)
+        basis = torch.linalg.solve_triangular(root, identity, upper=False).to(mapped)
+        return cls(place, basis, product(mapped[:, place], basis.T))
+
+
+@dataclass(frozen=True)
+class _KeptRows:
+    """The rows that members learn from in one fit."""
+
+    mask: np.ndarray
+    classes: Tensor
+    """The codes of the classes that occur among them."""
+    codes: Tensor
+    """Each row's place among those classes."""
+    weights: Tensor
+
+
 class MemberFitter:
     """Fits members on some or all rows of a sample. `columns` are its rows in all views."""
 
-    def __init__(self, feature_map: FeatureMap, data: TrainingSet, columns: np.ndarray) -> None:
-        self.data, self._views = data, feature_map.views
+    def __init__(
+        self, feature_map: FeatureMap, data: TrainingSet, columns: np.ndarray, max_iter: int
+    ) -> None:
+        self.data = data
+        self._views = feature_map.views
+        self._max_iter = max_iter
         on_all_cores = replace(feature_map, centres=torch.from_numpy(feature_map.centres))
         self.mapped = on_all_cores.expanded(torch.from_numpy(columns), torch)
         self.heads: list[Any] = []
         """The probes and DARE heads of the latest fit, which know how their solver ended."""
-        self._kernels, start = {}, columns.shape[1]
+        self._kernels: dict[str, _Kernel] = {}
+        start = columns.shape[1]
         for view, centres in zip(self._views, feature_map.centres, strict=False):
-            place, exact = slice(start, start := start + len(centres)), centres.astype(float)
-            identity = torch.eye(len(exact), dtype=torch.float64)
-            root = torch.linalg.cholesky(torch.tensor(radial(exact, exact)) + _JITTER * identity)
-            # Nystroem's basis, in which an l2 penalty is the kernel's own norm.
-            basis = torch.linalg.solve_triangular(root, identity, upper=False).to(self.mapped)
-            self._kernels[view] = place, basis, product(self.mapped[:, place], basis.T)
+            place = slice(start, start + len(centres))
+            self._kernels[view] = _Kernel.of(centres, self.mapped, place)
+            start = place.stop
 
     def _solved(
-        self, method: str, settings: Sequence[float], data: TrainingSet, **solver: Any
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        heads: list[Any] = [
-            LinearProbe(one, **solver)
-            if method == PROBE
-            else DAREClassifier(one, l2=_DARE_L2, **solver)
-            for one in settings
-        ]
+        self, method: str, settings: Sequence[float], data: TrainingSet, tol: float
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Give the weight and bias of a probe or of DARE at each setting, less the class shares."""
+        heads: list[Any] = []
+        for setting in settings:
+            if method == PROBE:
+                heads.append(LinearProbe(setting, tol=tol, max_iter=self._max_iter))
+            else:
+                heads.append(DAREClassifier(setting, l2=_DARE_L2, tol=tol, max_iter=self._max_iter))
         heads[0]._fit_batch(heads, data)
         self.heads += heads
+        layers = []
         for head in heads:
             weight, bias = head._layer()
             if method == PROBE or head.prior_ == "training":
                 bias = bias - np.log(data.class_shares())
-            yield torch.tensor(weight).to(self.mapped), torch.tensor(bias).to(self.mapped)
+            layers.append(
+                (torch.tensor(weight).to(self.mapped), torch.tensor(bias).to(self.mapped))
+            )
+        return layers
+
+    def _as_evidence(
+        self, layers: Sequence[tuple[Tensor, Tensor]], place: slice, kept: _KeptRows
+    ) -> list[Evidence]:
+        """Scale each layer's scores to a spread of 1, so that a calibrating factor carries over."""
+        stacked = torch.stack([torch.column_stack(layer) for layer in layers]).to(self.mapped)
+        stacked -= stacked.mean(1, keepdim=True)
+        scores = stacked[:, :, :-1] @ self.mapped[:, place].T + stacked[:, :, -1:]
+        variances = scores.square().sum(1)[:, kept.mask] @ kept.weights / (len(kept.classes) - 1)
+        evidence = []
+        for layer, spread in zip(stacked, variances.sqrt().tolist(), strict=True):
+            of_all_classes = layer.new_zeros(len(self.data.classes), layer.shape[1])
+            of_all_classes[kept.classes] = layer / (spread or 1.0)
+            evidence.append(Evidence(place, of_all_classes[:, :-1], of_all_classes[:, -1]))
+        return evidence
 
     def fit(
         self,
         members: Sequence[Member],
-        kept: np.ndarray,
+        mask: np.ndarray,
+        tol: float,
         whole: TrainingSet | None = None,
-        **solver: Any,
     ) -> list[Evidence]:
-        """Fit on the `kept` rows. Probes and DARE learn from the columns of `whole`, if given.
+        """Fit the members on the rows in `mask`. Probes and DARE learn from `whole`, if given."""
+        data = self.data.reweighted(mask.astype(float))
+        classes, codes = np.unique(self.data.codes[mask], return_inverse=True)
+        weights = torch.tensor(data.row_weights()[mask]).to(self.mapped)
+        kept = _KeptRows(mask, torch.from_numpy(classes), torch.from_numpy(codes), weights)
+        columns = self.mapped.numpy()
+        if whole:
+            data = whole
+            columns = whole.domains.X
 
-        Each member's scores get a spread of 1 on those rows, so that a temperature carries over.
-        """
-        part, self.heads, found = self.data.reweighted(kept.astype(float)), [], []
-        seen, codes = map(torch.from_numpy, np.unique(self.data.codes[kept], return_inverse=True))
-        weights = torch.tensor(part.row_weights()[kept]).to(self.mapped)
-        data, columns = (whole, whole.domains.X) if whole else (part, self.mapped.numpy())
-        for (view, method), group in groupby(members, lambda one: (one.view, one.method)):
-            place, settings = self._views[view], [member.setting for member in group]
+        self.heads = []
+        evidence = []
+        for (view, method), group in groupby(members, lambda member: (member.view, member.method)):
+            settings = [member.setting for member in group]
+            place = self._views[view]
             if method == KERNEL_LDA:
-                place, basis, features = self._kernels[view]
-                in_basis = _discriminants(features[kept], codes, weights, settings)
-                layers = [(weight.to(basis) @ basis, bias) for weight, bias in in_basis]
+                kernel = self._kernels[view]
+                place = kernel.place
+                in_basis = _discriminants(kernel.features[mask], kept.codes, weights, settings)
+                layers = [(w.to(kernel.basis) @ kernel.basis, bias) for w, bias in in_basis]
             elif method == LDA:
-                layers = list(_discriminants(self.mapped[kept, place], codes, weights, settings))
+                rows = self.mapped[mask, place]
+                layers = list(_discriminants(rows, kept.codes, weights, settings))
             else:
                 in_view = data.with_domains(data.domains.with_rows(columns[:, place]))
-                layers = list(self._solved(method, settings, in_view, **solver))
-            stacked = torch.stack([torch.column_stack(layer) for layer in layers]).to(self.mapped)
-            stacked -= stacked.mean(1, keepdim=True)
-            scores = stacked[:, :, :-1] @ self.mapped[:, place].T + stacked[:, :, -1:]
-            spreads = (scores.square().sum(1)[:, kept] @ weights / (len(seen) - 1)).sqrt()
-            for own, spread in zip(stacked, spreads.tolist(), strict=True):
-                layer = own.new_zeros(len(self.data.classes), own.shape[1])
-                layer[seen] = own / (spread or 1.0)
-                found.append(Evidence(place, layer[:, :-1], layer[:, -1]))
-        return found
+                layers = self._solved(method, settings, in_view, tol)
+            evidence += self._as_evidence(layers, place, kept)
+        return evidence

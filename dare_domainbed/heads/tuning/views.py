@@ -131,14 +131,14 @@ def _unit_variance(
     return stretch, shift
 
 
-def n_centres(n_classes: int) -> int:
-    """Give the most centres of an embedding, at which its kernel is no dearer than its probes."""
-    return min(_CENTRES_PER_CLASS * n_classes, _MOST_CENTRES)
-
-
 def most_centres(feature_map: FeatureMap, n_classes: int) -> int:
-    """Give the number of centres that this map gets if there are rows enough."""
-    return _MOST_CENTRES if RANKS in feature_map.views else n_centres(n_classes)
+    """Give the number of centres that this map gets if there are rows enough.
+
+    An embedding gets fewer with few classes, so that its kernel is no dearer than its probes.
+    """
+    if RANKS in feature_map.views:
+        return _MOST_CENTRES
+    return min(_CENTRES_PER_CLASS * n_classes, _MOST_CENTRES)
 
 
 def _centres(data: TrainingSet, columns: np.ndarray, most: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from dare_domainbed.heads.linalg import product
 from dare_domainbed.heads.validation import Domains
 from dare_domainbed.heads.whitening.covariance import Shrinkage, Spectrum
 
+# The preconditioner takes the mean of so many of the largest whitened variances as typical.
 _BULK_RANK = 48
 
 
@@ -39,42 +40,57 @@ class Whiteners:
         shrinkages: Sequence[Shrinkage],
         penalties: Tensor,
     ) -> None:
-        self.spectra, every = spectra, range(len(domains))
-        self.members = [every] if len(spectra) == 1 else [every[e : e + 1] for e in every]
+        self.spectra = spectra
+        self.members = [range(len(domains))]
         """The domains of each spectrum. There is one spectrum for all, or one for each."""
-        self.gains = [torch.stack([one.gains(s) for s in shrinkages]).double() for one in spectra]
-        means = [
-            self.apply(at, domains.means[None, members.start : members.stop], slice(None))
-            for at, members in enumerate(self.members)
-        ]
-        self.means = torch.cat(means, 1)  # (heads, domains, d)
-        variances = [g**2 * one.variances for g, one in zip(self.gains, spectra, strict=True)]
-        bulk = torch.stack([v[:, -_BULK_RANK:].sum(1) for v in variances]).mean(0)
-        self.bulk = bulk / min(_BULK_RANK, domains.n_features)
-        exact = penalties.isinf()
-        self.penalties = penalties.masked_fill(exact, 0)
-        self.forbidden: Tensor | None = None
+        if len(spectra) > 1:
+            self.members = [range(domain, domain + 1) for domain in range(len(domains))]
+        self.gains: list[Tensor] = []
+        """For each spectrum, the (heads, rank) eigenvalues of W."""
+        means = []
+        variances = []
+        for place, (spectrum, members) in enumerate(zip(spectra, self.members, strict=True)):
+            gains = torch.stack([spectrum.gains(shrinkage) for shrinkage in shrinkages]).double()
+            self.gains.append(gains)
+            raw_means = domains.means[None, members.start : members.stop]
+            means.append(self.apply(place, raw_means, slice(None)))
+            variances.append(gains**2 * spectrum.variances)
+        self.means = torch.cat(means, 1)
+        """The whitened means of the domains, as (heads, domains, d)."""
+        largest = torch.stack([whitened[:, -_BULK_RANK:].sum(1) for whitened in variances])
+        self.bulk = largest.mean(0) / min(_BULK_RANK, domains.n_features)
+        """Each head's typical variance of the whitened features."""
+        is_exact = penalties.isinf()
+        self.penalties = penalties.masked_fill(is_exact, 0)
+        self.forbidden = self._forbidden_of(is_exact, variances) if is_exact.any() else None
         """(heads, domains, d): orthonormal rows that weights must avoid, then rows of zeros."""
-        if exact.any():
-            self.forbidden = torch.zeros_like(self.means)
-            pairs = zip(variances, spectra, strict=True)
-            by_column = torch.stack([v @ one.basis.double().square().T for v, one in pairs]).mean(0)
-            for head in exact.nonzero()[:, 0].tolist():
-                rows = _forbidden(self.means[head], by_column[head].sqrt())
-                self.forbidden[head, : len(rows)] = rows
 
-    def apply(self, at: int, vectors: Tensor, heads: Tensor | slice) -> Tensor:
-        """Multiply (heads, m, d) `vectors` by the W of spectrum `at`, within its basis."""
-        basis = self.spectra[at].basis
+    def _forbidden_of(self, is_exact: Tensor, variances: Sequence[Tensor]) -> Tensor:
+        """Give the directions that the exact constraint forbids, with zeros for the other heads."""
+        by_column = []
+        for whitened, spectrum in zip(variances, self.spectra, strict=True):
+            by_column.append(whitened @ spectrum.basis.double().square().T)
+        deviations = torch.stack(by_column).mean(0).sqrt()
+        forbidden = torch.zeros_like(self.means)
+        for head in is_exact.nonzero()[:, 0].tolist():
+            rows = _forbidden(self.means[head], deviations[head])
+            forbidden[head, : len(rows)] = rows
+        return forbidden
+
+    def apply(self, spectrum: int, vectors: Tensor, heads: Tensor | slice) -> Tensor:
+        """Multiply (heads, m, d) `vectors` by the W of one spectrum, within its basis."""
+        basis = self.spectra[spectrum].basis
         basis = basis.to(torch.promote_types(basis.dtype, vectors.dtype))
-        inside = product(vectors.to(basis), basis) * self.gains[at][heads, None, :].to(basis)
-        return product(inside, basis.T).to(vectors)
+        gains = self.gains[spectrum][heads, None, :].to(basis)
+        return product(product(vectors.to(basis), basis) * gains, basis.T).to(vectors)
 
     def forbidden_rows(self, head: int) -> Tensor:
+        """Give the orthonormal rows that one head's weights must avoid. There may be none."""
         rows = self.means[head, :0] if self.forbidden is None else self.forbidden[head]
         return rows[rows.any(1)]
 
     def constrain(self, weights: Tensor, heads: Tensor) -> Tensor:
+        """Take the forbidden directions out of the weights of `heads`."""
         if self.forbidden is None:
             return weights
         directions = self.forbidden[heads].to(weights.dtype)
