@@ -1,6 +1,5 @@
 """Pretrained networks that bring their own preprocessing: transformers' models, and users' own."""
 
-import importlib
 import inspect
 import re
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from dare_domainbed import plugins
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import file_digest
 from dare_domainbed.networks import transformers_models
@@ -38,10 +38,10 @@ def is_custom(name: str) -> bool:
 
 
 def find_function(name: str) -> Callable[[], Any]:
-    """Import the function that `my_module:function` names."""
+    """Import the function that `my_module:function` names, as its files are now."""
     module, _, function = name.partition(":")
     try:
-        return getattr(importlib.import_module(module), function)
+        return getattr(plugins.import_afresh(module), function)
     except (ImportError, AttributeError) as error:
         raise UserError(
             f"The backbone {name} is not there: {error}. Put its folder on PYTHONPATH."

@@ -61,9 +61,10 @@ class AveragedSource(CheckpointSource):
     def trained(self) -> Trained:
         """The mean of that network which the job's `predict` used at its last step."""
         networks = self.possible.networks
-        if not self.possible.in_doubt:
-            return networks[0]
         last = self._last_step()
+        if not self.possible.in_doubt:
+            last.check_code()
+            return networks[0]
         place = [network is last.trained for network in last.possible.networks].index(True)
         if len(networks) != len(last.possible.networks):
             outcome = "Its mean cannot be matched with the network of its last step."

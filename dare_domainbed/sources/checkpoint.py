@@ -17,7 +17,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.files import file_digest, json_digest
 from dare_domainbed.heads.layer import Layer
-from dare_domainbed.host import job_data
+from dare_domainbed.host import code_names, job_data, own_algorithms
 from dare_domainbed.host.backbones.switches import unsaved_state_error
 from dare_domainbed.host.backbones.trained import (
     PossibleNetworks,
@@ -127,18 +127,39 @@ class CheckpointSource(NetworkSource):
             saved["model_hparams"] = {**saved["model_hparams"], "timm_backbone": network}
         return networks_in(saved, self.path)
 
+    def _networks_that_repeat(self, records: list[Record]) -> list[Trained]:
+        """Give the possible networks that have one record's accuracies, but for rounding."""
+        self._check_record()
+        parts = [part for part in self.splits if self._was_scored_unaugmented(part)]
+        found = []
+        for network in self.possible.networks:
+            if records and job_splits.repeats_a_record(self.predict(network, parts), records):
+                found.append(network)
+        return found
+
+    def check_code(self) -> None:
+        """Refuse a user's algorithm that was edited, unless it still predicts as it recorded."""
+        name = self.record.job.algorithm.partition("+")[0]
+        added = own_algorithms.spec_of(name) if has_users_algorithm(self.record) else None
+        if added is None:
+            return
+        sweep = self.path.absolute().parent.parent
+        if code_names.match(sweep, name, added.digests, self.record.inputs.code):
+            return
+        if not self._networks_that_repeat(self.training_records()):
+            raise UserError(
+                f"The code of {name} has changed since it trained {self.path}, and is not shown to "
+                "predict as that job recorded. Restore the code, or train again."
+            )
+
     @cached_property
     def trained(self) -> Trained:
         """The network that the job's `predict` used at this checkpoint."""
+        self.check_code()
         if not self.possible.in_doubt:
             return self.possible.networks[0]
-        self._check_record()
         records = self.training_records()
-        parts = [part for part in self.splits if self._was_scored_unaugmented(part)]
-        fitting = []
-        for network in self.possible.networks:
-            if records and job_splits.repeats_a_record(self.predict(network, parts), records):
-                fitting.append(network)
+        fitting = self._networks_that_repeat(records)
         if len(fitting) == 1:
             return fitting[0]
         if not records:

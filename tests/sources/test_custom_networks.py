@@ -15,6 +15,8 @@ from safetensors.torch import load_file, save_file
 from dare_domainbed import load_model
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.errors import UserError
+from dare_domainbed.isolation import isolated
+from dare_domainbed.model.model_file import FORMAT
 from dare_domainbed.networks.custom import load_custom
 from dare_domainbed.sources.custom import CustomSource
 from dare_domainbed.store.features import FeatureCache
@@ -191,7 +193,7 @@ def test_an_export_holds_what_was_saved_and_workers_get_no_weights(tmp_path, ima
     for key in saved.keys() - {"classifier.weight", "classifier.bias"}:
         assert torch.equal(exported[key.replace("vit.", "featurizer.model.")], saved[key])
     with safe_open(tmp_path / "model", "pt") as file:
-        assert file.metadata()["format"] == "4"
+        assert file.metadata()["format"] == str(FORMAT)
     picture = Image.open(images[0])
     for transform in (load_custom(name).transform, load_model(tmp_path / "model").preprocess):
         assert b"_rebuild_tensor" not in (sent := pickle.dumps(transform))
@@ -246,3 +248,13 @@ def test_a_constant_in_another_file_is_part_of_a_networks_code(tmp_path, monkeyp
         (tmp_path / "my_scale.py").write_text(f"SCALE = {scale}\n")
         codes.add(load_custom("scaled_network:build").code)
     assert len(codes) == 2
+
+
+def test_each_call_takes_the_module_that_its_name_means_then(tmp_path, monkeypatch):
+    for width in (5, 6):
+        folder = tmp_path / str(width)
+        folder.mkdir()
+        (folder / "namesake.py").write_text(MINE.replace("3, 5, 3", f"3, {width}, 3"))
+        monkeypatch.syspath_prepend(folder)
+        with isolated():
+            assert load_custom("namesake:unpooled").module.out_channels == width

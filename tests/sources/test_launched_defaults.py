@@ -90,6 +90,17 @@ def test_an_algorithm_of_ones_own_has_metrics_with_no_plugin(
         assert cell == pytest.approx(judged(metric, found.y[tested], probabilities), abs=1e-3)
 
 
+def test_an_edit_that_changes_the_predictions_is_named(tmp_path, tiny_backbone):
+    job = training_job(launch_own(tmp_path, ["ant", "bee", "cat"], tiny_backbone)).folder
+    plugin = tmp_path / "mine.py"
+    trained = plugin.read_text()
+    plugin.write_text(trained.replace("(ERM):", "(ERM):\n    unused = 1"))
+    export(job, output=tmp_path / "harmless")
+    plugin.write_text(trained.replace("self.featurizer(x)", "self.featurizer(x) * -100"))
+    with pytest.raises(UserError, match="The code of Mine has changed"):
+        export(job, output=tmp_path / "other")
+
+
 def test_of_two_exports_to_one_name_the_second_is_refused(tmp_path, monkeypatch):
     job = tmp_path / "job"
     stock.train(job, steps=1)
