@@ -13,7 +13,6 @@ from dare_domainbed.data.image_folders import VARIABLE, Listing, list_images, su
 from dare_domainbed.data.manifests import list_own
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.host import declarations
-from dare_domainbed.host.declarations import declare_paths as declare_paths
 from dare_domainbed.notices import Finding
 
 _WILDS_FOLDERS = {"WILDSCamelyon": "camelyon17_v*", "WILDSFMoW": "fmow_v*"}
