@@ -9,7 +9,8 @@ import pytest
 
 from dare_domainbed.host import checkout
 from dare_domainbed.patching import swapped
-from dare_domainbed.store.results import read_finished
+from dare_domainbed.store.checkpoint_files import selected
+from dare_domainbed.store.results import jobs_in, read_finished
 from support import data, stock
 from support.commands import cli, leaderboard, python, records, table, wait_for
 
@@ -88,7 +89,11 @@ def test_a_job_in_three_slices_and_killed_while_saving_ends_as_an_undisturbed_on
     arms = {row["arm"]: float(row["mean"]) for row in rows if row["test_env"] == "Avg"}
     assert min(arms["cheating-full"], arms["cheating-probe"]) > arms["ERM"] + 3
     assert stock.collect(sweep) == stock.collect(calm)
-    assert {algorithm for algorithm, _ in leaderboard(sweep)} == {"ERM", "DARE"}
+    # The stock jobs kept only their last step, so the heads stand on that.
+    expected = {"ERM", "DARE"}
+    if any(selected(job.records) is not job.last for job in jobs_in(sweep)):
+        expected.add("ERM (last step)")
+    assert {algorithm for algorithm, _ in leaderboard(sweep)} == expected
     assert (
         "hold out no domain"
         in cli("collect", "--input_dir", sweep / "_dare" / "cheating", status=2).err
