@@ -18,6 +18,7 @@ CODES = {
     "split-domains": "two domains seem to be splits of one",
     "extreme-value": "a value far outside its column is a measurement, and no code for missing",
     "missing-code": "a new table has a code for a missing value, which then counts as empty",
+    "not-a-number": "a new table has words among numbers, which then count as empty",
     "shifted-column": "a column of a new table is far from what the training domains showed",
     "empty-column": "a column of a new table is empty, though it was not in training",
     "new-categories": "most of a column's categories in a new table are unknown to the model",

@@ -10,8 +10,14 @@ from dare_domainbed.data.copies import copied_rows
 from dare_domainbed.data.doubts import Doubt, settle
 from dare_domainbed.data.features import Features, FileContents
 from dare_domainbed.data.label_sets import doubts_of_labels, lookalikes, measurement_as_label
-from dare_domainbed.data.tabular import recurring_ids
 from dare_domainbed.data.tabular.leaks import WIDE, is_whole, leaking_columns
+from dare_domainbed.data.tabular.recurring_ids import (
+    OF_A_FEATURE,
+    OF_AN_ID,
+    OF_AN_UNUSED_COLUMN,
+    Evidence,
+    count_recurring,
+)
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import abridged, warn
 
@@ -101,32 +107,45 @@ def _without(features: Features, is_dropped: np.ndarray) -> Features:
 def _may_hold_ids(column: np.ndarray) -> bool:
     if not is_whole(column):
         return False
-    n_values = len(np.unique(column))
+    n_values = len(np.unique(column[~np.isnan(column)]))
     return n_values >= max(_FEWEST_IDS, len(column) / _MOST_ROWS_OF_AN_ID)
 
 
+def _recurring(name: str, count: int, is_a_feature: bool) -> Doubt:
+    text = (
+        f"{count:,} values of the column {name!r} occur in several domains, in rows that are much "
+        "alike. If it is an id, a held-out domain holds what was trained on, and scores too well. "
+        "Keep the rows of each id in one domain."
+    )
+    if not is_a_feature:
+        return Doubt(text, "recurring-id")
+    return Doubt(f"{text} If it is no id, name it in --feature_columns.", "recurring-id", name)
+
+
 def _doubts_of_ids(
-    features: Features, contents: FileContents, may_be_id: np.ndarray
+    features: Features, contents: FileContents, is_stated: np.ndarray, is_doubted: np.ndarray
 ) -> Iterator[Doubt]:
     """Name each column whose ids stand for the same patient or thing in several domains."""
-    counts = {}
+    candidates: list[tuple[str, np.ndarray, Evidence, int | None]] = []
     for name, ids in contents.ids.items():
-        counts[name] = recurring_ids.count_recurring(ids, features, recurring_ids.OF_AN_ID)
+        candidates.append((name, ids, OF_AN_ID, None))
+    for name, values in contents.unused.items():
+        if _may_hold_ids(values):
+            candidates.append((name, values, OF_AN_UNUSED_COLUMN, None))
     if contents.is_table and len(contents.columns) <= WIDE:
-        for place in np.flatnonzero(may_be_id).tolist():
-            column = contents.X[:, place]
-            if _may_hold_ids(column):
-                counts[contents.columns[place]] = recurring_ids.count_recurring(
-                    column, features, recurring_ids.OF_A_FEATURE, place
-                )
-    for name, count in counts.items():
+        for place in np.flatnonzero(~is_stated).tolist():
+            if _may_hold_ids(contents.X[:, place]):
+                evidence = OF_AN_UNUSED_COLUMN if is_doubted[place] else OF_A_FEATURE
+                candidates.append((contents.columns[place], contents.X[:, place], evidence, place))
+    for name, ids, evidence, place in candidates:
+        count = count_recurring(ids, features, evidence, place)
         if count:
-            text = (
-                f"{count:,} values of the column {name!r} occur in several domains, in rows that "
-                "are much alike. If it is an id, a held-out domain holds what was trained on, and "
-                "scores too well. Keep the rows of each id in one domain."
-            )
-            yield Doubt(text, "recurring-id")
+            yield _recurring(name, count, is_a_feature=evidence is OF_A_FEATURE)
+
+
+def _is_doubted(columns: list[str], doubts: list[Doubt]) -> np.ndarray:
+    """Say for each column whether the flags of a refusal would leave it out."""
+    return among(columns, [doubt.column for doubt in doubts if doubt.column])
 
 
 def _classes_by_domain(features: Features) -> dict[str, list[str]]:
@@ -185,12 +204,11 @@ def check_features(
 
     # What follows is judged as it will be once those columns are left out, so that the flags of one
     # refusal never lead to another.
-    is_doubted = among(contents.columns, [doubt.column for doubt in doubts if doubt.column])
-    remaining = _without(features, is_doubted)
     if len(features.domain_names) > 1:
-        doubts += _doubts_of_ids(remaining, contents, ~is_stated & ~is_doubted)
+        is_doubted = _is_doubted(contents.columns, doubts)
+        doubts += _doubts_of_ids(_without(features, is_doubted), contents, is_stated, is_doubted)
     notes = list(contents.notes)
-    for finding in copied_rows(remaining):
+    for finding in copied_rows(_without(features, _is_doubted(contents.columns, doubts))):
         if finding.level == "error":
             doubts.append(Doubt(finding.text, "repeated-rows"))
         else:

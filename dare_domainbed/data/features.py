@@ -118,6 +118,8 @@ class FileContents:
     """The numbers that stood for a missing value, by column."""
     ids: dict[str, np.ndarray] = field(default_factory=dict)
     """For each column of ids that was left out, a number for each row's id."""
+    unused: dict[str, np.ndarray] = field(default_factory=dict)
+    """The same for each column that is ignored or doubted, and may hold ids too."""
     doubts: list[Doubt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What was left out, to be said once the file is accepted."""

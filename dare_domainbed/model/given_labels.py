@@ -166,7 +166,12 @@ class LabelReader:
     def _rows(self, source: Data, table: Table, reader: RowReader) -> tuple[np.ndarray, np.ndarray]:
         """Give the features of labelled rows, and their places among the inputs."""
         inputs = self.inputs
-        lacking = [name for name in reader.encoding.columns if not table.has(name)]
+        lacking = []
+        for name in reader.encoding.columns:
+            # Beside `input_probability`, a column `probability` is ours and not the model's.
+            renamed = inputs.output_name(name)
+            if not table.has(name) or (renamed != name and table.has(renamed)):
+                lacking.append(name)
         # The user's own column `row` is `input_row` in what --suggest writes.
         has_own_row = inputs.table is not None and inputs.table.has("row")
         is_a_copy = has_own_row and not table.has("input_row") and not lacking
@@ -235,23 +240,24 @@ class LabelReader:
     def _places_of_copies(self, table: Table, X: np.ndarray) -> np.ndarray:
         """Find rows that have all of the model's columns among the inputs, by their cells."""
         inputs = self.inputs
-        shared = self._shared_columns(table, features=())
-        domains = self._domains(table, np.full(len(table), ELSEWHERE))
-        keys = [(domain, row.tobytes()) for domain, row in zip(domains, X, strict=True)]
-        equal_inputs: dict[tuple[str, bytes], list[int]] = {key: [] for key in keys}
-        for place, (domain, row) in enumerate(zip(inputs.domain, inputs.X, strict=True)):
-            equal_inputs.get((domain, row.tobytes()), []).append(place)
         # Other cells, such as an id, tell equal rows apart.
-        rows_by_candidates = defaultdict(list)
-        for row, key in enumerate(keys):
-            candidates = equal_inputs[key]
-            for column in shared:
-                candidates = [place for place in candidates if column.matches(row, place)]
-            rows_by_candidates[tuple(candidates)].append(row)
+        shared = [column for column in self._shared_columns(table, ()) if any(column.labelled)]
+        domains = self._domains(table, np.full(len(table), ELSEWHERE))
+        rows_by_cells = defaultdict(list)
+        for row in range(len(table)):
+            others = [_cell_value(column.labelled[row]) for column in shared]
+            cells = (domains[row], X[row].tobytes(), *others)
+            rows_by_cells[cells].append(row)
+        inputs_by_cells = defaultdict(list)
+        for place in range(len(inputs.X)):
+            others = [_cell_value(column.of_inputs[place]) for column in shared]
+            cells = (inputs.domain[place], inputs.X[place].tobytes(), *others)
+            if cells in rows_by_cells:
+                inputs_by_cells[cells].append(place)
         places = np.full(len(table), ELSEWHERE)
-        for matched, rows in rows_by_candidates.items():
-            if len(matched) == len(rows):  # If all of them are labelled, they keep their order.
-                places[rows] = matched
+        for cells, rows in rows_by_cells.items():
+            if len(inputs_by_cells[cells]) == len(rows):  # Equal rows then keep their order.
+                places[rows] = inputs_by_cells[cells]
         return places
 
     def _images(self, table: Table, network: ImageNetwork) -> tuple[np.ndarray, np.ndarray]:

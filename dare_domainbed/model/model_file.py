@@ -39,6 +39,7 @@ from dare_domainbed.networks.custom import CustomNetwork, from_function
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
+from dare_domainbed.notices import warn
 from dare_domainbed.store import checksums
 
 FORMAT = 6
@@ -208,6 +209,9 @@ def _arrays_to_store(model: ExportedModel) -> dict[str, np.ndarray]:
 def save_model(model: ExportedModel, path: Path) -> None:
     """Write a model with its checksum. A taken name is refused, also if it is taken meanwhile."""
     require_new_file(path)
+    feature_map = model.layer().feature_map
+    if feature_map and feature_map.holds_rows:
+        warn(f"{path} will hold training rows, as its head did. Fit it again before you share it.")
     arrays = _arrays_to_store(model)
     metadata = {"format": str(FORMAT), "model": msgspec.json.encode(model.description).decode()}
     metadata[checksums.KEY] = checksums.checksum(arrays, metadata)

@@ -56,6 +56,21 @@ def domain_cells(others: dict[str, np.ndarray], name: str, n_rows: int) -> np.nd
     return np.full(n_rows, "", object)
 
 
+def _doubt_of_words(table: Table, place: int) -> Doubt:
+    """Name the words in a column of numbers. A few may be allowed, but most mean a wrong column."""
+    column = table.text(place)
+    counts = column.counts()
+    n_words = counts[column.words].sum()
+    problem = table.first_word(place)
+    if n_words > 1:
+        problem += f", nor are {n_words - 1:,} more of its cells"
+    if n_words > counts[~np.isnan(column.numbers)].sum():
+        return Doubt(f"{problem}. Give the numbers that this column had in training.")
+    return Doubt(
+        f"{problem}. Correct that, or allow it, and such cells count as empty.", "not-a-number"
+    )
+
+
 @dataclass(frozen=True)
 class RowReader:
     """Turns new rows into a model's features, and refuses those that it could not be trusted on."""
@@ -113,10 +128,9 @@ class RowReader:
         X = table.numbers(places)
         # A model needs all its columns, so no flag can leave one out.
         faults = [replace(doubt, column=None) for doubt in table.doubts_of_decimals(places)]
-        for target, place in enumerate(places):
+        for place in places:
             if table.has_words(place):
-                faults.append(Doubt(f"{table.first_word(place)}. Correct it, or leave it empty."))
-                X[:, target] = np.nan
+                faults.append(_doubt_of_words(table, place))
         texts = []
         for name, known in zip(self.encoding.texts, self.encoding.categories, strict=True):
             texts.append(self._as_known(name, table.text(table.place(name)), known))
@@ -218,7 +232,7 @@ class RowReader:
         doubts = self._blank_missing_codes(X)
         if domain is not None:
             doubts += self._doubts_of_sites(X, texts, domain)
-        if faults:  # Their columns were emptied here, and not by the user.
+        if any(not fault.code for fault in faults):  # Such columns were emptied here.
             doubts = [doubt for doubt in doubts if doubt.code != "empty-column"]
         settle(source, faults + doubts, self.allowed)
         self._warn_of_stand_ins(source, X, texts)

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dare_domainbed.data.columns import Columns, Names
+from dare_domainbed.data.tabular.csv_layout import column_key
 from dare_domainbed.devices import resolve_device
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import require_new_file
@@ -93,9 +94,13 @@ def _read_inputs(
     return read_images(sources, reader, options.domain_column)
 
 
-def _require_stated_columns(inputs: Inputs, stated: Columns) -> None:
-    for flag, name in (("--label_column", stated.label), ("--domain_column", stated.domain)):
-        if name and inputs.other(name) is None:
+def _require_stated_columns(inputs: Inputs, options: _Options, model: ExportedModel) -> None:
+    """Refuse a name that is neither among the input's columns, nor the one used in training."""
+    for flag, name, in_training in (
+        ("--label_column", options.label_column, model.description.label_column),
+        ("--domain_column", options.domain_column, model.description.domain_column),
+    ):
+        if column_key(name) != column_key(in_training) and inputs.other(name) is None:
             others = ", ".join(inputs.others) or "none"
             raise UserError(f"{flag} {name} is none of the input's other columns: {others}.")
 
@@ -182,7 +187,7 @@ def predict(
 
     reader = _source_of_features(opened, options, device)
     inputs = _read_inputs(sources, reader, options, as_typed=bool(suggest or label_sources))
-    _require_stated_columns(inputs, stated)
+    _require_stated_columns(inputs, options, opened)
     given = LabelReader(
         inputs, opened.classes, options.label_column, options.domain_column, reader
     ).read(label_sources)

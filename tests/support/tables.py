@@ -3,6 +3,7 @@
 import csv
 
 import numpy as np
+import pandas as pd
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder
@@ -60,3 +61,19 @@ def encoded(columns, training_rows):
         (OneHotEncoder(handle_unknown="ignore", sparse_output=False), [3]),
     )
     return encoder.fit(cells[training_rows]).transform(cells).astype(np.float32)
+
+
+def clinic(sites="ABC", n=60, seed=0):
+    """Give a DataFrame whose outcome follows the weight, and the dose a little."""
+    random, size = np.random.default_rng(seed), n * len(sites)
+    weight, dose = random.normal(75, 12, size).round(1), random.lognormal(0, 0.7, size).round(2)
+    is_ill = (weight - 75) / 12 + np.log(dose) / 2 + random.normal(0, 0.3, size) > 0
+    columns = {
+        "Hospital": np.repeat(list(sites), n),
+        "Outcome": np.where(is_ill, "ill", "well"),
+        "weight": weight,
+        "dose": dose,
+        "height": random.normal(170, 9, size).round(),
+        "smoker": random.choice(["yes", "no"], size),
+    }
+    return pd.DataFrame(columns)

@@ -31,6 +31,8 @@ class Evidence:
 # size, which the cars of one maker share.
 OF_AN_ID = Evidence(share_of_agreement=0.5, share_of_distance=0.75)
 OF_A_FEATURE = Evidence(share_of_agreement=0.95, share_of_distance=0.3)
+# Any other column that is not used may just give the label away, so its labels show nothing.
+OF_AN_UNUSED_COLUMN = Evidence(share_of_agreement=2, share_of_distance=0.3)
 
 
 def _pairs_across_domains(ids: np.ndarray, domain: np.ndarray) -> np.ndarray:

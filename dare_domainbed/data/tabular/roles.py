@@ -21,16 +21,19 @@ _MOST_STATED_CATEGORIES = 1_000
 _FEW_VALUES = 20
 # A word among numbers that this many rows have is no typing error.
 _ROWS_OF_A_CATEGORY = 3
+_STEPS_OF_A_SCALE = 10
 _MOST = 0.8
 _VALUES_SAMPLED = 500
 
 _NAME_OF_AN_ID = re.compile(
-    r"|#|unnamed: \d+|(.*[ _.-])?(id|uid|uuid|guid)|mrn|row[ _.]?names?"
-    r"|(row|sample|image)[ _.]?(id|no|num|number)?"
+    r"|#|unnamed: \d+|(.*[ _.-])?(id|uid|uuid|guid)|idx|index|mrn|row[ _.]?names?"
+    r"|(row|sample|image)[ _.]?(id|no|num|number)"
     r"|(case|customer|participant|patient|person|record|subject|user)[ _.]?(id|no|num|number)"
 )
 _CAMEL_CASE_ID = re.compile(r".*[a-z](ID|Id)")
-_NAME_OF_AN_ID_OR_A_FEATURE = re.compile(r"(.*[ _])?(idx|index|path|file(name)?|name)")
+_NAME_OF_AN_ID_OR_A_FEATURE = re.compile(
+    r"(.*[ _])?(idx|index|path|file(name)?|name)|row|sample|image"
+)
 _NAME_OF_A_MEASURE = re.compile(r"(?!row|sample|image).+[ _]index")
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -131,7 +134,7 @@ def _judge_numbers(column: _Column) -> Role | Doubt:
         return Role.ID
     if may_name_the_rows(column.name) and _tells_nothing_new(values, y, domain):
         return Role.ID
-    if not may_be_an_id:
+    if not may_be_an_id or len(np.unique(values)) <= _STEPS_OF_A_SCALE:
         return Role.NUMBERS
     if _count_pairs(values, domain) == len(values):
         return Role.ID

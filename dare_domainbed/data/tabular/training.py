@@ -151,6 +151,7 @@ class _ColumnChoice:
         self.features: dict[int, Role] = {}
         self.left_out: dict[Role, list[int]] = {}
         self.ids: dict[str, np.ndarray] = {}
+        self.unused: dict[str, np.ndarray] = {}
         self.doubts: list[Doubt] = []
 
     def judge_all(self, places: Sequence[int]) -> None:
@@ -160,6 +161,8 @@ class _ColumnChoice:
             role = roles.judge(self.table, place, self.y, self.domain, is_stated)
             if role in (Role.ID, Role.FREE_TEXT):  # Ignoring an id does not undo its leak.
                 self.ids[self.table.name(place)] = self._id_numbers(place)
+            elif isinstance(role, Doubt) or (is_ignored and role.is_feature):
+                self.unused[self.table.name(place)] = self._id_numbers(place)
             if is_ignored:
                 continue
             if isinstance(role, Doubt):
@@ -315,6 +318,7 @@ def table_contents(labelled: LabelledTable, columns: Columns, for_a_model: bool)
         is_table=True,
         categories=categories,
         ids=choice.ids,
+        unused=choice.unused,
         doubts=choice.doubts,
         notes=choice.notes() + notes,
     )
