@@ -8,6 +8,7 @@ from typing import Any
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.heads import registry
 from dare_domainbed.host import modules
+from dare_domainbed.loading.choice import FAST, LOADER, STOCK
 from dare_domainbed.store.job import Hparams
 
 MOST_ROWS = "head_store_size"
@@ -24,7 +25,7 @@ _TRAINING_VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "weight_decay": ("a number of 0 or more", lambda decay: decay >= 0),
     "resnet_dropout": ("a number from 0 to under 1", lambda share: 0 <= share < 1),
 }
-FOR_EVERY_ALGORITHM = ("timm_backbone", "timm_input_size", "loader_workers")
+FOR_EVERY_ALGORITHM = ("timm_backbone", "timm_input_size", "loader", "loader_workers")
 _OUR_PREFIXES = (*registry.PREFIXES, "timm_", "loader_")
 host_keys: set[str] = set()  # The registry's own, as far as it has been asked.
 
@@ -67,6 +68,9 @@ def check_hparams(hparams: Hparams) -> None:
         whole = isinstance(value, Integral) and not isinstance(value, bool)
         if value is not None and not (whole and low <= value <= high):
             raise UserError(f"{key} must be a whole number from {low} to {high:,}, not {value!r}.")
+    loader = hparams.get(LOADER, STOCK)
+    if loader not in (STOCK, FAST) and LOADER not in host_keys:
+        raise unknown_name("loader", str(loader), (STOCK, FAST))
     backbone = hparams.get("timm_backbone")
     if backbone is not None and not (isinstance(backbone, str) and backbone):
         raise UserError(f"timm_backbone must be a timm model's name or a path, not {backbone!r}.")

@@ -1,20 +1,26 @@
 """Which of DomainBed's datasets the fast loader knows, and their files and rows.
 
-A class counts only if it is the very one that we know, since a subclass may do anything. For any
-other, these functions raise `UnknownData`.
+A class counts only if it is the very one that we know, since a subclass may do anything. Describing
+any other raises `UnknownData`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
 from dare_domainbed.data.images import as_rgb
 from dare_domainbed.host.patches.own_datasets import ListedImages
+from dare_domainbed.loading.choice import asks_for_fast, open_feed
 from dare_domainbed.loading.inputs import DomainRows, ImageFiles, bare_rgb
+from dare_domainbed.loading.loaders import plan_in_order
 from dare_domainbed.loading.recipes import UnknownData, recipe_of
+from dare_domainbed.networks.extraction import batch_size
+from dare_domainbed.store.job import Hparams
 
 
 def _is_upstreams(dataset: Any, class_name: str, *attributes: str) -> bool:
@@ -73,3 +79,24 @@ def rows_of(dataset: Any, envs: Sequence[Any]) -> DomainRows:
     else:
         raise UnknownData(f"its splits are of a class {type(dataset).__name__} of their own")
     return DomainRows(parent.domain, [parent.numbers[row] for row in chosen])
+
+
+@contextmanager
+def fast_pass(
+    envs: Sequence[Any], hparams: Hparams, number: int, device: torch.device
+) -> Iterator[Iterator[Any] | None]:
+    """Give the batches of one pass over whole domains, or None if the stock loader is to read them.
+
+    Each image is read once, so none is held. The pass's `number` seeds its augmentation.
+    """
+    feed = None
+    if asks_for_fast(hparams):
+        with suppress(UnknownData):
+            domains = [image_files(env) for env in envs]
+            feed = open_feed(domains, hparams.get("loader_workers"), hold=False)
+    if feed is None:
+        yield None
+        return
+    parts = [rows_of(env, envs) for env in envs]
+    with feed:
+        yield feed.batches(plan_in_order(parts, batch_size(device), f"pass {number}"), device)

@@ -19,6 +19,7 @@ _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
 _GB = 10**9
 _SLURM_MB = 2**20
+_SLURM_CGROUP_SLACK = 1.25  # A site may let a job's cgroup exceed its allotment a little.
 # Of the memory that the job has not needed so far, this much stays free for its later needs.
 _SPARE_SHARE = 0.25
 # Jobs that know nothing of each other stop holding when the machine, or their cgroup, has only
@@ -131,18 +132,26 @@ def stated_limit() -> float:
     return gigabytes * _GB
 
 
-def image_budget(reserved: int, held: int = 0) -> int:
+def image_budget(reserved: int, held: int = 0, n_workers: int = 1) -> int:
     """Give the bytes that held images may take in all, as things stand now.
 
     `reserved` is what the job will need beyond its peak so far, and `held` is what its images
     have taken already. The answer falls as this job, or another beside it, grows.
     """
-    limits = [_slurm_memory() or math.inf]
+    limits = []
     budgets = [stated_limit()]
     for limit, used in _limits_and_uses():
         limits.append(limit)
         margin = min(_MARGIN_SHARE * limit, _MOST_MARGIN)
         budgets.append(held + limit - used - margin - reserved)
-    unused = min(limits) / _local_jobs() - _own_peak() - reserved
-    budgets.append((1 - _SPARE_SHARE) * unused)
+    limit = min(limits)
+    times_counted = 1
+    of_slurm = _slurm_memory()
+    if of_slurm:
+        if limit > _SLURM_CGROUP_SLACK * of_slurm:
+            # Without a cgroup, Slurm adds up the processes' sizes. Each includes the shared images.
+            times_counted = max(n_workers, 1)
+        limit = min(limit, of_slurm)
+    unused = limit / _local_jobs() - _own_peak() - reserved
+    budgets.append((1 - _SPARE_SHARE) * unused / times_counted)
     return max(int(min(budgets)), 0)

@@ -86,7 +86,8 @@ class Feed:
 
     def _budget(self) -> int:
         self._budget_time = time.monotonic()
-        return image_budget(self.reserved + pool_memory(self.n_workers), self.held_bytes)
+        reserved = self.reserved + pool_memory(self.n_workers)
+        return image_budget(reserved, self.held_bytes, self.n_workers)
 
     def _start(self) -> Pool:
         """Map the shared memory, and then fork the workers, which inherit it."""

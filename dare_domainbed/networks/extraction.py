@@ -1,12 +1,13 @@
 """One eval-mode pass of a network over the domains of a dataset."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import ImageFile
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from dare_domainbed.allocation import usable_cpus
@@ -20,6 +21,10 @@ from dare_domainbed.progress import progress_bar
 _CPU_BATCH = 8
 _GPU_BATCH = 64
 _MOST_WORKERS = 8
+
+# A batch's inputs, and something for each of its rows, such as a label. A row that could not be
+# read has no input, so there may be none at all.
+Batch = tuple[Tensor | None, Any]
 
 
 def batch_size(device: torch.device) -> int:
@@ -54,8 +59,21 @@ def _pad_truncated_images(as_the_parent_does: bool, worker: int) -> None:
     ImageFile.LOAD_TRUNCATED_IMAGES = as_the_parent_does
 
 
-def _batches(loader: DataLoader) -> Iterator[Any]:
-    """Yield the loader's batches, with one plain error for an image that cannot be read."""
+def torch_batches(
+    rows: Dataset,
+    workers: int | None,
+    device: torch.device,
+    collate: Callable[[Any], Batch] | None = None,
+) -> Iterator[Batch]:
+    """Read any dataset in order, with one plain error for an image that cannot be read."""
+    loader = DataLoader(
+        rows,
+        batch_size(device),
+        num_workers=default_workers(device) if workers is None else workers,
+        collate_fn=collate,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=partial(_pad_truncated_images, ImageFile.LOAD_TRUNCATED_IMAGES),
+    )
     try:
         yield from loader
     except (OSError, UserError) as error:
@@ -81,36 +99,46 @@ def as_rows(output: Any) -> np.ndarray:
 
 
 @torch.no_grad()
+def forward_batches(
+    forward: Callable[[Tensor], np.ndarray], batches: Iterable[Batch], n_rows: int
+) -> Iterator[tuple[np.ndarray, Any]]:
+    """Give each batch with features in the place of its inputs. All extraction is this loop."""
+    with progress_bar(total=n_rows, desc="Features", unit="image", leave=False) as progress:
+        for inputs, of_each_row in batches:
+            features = np.empty((0, 0), np.float32) if inputs is None else forward(inputs)
+            yield features, of_each_row
+            progress.update(len(of_each_row))
+
+
 def extract(
     network: torch.nn.Module,
     envs: Mapping[int, Any],
     seed: int = 0,
     workers: int | None = None,
     device: torch.device = CPU,
+    batches: Iterable[Batch] | None = None,
 ) -> Features:
-    """Give the features in the order of `envs` and of their rows."""
-    workers = default_workers(device) if workers is None else workers
+    """Give the features in the order of `envs` and of their rows.
+
+    `batches` are those rows with their labels, if the fast loader is to read them.
+    """
+
+    def forward(inputs: Tensor) -> np.ndarray:
+        return as_rows(network(inputs.to(device, non_blocking=True)))
+
     network.to(device).eval()
     rows = _Rows(envs, seed)
-    loader = DataLoader(
-        rows,
-        batch_size(device),
-        num_workers=workers,
-        pin_memory=device.type == "cuda",
-        worker_init_fn=partial(_pad_truncated_images, ImageFile.LOAD_TRUNCATED_IMAGES),
-    )
+    if batches is None:
+        batches = torch_batches(rows, workers, device)
     X = np.empty((0, 0), np.float32)
     y = np.empty(len(rows), np.int64)
     start = 0
-    progress = progress_bar(total=len(rows), desc="Features", unit="image", leave=False)
-    with torch.random.fork_rng([]), progress:
-        for images, labels in _batches(loader):
-            batch = as_rows(network(images.to(device, non_blocking=True)))
+    with torch.random.fork_rng([]):
+        for features, labels in forward_batches(forward, batches, len(rows)):
             if not start:
-                X = np.empty((len(rows), batch.shape[1]), np.float32)
-            end = start + len(batch)
-            X[start:end] = batch
+                X = np.empty((len(rows), features.shape[1]), np.float32)
+            end = start + len(features)
+            X[start:end] = features
             y[start:end] = labels.numpy()
             start = end
-            progress.update(len(batch))
     return Features(X, y, rows.domain.astype(np.int64))

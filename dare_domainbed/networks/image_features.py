@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from dare_domainbed import __version__
 from dare_domainbed.data.images import open_rgb
@@ -20,10 +20,9 @@ from dare_domainbed.devices import CPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import file_digest, json_digest
 from dare_domainbed.networks.custom import CODE
-from dare_domainbed.networks.extraction import as_rows, batch_size, default_workers
+from dare_domainbed.networks.extraction import Batch, as_rows, forward_batches, torch_batches
 from dare_domainbed.notices import one_line, warn, warnings_kept
 from dare_domainbed.patching import swapped
-from dare_domainbed.progress import progress_bar
 from dare_domainbed.store.image_cache import ImageCache
 
 Transform = Callable[[Image.Image], Tensor]
@@ -66,8 +65,8 @@ class _Inputs(Dataset):
                 return digest, str(error), []
 
 
-def _stacked(batch: list[tuple[str, Tensor | str, list[str]]]) -> tuple[list[Any], Tensor | None]:
-    """Give each file's digest, fault and warnings, and the readable images as one tensor.
+def _stacked(batch: list[tuple[str, Tensor | str, list[str]]]) -> Batch:
+    """Give the readable images as one tensor, and each file's digest, fault and warnings.
 
     Each tensor from a worker holds a file open, so one for each image would pass the limit.
     """
@@ -79,7 +78,7 @@ def _stacked(batch: list[tuple[str, Tensor | str, list[str]]]) -> tuple[list[Any
             notes.append((digest, None, said))
         else:
             notes.append((digest, image_or_fault, said))
-    return notes, torch.stack(images) if images else None
+    return (torch.stack(images) if images else None), notes
 
 
 @dataclass
@@ -91,7 +90,7 @@ class ImageNetwork:
     device: torch.device = CPU
 
     def _forward(self, images: Tensor) -> np.ndarray:
-        return as_rows(self.module(images.to(self.device)))
+        return as_rows(self.module(images.to(self.device, non_blocking=True)))
 
     def _cache(self) -> ImageCache:
         """Give the cache of this network. Its transform counts by what it makes of one picture."""
@@ -121,24 +120,22 @@ class ImageNetwork:
         for digest, features in cache.find(rows_of):
             X[rows_of.pop(digest)] = features
         inputs = _Inputs([(key, paths[rows[0]]) for key, rows in rows_of.items()], self.transform)
-        workers = default_workers(self.device) if workers is None else workers
-        loader = DataLoader(
-            inputs, batch_size(self.device), num_workers=workers, collate_fn=_stacked
-        )
-        with progress_bar(total=len(inputs), desc="Images", unit="image", leave=False) as progress:
-            for number, (batch, images) in enumerate(loader, 1):
-                found = iter(() if images is None else self._forward(images))
-                for digest, fault, said in batch:
-                    for text in said:
-                        warn(text)
-                    if fault is None:
-                        X[rows_of[digest]] = new[digest] = next(found)
-                    else:
-                        faults.update(dict.fromkeys(rows_of[digest], fault))
-                if new and (len(new) >= _ROWS_PER_FILE or number == len(loader)):
-                    cache.add(new)
-                    new.clear()
-                progress.update(len(batch))
+        batches = torch_batches(inputs, workers, self.device, _stacked)
+        for of_batch, notes in forward_batches(self._forward, batches, len(inputs)):
+            found = iter(of_batch)
+            for digest, fault, said in notes:
+                for text in said:
+                    warn(text)
+                if fault is None:
+                    new[digest] = next(found)
+                    X[rows_of[digest]] = new[digest]
+                else:
+                    faults.update(dict.fromkeys(rows_of[digest], fault))
+            if len(new) >= _ROWS_PER_FILE:
+                cache.add(new)
+                new.clear()
+        if new:
+            cache.add(new)
         return X, faults
 
     def readable(self, paths: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,9 @@ from dare_domainbed.data.features import Features
 from dare_domainbed.data.stored_features import Origin
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.host import job_data
+from dare_domainbed.host.image_files import fast_pass
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
+from dare_domainbed.loading.choice import FAST, LOADER, asks_for_fast
 from dare_domainbed.networks.extraction import extract
 from dare_domainbed.notices import warn
 from dare_domainbed.store.features import FeatureCache, origin_digest
@@ -104,7 +106,9 @@ class NetworkSource(FeatureSource):
         """Run the network over the data. Pass 0 is unaugmented."""
         envs = self.inputs(augmented=augmented_pass > 0)
         workers = self.hparams.get("loader_workers")
-        return self._named(extract(self.featurizer, envs, augmented_pass, workers, self.device))
+        with fast_pass(list(envs.values()), self.hparams, augmented_pass, self.device) as batches:
+            features = extract(self.featurizer, envs, augmented_pass, workers, self.device, batches)
+        return self._named(features)
 
     def _named(self, features: Features) -> Features:
         """Add the dataset's names of the classes, the domains and the rows."""
@@ -123,6 +127,8 @@ class NetworkSource(FeatureSource):
         """Give the features of one pass, from memory, from a stored file, or newly extracted."""
         if number not in self._passes:
             origin = {**self.origin, "augmented_pass": number}
+            if number and asks_for_fast(self.hparams):  # A plain pass is the same with either.
+                origin[LOADER] = FAST
             found = self.cache.get(
                 f"{self.name}-{number}", origin, partial(self._extract, number), self.seen_domains
             )

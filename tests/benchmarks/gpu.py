@@ -1,6 +1,7 @@
-"""Each head's time and peak memory on a card, at DomainNet's size. Name heads to run only those.
+"""On a card: each head's time and peak memory at DomainNet's size, and each loader's steps.
 
-With no card, the stand-in runs a tiny input, whose figures mean nothing.
+Name heads, or `loaders`, to run only those. With no card, the stand-in runs a tiny input, whose
+figures mean nothing.
 """
 
 import sys
@@ -8,6 +9,7 @@ import warnings
 
 import torch
 
+from benchmarks.gpu_steps import time_steps
 from benchmarks.measure import show, timed
 from benchmarks.scale import _like_domainnet
 from dare_domainbed import DARERegressor
@@ -15,6 +17,7 @@ from dare_domainbed.heads import registry
 from support import card
 
 REGRESSOR = "DARERegressor"
+LOADERS = "loaders"
 MAX_ITER = 50
 
 
@@ -39,9 +42,8 @@ def _measured(name, problem, max_iter):
     return getattr(head, "n_iter_", None), seconds, f"{torch.cuda.max_memory_allocated() / 1e9:.3g}"
 
 
-def main(names):
+def time_heads(names):
     X, y, _ = problem = _problem()
-    print(f"This runs on {card.description()}.")
     print(f"It fits {len(X):,} rows of {X.shape[1]:,} features and {y.max() + 1} classes.\n")
     rows = []
     with card.real_or_stand_in(), warnings.catch_warnings():
@@ -51,6 +53,15 @@ def main(names):
             rows.append([name, *_measured(name, problem, MAX_ITER if card.is_real() else 2)])
             print(*rows[-1], file=sys.stderr)
     show(["head", "iterations", "s", "card's peak GB"], rows)
+
+
+def main(names):
+    print(f"This runs on {card.description()}.")
+    heads = [name for name in names if name != LOADERS]
+    if heads or not names:
+        time_heads(heads)
+    if LOADERS in names or not names:
+        time_steps()
 
 
 if __name__ == "__main__":

@@ -24,12 +24,19 @@ def _stand_in(monkeypatch):
 
 
 def test_the_benchmark_gives_each_heads_memory_and_says_that_it_had_no_gpu(capsys):
-    gpu.main([])
+    gpu.main([*registry.head_specs(), "DARERegressor"])
     printed = capsys.readouterr().out
     assert "NO GPU WAS USED" in printed
     peaks = dict(re.findall(r"^\| (\S+) .* (\d\S*) +\|$", printed, re.MULTILINE))
     assert list(peaks) == [*registry.head_specs(), "DARERegressor"]
     assert min(map(float, peaks.values())) > 0
+
+
+@pytest.mark.domainbed
+def test_the_benchmark_times_steps_with_each_loader(capsys):
+    gpu.main(["loaders"])
+    rows = re.findall(r"\| (\w+) +\| +[\d,]+ \| \d+% +\|", capsys.readouterr().out)
+    assert rows == ["stock", "fast"]
 
 
 def test_a_cards_batch_of_images_does_not_hold_a_file_open_for_each(tmp_path):

@@ -73,7 +73,10 @@ def test_slurms_limits_bind_without_a_cgroup(machine, monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert budget.image_budget(0) == 0.75 * (8 * 2**30 - 2 * GB)
+    assert budget.image_budget(0, n_workers=3) == 0.25 * (8 * 2**30 - 2 * GB)
     assert budget.default_pool_size() == 3
+    machine(VERSION_2)  # A cgroup counts shared memory once.
+    assert budget.image_budget(0, n_workers=3) == 0.75 * (8 * 2**30 - 2 * GB)
 
 
 def test_local_jobs_share_the_machine(machine, monkeypatch):

@@ -78,6 +78,7 @@ def records(folder):
         for line in lines:
             del line["args"]["output_dir"], line["args"]["data_dir"]
             line.pop("step_time", None)
+            line.pop("data_wait_share", None)
             line.get("source", {}).pop("checkpoint", None)
             for key in ("sha256", "origin"):  # A checkpoint holds its own output_dir.
                 line.get("source", {}).pop(key, None)

@@ -31,7 +31,7 @@ def why_no_slurm():
     return "This host's name does not resolve to loopback, so Slurm would listen on the network."
 
 
-def _free_ports(count):
+def free_ports(count):
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
         for one in sockets:
@@ -54,7 +54,7 @@ class PrivateSlurm:
         self.folder = Path(tempfile.mkdtemp(prefix="slurm", dir="/tmp"))  # Socket paths are short.
         self.folder.chmod(0o755)
         self.env = {**os.environ, "SLURM_CONF": str(self.folder / "slurm.conf"), "PATH": _PATH}
-        self.ports = dict(zip(["ctld", "node", "dbd", "sql"], _free_ports(4), strict=True))
+        self.ports = dict(zip(["ctld", "node", "dbd", "sql"], free_ports(4), strict=True))
         try:
             self._configure()
             self._start_munge()
@@ -127,7 +127,7 @@ class PrivateSlurm:
         text, at = (self.folder / "slurm.conf").read_text(), self.folder
         for old, new in {
             "ClusterName=private": "ClusterName=other",
-            f"SlurmctldPort={self.ports['ctld']}": f"SlurmctldPort={_free_ports(1)[0]}",
+            f"SlurmctldPort={self.ports['ctld']}": f"SlurmctldPort={free_ports(1)[0]}",
             f"{at}/state": f"{at}/other_state",
             "slurmctld.pid": "other.pid",
             "State=UP": "State=DOWN",

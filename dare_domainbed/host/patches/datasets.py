@@ -17,7 +17,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations
 from dare_domainbed.host.hparams import check_hparams
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
-from dare_domainbed.host.patches import own_datasets
+from dare_domainbed.host.patches import loading, own_datasets
 from dare_domainbed.host.registration import wrapping
 from dare_domainbed.host.training import loaders
 from dare_domainbed.host.training.train_script import note_in_records
@@ -189,6 +189,7 @@ PATCHES = {
     obey_loader_workers: "MultipleDomainDataset",
     watch_image_folders: "MultipleEnvironmentImageFolder",
     add_digits: "MultipleDomainDataset DATASETS",
+    loading.offer_fast_loader: "MultipleDomainDataset",  # The next two wrap what this makes.
     draw_from_small_domains: "MultipleDomainDataset",
     watch_loaders: "MultipleDomainDataset",
     allow_progress_bars: "",

@@ -75,16 +75,19 @@ class FastJob:
 
     def one_pass(
         self, splits: Sequence[Any], batch_size: int, device: torch.device
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Give these splits' rows in order, with the same augmentation at each call."""
-        parts = [self.rows_of(split) for split in splits]
+    ) -> Iterator[tuple[Tensor, Tensor]] | None:
+        """Give these splits' rows in order, if they are known. Each call augments them alike."""
+        try:
+            parts = [self.rows_of(split) for split in splits]
+        except UnknownData:
+            return None
         plan = plan_in_order(parts, batch_size, f"seed {self._seed} features")
         return self._feed.batches(plan, device)
 
     def leave_room_for(self, algorithm: Any) -> None:
         """Keep the memory free that the algorithm will need, if it is one that fits a head."""
         modules = [cls.__module__ for cls in type(algorithm).__mro__]
-        if any(module.startswith("dare_domainbed.") for module in modules):
+        if any(module.startswith("dare_domainbed.host.training.") for module in modules):
             n_features = sum(map(len, self._envs)) * algorithm.featurizer.n_outputs
             self._feed.reserved = n_features * _FIT_BYTES_PER_FEATURE
 
@@ -92,6 +95,12 @@ class FastJob:
 def current() -> FastJob | None:
     """Give the fast job of the script that is running, if it has one."""
     return train_script.variables().get(_VARIABLE)
+
+
+def loaders() -> list[Loader]:
+    """Give the fast loaders of the script that is running, in the order of their making."""
+    job = current()
+    return job.loaders if job else []
 
 
 def _keep_stock(script: Any, reason: UnknownData) -> None:

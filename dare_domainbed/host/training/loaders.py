@@ -17,8 +17,8 @@ from dare_domainbed.devices import random_state_kept
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
 from dare_domainbed.evaluation.source import GivenFeatures
-from dare_domainbed.host.training import train_script
-from dare_domainbed.networks.extraction import extract
+from dare_domainbed.host.training import fast_job, train_script
+from dare_domainbed.networks.extraction import batch_size, extract
 from dare_domainbed.store.job import Hparams
 
 _MOST_LOADERS = 1_000
@@ -70,8 +70,10 @@ def features_of(network: torch.nn.Module, domains: Sequence[Any], hparams: Hpara
     """Give the features of these domains' rows, from a pass that leaves no mark on the training."""
     workers = hparams.get("loader_workers")
     device = next(network.parameters()).device
+    job = fast_job.current()
+    batches = job.one_pass(domains, batch_size(device), device) if job else None
     with evaluating(network), random_state_kept():
-        return extract(network, dict(enumerate(domains)), workers=workers, device=device)
+        return extract(network, dict(enumerate(domains)), 0, workers, device, batches)
 
 
 def fit_head(

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from dare_domainbed.host.training import train_script
@@ -15,14 +15,14 @@ _VARIABLE = "dare_waiting"  # The script's global that holds the clock.
 class _Clock:
     """It starts when the first batch is asked for. A resumed job has a new one."""
 
-    start: float = field(default_factory=time.perf_counter)
+    start: float
     waited: float = 0.0
 
 
 def timed(batches: Iterable[Any]) -> Iterator[Any]:
     """Give a loader's batches, and count the time that each takes to come."""
     script: Any = train_script.variables()
-    clock = script.setdefault(_VARIABLE, _Clock())
+    clock = script.setdefault(_VARIABLE, _Clock(time.perf_counter()))
     asked = time.perf_counter()
     for batch in batches:
         clock.waited += time.perf_counter() - asked

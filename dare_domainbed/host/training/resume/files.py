@@ -18,7 +18,7 @@ from dare_domainbed.notices import warn
 FORMAT = 1
 
 
-class Header(msgspec.Struct):
+class Header(msgspec.Struct, omit_defaults=True):
     """What a save holds beside the algorithm's state."""
 
     step: int
@@ -27,6 +27,8 @@ class Header(msgspec.Struct):
     records: str
     batches: list[list[list[int]]]
     """For each loader, the rows that it has drawn and not yet given."""
+    positions: list[int] = []
+    """For each of the fast loader's streams, the batches or passes that it has given."""
 
 
 def write(folder: Path, header: Header, snapshot: Snapshot) -> None:

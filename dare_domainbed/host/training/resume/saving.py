@@ -8,7 +8,7 @@ from typing import Any
 
 from dare_domainbed.cluster.saves import SAVES, UNABLE
 from dare_domainbed.files import set_aside, write_text
-from dare_domainbed.host.training import train_script
+from dare_domainbed.host.training import fast_job, train_script
 from dare_domainbed.host.training.resume import files
 from dare_domainbed.host.training.resume.graph import CannotSave
 from dare_domainbed.host.training.resume.state import State
@@ -112,7 +112,7 @@ class Saving:
         """Find the objects that training will change, before it begins."""
         if script["args"].algorithm in os.environ.get(RESTARTING, "").split(","):
             raise CannotSave("the launch found that it does not resume exactly")
-        if len(self._loaders) < len(script["train_loaders"]):
+        if len(self._loaders) + len(fast_job.loaders()) < len(script["train_loaders"]):
             raise CannotSave("the script's loaders are not DomainBed's")
         self._state = State(script, {"algorithm", ours, *train_script.carried_variables()})
         self._job = _identity(script, self._options, self._state.layout)
@@ -128,6 +128,8 @@ class Saving:
                 raise Unusable(f"the {key} has changed")
         try:
             self._state.restore(files.read_snapshot(self.folder, last.step))
+            for loader, position in zip(fast_job.loaders(), last.positions, strict=True):
+                loader.position = position
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise Unusable(repr(error)) from error
         print(f"Going on from the save at step {last.step}.")
@@ -158,8 +160,9 @@ class Saving:
         if not self._state:
             return
         batches = [loader.unused() for loader in self._loaders]
+        positions = [loader.position for loader in fast_job.loaders()]
         try:
-            header = files.Header(step, self._job, self._records.read_text(), batches)
+            header = files.Header(step, self._job, self._records.read_text(), batches, positions)
             files.write(self.folder, header, self._state.capture())
             (self.folder / UNABLE).unlink(missing_ok=True)
         except CannotSave as error:
