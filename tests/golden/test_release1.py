@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import re
 import shutil
 from pathlib import Path
 
@@ -161,11 +160,9 @@ def test_stored_heads_count_and_stored_features_are_used(stored, sweep, flags):
         assert record["source"].pop("matches_its_job")  # No other kind of head is fitted now.
     report = cli(*command)
     after = records(stored / sweep)
-    if sweep == "heads":
-        assert "Fitted 1 new" in report.out
-        assert "warning" not in report.err
-    else:  # These features have a tiny variance, and a probe now does better by scaling them up.
-        assert re.search(r"Fitted [16] new", report.out)
+    assert "Fitted 1 new" in report.out
+    assert "warning" not in report.err
+    if sweep == "frozen":  # Its features have a tiny variance, so a probe now scales them up.
         for job, [record] in before.items():
             if record["args"]["algorithm"] == "ERM-probe":
                 old = [record.pop(key) for key in list(record) if key.endswith("_acc")]
