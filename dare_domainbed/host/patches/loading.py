@@ -33,13 +33,24 @@ def _stand_in_for(cls: Any, endless: bool) -> None:
         job = fast_job.current()
         if job:
             job.leave_room_for(train_script.variables().get("algorithm"))
-        return waiting.timed(self.dare_fast)
+        return waiting.timed(iter(self.dare_fast))
 
-    if not endless:
+    if not endless and hasattr(cls, "__len__"):
 
         @wrapping(cls, "__len__")
         def length(original: Any, self: Any) -> int:
             return original(self) if self.dare_fast is None else len(self.dare_fast)
+
+
+def _weigh_by_known_labels(misc: Any) -> None:
+    """Give a fast job its class weights with no pass over its images."""
+
+    @wrapping(misc, "make_weights_for_balanced_classes")
+    def weigh(original: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        labels = fast_job.known_labels(dataset)
+        if labels is not None:  # DomainBed would augment every image, only to read its label.
+            dataset = [(None, label) for label in labels]
+        return original(dataset, *args, **kwargs)
 
 
 def offer_fast_loader(datasets: Any) -> None:
@@ -50,13 +61,8 @@ def offer_fast_loader(datasets: Any) -> None:
         return
     _stand_in_for(loaders.InfiniteDataLoader, endless=True)
     _stand_in_for(loaders.FastDataLoader, endless=False)
-
-    @wrapping(misc, "make_weights_for_balanced_classes")
-    def weigh(original: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        labels = fast_job.known_labels(dataset)
-        if labels is not None:  # DomainBed would augment every image, only to read its label.
-            dataset = [(None, label) for label in labels]
-        return original(dataset, *args, **kwargs)
+    if hasattr(misc, "make_weights_for_balanced_classes"):
+        _weigh_by_known_labels(misc)
 
     @wrapping(misc, "accuracy")
     def accuracy(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """The share of a job's time that it spends waiting for its loaders."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,15 +19,17 @@ class _Clock:
     waited: float = 0.0
 
 
-def timed(batches: Iterable[Any]) -> Iterator[Any]:
+def timed(batches: Iterator[Any]) -> Iterator[Any]:
     """Give a loader's batches, and count the time that each takes to come."""
     script: Any = train_script.variables()
     clock = script.setdefault(_VARIABLE, _Clock(time.perf_counter()))
-    asked = time.perf_counter()
-    for batch in batches:
-        clock.waited += time.perf_counter() - asked
-        yield batch
+    while True:
         asked = time.perf_counter()
+        batch = next(batches, None)
+        clock.waited += time.perf_counter() - asked
+        if batch is None:
+            return
+        yield batch
 
 
 def note_share() -> None:
