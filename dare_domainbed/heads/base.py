@@ -180,7 +180,7 @@ def _fit_together(heads: Sequence[LinearClassifier], data: TrainingData) -> None
     """Sort the heads into batches that can share their work, and fit each batch."""
     # Work on copies, so that a refused or interrupted fit leaves every head as it was.
     drafts = [copy.copy(head) for head in heads]
-    batches: dict[Hashable, list[LinearClassifier]] = {}
+    batches: dict[object, list[LinearClassifier]] = {}
     for draft in drafts:
         draft.check_params()
         key = type(draft), _checking_key(draft), draft._batch_key(), _preparation_key(draft)
