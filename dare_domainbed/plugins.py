@@ -21,6 +21,8 @@ from dare_domainbed.patching import swapped
 from dare_domainbed.user_code.modules import is_install_folder, is_the_users, package_of
 
 VARIABLE = "DARE_DOMAINBED_PLUGINS"
+# A launch gives its jobs the folders of its copy of the plugins here, to be searched first.
+COPY_VARIABLE = "DARE_DOMAINBED_PLUGIN_COPY"
 _INTERACTIVE = "__main__"
 Result = TypeVar("Result")
 
@@ -98,6 +100,29 @@ def declare(modules: Iterable[str], folders: Iterable[str]) -> None:
         call.folders.append(folder)
         call.added_paths.append(folder)
         sys.path.insert(0, folder)
+
+
+def declare_in_place_of_loaded(modules: Iterable[str], folders: Iterable[str]) -> None:
+    """Declare a stored copy of modules. If the running call has run others of their names, run it.
+
+    The last of the `folders` is searched first.
+    """
+    call = _calls[-1]
+    wanted = list(dict.fromkeys(modules))
+    before = {module: _file_of(module, sys.path) for module in wanted}
+    declare([], folders)
+    call.modules += wanted
+    moved = [module for module in wanted if _file_of(module, sys.path) != before[module]]
+    if len(_calls) == 1 or call.faults.keys().isdisjoint(moved):
+        return
+    replaced = call.replaced
+    call.replaced = {}
+    for module in moved:
+        call.faults.pop(module, None)
+    try:
+        load()
+    finally:
+        call.replaced.update(replaced)
 
 
 @contextmanager
@@ -193,8 +218,15 @@ def _run_afresh(plugin: str) -> Iterator[None]:
                 call.replaced.setdefault(name, module_before)
 
 
+def _put_the_copy_first() -> None:
+    """In a launched job, look in the launch's copy before all else, the working folder too."""
+    copied = filter(None, os.environ.get(COPY_VARIABLE, "").split(os.pathsep))
+    sys.path[:0] = [folder for folder in copied if folder not in sys.path]
+
+
 def import_afresh(module: str) -> ModuleType:
     """Import a module of the user's as its files are now. Within one call, it runs only once."""
+    _put_the_copy_first()
     # Python would take its cached copy for the file, after an edit within the same second.
     with swapped(sys, "dont_write_bytecode", True):
         if len(_calls) == 1 or module in _calls[-1].replaced:
@@ -229,6 +261,13 @@ def load() -> None:
             faults[plugin] = _import(plugin)
         if faults[plugin]:
             raise UserError(faults[plugin])
+
+
+def modules_run() -> list[ModuleType]:
+    """Give the plugins, and the modules of the user's that have been imported along with them."""
+    load()
+    imported = [*names(), *_calls[-1].replaced]
+    return [sys.modules[name] for name in dict.fromkeys(imported) if is_the_users(name)]
 
 
 def folders() -> list[str]:

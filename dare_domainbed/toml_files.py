@@ -22,7 +22,7 @@ _TYPOGRAPHIC = "\u201c\u201d\u2018\u2019\u00a0"
 Struct = TypeVar("Struct", bound=msgspec.Struct)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     """Give the text of a file in UTF-8 or UTF-16, with plain line ends."""
     try:
         with path.open("rb") as file:
@@ -42,7 +42,7 @@ def _read_text(path: Path) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Give the content of a TOML file, or say what is wrong with it."""
-    text = _read_text(path)
+    text = read_text(path)
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:

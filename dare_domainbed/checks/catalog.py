@@ -17,19 +17,54 @@ from dare_domainbed.store.launches import Launch, versions
 
 Check = Callable[[Preflight], Iterable[Finding]]
 
+
+def _of_each_group(check: Check) -> Check:
+    """Make a check of hparams and networks for each group of jobs, and give each finding once."""
+
+    def of_groups(context: Preflight) -> Iterator[Finding]:
+        given = set()
+        for group in context.of_each_group():
+            for finding in check(group):
+                if finding not in given:
+                    given.add(finding)
+                    yield finding
+
+    return of_groups
+
+
 # `launch`, `doctor` and `fit-heads` make these.
 _OF_DATA: list[Check] = [datasets.folders, datasets.pixel_depth]
 # `launch` and `doctor` make these, which are quick.
-_OF_JOBS: list[Check] = [training.algorithms, machine.slurm_request, *_OF_DATA]
+_OF_JOBS: list[Check] = [
+    machine.tensorboard,
+    _of_each_group(machine.loader),
+    _of_each_group(training.algorithms),
+    training.variants,
+    machine.slurm_request,
+    *_OF_DATA,
+]
 # `launch` and `doctor` make these, which build networks.
-_OF_STEPS: list[Check] = [smoke_tests.training_loop, smoke_tests.first_steps, smoke_tests.backbones]
+_OF_STEPS: list[Check] = [
+    smoke_tests.training_loop,
+    _of_each_group(smoke_tests.first_steps),
+    _of_each_group(smoke_tests.backbones),
+]
 # The cheap ones come first, since a launch stops at the first that fails.
 BEFORE_LAUNCH: list[Check] = [
     machine.local_gpu,
     training.checkpoints,
     *_OF_JOBS,
-    training.weights,
+    _of_each_group(training.weights),
     *_OF_STEPS,
+]
+# Those of them that look at this machine. A dry run may be made on another than the launch.
+OF_THIS_MACHINE: list[Check] = [
+    machine.local_gpu,
+    machine.tensorboard,
+    _of_each_group(machine.loader),
+    datasets.folders,
+    machine.slurm_request,
+    _of_each_group(training.weights),
 ]
 
 
@@ -44,7 +79,7 @@ def examine(context: Preflight, read_images: bool, fetch_weights: bool) -> Itera
     checks: list[Check] = [*_OF_JOBS, machine.slurm_presence, datasets.counts]
     if read_images:
         checks.append(datasets.images)
-    checks.append(partial(training.weights, fetch=fetch_weights))
+    checks.append(_of_each_group(partial(training.weights, fetch=fetch_weights)))
     checks += _OF_STEPS
     checks.append(partial(machine.registration, autoload=False))
     for check in checks:

@@ -1,8 +1,7 @@
 """What a piece of work is about to do, as the checks see it."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dare_domainbed.checks.folders import Inspection, inspect
@@ -10,6 +9,17 @@ from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.data.image_folders import Listing
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.store.job import Hparams
+
+
+@dataclass(frozen=True)
+class JobGroup:
+    """Jobs that are given the same hparams. Each field is as in `Preflight`."""
+
+    datasets: Sequence[str]
+    algorithms: Sequence[str]
+    overrides: Hparams
+    networks: Sequence[str]
+    backbones: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -41,11 +51,26 @@ class Preflight:
     """The folders of finished jobs that are still to get heads."""
     trains: bool = True
     """False once every training job is finished."""
+    groups: Sequence[JobGroup] = ()
+    """The jobs by the hparams that they are given, if those differ by dataset or by variant."""
+    variants: Mapping[str, str] = field(default_factory=dict)
+    """The algorithm that trains each variant."""
+    _inspected: dict[tuple[str, Path | None, float], Inspection] = field(default_factory=dict)
 
-    @cached_property
+    def of_each_group(self) -> list["Preflight"]:
+        """Give the work in parts, in each of which all jobs are given the same hparams."""
+        return [replace(self, groups=(), **vars(group)) for group in self.groups] or [self]
+
+    @property
     def inspections(self) -> dict[str, Inspection]:
-        """Each dataset is listed once, however many checks ask."""
-        return {name: inspect(name, self.data_dir, self.holdout_fraction) for name in self.datasets}
+        """Each dataset is listed once, however many checks and copies of this ask."""
+        found = {}
+        for name in self.datasets:
+            key = (name, self.data_dir, self.holdout_fraction)
+            if key not in self._inspected:
+                self._inspected[key] = inspect(*key)
+            found[name] = self._inspected[key]
+        return found
 
     @property
     def listings(self) -> dict[str, Listing | None]:

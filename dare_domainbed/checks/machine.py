@@ -1,11 +1,12 @@
 """Checks of the libraries, the checkout, the plugin and Slurm."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -18,6 +19,8 @@ from dare_domainbed.cluster.scheduler import SlurmUnreachable
 from dare_domainbed.devices import gpu_fault
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
+from dare_domainbed.loading.budget import stated_limit
+from dare_domainbed.loading.choice import asks_for_fast, require_opencv
 from dare_domainbed.notices import Finding
 from dare_domainbed.store.launches import versions
 
@@ -28,6 +31,12 @@ from domainbed import algorithms, datasets, hparams_registry
 datasets.get_dataset_class("DebugDigits")
 for name in sys.argv[1:]:
     algorithms.get_algorithm_class(name)
+"""
+_SAME_DIGESTS = """
+from dare_domainbed.host import code_names
+for name, digest in {digests!r}.items():
+    if code_names.digests_of(name).current != digest:
+        sys.exit(name + " has another digest there")
 """
 
 
@@ -65,6 +74,25 @@ def local_gpu(context: Preflight) -> Iterator[Finding]:
         )
 
 
+def loader(context: Preflight) -> Iterator[Finding]:
+    """Check that the fast loader has its library, if the jobs ask for that loader."""
+    if asks_for_fast(context.overrides):
+        try:
+            require_opencv()
+            stated_limit()
+        except UserError as error:
+            yield Finding("error", str(error))
+
+
+def tensorboard(context: Preflight) -> Iterator[Finding]:
+    """Check that jobs which are to write curves have the library for it."""
+    if "tensorboard" in context.options and not importlib.util.find_spec("tensorboard"):
+        yield Finding(
+            "error",
+            "tensorboard = true needs TensorBoard: pip install 'dare-domainbed[tensorboard]'.",
+        )
+
+
 def domainbed(context: Preflight) -> list[Finding]:
     """Give one finding: where the checkout is, or why there is none that we can use."""
     try:
@@ -76,13 +104,25 @@ def domainbed(context: Preflight) -> list[Finding]:
     ]
 
 
-def registration(context: Preflight, autoload: bool = True) -> list[Finding]:
-    """Import DomainBed as a job will. Without `autoload`, that is left to the user's setting."""
+def registration(
+    context: Preflight,
+    autoload: bool = True,
+    copy_folders: Sequence[Path] = (),
+    digests: Mapping[str, str] | None = None,
+) -> list[Finding]:
+    """Import DomainBed as a job will. Without `autoload`, that is left to the user's setting.
+
+    With `copy_folders`, the plugins are taken from that copy, and must have these `digests`.
+    """
     environment = checkout.worker_environment()
+    environment[plugins.COPY_VARIABLE] = os.pathsep.join(map(str, copy_folders))
+    program = _FRESH_PROCESS
+    if digests:
+        program += _SAME_DIGESTS.format(digests=dict(digests))
     if not autoload:
         del environment["DARE_DOMAINBED_AUTOLOAD"]
     done = subprocess.run(
-        [sys.executable, "-c", _FRESH_PROCESS, "ERM-probe", *context.algorithms],
+        [sys.executable, "-B", "-c", program, "ERM-probe", *context.algorithms],
         env={**os.environ, **environment},
         cwd=checkout.root(),
         capture_output=True,

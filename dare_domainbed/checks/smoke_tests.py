@@ -51,7 +51,7 @@ def training_loop(context: Preflight) -> Iterator[Finding]:
     fault = train_script.fault()
     if fault and "needed" in context.options:
         yield Finding("error", f'This DomainBed cannot have evaluate = "needed": {fault}.')
-    elif fault:
+    elif fault and "resume" in context.options:
         yield _cannot_resume(context.algorithms, "This DomainBed", fault)
 
 

@@ -1,4 +1,4 @@
-"""Whether a sweep's finished jobs are still of the data, weights and code that are there now."""
+"""Whether a sweep's finished jobs are still of the data and the weights that are there now."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -23,6 +23,9 @@ class _Present:
         self._weights = cache(local_weights_digest)
         self._inputs = cache(self._read_inputs)
         self._fingerprints: dict[str, str] = {}
+        self._networks = set()
+        for group in context.of_each_group():
+            self._networks.update([*group.networks, group.overrides.get("timm_backbone")])
 
     def _read_inputs(self, name: str) -> RecordedInputs:
         data_dir = self._context.data_dir
@@ -31,21 +34,11 @@ class _Present:
 
     def _change_of_weights(self, result: JobResult) -> str | None:
         recorded = result.last.inputs
-        networks = {*self._context.networks, self._context.overrides.get("timm_backbone")}
-        if not recorded.weights or recorded.network not in networks:
+        if not recorded.weights or recorded.network not in self._networks:
             return None
         if self._weights(recorded.network) == recorded.weights:
             return None
         return f"The weights in {recorded.network} have changed"
-
-    def _change_of_code(self, result: JobResult) -> str | None:
-        name, stored = result.job.algorithm, result.last.inputs.code
-        added = own_algorithms.added(name)
-        if not added or not stored:
-            return None
-        if code_names.match(self._context.sweep, name, added.digests, stored):
-            return None
-        return f"The code of {name} has changed"
 
     def _differs_from_launch(self, name: str, listing: Listing, launch: launches.Launch) -> bool:
         if launch.images[name] != listing.counts():
@@ -73,11 +66,7 @@ class _Present:
 
     def change(self, result: JobResult) -> str | None:
         """Say what has changed since a job finished, if anything."""
-        return (
-            self._change_of_weights(result)
-            or self._change_of_code(result)
-            or self._change_of_data(result)
-        )
+        return self._change_of_weights(result) or self._change_of_data(result)
 
 
 def _finished(context: Preflight) -> list[JobResult]:
@@ -96,7 +85,8 @@ def finished_jobs(context: Preflight) -> Iterator[Finding]:
             yield Finding(
                 "error",
                 f"{change}, so finished jobs such as {result.folder} are out of date. For new "
-                "results choose a new output_dir, or else restore what they were made from.",
+                "results choose a new output_dir, or give their rows to launch's --redo. Or else "
+                "restore what they were made from.",
             )
             return
 
@@ -106,7 +96,7 @@ def remember_code(context: Preflight) -> None:
     added = {name: own_algorithms.added(name) for name in context.algorithms}
     if not any(added.values()):
         return
-    stored = {(result.job.algorithm, result.last.inputs.code) for result in _finished(context)}
+    stored = {(result.job.parent, result.last.inputs.code) for result in _finished(context)}
     for name, digest in stored:
         spec = added.get(name)
         if spec:

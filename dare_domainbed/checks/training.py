@@ -13,6 +13,7 @@ from dare_domainbed.host.backbones.pretrained import (
     needed,
     pretrained_featurizer,
 )
+from dare_domainbed.host.training import train_script
 from dare_domainbed.networks.custom import is_custom, load_custom
 from dare_domainbed.networks.timm_network import TimmFeaturizer
 from dare_domainbed.networks.weights import timm_source
@@ -35,6 +36,17 @@ def algorithms(context: Preflight) -> Iterator[Finding]:
             our_hparams.check_training({**defaults, **context.overrides})
         except UserError as error:
             yield Finding("error", str(error))
+
+
+def variants(context: Preflight) -> Iterator[Finding]:
+    """Check that the training script would treat each variant as it treats its parent."""
+    for name, parent in context.variants.items():
+        if train_script.singles_out(parent):
+            yield Finding(
+                "error",
+                f"This DomainBed's train.py picks out {parent} by its name, so its variant {name} "
+                "would differ in more than its hparams. Let it test the algorithm's class instead.",
+            )
 
 
 def _require_checkpoint(folder: Path, weights: str) -> None:

@@ -99,6 +99,17 @@ def _refuse_live_stock_jobs(found: Survey, plan: Mapping[str, Planned]) -> None:
             )
 
 
+def refuse_conflicts(
+    found: Survey, ledger: Ledger, options: SlurmOptions | LocalOptions, starts_runs: bool
+) -> None:
+    """Refuse, as a spec's launch does, for what is or may be alive. Nothing is written."""
+    _require_known_queue(found, options)
+    if starts_runs:
+        _refuse_live_stock_jobs(found, ledger.plan())
+    if starts_runs and isinstance(options, SlurmOptions):
+        slurm.refuse_strays(ledger, options)
+
+
 def _warn_of_outdated_runs(found: Survey, wanted: Collection[str]) -> None:
     """Warn if live runs will do less than is `wanted` of them now."""
     runs = [found.runs[name] for name in wanted]

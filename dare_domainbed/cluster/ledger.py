@@ -18,6 +18,7 @@ from dare_domainbed.locks import locked
 FORMAT = 1
 MAX_RUNS = 200_000
 _TAIL_BYTES = 16_384
+_AFTER_TRAINING = "-after-training"
 
 
 class Stage(msgspec.Struct, omit_defaults=True):
@@ -102,6 +103,8 @@ class Finish(msgspec.Struct):
 
     node: str
     time: float
+    seconds: float | None = None
+    """How long its last attempt took."""
 
 
 class Attempt(_Versioned):
@@ -264,6 +267,28 @@ class Ledger:
 
     def save_slice(self, token: str, index: int, state: Slice) -> None:
         _write(self.submission_folder(token) / f"slice{index}.json", state)
+
+    def _withdrawal(self, token: str, name: str) -> Path:
+        return self.submission_folder(token) / f"withdrawn-{name}"
+
+    def withdraw(self, token: str, name: str, after_training: bool = False) -> None:
+        """Take one run out of a submission, at once or when its training has ended."""
+        path = self._withdrawal(token, name)
+        path.with_name(path.name + _AFTER_TRAINING if after_training else path.name).touch()
+
+    def is_withdrawn(self, token: str, name: str) -> bool:
+        return os.path.exists(self._withdrawal(token, name))
+
+    def may_start(self, token: str, name: str, stage: Stage) -> bool:
+        """Say whether a stage of a run is still wanted, after a fresh look, as NFS needs."""
+        with suppress(OSError):
+            os.close(os.open(self.submission_folder(token), os.O_RDONLY))
+        if self.is_withdrawn(token, name):
+            return False
+        is_training = stage.appends_to is not None
+        return is_training or not os.path.exists(
+            f"{self._withdrawal(token, name)}{_AFTER_TRAINING}"
+        )
 
     def mark_cancelled(self) -> None:
         with (self.folder / "cancellations").open("a") as file:

@@ -13,6 +13,7 @@ from dare_domainbed.allocation import usable_cpus
 from dare_domainbed.cluster.ledger import Context, Ledger, Run, Submission
 from dare_domainbed.cluster.worker import execute
 from dare_domainbed.errors import UserError
+from dare_domainbed.loading.budget import LOCAL_JOBS_VARIABLE
 from dare_domainbed.locks import is_held, locked
 from dare_domainbed.progress import progress_bar
 
@@ -50,7 +51,7 @@ def worker_environments(workers: int | None, on_cpu: bool = False) -> list[dict[
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(usable_cpus() // count, 1))
     environments = []
     for number in range(count):
-        environment = {"OMP_NUM_THREADS": threads}
+        environment = {"OMP_NUM_THREADS": threads, LOCAL_JOBS_VARIABLE: str(count)}
         if cards:
             environment["CUDA_VISIBLE_DEVICES"] = cards[number]
         environments.append(environment)

@@ -19,11 +19,13 @@ _SECONDS_AFTER_TERM = 5
 
 
 def _open_runs(ledger: Ledger, submission: Submission, index: int) -> list[Run]:
-    """Give the task's runs that have neither finished, nor failed in this submission."""
+    """Give the task's runs that have not finished, nor failed in this submission, nor left it."""
     runs = []
     for run in submission.tasks[index]:
         attempt = ledger.attempt(run.name)
         if attempt and attempt.token == submission.token and attempt.state == "failed":
+            continue
+        if ledger.is_withdrawn(submission.token, run.name):
             continue
         if not all(ledger.is_finished(stage) for stage in run.stages):
             runs.append(run)

@@ -17,6 +17,8 @@ from dare_domainbed.locks import Lock, locked, this_node
 
 Stopping = Callable[[], bool]
 _POLL_SECONDS = 0.2
+_WITHDRAWAL_SECONDS = 2
+_STOPPED = "it was stopped"
 # A signal for the whole task may reach the child this long before it reaches us.
 _SIGNAL_LAG_SECONDS = 1
 # A watcher kills the command's whole process group once our end of its stdin closes. That
@@ -24,6 +26,27 @@ _SIGNAL_LAG_SECONDS = 1
 _TETHER = (
     'exec 3<&0 </dev/null; (trap "" HUP INT TERM USR2; read _ <&3; kill -s KILL 0) & exec "$@"'
 )
+
+
+@dataclass
+class _Withdrawal:
+    """Watches whether a run has been taken out of its submission, as `--redo` does."""
+
+    ledger: Ledger
+    token: str
+    name: str
+    _next_look: float = 0.0
+    _has_come: bool = False
+
+    def allows(self, stage: Stage) -> bool:
+        return self.ledger.may_start(self.token, self.name, stage)
+
+    def has_come(self) -> bool:
+        """Say whether the run must stop now. A shared file system is asked only now and then."""
+        if not self._has_come and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _WITHDRAWAL_SECONDS
+            self._has_come = self.ledger.is_withdrawn(self.token, self.name)
+        return self._has_come
 
 
 @dataclass(frozen=True)
@@ -34,9 +57,10 @@ class _Commands:
     environment: Mapping[str, str]
     lock: Lock
     stopping: Stopping
+    withdrawal: _Withdrawal
 
     def must_stop(self) -> bool:
-        return self.stopping() or self.lock.lost.is_set()
+        return self.stopping() or self.lock.lost.is_set() or self.withdrawal.has_come()
 
     def call(self, stage: Stage, log: IO[bytes]) -> int:
         """Run the stage's command until it ends or must stop, and give its exit status."""
@@ -61,8 +85,8 @@ class _Commands:
 
 def _run_stage(ledger: Ledger, stage: Stage, commands: _Commands, log: IO[bytes]) -> str:
     """Run one stage. Give the reason why it did not finish, or nothing."""
-    if commands.must_stop():
-        return "it was stopped"
+    if commands.must_stop() or not commands.withdrawal.allows(stage):
+        return _STOPPED
     for file in stage.overwrites:
         set_aside(ledger.sweep / file)
     if stage.appends_to and not stage.resumes:
@@ -104,17 +128,23 @@ def execute(
     stopping: Stopping,
     environment: Mapping[str, str] | None = None,
 ) -> bool:
-    """Do a run, and say whether it is finished. It is safe to repeat, also at the same time."""
+    """Do a run, and say whether it needs no more. It is safe to repeat, also at the same time."""
     if ledger.has_moved(submission):  # Its results would land where nobody looks.
         return False
+    if ledger.is_withdrawn(submission.token, run.name):  # Its lock may be its successor's by now.
+        return True
     submitted = legacy.upgrade_environment(submission.context.environment)
     variables = {**os.environ, **submitted, **(environment or {})}
     token = submission.token
     with locked(ledger.run_file(run.name, "lock"), stopping, children_write=True) as lock:
         if not lock:
             return False
+        if not ledger.may_start(token, run.name, run.stages[0]):
+            return True
+        started = time.monotonic()
         ledger.save_attempt(run.name, Attempt(token, "running"))
-        commands = _Commands(submission.context.cwd, variables, lock, stopping)
+        withdrawal = _Withdrawal(ledger, token, run.name)
+        commands = _Commands(submission.context.cwd, variables, lock, stopping, withdrawal)
         try:
             reason = _run_stages(ledger, run, commands)
         except OSError as error:
@@ -122,10 +152,13 @@ def execute(
         if lock.lost.is_set():  # The run is another's now, or its folder has gone.
             return False
         if not reason:
-            outcome = Attempt(token, "stopped", finish=Finish(this_node(), time.time()))
-        elif stopping():
+            finish = Finish(this_node(), time.time(), time.monotonic() - started)
+            outcome = Attempt(token, "stopped", finish=finish)
+        elif stopping() or reason == _STOPPED or ledger.is_withdrawn(token, run.name):
             outcome = Attempt(token, "stopped")
         else:
             outcome = Attempt(token, "failed", reason)
         ledger.save_attempt(run.name, outcome)
-        return not reason
+        if reason == _STOPPED and not withdrawal.allows(run.stages[-1]):
+            ledger.withdraw(token, run.name)  # It was left only to finish its training.
+        return not reason or ledger.is_withdrawn(token, run.name)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dare_domainbed.experiments import legacy
 from dare_domainbed.experiments.differences import given_value, keys_that_matter
+from dare_domainbed.experiments.kept_code import KeptCode
 from dare_domainbed.experiments.settings import (
     SHOWN_DIGITS,
     Settings,
@@ -192,6 +193,8 @@ def _recorded_values(results: Sequence[JobResult], key: str) -> set[str | None]:
     for result in results:
         if key == "recipe":
             values.add(str(result.last.fit.recipe))
+        elif key == "code":
+            values.add(result.last.inputs.code[:SHOWN_DIGITS] or None)
         elif key in _DIGESTS:
             values.add(_short_digest(result, key))
         else:
@@ -228,9 +231,14 @@ def settings_of(results: Sequence[JobResult], data_folders: Mapping[int, str]) -
 
     `data_folders` names a job's data, by the job's `id`, where a dataset has had several folders.
     """
+    kept = KeptCode(results)
     members = []
     for result in results:
         settings = own_settings(result)
+        if "revision" in settings:
+            settings["revision"] = kept.revision_of(result)
+        if result.last.inputs.code and not result.last.inputs.code_is_the_checkouts:
+            settings["code"] = kept.code_of(result)[:SHOWN_DIGITS]
         if id(result) in data_folders:
             settings["folder"] = data_folders[id(result)]
         members.append(_Member(result, settings))
@@ -249,6 +257,10 @@ def settings_of(results: Sequence[JobResult], data_folders: Mapping[int, str]) -
     for kind in _DIGESTS:
         for row in _groups(members, _row_of):
             _split(row, kind, [_short_digest(member.result, kind) for member in row])
+
+    # A fork's jobs that have no digest still count beside those that have one.
+    for row in _groups(members, _row_of):
+        _split(row, "code", [kept.code_of(result)[:SHOWN_DIGITS] or None for result, _ in row])
 
     # What splits a row on one dataset is in its label on all, so each needs its true value.
     added_keys: dict[str, set[str]] = defaultdict(set)

@@ -28,7 +28,7 @@ _TRAINING_HPARAMS = (
 BACKBONE = {"backbone", "fine_tuned"}  # What a leaderboard's Backbone column says.
 NETWORK = {*BACKBONE, "freeze_bn", "timm_input_size"}
 # What must match between two algorithms for their ranking to be about the algorithms.
-MUST_MATCH = {*NETWORK, "folder", "domains", *SETTINGS, *_TRAINING_HPARAMS}
+MUST_MATCH = {*NETWORK, "folder", "domains", "loader", *SETTINGS, *_TRAINING_HPARAMS}
 # A user does not fix these for one row, so a note lists them only where they split rows.
 _NOT_FIXED_BY_USER = {
     *MUST_MATCH,
@@ -42,7 +42,12 @@ _NOT_FIXED_BY_USER = {
 }
 
 # What it means that a job lacks one of these settings.
-_VALUE_IF_ABSENT = {"backbone_step": "last", "head_rows": "all", "dare_prior": "auto"}
+_VALUE_IF_ABSENT = {
+    "backbone_step": "last",
+    "head_rows": "all",
+    "dare_prior": "auto",
+    "loader": "stock",
+}
 
 PUBLISHED_BACKBONE = "torchvision ResNet-50"
 SMALL_NETWORK = "small network"
@@ -90,16 +95,18 @@ def own_settings(result: JobResult) -> Settings:
     record = result.last
     source = record.source or Provenance()
     hparams = {**(record.hparams or {}), **job.overrides}
+    loader = job.flags.get("loader", job.overrides.get("loader"))
 
     values = {}
     for key, value in job.overrides.items():
-        if key not in _BACKBONE_HPARAMS and key != "loader_workers":
+        if key not in _BACKBONE_HPARAMS and key not in ("loader_workers", "loader"):
             values[key] = value
     for key in SETTINGS:
         values[key] = getattr(job, key)
     values.update(
         backbone=source.backbone or _backbone_name(job.dataset, hparams),
         freeze_bn=hparams.get("freeze_bn", True),  # DomainBed always froze it before this hparam.
+        loader="fast" if loader == "fast" else None,
         domains=record.n_envs,
         route="shared" if record.source else "stock",
         fine_tuned=source.fine_tuned,
@@ -108,7 +115,6 @@ def own_settings(result: JobResult) -> Settings:
         revision=source.revision or record.fit.revision or None,
         backbone_draws=source.backbone_draws,
         head_rows="recent batches" if record.legacy.saw_recent_inputs else None,
-        code=record.inputs.code[:SHOWN_DIGITS] or None,
         augmented_passes=source.augmented_passes or None,
     )
     return {key: as_text(value) for key, value in values.items() if value is not None}

@@ -7,7 +7,8 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -137,6 +138,10 @@ class HeadSpec(Searched):
         return self._digests_in_call() if self.origin.is_interactive else self._first_digests
 
     @property
+    def is_built_in(self) -> bool:
+        return self.origin.module == __name__
+
+    @property
     def revision(self) -> str:
         """It changes when the head's results would, and is part of each one's folder name."""
         return self.digests.current
@@ -195,6 +200,18 @@ def _put(name: str, spec: HeadSpec | None) -> None:
         _SPECS[name] = spec
     else:
         _SPECS.pop(name, None)
+
+
+@contextmanager
+def heads_kept() -> Iterator[None]:
+    """Let the block run an older copy of a plugin, and keep the heads that are registered now."""
+    registered = dict(_SPECS)
+    for spec in registered.values():
+        _ = spec.digests  # They are read from its modules, which the block replaces.
+    try:
+        yield
+    finally:
+        _SPECS.update(registered)
 
 
 def register_head(

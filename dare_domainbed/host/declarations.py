@@ -127,6 +127,11 @@ def _algorithms_in(source: bytes) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def algorithms_source() -> bytes:
+    """Give the checkout's algorithms.py, as it was when the running call or job first asked."""
+    return _source("algorithms.py")
+
+
 def builtin_algorithms() -> list[str]:
     """Give the names of the checkout's algorithms."""
     return _algorithms_in(_source("algorithms.py"))

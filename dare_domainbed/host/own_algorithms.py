@@ -11,7 +11,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.files import json_digest
 from dare_domainbed.heads import registry
 from dare_domainbed.heads.registry import CodeDigests, Searched, Space
-from dare_domainbed.host import declarations, legacy, modules
+from dare_domainbed.host import checkout_code, declarations, legacy, modules
 from dare_domainbed.user_code.arguments import Argument, arguments_of_call
 from dare_domainbed.user_code.digest import Description
 from dare_domainbed.user_code.legacy import algorithm_digest
@@ -54,6 +54,11 @@ class AlgorithmSpec(Searched):
         return Searched(space)
 
     @property
+    def base(self) -> str:
+        """The checkout's algorithm that it is built on. A head is built on ERM."""
+        return self.parent if self.parent in declarations.builtin_algorithms() else "ERM"
+
+    @property
     def _packages(self) -> set[str]:
         """The algorithm's own package counts as the user's code, also where it is installed."""
         others = {"domainbed", "dare_domainbed", *sys.stdlib_module_names}
@@ -68,7 +73,10 @@ class AlgorithmSpec(Searched):
 
     def _compute_digests(self) -> CodeDigests:
         if self.version is None:
-            current = json_digest([self.parent, self.description().text])
+            parts = [self.parent, self.description().text]
+            if not checkout_code.is_upstreams(self.base):  # It changes with a fork's class.
+                parts.append(checkout_code.digest(self.base))
+            current = json_digest(parts)
         else:
             current = json_digest(["version", self.version])
         if self.version is not None and self.origin is not BUILT_IN:

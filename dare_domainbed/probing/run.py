@@ -35,26 +35,43 @@ class Outcome(NamedTuple):
     """Why some heads are missing, if any are."""
 
 
-def record_revisions(rows: Sequence[HeadRow], sweep: Path) -> None:
-    """Note each row's revision in the sweep. Refuse one that its head's code no longer has."""
+def _require_current_revisions(rows: Sequence[HeadRow], sweep: Path) -> None:
+    """Refuse a revision that its head's code no longer has."""
     for row in rows:
         if not code_names.is_current_revision(sweep, row.head, row.revision):
             raise UserError(f"The head {row.head} has changed since the launch. Launch again.")
+
+
+def record_revisions(rows: Sequence[HeadRow], sweep: Path) -> None:
+    """Note in the sweep that each row's revision is the one last asked for."""
+    for row in rows:
         launches.record_revision(sweep, row.head, row.revision)
         code_names.remember_revision(sweep, row.head, row.revision)
 
 
+def outdated_heads(source: FeatureSource, sweep: Path) -> list[Path]:
+    """Give the heads of what this source was before."""
+    return [head.folder for head in jobs_in(sweep) if source.outdates(head.last)]
+
+
 def retire_outdated(source: FeatureSource, sweep: Path) -> None:
-    """Set aside the heads of what this source was before, so that they are fitted again."""
-    head_folders.retire([head.folder for head in jobs_in(sweep) if source.outdates(head.last)])
+    """Set those heads aside, so that they are fitted again."""
+    head_folders.retire(outdated_heads(source, sweep))
 
 
-def carry_out(request: Request, device: torch.device, refit: Collection[Path] = ()) -> Outcome:
-    """Fit the request's missing heads, and also those of its heads that are in `refit`."""
+def carry_out(
+    request: Request, device: torch.device, refit: Collection[Path] = (), queued: bool = False
+) -> Outcome:
+    """Fit the request's missing heads, and also those of its heads that are in `refit`.
+
+    A `queued` request may be of older code than has been asked for since.
+    """
     sweep = Path(request.sweep)
     try:
         source, jobs = request.open(device)
-        record_revisions(request.search.rows, sweep)
+        _require_current_revisions(request.search.rows, sweep)
+        if not queued:
+            record_revisions(request.search.rows, sweep)
         if not isinstance(request.source, OnJob):  # Also the heads that are not asked for now.
             retire_outdated(source, sweep)
         fitting = Fitting(source, request.search, sweep, device, refit).run(jobs)
@@ -69,7 +86,7 @@ def _work(arguments: Sequence[str]) -> None:
     requests = [msgspec.json.decode(text, type=Request) for text in arguments]
     problems = []
     for request in requests:
-        outcome = carry_out(request, resolve_device("auto"))
+        outcome = carry_out(request, resolve_device("auto"), queued=True)
         if outcome.problem:
             problems.append(outcome.problem)
     if problems:

@@ -33,6 +33,7 @@ from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.store import checkpoint_files, own_outputs
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.inputs import RecordedInputs
+from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Part, Provenance, Record, accuracy_key
 from dare_domainbed.store.results import JobResult, read_finished
 
@@ -43,6 +44,11 @@ _MOST_ROWS_TO_CHECK = 5000
 def folder_keys_of(weights: str) -> tuple[str, ...]:
     """Give what the names of heads' folders hash for these weights. The last step adds nothing."""
     return () if weights == "last" else (weights,)
+
+
+def name_of_features(job: Job, folder_keys: tuple[str, ...]) -> str:
+    """Give the name under which a sweep keeps the features of a job's network."""
+    return json_digest([job.name, *folder_keys]) if folder_keys else job.name
 
 
 class CheckpointSource(NetworkSource):
@@ -84,8 +90,7 @@ class CheckpointSource(NetworkSource):
 
     @property
     def name(self) -> str:
-        name = self.record.job.name
-        return json_digest([name, *self.folder_keys]) if self.folder_keys else name
+        return name_of_features(self.record.job, self.folder_keys)
 
     @property
     def row_prefix(self) -> str:
@@ -109,7 +114,10 @@ class CheckpointSource(NetworkSource):
         if self.record.inputs.identifies_data:
             return self.record.inputs
         now = job_data.inputs_of(self.data.name, self.dataset, {}, self.data_dir)
-        return msgspec.structs.replace(now, code=self.record.inputs.code)
+        then = self.record.inputs
+        return msgspec.structs.replace(
+            now, code=then.code, code_is_the_checkouts=then.code_is_the_checkouts
+        )
 
     def provenance(self) -> Provenance:
         return msgspec.structs.replace(super().provenance(), weights=self.weights)
@@ -139,7 +147,7 @@ class CheckpointSource(NetworkSource):
 
     def check_code(self) -> None:
         """Refuse a user's algorithm that was edited, unless it still predicts as it recorded."""
-        name = self.record.job.algorithm.partition("+")[0]
+        name = self.record.trained_by
         added = own_algorithms.spec_of(name) if has_users_algorithm(self.record) else None
         if added is None:
             return

@@ -108,6 +108,12 @@ def _path(sweep: Path, name: str) -> Path:
     return _folder(sweep) / f"{name}.safetensors"
 
 
+def files_named(sweep: Path, names: Collection[str]) -> list[Path]:
+    """Give the feature files of the sources that have these names, of every pass."""
+    files = sorted(_folder(sweep).glob("*.safetensors"))
+    return [file for file in files if file.stem.rpartition("-")[0] in names]
+
+
 def sweep_of(feature_file: Path) -> Path:
     """Give the sweep in whose `_dare/features` a file lies."""
     return feature_file.parents[2]

@@ -26,7 +26,9 @@ class RecordedInputs(msgspec.Struct, frozen=True, omit_defaults=True):
     warnings: tuple[str, ...] = ()
     """What was said of the data."""
     code: str = ""
-    """A digest of the code and the search space of an algorithm that was added to DomainBed."""
+    """A digest of the code and the search space of an algorithm that is not upstream's."""
+    code_is_the_checkouts: bool = False
+    """Whether that algorithm is written in a fork's own files, and needs no plugin."""
 
     @property
     def identifies_data(self) -> bool:

@@ -17,6 +17,7 @@ from dare_domainbed.store.inputs import FIT, INPUTS
 # DomainBed's hparams are an open set, with values of any type that JSON has.
 Hparams = Mapping[str, Any]
 SETTINGS = ("steps", "checkpoint_freq", "holdout_fraction", "uda_holdout_fraction", "task")
+VARIANT_OF = "variant_of"  # The hparam by which a variant names the algorithm that trains it.
 PLACES = ("data_dir", "output_dir")
 _REQUIRED_ARGS: dict[str, type | tuple[type, ...]] = {
     "dataset": str,
@@ -110,6 +111,11 @@ class Job:
         hparams = {key: plain(value) for key, value in self.overrides.items()}
         hparams.pop("loader_workers", None)
         return json_digest({**args, "hparams": hparams})
+
+    @property
+    def parent(self) -> str:
+        """The algorithm that trains it: a variant's parent, or else its own."""
+        return str(self.overrides.get(VARIANT_OF) or self.algorithm)
 
     @property
     def slot(self) -> tuple[int, int, frozenset[int]]:

@@ -11,11 +11,20 @@ from pathlib import Path
 import msgspec
 
 from dare_domainbed import __version__
-from dare_domainbed.files import STATE_FOLDER, write_text
+from dare_domainbed.files import STATE_FOLDER, json_digest, write_text
 from dare_domainbed.notices import warn
 from dare_domainbed.store.results import JobResult
 
 FORMAT = 1
+
+
+class LaunchedCode(msgspec.Struct, frozen=True):
+    """The code of an algorithm or a head, as a launch found it."""
+
+    name: str
+    digest: str
+    draws: dict[str, str]
+    """A digest of each hparam's default and first draws."""
 
 
 class Launch(msgspec.Struct):
@@ -31,6 +40,14 @@ class Launch(msgspec.Struct):
     """A fingerprint of each of those folders."""
     plugins: list[str] = []
     plugin_folders: list[str] = []
+    spec: str = ""
+    """The stored copy of its spec. This path and the next ones are relative to the sweep."""
+    code_copy: str = ""
+    """The stored copy of the plugins, which its jobs run."""
+    copy_folders: list[str] = []
+    """The folders of that copy from which modules are imported."""
+    code: dict[str, LaunchedCode] = {}
+    """By the name of each row that is trained, and of each head of the user's."""
     jobs: list[str] = []
     format: int = FORMAT
 
@@ -49,16 +66,31 @@ def record(sweep: Path, facts: Launch, jobs: Iterable[str]) -> None:
     write_text(sweep / STATE_FOLDER / "provenance" / name, json.dumps(content) + "\n")
 
 
-def of_sweep(sweep: Path) -> dict[Path, Launch]:
-    """Give the launch that last started each job, by the job's folder."""
-    known = {}
+def store_spec(sweep: Path, text: str) -> str:
+    """Keep a spec's text in the sweep, and give its path from there."""
+    path = f"{STATE_FOLDER}/specs/{json_digest(text)}.toml"
+    if not (sweep / path).exists():
+        write_text(sweep / path, text)
+    return path
+
+
+def all_of(sweep: Path) -> list[Launch]:
+    """Give a sweep's launches, oldest first."""
+    found = []
     for path in sorted((sweep / STATE_FOLDER / "provenance").glob("[0-9]*.json")):
         try:
-            launch = msgspec.convert(json.loads(path.read_bytes()), Launch)
+            found.append(msgspec.convert(json.loads(path.read_bytes()), Launch))
         except (OSError, ValueError):
             warn(f"The unreadable provenance file {path} is skipped.")
-            continue
+    return found
+
+
+def of_sweep(sweep: Path) -> dict[Path, Launch]:
+    """Give the launch that last started each job, by the job's folder. The newest come last."""
+    known: dict[Path, Launch] = {}
+    for launch in all_of(sweep):
         for job in launch.jobs:
+            known.pop(sweep / job, None)
             known[sweep / job] = launch
     return known
 

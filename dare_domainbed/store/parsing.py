@@ -63,7 +63,7 @@ def _keys_for_selection(n_envs: int, test_envs: tuple[int, ...]) -> frozenset[st
     return frozenset(keys)
 
 
-def _decode(line: bytes) -> Any:
+def decode(line: bytes) -> Any:
     """Give the line's JSON, or None if it is no JSON."""
     try:
         return msgspec.json.decode(line)
@@ -126,7 +126,7 @@ class Parser:
 
     def parse(self, line: bytes) -> Record:
         """Give the line's record, or raise `NoRecord`."""
-        raw = _decode(line)
+        raw = decode(line)
         if not isinstance(raw, dict):
             raise NoRecord(_INVALID)
         keys = _sort_keys(tuple(raw))

@@ -8,7 +8,7 @@ import msgspec
 
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.store.inputs import FIT, INPUTS, FitSummary, RecordedInputs
-from dare_domainbed.store.job import Hparams, Job
+from dare_domainbed.store.job import VARIANT_OF, Hparams, Job
 
 FORMAT = 1
 FEATURES_FILE = "features file"  # The `backbone` of heads that have no network.
@@ -96,6 +96,14 @@ class Record(msgspec.Struct, gc=False):
     def is_stock_head(self) -> bool:
         """Whether the job fitted one of our heads itself."""
         return self.hparams is not None and "head_store_size" in self.hparams
+
+    @property
+    def trained_by(self) -> str:
+        """The algorithm that trained the network, also under a head or for a variant."""
+        if not self.source or VARIANT_OF in self.job.overrides:
+            return self.job.parent
+        backbone, plus, _ = self.job.algorithm.partition("+")
+        return backbone.removesuffix("-avg") if plus else "ERM"
 
     def accuracy(self, env: int, split: str) -> float:
         return self.accuracies[accuracy_key(env, split)]

@@ -75,7 +75,7 @@ class FolderResults:
     faults: set[str] = field(default_factory=set)
 
 
-def _lines(path: Path) -> Iterator[bytes]:
+def lines_of(path: Path) -> Iterator[bytes]:
     """Give the lines that are not blank, whatever their ends. One that is too long is no JSON."""
     with path.open("rb") as file:
         while line := file.readline(MAX_RECORD_BYTES):
@@ -92,7 +92,7 @@ def _lines(path: Path) -> Iterator[bytes]:
 def _records(path: Path, faults: set[str]) -> Iterator[Record]:
     """Give the records of a file, and add to `faults` what was wrong with other lines."""
     parser = Parser()
-    for line in _lines(path):
+    for line in lines_of(path):
         try:
             yield parser.parse(line)
         except NoRecord as fault:

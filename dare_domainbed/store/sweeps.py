@@ -21,7 +21,7 @@ MAX_RUNS = 2_000_000
 # Collectors read one level of a sweep, so jobs in here can never reach a leaderboard.
 CHEATING_FOLDER = f"{STATE_FOLDER}/cheating"
 _REASON_CHARACTERS = 200
-_UNFINISHED = "unfinished run(s) left out"
+UNFINISHED = "unfinished run(s) left out"
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Sweeps:
         """Give the remarks as warnings; or, if they explain why `wanted` is empty, as an error."""
         lines = []
         for remark, paths in self.remarks.items():
-            advice = if_unfinished if remark == _UNFINISHED else ""
+            advice = if_unfinished if remark == UNFINISHED else ""
             lines.append(f"{len(paths)} {remark}{advice}: {abridged(paths, 3)}.")
         if not wanted:
             raise UserError(" ".join([lack, *lines]))
@@ -153,7 +153,7 @@ def _add_result(
         remark("unfinished run(s) included")
     else:
         sweeps.unfinished.append(result)
-        remark(_UNFINISHED)
+        remark(UNFINISHED)
 
 
 def _add_failures(sweep: Path, sweeps: Sweeps) -> None:

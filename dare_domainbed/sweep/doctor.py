@@ -83,11 +83,11 @@ def doctor(
 
     named = as_texts("--datasets", datasets)
     if named:
-        preflight = replace(preflight, datasets=declare_paths(named))
+        preflight = replace(preflight, datasets=declare_paths(named), groups=())
     elif not spec_path and machine.domainbed(preflight)[0].level == "ok":
         preflight = replace(preflight, datasets=folders.present(preflight.data_dir))
     if backbone:
-        preflight = replace(preflight, networks=as_texts("--backbone", backbone))
+        preflight = replace(preflight, networks=as_texts("--backbone", backbone), groups=())
 
     findings = []
     for finding in catalog.examine(preflight, read_images, fetch_weights):

@@ -1,20 +1,33 @@
 """`launch`: running what is missing of a sweep."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dare_domainbed.checks import stale
+from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.errors import UserError
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import suggest, warn
-from dare_domainbed.probing.arguments import PathLike, as_optional_path, as_path, check_choice
-from dare_domainbed.store import head_folders
+from dare_domainbed.probing.arguments import (
+    PathLike,
+    as_optional_path,
+    as_path,
+    as_texts,
+    check_choice,
+)
+from dare_domainbed.probing.run import record_revisions
+from dare_domainbed.store import head_folders, same_code
 from dare_domainbed.sweep.dry_run import DryRun, describe
+from dare_domainbed.sweep.editing import setting_aside
+from dare_domainbed.sweep.editing.changes import Changes, find_changes
+from dare_domainbed.sweep.editing.keep import statements_to_keep
 from dare_domainbed.sweep.launcher import Launcher
 from dare_domainbed.sweep.plan import Plan, plan
 from dare_domainbed.sweep.spec import Spec, read_spec
 from dare_domainbed.sweep.spec_file import CLUSTERS, DEVICES
 from dare_domainbed.sweep.status import SweepStatus
-from dare_domainbed.sweep.stored_heads import heads_to_refit
+from dare_domainbed.sweep.stored_heads import heads_to_refit, retire_those_lacking_a_prior
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,8 @@ def launch(
     data_dir: PathLike | None = None,
     output_dir: PathLike | None = None,
     device: str | None = None,
+    redo: str | Sequence[str] = (),
+    keep: str | Sequence[str] = (),
     dry_run: bool = False,
     wait: bool = False,
 ) -> LaunchResult | DryRun:
@@ -64,6 +79,9 @@ def launch(
     data_dir : the folder of DomainBed's datasets, in place of the spec's.
     output_dir : the sweep's folder, in place of the spec's.
     device : "auto", "cpu" or "cuda". By default, the spec's.
+    redo : rows to make again, each with its variants and the heads on it. Their live jobs are
+        cancelled, and their results are set aside in `_dare/replaced`.
+    keep : rows whose code was edited in a way that changes no result.
     dry_run : only find what would be done, and write nothing.
     wait : follow the Slurm jobs until they end.
 
@@ -74,7 +92,7 @@ def launch(
         the launch has waited, its `status` is what `status` gives for the spec's runs.
     DryRun
         With `dry_run`. It has `backbones_to_train`, `backbones_to_reuse`, `n_heads`, `n_runs`,
-        `n_done` and Slurm's `batch_script`.
+        `n_done`, Slurm's `batch_script`, and the `refusal` that the launch would give.
 
     Examples
     --------
@@ -95,10 +113,45 @@ def launch(
     )
     checked.file.device = device or checked.file.device
     cluster = cluster or checked.file.cluster
-    planned = plan(checked)
-    if dry_run:
-        return describe(checked, planned, cluster)
-    return _start_and_follow(checked, planned, cluster, wait)
+    redone = as_texts("--redo", redo)
+    if not dry_run:
+        setting_aside.finish_interrupted(Ledger(checked.output_dir))
+    kept = statements_to_keep(checked, as_texts("--keep", keep), redone)
+    with same_code.assumed(checked.output_dir.absolute(), kept):
+        planned = plan(checked)
+        changes = find_changes(checked, planned, kept, redone)
+        launcher = planned.launcher(checked, cluster)
+        if dry_run:
+            return describe(checked, planned, cluster, launcher, changes)
+        _make_changes(changes, planned, launcher)
+    if changes.redos:  # Jobs that lay in folders of another launcher's naming have gone.
+        planned = plan(checked)
+    _set_outdated_heads_aside(planned, launcher)
+    return _start_and_follow(checked, planned, launcher, cluster, wait)
+
+
+def _make_changes(changes: Changes, planned: Plan, launcher: Launcher) -> None:
+    """Carry out `--keep` and `--redo`, unless the launch is refused. Then nothing is touched."""
+    changes.refuse_stale_jobs()
+    launcher.check_finished_jobs(changes.ledger.gone)
+    if changes.redos:
+        launcher.check(planned.unfinished_runs(changes.ledger, ()), changes.ledger)
+    for statement in changes.kept:
+        same_code.write(launcher.ledger.sweep, statement)
+    for sentence in changes.sentences():
+        suggest(sentence)
+    for redo in changes.redos:
+        setting_aside.carry_out(launcher.ledger, redo)
+    stale.remember_code(launcher.preflight)
+
+
+def _set_outdated_heads_aside(planned: Plan, launcher: Launcher) -> None:
+    """Set aside the heads that must be fitted again, and note the revisions that are asked for."""
+    sweep = launcher.ledger.sweep
+    head_folders.retire(planned.outdated_heads(sweep))
+    retire_those_lacking_a_prior(planned.heads)
+    record_revisions(planned.rows, sweep)
+    _set_earlier_recipes_aside(planned, launcher)
 
 
 def _set_earlier_recipes_aside(planned: Plan, launcher: Launcher) -> None:
@@ -112,11 +165,10 @@ def _set_earlier_recipes_aside(planned: Plan, launcher: Launcher) -> None:
         head_folders.retire(heads_to_refit(planned.heads, ledger))
 
 
-def _start_and_follow(spec: Spec, planned: Plan, cluster: str, wait: bool) -> LaunchResult:
+def _start_and_follow(
+    spec: Spec, planned: Plan, launcher: Launcher, cluster: str, wait: bool
+) -> LaunchResult:
     """Start the missing runs. Unless they go on in the background, see how they end."""
-    launcher = planned.launcher(spec, cluster)
-    launcher.check_finished_jobs()
-    _set_earlier_recipes_aside(planned, launcher)
     launched = launcher.launch(planned.runs)
     result = LaunchResult(
         output_dir=spec.output_dir,

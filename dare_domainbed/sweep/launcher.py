@@ -1,8 +1,11 @@
 """Launching runs: the checks, the record of what they ran on, and the submission."""
 
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 from dare_domainbed import plugins
 from dare_domainbed.allocation import NEEDS_GPU
@@ -14,11 +17,15 @@ from dare_domainbed.cluster.ledger import Context, Ledger, Run, Stage
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.saves import SAVES
 from dare_domainbed.cluster.status import Survey
+from dare_domainbed.host import code_names
 from dare_domainbed.host.training.resume.saving import RESTARTING
+from dare_domainbed.notices import warn
 from dare_domainbed.store import launches
 from dare_domainbed.store.checkpoint_files import AVERAGED
+from dare_domainbed.store.launches import LaunchedCode
 from dare_domainbed.store.records import CHECKPOINT, DONE, RESULTS
 from dare_domainbed.sweep.backbone_step import StepChoice, record_choice
+from dare_domainbed.sweep.editing.code_copy import take_copy
 
 SCRIPT = "domainbed.scripts.train"
 
@@ -60,43 +67,81 @@ class Launcher:
     """The name of the runs' spec. It is empty if DomainBed's sweep script made them."""
     step_choice: StepChoice | None = None
     """What to record in the sweep, if this is its first launch."""
+    spec_text: str = ""
+    heads: Sequence[str] = ()
+    """The user's own heads among those that the runs fit."""
 
     def __post_init__(self) -> None:
         self.ledger = Ledger(self.preflight.sweep)
         self.context.environment[NEEDS_GPU] = "1" if self.preflight.gpu else ""
+        self.context.environment[plugins.COPY_VARIABLE] = ""
+        self._copy = take_copy(self.ledger.sweep)  # Now, since the checks may take minutes.
         self._checked: Preflight | None = None
 
-    def check_finished_jobs(self) -> None:
-        """Refuse if finished jobs were made from other data, weights or code than today's."""
-        catalog.require(self.preflight, [stale.finished_jobs])
-        stale.remember_code(self.preflight)
+    def check_finished_jobs(self, gone: Collection[str] = ()) -> None:
+        """Refuse if finished jobs, but for those `gone`, were made from other data or weights."""
+        staying = set(self.preflight.results) - set(gone)
+        catalog.require(replace(self.preflight, results=staying), [stale.finished_jobs])
 
-    def check(self, runs: Sequence[Run]) -> Preflight:
-        """Refuse if these runs would fail, and give what was checked. A launch checks only once."""
-        if self._checked:
-            return self._checked
+    def work_of(self, runs: Sequence[Run], ledger: Ledger) -> Preflight:
+        """Describe for the checks what these runs have left to do."""
         training = [run.stages[0] for run in runs if is_training(run.stages[0])]
         awaiting_heads = []
         for stage in training:
-            if self.ledger.is_finished(stage):
-                awaiting_heads.append((self.ledger.sweep / stage.markers[0]).parent)
-        preflight = replace(
-            self.preflight,
-            awaiting_heads=awaiting_heads,
-            trains=len(awaiting_heads) < len(training),
-        )
-        checks = list(catalog.BEFORE_LAUNCH)
-        if (
-            self.owner or plugins.names()
-        ):  # Otherwise the sweep script has just shown that it works.
-            checks.append(machine.registration)
+            if ledger.is_finished(stage):
+                awaiting_heads.append((ledger.sweep / stage.markers[0]).parent)
+        trains = len(awaiting_heads) < len(training)
+        return replace(self.preflight, awaiting_heads=awaiting_heads, trains=trains)
+
+    def check(self, runs: Sequence[Run], ledger: Ledger | None = None) -> Preflight:
+        """Refuse if these runs would fail, and give what was checked. A launch checks only once.
+
+        A `ledger` shows the sweep as it will be when they start.
+        """
+        if self._checked:
+            return self._checked
+        preflight = self.work_of(runs, ledger or self.ledger)
         restarting: list[str] = []
-        for finding in catalog.require(preflight, checks):
+        for finding in catalog.require(preflight, catalog.BEFORE_LAUNCH):
             if isinstance(finding, CannotResume):
                 restarting += finding.algorithms
+        # With neither, the sweep script has just shown that a fresh process works.
+        if self.owner or plugins.names():
+            self._check_fresh_process(preflight)
+        restarting += [name for name, parent in preflight.variants.items() if parent in restarting]
         self.context.environment[RESTARTING] = ",".join(restarting)
         self._checked = preflight
         return preflight
+
+    def _check_fresh_process(self, preflight: Preflight) -> None:
+        """Check that a job gets today's code, from the copy of the plugins if there is one."""
+        faults = []
+        if self._copy:
+            digests = {code.name: code.digest for code in self._code.values()}
+            with tempfile.TemporaryDirectory() as folder:
+                copy_folders = self._copy.write(Path(folder))
+                found = machine.registration(preflight, copy_folders=copy_folders, digests=digests)
+            faults = [finding.text for finding in found if finding.level == "error"]
+            if not faults:
+                return
+        catalog.require(preflight, [machine.registration])
+        if faults:
+            self._copy = None
+            warn(
+                "A copy of the plugins does not load as they do, so the jobs run the files "
+                f"themselves. Do not edit them until the jobs have started. {faults[0]}"
+            )
+
+    @cached_property
+    def _code(self) -> dict[str, LaunchedCode]:
+        """The code of each trained row, and of each head of the user's."""
+        variants = self.preflight.variants
+        found = {}
+        for row in (*self.preflight.algorithms, *variants, *self.heads):
+            code = code_names.launched_code(variants.get(row, row))
+            if code:
+                found[row] = code
+        return found
 
     def launch(self, runs: Sequence[Run]) -> control.Launched:
         """Check and start those of the runs that are neither finished nor alive."""
@@ -113,11 +158,20 @@ class Launcher:
         return control.follow(self.ledger, runs, left, top_up)
 
     def _before_starting(self, runs: Sequence[Run]) -> None:
-        """Check the runs, and record in the sweep what they are about to run on."""
+        """Check the runs, and keep in the sweep what they are about to run, and to run on."""
+        sweep = self.ledger.sweep
         facts = catalog.facts_of(self.check(runs))
+        facts.code = self._code
+        if self.spec_text:
+            facts.spec = launches.store_spec(sweep, self.spec_text)
+        if self._copy:
+            folders = self._copy.write(sweep)
+            self.context.environment[plugins.COPY_VARIABLE] = os.pathsep.join(map(str, folders))
+            facts.code_copy = self._copy.place
+            facts.copy_folders = [os.path.relpath(folder, sweep) for folder in folders]
         if self.step_choice:
-            record_choice(self.ledger.sweep, self.step_choice)
-        launches.record(self.ledger.sweep, facts, self._unfinished_folders(runs))
+            record_choice(sweep, self.step_choice)
+        launches.record(sweep, facts, self._unfinished_folders(runs))
 
     def _unfinished_folders(self, runs: Sequence[Run]) -> list[str]:
         """Give the folders of the jobs and heads that these runs will write."""

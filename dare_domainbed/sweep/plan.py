@@ -14,6 +14,7 @@ from dare_domainbed.cluster.ledger import Context, Ledger, Run, Stage
 from dare_domainbed.data.digits import DEALT_AT_RANDOM
 from dare_domainbed.evaluation.source import FeatureSource
 from dare_domainbed.files import json_digest
+from dare_domainbed.heads import registry
 from dare_domainbed.host import checkout, declarations
 from dare_domainbed.networks.custom import HF, is_custom
 from dare_domainbed.notices import warn
@@ -21,14 +22,15 @@ from dare_domainbed.probing import run as worker
 from dare_domainbed.probing.builder import RequestBuilder
 from dare_domainbed.probing.search import HeadRow
 from dare_domainbed.sources.checkpoint import folder_keys_of
-from dare_domainbed.store.job import Job
+from dare_domainbed.store.job import Hparams, Job
 from dare_domainbed.store.records import DONE
 from dare_domainbed.store.results import jobs_in, one_draw_each
 from dare_domainbed.store.sweeps import CHEATING_FOLDER
-from dare_domainbed.sweep import stored_heads
 from dare_domainbed.sweep.launcher import Launcher, is_training, training_module, training_stage
 from dare_domainbed.sweep.spec import Spec
 from dare_domainbed.sweep.stored_heads import PlannedHeads
+from dare_domainbed.sweep.variants import CHEATING_ROW
+from dare_domainbed.toml_files import read_text
 
 
 @dataclass
@@ -57,18 +59,37 @@ class Plan:
                 unfinished.append(run)
         return unfinished
 
-    def launcher(self, spec: Spec, cluster: str) -> Launcher:
-        """Set aside the heads that are out of date, and give what starts the missing runs."""
+    @property
+    def own_heads(self) -> list[str]:
+        """The heads of its rows that are the user's."""
+        heads = dict.fromkeys(row.head for row in self.rows)
+        return [head for head in heads if not registry.head_spec(head).is_built_in]
+
+    def head_folders(self) -> set[str]:
+        """Give the name of every head's folder."""
+        names = set()
+        for heads in self.heads:
+            names.update(heads.folders())
+        return names
+
+    def outdated_heads(self, sweep: Path) -> list[Path]:
+        """Give the stored heads whose features file or pretrained network has changed."""
+        folders = []
         for source in self.untrained_sources:
-            worker.retire_outdated(source, spec.output_dir)
-        stored_heads.retire_those_lacking_a_prior(self.heads)
-        worker.record_revisions(self.rows, spec.output_dir)
+            folders += worker.outdated_heads(source, sweep)
+        return list(dict.fromkeys(folders))
+
+    def launcher(self, spec: Spec, cluster: str) -> Launcher:
+        """Give what checks the runs and starts the missing ones. Making it writes nothing."""
         preflight = replace(spec.preflight(cluster), results=self._folders_of_training_runs())
         on_cpu = spec.file.device == "cpu"
         options = preflight.slurm or LocalOptions(spec.workers, on_cpu)
         # `python -m` looks in the working folder first, which must not hold another checkout.
         context = Context(str(checkout.root()), _environment(spec))
-        return Launcher(preflight, context, options, spec.name, spec.step_choice)
+        text = read_text(spec.path)
+        return Launcher(
+            preflight, context, options, spec.name, spec.step_choice, text, self.own_heads
+        )
 
     def _folders_of_training_runs(self) -> set[str]:
         """Give the folders of the training jobs, and of the heads on them."""
@@ -85,7 +106,8 @@ def _environment(spec: Spec) -> dict[str, str]:
     environment = checkout.worker_environment()
     if spec.file.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    if any(is_custom(name) and not name.startswith(HF) for name in spec.networks):
+    networks = [name for group in spec.job_groups() for name in group.networks]
+    if any(is_custom(name) and not name.startswith(HF) for name in networks):
         environment["PYTHONPATH"] += os.pathsep + os.getcwd()  # The user's module may be here.
     return environment
 
@@ -112,7 +134,43 @@ class _TrainingJob:
 
     @property
     def algorithm(self) -> str:
-        return "cheating-full" if self.cheats else self.job.algorithm
+        return CHEATING_ROW if self.cheats else self.job.algorithm
+
+
+def _builder_for(spec: Spec) -> RequestBuilder:
+    """Give what makes the requests for a spec's heads."""
+    return RequestBuilder.for_rows(
+        spec.output_dir,
+        spec.rows,
+        n_hparams=max((row.n_hparams for row in spec.rows), default=0),
+        augmented_passes=spec.file.augmented_passes,
+        keep_features=spec.file.keep_features,
+    )
+
+
+def _overrides(spec: Spec, row: str, network: str) -> Hparams:
+    """Give the whole `--hparams` of one row's jobs."""
+    if network:
+        return {**spec.overrides_of(row), "timm_backbone": network}
+    return spec.overrides_of(row)
+
+
+def _job(
+    spec: Spec, dataset: str, row: str, envs: Sequence[int], trial: int, draw: int, given: Hparams
+) -> Job:
+    """Make the job as DomainBed's sweep script would. A variant gets its parent's seed."""
+    of_parent = Job.swept(
+        dataset,
+        spec.parent_of(row),
+        envs,
+        trial,
+        draw,
+        overrides=given,
+        steps=spec.file.steps,
+        checkpoint_freq=spec.file.checkpoint_freq,
+        holdout_fraction=spec.file.holdout_fraction,
+    )
+    return replace(of_parent, algorithm=row)
 
 
 class _Planner:
@@ -121,25 +179,26 @@ class _Planner:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.file = spec.file
-        self.held_out = {name: spec.split_plan.held_out(name) for name in spec.file.datasets}
-        self.overrides = {name: spec.overrides_of(name) for name in spec.trained}
-        self.builder = RequestBuilder.for_rows(
-            spec.output_dir,
-            spec.rows,
-            n_hparams=max((row.n_hparams for row in spec.rows), default=0),
-            augmented_passes=spec.file.augmented_passes,
-            keep_features=spec.file.keep_features,
-        )
+        self.held_out = {}
+        for name in spec.file.datasets:
+            self.held_out[name] = spec.on(name).split_plan.held_out(name)
+        self.builder = _builder_for(spec)
+        self.own_builders = {name: _builder_for(part) for name, part in spec.per_dataset.items()}
         self.plan = Plan(self.builder.search.rows)
+
+    def _builder_on(self, dataset: str) -> RequestBuilder:
+        return self.own_builders.get(dataset, self.builder)
 
     def add_untrained(self) -> None:
         """Add a run for each features file, and for each pretrained network on each dataset."""
         spec = self.spec
         requests = self.builder.on_files(spec.features, self.file.columns(), spec.split_plan)
         if not self.file.fine_tune:
-            requests += self.builder.on_pretrained(
-                self.file.datasets, spec.networks, spec.overrides, spec.split_plan, spec.data_dir
-            )
+            for dataset in self.file.datasets:
+                part = spec.on(dataset)
+                requests += self._builder_on(dataset).on_pretrained(
+                    [dataset], part.networks, part.overrides, part.split_plan, spec.data_dir
+                )
         for request in requests:
             source, jobs = request.open()
             spec.check_size(len(jobs) // self.file.n_trials)
@@ -171,42 +230,28 @@ class _Planner:
 
     def _training_jobs(self) -> Iterator[_TrainingJob]:
         """Give each job. Whole trials come first, so that there is a table early."""
-        networks = self.spec.networks or [""]
-        for trial, dataset, network in product(range(self.file.n_trials), self.held_out, networks):
-            for algorithm in self.spec.trained:
-                draws = range(self.spec.n_draws(algorithm))
-                for draw, envs in product(draws, self.held_out[dataset]):
-                    job = self._job(dataset, network, algorithm, envs, trial, draw)
-                    yield _TrainingJob(job, gets_heads=algorithm in self.spec.backbones)
-            if self.file.cheating and dataset in DEALT_AT_RANDOM:
-                warn(
-                    f"{dataset} gets no cheating-full network: each job deals its images out "
-                    "anew, so one would have trained on the rows that others score."
-                )
-            elif self.file.cheating:
-                # A test env past the last one holds nothing out.
-                envs = (declarations.n_environments(dataset),)
-                job = self._job(dataset, network, "ERM", envs, trial, draw=0)
-                yield _TrainingJob(job, cheats=True)
+        for trial, dataset in product(range(self.file.n_trials), self.held_out):
+            for network in self.spec.on(dataset).networks or [""]:
+                yield from self._jobs_of_trial(trial, dataset, network)
 
-    def _job(
-        self, dataset: str, network: str, algorithm: str, envs: Sequence[int], trial: int, draw: int
-    ) -> Job:
-        """Make the job as DomainBed's sweep script would. No `network` is DomainBed's own."""
-        overrides = dict(self.overrides[algorithm])
-        if network:
-            overrides["timm_backbone"] = network
-        return Job.swept(
-            dataset,
-            algorithm,
-            envs,
-            trial,
-            draw,
-            overrides=overrides,
-            steps=self.file.steps,
-            checkpoint_freq=self.file.checkpoint_freq,
-            holdout_fraction=self.file.holdout_fraction,
-        )
+    def _jobs_of_trial(self, trial: int, dataset: str, network: str) -> Iterator[_TrainingJob]:
+        """Give one trial's jobs on one dataset and network. No `network` is DomainBed's own."""
+        spec = self.spec.on(dataset)
+        for row in spec.trained:
+            overrides = _overrides(spec, row, network)
+            for draw, envs in product(range(spec.n_draws(row)), self.held_out[dataset]):
+                job = _job(spec, dataset, row, envs, trial, draw, overrides)
+                yield _TrainingJob(job, gets_heads=row in spec.backbones)
+        if self.file.cheating and dataset in DEALT_AT_RANDOM:
+            warn(
+                f"{dataset} gets no cheating-full network: each job deals its images out "
+                "anew, so one would have trained on the rows that others score."
+            )
+        elif self.file.cheating:
+            # A test env past the last one holds nothing out.
+            envs = (declarations.n_environments(dataset),)
+            job = _job(spec, dataset, "ERM", envs, trial, 0, _overrides(spec, "ERM", network))
+            yield _TrainingJob(job, cheats=True)
 
     def _scan_sweep(self, wanted: Sequence[_TrainingJob]) -> dict[str, str]:
         """Find finished work in folders that another launcher, or an earlier spec, has named.
@@ -230,7 +275,9 @@ class _Planner:
                 lacks_checkpoint = ours in need_a_checkpoint and not result.has_the_checkpoint
                 if result.reaches(_last_step(result.job)) and not lacks_checkpoint:
                     moved.setdefault(ours, os.path.join(parent, result.folder.name))
-        self.builder.search.earlier_counts = sorted(one_draw_each(other_heads))
+        earlier_counts = sorted(one_draw_each(other_heads))
+        for builder in (self.builder, *self.own_builders.values()):
+            builder.search.earlier_counts = earlier_counts
         return moved
 
     def _heads_on(
@@ -240,7 +287,7 @@ class _Planner:
         if not training.gets_heads:
             return []
         job = training.job
-        requests = self.builder.on_job(
+        requests = self._builder_on(job.dataset).on_job(
             job.dataset,
             self.spec.output_dir / folder,
             self.spec.weights,
@@ -285,7 +332,7 @@ class _Planner:
             f"dataset={job.dataset} algorithm={training.algorithm} test_envs={envs} "
             f"trial_seed={job.trial_seed} hparams_seed={job.hparams_seed}"
         )
-        if len(self.spec.networks) > 1:
+        if len(self.spec.on(job.dataset).networks) > 1:
             label += f" backbone={job.overrides['timm_backbone']}"
         return label
 

@@ -9,7 +9,15 @@ from dare_domainbed.probing.search import HeadRow
 from dare_domainbed.store.checkpoint_files import is_averaged
 from dare_domainbed.sweep.spec_file import SpecFile
 
-_TRAINING_KEYS = ("steps", "checkpoint_freq", "backbone_draws", "cheating", "resume", "evaluate")
+_TRAINING_KEYS = (
+    "steps",
+    "checkpoint_freq",
+    "backbone_draws",
+    "cheating",
+    "resume",
+    "evaluate",
+    "tensorboard",
+)
 
 
 def _keys_set(file: SpecFile, keys: Sequence[str]) -> list[str]:

@@ -8,6 +8,7 @@ import msgspec
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError
+from dare_domainbed.loading.choice import FAST, LOADER, STOCK
 from dare_domainbed.probing.arguments import check_choice
 from dare_domainbed.probing.builder import BACKBONE_STEPS
 from dare_domainbed.probing.search import MAX_AUGMENTED_PASSES, MAX_DRAWS
@@ -35,13 +36,18 @@ _LISTS = (
     "allow",
     "plugins",
 )
+_TABLES_OF_NAMES = ("folders", "variants", "per_dataset")  # Any name may be a key of these.
+# The keys that `[per_dataset.NAME]` may set. Whatever else it holds is an hparam.
+PER_DATASET_KEYS = ("steps", "checkpoint_freq", "backbone", "test_envs", LOADER)
 
 
 class TrainingOptions(msgspec.Struct):
-    """How training jobs run. Neither key is part of a job's name."""
+    """How training jobs run. Only the fast loader is part of a job's name, as an hparam."""
 
     resume: bool = False
     evaluate: str = "all"
+    loader: str = STOCK
+    tensorboard: bool = False
 
     def wrapper_options(self) -> list[str]:
         """Give them as `host.training.wrapper` takes them."""
@@ -50,10 +56,13 @@ class TrainingOptions(msgspec.Struct):
             options.append("resume")
         if self.evaluate == "needed":
             options.append("needed")
+        if self.tensorboard:
+            options.append("tensorboard")
         return options
 
     def check(self) -> None:
         check_choice("value of evaluate:", self.evaluate, ["all", "needed"])
+        check_choice("loader", self.loader, [STOCK, FAST])
 
 
 class SpecFile(TrainingOptions):
@@ -91,7 +100,9 @@ class SpecFile(TrainingOptions):
     device: str = "auto"
     hparams: Hparams = {}
     draws: dict[str, Count] = {}
+    variants: dict[str, Hparams] = {}
     heads: dict[str, Hparams] = {}
+    per_dataset: dict[str, Hparams] = {}
     folders: dict[str, str] = {}
     slurm: Hparams = {}
     local: Hparams = {}
@@ -134,13 +145,67 @@ class LocalKeys(msgspec.Struct):
 def _refuse_misplaced_keys(table: Hparams, path: Path) -> None:
     """Refuse a key that was typed below a table's heading, where TOML makes it that table's."""
     for name, inner in table.items():
-        if name == "folders" or not isinstance(inner, dict):  # A dataset may have any name.
+        if name in _TABLES_OF_NAMES or not isinstance(inner, dict):
             continue
         for key in inner:
-            if key in SpecFile.__struct_fields__:
+            if key in SpecFile.__struct_fields__ and (name, key) != ("hparams", LOADER):
                 raise UserError(
                     f"In {path}, {key} stands under [{name}]. Move it above the tables."
                 )
+
+
+def _with_loader(hparams: Hparams, stated: str | None) -> Hparams:
+    """Give the hparams with the fast loader among them, if it is asked for in either place."""
+    loader = hparams.get(LOADER, stated or STOCK)
+    check_choice("loader", str(loader), [STOCK, FAST])
+    if stated not in (None, loader):
+        raise UserError("loader and the hparam loader disagree. Keep one.")
+    others = {key: value for key, value in hparams.items() if key != LOADER}
+    return {**others, LOADER: FAST} if loader == FAST else others
+
+
+def _file_of(table: Hparams, where: str) -> SpecFile:
+    """Turn a table into a spec's keys, and check each by itself."""
+    table = dict(table)
+    for key in _LISTS:
+        if isinstance(table.get(key), str | int):
+            table[key] = [table[key]]
+    file = convert(table, SpecFile, where)
+    for key in _LISTS:
+        values = getattr(file, key)
+        if values:
+            setattr(file, key, list(dict.fromkeys(values)))
+    file.backbone = [network for network in file.backbone if network]  # "" is DomainBed's own.
+    file.check()
+    file.hparams = _with_loader(file.hparams, table.get(LOADER))
+    return file
+
+
+def on_dataset(file: SpecFile, dataset: str) -> SpecFile:
+    """Give the spec as it holds for one dataset, with that dataset's table laid over it."""
+    where = f"[per_dataset.{dataset}]"
+    own = dict(file.per_dataset[dataset])
+    own_hparams = own.pop("hparams", {})
+    if not isinstance(own_hparams, dict):
+        raise UserError(f"In {where}, hparams must be a table.")
+    own.update(own_hparams)
+    table = msgspec.structs.asdict(file)
+    del table[LOADER]  # By now it is among the hparams.
+    hparams = dict(file.hparams)
+    if "backbone" in own or "timm_backbone" in own:  # It replaces the network of the others.
+        table["backbone"] = []
+        hparams.pop("timm_backbone", None)
+    for key, value in own.items():
+        if key in SpecFile.__struct_fields__ and key not in PER_DATASET_KEYS:
+            raise UserError(
+                f"{key} cannot differ by dataset, so move it above the tables. {where} takes "
+                f"hparams, and {', '.join(PER_DATASET_KEYS)}."
+            )
+        if key in PER_DATASET_KEYS and key != LOADER:
+            table[key] = value
+        else:
+            hparams[key] = value
+    return _file_of({**table, "datasets": [dataset], "hparams": hparams, "per_dataset": {}}, where)
 
 
 def read_spec_file(path: Path) -> SpecFile:
@@ -148,17 +213,10 @@ def read_spec_file(path: Path) -> SpecFile:
     table = read_toml(path)
     if isinstance(table.get("format"), int) and table["format"] > FORMAT:
         raise UserError(f"{path} is for a newer dare-domainbed. Upgrade to read it.")
-    for key in _LISTS:
-        if isinstance(table.get(key), str | int):
-            table[key] = [table[key]]
     _refuse_misplaced_keys(table, path)
-    file = convert(table, SpecFile, str(path))
+    file = _file_of(table, str(path))
     if not file.datasets and not file.features:
         raise UserError(f"In {path}: missing required field `datasets`, or else `features`.")
-    for key in _LISTS:
-        values = getattr(file, key)
-        if values:
-            setattr(file, key, list(dict.fromkeys(values)))
-    file.backbone = [network for network in file.backbone if network]  # "" is DomainBed's own.
-    file.check()
+    for name in file.per_dataset:
+        check_choice("dataset in [per_dataset]:", name, file.datasets)
     return file

@@ -44,17 +44,17 @@ def _suits_its_default(value: Any, default: Any) -> bool:
     return isinstance(value, str | int | float | list)
 
 
-def _check_effect(file: SpecFile, overrides: Hparams, trained: Sequence[str]) -> None:
+def _check_effect(file: SpecFile, overrides: Hparams, trained: Sequence[str], table: str) -> None:
     """Refuse an hparam that would change no result, only the names of finished jobs."""
     reason = file.why_nothing_trains()
     for key in sorted(overrides.keys() - set(our_hparams.FOR_EVERY_ALGORITHM)):
         if reason:
-            raise UserError(f"{reason} trains no network, so remove {key} from [hparams].")
+            raise UserError(f"{reason} trains no network, so remove {key} from {table}.")
         readers = _algorithms_that_read(key, file.datasets)
         if set(readers).isdisjoint(trained):
             raise UserError(
-                f"In [hparams], {key} belongs to {', '.join(readers)}, which the spec does not "
-                "train. Remove it."
+                f"In {table}, {key} belongs to {', '.join(readers)}, and not to "
+                f"{' or '.join(trained)}. Remove it."
             )
 
 
@@ -68,7 +68,9 @@ def networks_named(file: SpecFile) -> list[str]:
     return [named]
 
 
-def training_overrides(file: SpecFile, trained: Sequence[str], rows: Sequence[HeadRow]) -> Hparams:
+def training_overrides(
+    file: SpecFile, trained: Sequence[str], rows: Sequence[HeadRow], table: str = "[hparams]"
+) -> Hparams:
     """Check the table, and give those of its hparams that are not the heads', less the network."""
     defaults = _defaults(trained or ["ERM"], file.datasets)
     of_heads = hparams_of(rows)
@@ -76,14 +78,14 @@ def training_overrides(file: SpecFile, trained: Sequence[str], rows: Sequence[He
     valid = {*defaults, *of_heads, *our_hparams.FOR_EVERY_ALGORITHM}
     for key, value in overrides.items():
         if not _algorithms_that_read(key, file.datasets):
-            check_choice("key in [hparams]:", key, valid)
+            check_choice(f"key in {table}:", key, valid)
         if not _suits_its_default(value, defaults.get(key, value)):
             hint = f" Its default is {defaults[key]!r}." if key in defaults else ""
-            raise UserError(f"In [hparams], {key} cannot be {value!r}.{hint}")
+            raise UserError(f"In {table}, {key} cannot be {value!r}.{hint}")
     our_hparams.check_hparams(overrides)
     networks = networks_named(file)
     overrides.pop("timm_backbone", None)
-    _check_effect(file, overrides, trained)
+    _check_effect(file, overrides, trained, table)
     for key in _NETWORK_SWITCHES:
         if overrides.get(key) and networks:
             raise UserError(f"backbone and {key} name different networks. Keep one.")

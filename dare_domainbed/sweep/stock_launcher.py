@@ -10,15 +10,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dare_domainbed.checks import stale
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.cluster import control
 from dare_domainbed.cluster.ledger import Context, Ledger, Run
 from dare_domainbed.cluster.options import SlurmOptions, slurm_options
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError
-from dare_domainbed.host import checkout, declarations
+from dare_domainbed.host import checkout, declarations, own_algorithms
+from dare_domainbed.loading.choice import FAST, LOADER
 from dare_domainbed.notices import plain_warnings, suggest, warn
 from dare_domainbed.store.job import Hparams
+from dare_domainbed.sweep.editing.setting_aside import interrupted
+from dare_domainbed.sweep.editing.stale import SweepContents, describe
 from dare_domainbed.sweep.launcher import SCRIPT, Launcher, training_module, training_stage
 from dare_domainbed.sweep.spec_file import TrainingOptions
 from dare_domainbed.toml_files import convert, read_toml
@@ -95,7 +99,9 @@ def _run(command: str, flags: Flags, training: TrainingOptions) -> Run:
     command = _PYTHON.sub(lambda match: f"{match['variables']}{python} ", command)
     options = training.wrapper_options()
     if options and f" -m {SCRIPT} " not in command:
-        raise UserError(f"resume and evaluate are for {SCRIPT}, but the command is {command!r}.")
+        raise UserError(
+            f"resume, evaluate and tensorboard are for {SCRIPT}, but the command is {command!r}."
+        )
     command = command.replace(f" -m {SCRIPT} ", f" -m {' '.join(training_module(options))} ", 1)
     name = _folder(flags).name
     label = " ".join(f"{key}={flags[key]}" for key in _FLAGS_IN_A_LABEL if key in flags)
@@ -134,6 +140,16 @@ def _overrides(flags: Flags) -> Hparams:
         raise UserError(f"--hparams {text} is not a JSON object: {error}.") from error
 
 
+def _with_the_fast_loader(jobs: Mapping[str, Flags]) -> dict[str, Flags]:
+    """Add that loader to each command's hparams. The script takes the last `--hparams`."""
+    changed = {}
+    for command, flags in jobs.items():
+        hparams = json.dumps({**_overrides(flags), LOADER: FAST}, sort_keys=True)
+        longer = f"{command} --hparams {shlex.quote(hparams)}"
+        changed[longer] = _flags(longer)
+    return changed
+
+
 def _preflight(jobs: Sequence[Flags], configured: Configuration) -> Preflight:
     """Describe the jobs for the checks. The script gives all one data_dir, holdout and hparams."""
     sweeps = {_folder(flags).parent for flags in jobs}
@@ -154,18 +170,36 @@ def _preflight(jobs: Sequence[Flags], configured: Configuration) -> Preflight:
     )
 
 
+def _refuse_stale_jobs(preflight: Preflight) -> None:
+    """Refuse to add to rows whose code has been edited. The sweep script has no flag to answer."""
+    contents = SweepContents(preflight.sweep)
+    if interrupted(contents.sweep):
+        raise UserError(f"A --redo in {contents.sweep} was interrupted. Launch its spec again.")
+    trainable = own_algorithms.known_algorithms(preflight.algorithms)
+    stale_jobs = contents.stale_jobs(set(preflight.algorithms) & set(trainable))
+    if stale_jobs:
+        raise UserError(
+            f"{describe(contents, stale_jobs)} Restore the code, or choose a new --output_dir. Or "
+            "give `dare-domainbed launch` a spec of this sweep, with --redo or --keep."
+        )
+
+
 def _submit(jobs: Mapping[str, Flags]) -> control.Launched:
     """Check these commands, and submit those that are neither finished nor alive."""
     if not jobs:
         return control.Launched(n_done=0, n_alive=0, n_started=0)
     configured = configuration()
+    if configured.training.loader == FAST:
+        jobs = _with_the_fast_loader(jobs)
     preflight = _preflight(list(jobs.values()), configured)
     if not os.environ.get(CONFIG):
         warn(f"{CONFIG} is not set, so no GPU or time is asked for.")
     runs = [_run(command, flags, configured.training) for command, flags in jobs.items()]
     context = Context(os.getcwd(), checkout.worker_environment())
     launcher = Launcher(preflight, context, configured.slurm)
+    _refuse_stale_jobs(preflight)
     launcher.check_finished_jobs()
+    stale.remember_code(preflight)
     launched = launcher.launch(runs)
     suggest(launched.summary())
     suggest(f"Follow them with: dare-domainbed status {shlex.quote(str(preflight.sweep))}")

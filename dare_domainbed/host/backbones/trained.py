@@ -18,7 +18,7 @@ from dare_domainbed.host.hparams import check_algorithm, default_hparams
 from dare_domainbed.host.patches.networks import without_downloads
 from dare_domainbed.host.training.stock_route import layer_in
 from dare_domainbed.networks.weights import load_checkpoint
-from dare_domainbed.store.job import Hparams, Job
+from dare_domainbed.store.job import VARIANT_OF, Hparams, Job
 
 # What DomainBed's networks did before they had these hparams.
 BEFORE_2024 = {"vit": False, "dinov2": False, "resnet50_augmix": False, "freeze_bn": True}
@@ -93,9 +93,14 @@ def _as_erm(saved: Any) -> Trained:
     return Trained(featurizer, head, shape)
 
 
+def _algorithm_of(saved: Any) -> str:
+    """Give the algorithm that trained a checkpoint. For a variant, that is its parent."""
+    return saved["model_hparams"].get(VARIANT_OF) or saved["args"]["algorithm"]
+
+
 def _restored(saved: Any) -> tuple[Any, list[Attribute]]:
     """Give the checkpoint's algorithm, and the attributes that it had added to itself."""
-    name, dataset = saved["args"]["algorithm"], saved["args"]["dataset"]
+    name, dataset = _algorithm_of(saved), saved["args"]["dataset"]
     hparams = {**default_hparams(name, dataset), **BEFORE_2024, **saved["model_hparams"]}
     algorithm = build_algorithm(
         name,
@@ -143,7 +148,7 @@ def _by_tracing(saved: Any) -> PossibleNetworks:
 
 def networks_in(saved: Any, path: Path) -> PossibleNetworks:
     """Give the network that the algorithm of the checkpoint `saved`, from `path`, predicts with."""
-    name, state = saved["args"]["algorithm"], saved["model_dict"]
+    name, state = _algorithm_of(saved), saved["model_dict"]
     if not state.get("head_fitted", True):
         raise UserError(f"{path} holds no head, since {name} is no linear layer.")
     is_plain_erm = name == "ERM" and all(key.startswith(_MODULES_OF_ERM) for key in state)

@@ -71,6 +71,7 @@ def prepare_job(algorithms: Any) -> None:
     @wrapping(algorithms, "get_algorithm_class")
     def get_algorithm_class(lookup: Any, algorithm_name: str) -> type:
         require_gpu_if_asked_for()
+        algorithm_name = train_script.parent_of(algorithm_name)
         script = train_script.variables()
         inputs = RecordedInputs()
         dataset = script.get("dataset")
@@ -83,6 +84,9 @@ def prepare_job(algorithms: Any) -> None:
         if added:
             code = code_names.of_running_job(algorithm_name, added.digests).stored
             inputs = msgspec.structs.replace(inputs, code=code)
+        else:
+            code = code_names.of_running_forks_job(algorithm_name)
+            inputs = msgspec.structs.replace(inputs, code=code, code_is_the_checkouts=bool(code))
         if inputs != RecordedInputs():
             train_script.note_in_records(INPUTS, inputs)
         return algorithm

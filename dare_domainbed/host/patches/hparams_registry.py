@@ -9,6 +9,7 @@ from dare_domainbed.heads import registry
 from dare_domainbed.host import code_names, legacy, own_algorithms
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.registration import wrapping
+from dare_domainbed.host.training import train_script
 from dare_domainbed.notices import warn
 
 _LARGEST_DIGITS_BATCH = 128  # MNIST's draws reach 512, which is more than a domain of ours.
@@ -69,7 +70,8 @@ class _Lookup:
 def _hparams(
     is_random: bool, stock: Any, algorithm: str, dataset: str, *args: Any, **keywords: Any
 ) -> dict[str, Any]:
-    return _Lookup(stock, is_random, dataset, args, keywords).hparams(algorithm)
+    parent = train_script.parent_of(algorithm)
+    return _Lookup(stock, is_random, dataset, args, keywords).hparams(parent)
 
 
 def add_search_spaces(module: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from dare_domainbed.host import checkout
+from dare_domainbed.store.job import Job
 
 
 def variables() -> Mapping[str, Any]:
@@ -19,6 +20,17 @@ def variables() -> Mapping[str, Any]:
     while frame and Path(frame.f_code.co_filename).parts[-2:] != ("scripts", "train.py"):
         frame = frame.f_back
     return frame.f_globals if frame else {}
+
+
+def job() -> Job | None:
+    """Give the job that the script is running, if it is our caller."""
+    return Job.of_args(getattr(variables().get("args"), "__dict__", None))
+
+
+def parent_of(algorithm: str) -> str:
+    """Give the algorithm that trains the running job, if that is a variant of this name."""
+    running = job()
+    return running.parent if running and running.algorithm == algorithm else algorithm
 
 
 def note_in_records(name: str, value: object) -> None:
@@ -86,6 +98,17 @@ def fault() -> str | None:
         return f"its train.py has no top-level loop over {_LOOP}"
     missing = [name for name in (*_READ, *EVALUATED) if name not in before]
     return f"its train.py has no {missing[0]}" if missing else None
+
+
+def singles_out(algorithm: str) -> bool:
+    """Say whether the script compares anything with an algorithm's name, as a fork's may."""
+    for node in ast.walk(ast.parse(_source())):
+        if not isinstance(node, ast.Compare | ast.MatchValue):
+            continue
+        for part in ast.walk(node):
+            if isinstance(part, ast.Constant) and part.value == algorithm:
+                return True
+    return False
 
 
 def carried_variables() -> set[str]:

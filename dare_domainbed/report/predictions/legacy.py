@@ -5,6 +5,7 @@ from pathlib import Path
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads.layer import Arrays
 from dare_domainbed.host.backbones.trained import networks_in, read_checkpoint
+from dare_domainbed.networks.names import split_name
 from dare_domainbed.sources.finished import has_users_algorithm
 from dare_domainbed.store.records import Record
 
@@ -14,10 +15,16 @@ _NOT_KEPT = (
 )
 
 
+def _lacks_its_weights(record: Record) -> bool:
+    """Say whether the local weights that the job started from, and is rebuilt with, are gone."""
+    network = record.inputs.network
+    return bool(network) and not Path(split_name(network)[1]).exists()
+
+
 def own_layer(checkpoint: Path, record: Record, n_features: int) -> Arrays:
     """Find the layer in the checkpoint. A user's algorithm is not run, so it must have but one."""
     saved = read_checkpoint(checkpoint, None)
-    if not has_users_algorithm(record):
+    if not has_users_algorithm(record) and not _lacks_its_weights(record):
         possible = networks_in(saved, checkpoint)
         if possible.in_doubt:
             raise UserError(_NOT_KEPT)

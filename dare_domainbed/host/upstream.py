@@ -1,0 +1,41 @@
+"""The digests of upstream DomainBed's algorithms at commit b93c22a, as `checkout_code` gives them.
+
+A job of an algorithm that has one of these records no digest, so its records stay DomainBed's own.
+"""
+
+DIGESTS = {
+    "ERM": "779e21d4a3b7",
+    "ERMPlusPlus": "1920ee9ad693",
+    "Fish": "5ce6037e7cb9",
+    "IRM": "fa2bc0d2a9b2",
+    "GroupDRO": "82e3c42bc8f8",
+    "Mixup": "9022efcf9b22",
+    "MLDG": "4adcc2e10614",
+    "CORAL": "2eff18b37ea2",
+    "MMD": "0063526b62ed",
+    "DANN": "087917345905",
+    "CDANN": "3bb89f2eb329",
+    "MTL": "52cbfe1e0e71",
+    "SagNet": "4d663abd842b",
+    "ARM": "eb5d7cc722fb",
+    "VREx": "315ba069db98",
+    "RSC": "7a67108cb2b1",
+    "SD": "28b3e1ac6cce",
+    "ANDMask": "8c7723ef4afb",
+    "SANDMask": "4bf908b8462b",
+    "IGA": "67d410b5b3df",
+    "SelfReg": "8ae310124ca1",
+    "Fishr": "1e63c13eb123",
+    "TRM": "da82649b8770",
+    "IB_ERM": "9c60fadaae24",
+    "IB_IRM": "27c193646711",
+    "CAD": "030ed217b25a",
+    "CondCAD": "02a255e6dca9",
+    "Transfer": "0ae3c61f5f12",
+    "CausIRL_CORAL": "477a842c45b4",
+    "CausIRL_MMD": "0d56f49dde8e",
+    "EQRM": "71d45bd7d30a",
+    "RDM": "8fef9a0b38e0",
+    "ADRMX": "1ef1e9506a74",
+    "URM": "f27305d7e29c",
+}
