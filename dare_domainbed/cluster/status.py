@@ -45,6 +45,8 @@ class Survey:
     """Every run's state, and the arrays and pools that are alive."""
 
     runs: dict[str, RunState] = field(default_factory=dict)
+    running: dict[str, Run] = field(default_factory=dict)
+    """The runs that are running, as they were submitted."""
     slurm_jobs: Counter[Array] = field(default_factory=Counter)
     """With the number of live tasks in each."""
     pools: set[str] = field(default_factory=set)
@@ -55,16 +57,6 @@ class Survey:
     def counts(self) -> Counter[str]:
         """Count the runs in each state."""
         return Counter(run.state for run in self.runs.values())
-
-
-def log_tail(path: Path, n_lines: int) -> list[str]:
-    """Give a log's last lines that are not blank, with a space for what cannot be printed."""
-    lines = []
-    for line in last_lines(path):
-        printable = "".join(character if character.isprintable() else " " for character in line)
-        if printable.strip():
-            lines.append(printable)
-    return lines[-n_lines:]
 
 
 class _Inspector:
@@ -85,6 +77,8 @@ class _Inspector:
 
     def state(self, planned: Planned, placement: _Placement) -> RunState:
         """Give the state of a run as it is planned now, which may be more than was submitted."""
+        if self.ledger.is_withdrawn(placement.submission.token, placement.run.name):
+            return RunState("stopped")
         state = self._state_as_submitted(placement)
         if state.state not in ALIVE and self.ledger.exist(planned.markers):
             return RunState(
@@ -130,7 +124,7 @@ class _Inspector:
 
 def _was_cancelled(task_log: Path) -> bool:
     """Say whether a person cancelled the task. Slurm's own cancellations give a reason."""
-    said = " ".join(log_tail(task_log, _LINES_SEARCHED))
+    said = " ".join(last_lines(task_log)[-_LINES_SEARCHED:])
     return "CANCELLED" in said and "DUE TO" not in said
 
 
@@ -212,6 +206,9 @@ def survey(ledger: Ledger, plan: Mapping[str, Planned]) -> Survey:
             # It may have finished between the first look and the queue's answer.
             if state.state not in ALIVE and ledger.is_finished_now(planned):
                 state = RunState("done")
-        logs = tuple(log for log in state.logs if os.path.exists(log))
-        result.runs[name] = replace(state, logs=logs)
+        if state.logs:
+            state = replace(state, logs=tuple(filter(os.path.exists, state.logs)))
+        if state.state == "running":
+            result.running[name] = placements[name].run
+        result.runs[name] = state
     return result

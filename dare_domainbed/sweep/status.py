@@ -1,59 +1,22 @@
 """`status`: how far a sweep is. It imports no torch, so that it answers at once."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+import sys
+import time
+from typing import TextIO
 
 from dare_domainbed.cluster.ledger import Ledger
-from dare_domainbed.cluster.status import STATES, Survey, survey
+from dare_domainbed.cluster.status import Survey, survey
 from dare_domainbed.errors import UserError
 from dare_domainbed.isolation import isolated
 from dare_domainbed.probing.arguments import PathLike, as_path
+from dare_domainbed.watching.logs import printable
+from dare_domainbed.watching.overview import SweepStatus, overview
+from dare_domainbed.watching.progress import Sightings
+from dare_domainbed.watching.screen import screen
 
-FAILURES_SHOWN = 20
-
-
-@dataclass(frozen=True)
-class RunStatus:
-    """How one run stands. A run is a training job with the heads on it, or heads alone."""
-
-    name: str
-    label: str
-    state: str
-    """One of "done", "running", "queued", "failed", "stopped" and "unknown"."""
-    reason: str
-    """Why it has failed, or why Slurm keeps it waiting."""
-    logs: tuple[Path, ...]
-    """The logs that explain a failure."""
-
-
-@dataclass(frozen=True)
-class SweepStatus:
-    """How every run of a sweep stands."""
-
-    counts: dict[str, int]
-    """The number of runs in each state."""
-    runs: list[RunStatus] = field(repr=False)
-    failures: list[RunStatus]
-    """The runs that have failed. Unless all were asked for, only the first few."""
-
-    @classmethod
-    def of(
-        cls, found: Survey, labels: Mapping[str, str], all_failures: bool = False
-    ) -> "SweepStatus":
-        """Join the states that a survey has found with the runs' labels."""
-        counts = dict.fromkeys(STATES, 0)
-        runs = []
-        for name, run in found.runs.items():
-            counts[run.state] += 1
-            runs.append(RunStatus(name, labels[name], run.state, run.reason, run.logs))
-        failures = [run for run in runs if run.state == "failed"]
-        return cls(counts, runs, failures if all_failures else failures[:FAILURES_SHOWN])
-
-    @property
-    def is_done(self) -> bool:
-        """Whether every run has finished."""
-        return self.counts["done"] == len(self.runs)
+_PAUSE_SECONDS = 2
+_PAUSE_SECONDS_ON_SLURM = 10  # Each look asks the controller, which a whole site shares.
+_PAUSE_PER_LOOK = 10  # A slow look earns a longer pause, so that watching loads no login node.
 
 
 class SweepOutOfReachError(UserError):
@@ -71,20 +34,60 @@ def launched_sweep(folder: PathLike) -> Ledger:
     return ledger
 
 
+def _look(folder: PathLike, all_failures: bool, sightings: Sightings) -> tuple[SweepStatus, Survey]:
+    """Give the sweep's status, and the survey that it rests on."""
+    ledger = launched_sweep(folder)
+    plan = ledger.plan()
+    found = survey(ledger, plan)
+    return overview(ledger, plan, found, all_failures, sightings), found
+
+
+def _require_in_reach(result: SweepStatus, found: Survey) -> None:
+    if found.moved or found.unreachable:
+        unknown = f"{found.unreachable} The unknown runs may be alive; try again later."
+        error = SweepOutOfReachError(printable(found.moved or unknown))
+        error.status = result
+        raise error
+
+
+def watch_sweep(folder: PathLike, stream: TextIO, all_failures: bool) -> SweepStatus:
+    """Show a sweep on `stream` until no run is alive, and give its last status."""
+    sightings: Sightings = {}
+    started = time.monotonic()
+    result, found = _look(folder, all_failures, sightings)
+    _require_in_reach(result, found)
+    if result.has_ended:
+        return result
+    with screen(stream) as display:
+        while not result.has_ended:
+            display.show(result)
+            on_slurm = found.slurm_jobs or found.unreachable
+            pause = _PAUSE_SECONDS_ON_SLURM if on_slurm else _PAUSE_SECONDS
+            time.sleep(max(pause, _PAUSE_PER_LOOK * (time.monotonic() - started)))
+            started = time.monotonic()
+            result, found = _look(folder, all_failures, sightings)
+            if found.moved:  # A Slurm that has answered once is waited for.
+                _require_in_reach(result, found)
+    return result
+
+
 @isolated()
-def status(folder: PathLike, *, all: bool = False) -> SweepStatus:
-    """Find how far a sweep is, as `dare-domainbed status` does.
+def status(folder: PathLike, *, all: bool = False, watch: bool = False) -> SweepStatus:
+    """Find how far a sweep is, as `dare-domainbed status` does. It gives no test accuracy.
 
     Parameters
     ----------
     folder : the sweep's `output_dir`.
     all : list every run that has failed in `failures`, and not only the first 20.
+    watch : show the sweep's progress on stderr, and return only once no run is alive.
 
     Returns
     -------
     SweepStatus
-        It has the `counts` of each state, and `is_done`. Each of its `runs` and `failures` has a
-        `label`, a `state`, a `reason` and `logs`.
+        It has the `counts` of each state, `is_done`, `seconds_left` and `data_wait`. Its `runs`,
+        and those that are `running`, `diverged`, `stalled` or `failures`, each have a `label`, a
+        `state`, a `reason`, an `error` and `logs`. A running one has its `progress`: the `step`,
+        `steps_per_second`, `loss`, `validation` and `seconds_left`. What is unknown is None.
 
     Examples
     --------
@@ -92,16 +95,11 @@ def status(folder: PathLike, *, all: bool = False) -> SweepStatus:
     >>> found = status("runs")
     >>> found.counts["done"], found.failures
     (1, [])
+    >>> [(run.label, run.progress.step) for run in found.running]
+    []
     """
-    ledger = launched_sweep(folder)
-    plan = ledger.plan()
-    found = survey(ledger, plan)
-    labels = {name: run.label for name, run in plan.items()}
-    result = SweepStatus.of(found, labels, all_failures=all)
-    if not found.moved and not found.unreachable:
-        return result
-    error = SweepOutOfReachError(
-        found.moved or f"{found.unreachable} The unknown runs may be alive; try again later."
-    )
-    error.status = result
-    raise error
+    if watch:
+        return watch_sweep(folder, sys.stderr, all_failures=all)
+    result, found = _look(folder, all_failures=all, sightings={})
+    _require_in_reach(result, found)
+    return result

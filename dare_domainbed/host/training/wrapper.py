@@ -1,15 +1,15 @@
 """DomainBed's training script, run with options that it lacks.
 
 A launch runs this module with `OPTION,OPTION ARGUMENTS`. The options are `selected`, `averaged`,
-`resume` and `needed`.
+`resume`, `needed` and `tensorboard`.
 """
 
 import argparse
 import runpy
 import shutil
 import sys
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from dare_domainbed.patching import swapped
 from dare_domainbed.store.records import RESULTS
 
 _MEAN = "dare_running_mean"  # A variable that we give the script, so that its saves hold the mean.
+Update = Callable[[], None]
 
 
 def _skip_unread_splits(script: Script) -> None:
@@ -40,12 +41,26 @@ def _skip_unread_splits(script: Script) -> None:
     train_script.note_in_records("evaluate", "needed")
 
 
+def _with_curves(steps: Iterable[int], script: Script, update: Update) -> Iterator[int]:
+    """Give the steps, and update the curves before the first and after each checkpoint."""
+    for number, step in enumerate(steps):
+        if number == 0:  # Only now are the records those of the save.
+            update()
+        yield step
+        # The script writes `done` after its last step, and by then the curves must be whole.
+        if step % script["checkpoint_freq"] == 0 or step == script["n_steps"] - 1:
+            update()
+
+
 class _Range:
     """Stands in for `range` in the script alone, so that we can act between its steps."""
 
-    def __init__(self, skips_unread_splits: bool, saving: Saving | None) -> None:
+    def __init__(
+        self, skips_unread_splits: bool, saving: Saving | None, update_curves: Update | None
+    ) -> None:
         self.skips_unread_splits = skips_unread_splits
         self.saving = saving
+        self.update_curves = update_curves
         self.script: Script = {}
 
     def __call__(self, *bounds: int) -> Iterable[int]:
@@ -56,7 +71,10 @@ class _Range:
         self.script = script
         if self.skips_unread_splits:
             _skip_unread_splits(script)
-        return self._steps(script, self.saving) if self.saving else range(*bounds)
+        steps = self._steps(script, self.saving) if self.saving else range(*bounds)
+        if self.update_curves:
+            return _with_curves(steps, script, self.update_curves)
+        return steps
 
     def _steps(self, script: Script, saving: Saving) -> Iterator[int]:
         """Give the steps that are left, and save after each checkpoint but the last."""
@@ -67,7 +85,9 @@ class _Range:
                 saving.save(step)
 
 
-def _run_script(options: Collection[str], arguments: list[str], saving: Saving | None) -> None:
+def _run_script(
+    options: Collection[str], arguments: list[str], saving: Saving | None, update: Update | None
+) -> None:
     """Run DomainBed's script once in this process, with our stand-ins in place."""
     mean = RunningMean()
     more_weights = "selected" in options or "averaged" in options
@@ -81,22 +101,25 @@ def _run_script(options: Collection[str], arguments: list[str], saving: Saving |
         if saving:
             loaders = modules.load("lib.fast_data_loader")
             stack.enter_context(swapped(loaders, "_InfiniteSampler", saving.batches))
-        steps = _Range("needed" in options, saving)
+        steps = _Range("needed" in options, saving, update)
         # Left to the garbage collector, each of the loaders' workers would take 5 s to stop.
         stack.callback(lambda: steps.script.clear())
         given = {"range": steps, _MEAN: mean}
         runpy.run_module("domainbed.scripts.train", given, "__main__", alter_sys=True)
 
 
-def _resume(options: Collection[str], arguments: list[str], job: Path) -> None:
+def _resume(
+    options: Collection[str], arguments: list[str], job: Path, update: Update | None
+) -> None:
     """Run the script from the newest sound save, or from the start if that does not fit."""
     last = next(files.sound_headers(job / SAVES), None)
+    of_saves = set(options) - {"tensorboard"}  # A save fits with curves and without them.
     try:
-        return _run_script(options, arguments, Saving(job, last, options))
+        return _run_script(options, arguments, Saving(job, last, of_saves), update)
     except Unusable as reason:
         warn(f"This job starts again at step 0, since its save does not fit it: {reason}.")
     shutil.rmtree(job / SAVES)
-    _run_script(options, arguments, Saving(job, None, options))
+    _run_script(options, arguments, Saving(job, None, of_saves), update)
 
 
 def train(options: Collection[str], arguments: list[str]) -> None:
@@ -104,18 +127,32 @@ def train(options: Collection[str], arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--output_dir", type=Path, required=True)
     job = parser.parse_known_args(arguments)[0].output_dir
+    if "tensorboard" not in options:
+        return _train(options, arguments, job, None)
+    from dare_domainbed.host.training.curves import Curves  # TensorBoard is an optional extra.
+
+    with closing(Curves(job)) as curves:
+        # Where we cannot step into the script's loop, the curves come once it has ended.
+        _train(options, arguments, job, None if train_script.fault() else curves.update)
+        curves.update()
+
+
+def _train(
+    options: Collection[str], arguments: list[str], job: Path, update: Update | None
+) -> None:
+    """Run the script for the `job`, from a save if it may, and clear up after it."""
     enters_the_loop = "needed" in options or "resume" in options
     fault = train_script.fault() if enters_the_loop else None
     if "needed" in options and fault:
         raise UserError(f'This DomainBed cannot have evaluate = "needed": {fault}.')
     if "resume" not in options:
-        _run_script(options, arguments, None)
+        _run_script(options, arguments, None, update)
     elif fault:
         Saving(job, None, options).give_up(fault)
         set_aside(job / RESULTS)
-        _run_script(options, arguments, None)
+        _run_script(options, arguments, None, update)
     else:
-        _resume(options, arguments, job)
+        _resume(options, arguments, job, update)
     shutil.rmtree(job / SAVES, ignore_errors=True)
     if "selected" in options:
         checkpoints.drop_outdone(job)

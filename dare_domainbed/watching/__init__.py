@@ -1,0 +1,1 @@
+"""Following a sweep: its jobs' progress, their errors and their curves. No test accuracy passes."""
