@@ -7,6 +7,7 @@ the source, since the imported modules hold our patches, and may be older than t
 
 import ast
 import random
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from importlib.util import resolve_name
@@ -52,7 +53,9 @@ def _scope_of(module: str) -> Scope | None:
         return None
     text = declarations.algorithms_source() if module == _ALGORITHMS else file.read_bytes()
     try:
-        return Scope(ast.parse(text).body, {})
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Importing it gives them.
+            return Scope(ast.parse(text).body, {})
     except (SyntaxError, ValueError):  # Importing it will say so.
         return None
 

@@ -140,14 +140,15 @@ def test_a_plugin_that_fails_is_refused_by_name(algorithms, tmp_path, name, caus
 
 
 @pytest.mark.slow
-def test_a_plugin_that_only_the_launching_process_finds_is_refused(tmp_path):
+def test_a_plugin_that_only_the_launching_process_finds_reaches_a_job_as_a_copy(tmp_path):
     (tmp_path / "my_algorithm.py").write_text(ALGORITHM)  # `python -m` looks in its own folder.
     (tmp_path / "specs").mkdir()
     (tmp_path / "specs" / "spec.toml").write_text(SPEC)
     words = ["launch", "specs/spec.toml", "--output_dir", "sweep", "--cluster", "local"]
-    text = command(*words, cwd=tmp_path, status=2).err
-    assert "A job would fail. The plugin 'my_algorithm' cannot be imported" in text
-    assert not list(tmp_path.glob("sweep/[!_]*"))
+    found = command(*words, "--dry_run", cwd=tmp_path)
+    assert "refused" not in found.out
+    assert "copy" not in found.err
+    assert not (tmp_path / "sweep").exists()
 
 
 def test_lp_ft_starts_as_the_probe_of_the_training_rows_alone(tmp_path, monkeypatch):

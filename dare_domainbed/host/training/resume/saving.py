@@ -8,6 +8,7 @@ from typing import Any
 
 from dare_domainbed.cluster.saves import SAVES, UNABLE
 from dare_domainbed.files import set_aside, write_text
+from dare_domainbed.host import code_names
 from dare_domainbed.host.training import fast_job, train_script
 from dare_domainbed.host.training.resume import files
 from dare_domainbed.host.training.resume.graph import CannotSave
@@ -20,6 +21,7 @@ from dare_domainbed.store.records import RESULTS
 # The algorithms that the launch found not to resume exactly, with commas between.
 RESTARTING = "DARE_DOMAINBED_RESTARTING"
 _INPUTS = "data or the file of weights"  # Release 2's saves do not state these.
+_HEAD = "head's code"  # Nor do release 3's state this.
 
 Script = MutableMapping[str, Any]
 Batch = list[int]
@@ -76,6 +78,7 @@ def _identity(script: Script, options: Iterable[str], layout: str) -> dict[str, 
         "number of rows": [len(rows) for rows, _ in script["in_splits"]],
         _INPUTS: [inputs.get("data"), inputs.get("weights")],
         "algorithm's code": inputs.get("code"),
+        _HEAD: code_names.revision_of_running_job(),
         "device": str(script["device"]),
         "algorithm's or torch's code": layout,
     }
@@ -122,7 +125,7 @@ class Saving:
         if not self._state:
             raise Unusable("the job's state cannot be reached")
         for key in {**self._job, **last.job}:
-            if key == _INPUTS and key not in last.job:
+            if key in (_INPUTS, _HEAD) and key not in last.job:
                 continue
             if self._job.get(key) != last.job.get(key):
                 raise Unusable(f"the {key} has changed")
