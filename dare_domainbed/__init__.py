@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dare_domainbed.diagnosis.diagnose import diagnose
     from dare_domainbed.heads.adapter import fit_many
     from dare_domainbed.heads.adaptive import AdaptiveProbe
     from dare_domainbed.heads.classifiers import DAREClassifier, LinearProbe
@@ -17,10 +18,20 @@ if TYPE_CHECKING:
     from dare_domainbed.heads.registry import register_head
     from dare_domainbed.heads.regressor import DARERegressor
     from dare_domainbed.host.own_algorithms import register_algorithm
+    from dare_domainbed.model.export import export
+    from dare_domainbed.model.fit import fit
     from dare_domainbed.model.model_file import load_model
+    from dare_domainbed.model.predict import predict
+    from dare_domainbed.probing.fit_heads import fit_heads
+    from dare_domainbed.report.archive import archive
     from dare_domainbed.report.leaderboard import leaderboard
     from dare_domainbed.report.predictions.arrays import load_predictions
+    from dare_domainbed.report.runs import runs
     from dare_domainbed.store.features import load_features
+    from dare_domainbed.sweep.cancel import cancel
+    from dare_domainbed.sweep.doctor import doctor
+    from dare_domainbed.sweep.launch import launch
+    from dare_domainbed.sweep.status import status
 
 __version__ = "0.3.0"
 
@@ -33,6 +44,7 @@ _HOMES = {
     "LinearProbe": "heads.classifiers",
     "FitInfo": "heads.contract",
     "Layer": "heads.layer",
+    "archive": "report.archive",
     "cancel": "sweep.cancel",
     "diagnose": "diagnosis.diagnose",
     "doctor": "sweep.doctor",
@@ -41,6 +53,7 @@ _HOMES = {
     "fit_heads": "probing.fit_heads",
     "launch": "sweep.launch",
     "predict": "model.predict",
+    "runs": "report.runs",
     "status": "sweep.status",
     "fit_many": "heads.adapter",
     "leaderboard": "report.leaderboard",

@@ -13,7 +13,7 @@ from dare_domainbed.report.leaderboard import leaderboard
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_list = partial(add, nargs="+", action="extend")
-    add_list("--input_dir", type=flags.path, required=True, metavar="DIR")
+    add_list("--input_dir", type=flags.path, required=True, metavar="DIR", help="or an archive")
     add_list("--selection", choices=RULES, help="default: all that the sweep has jobs for")
     add("--metric", choices=METRICS, default="accuracy", help="what the cells show")
     add("--select_by", choices=METRICS, default="accuracy", help="what the rules validate on")

@@ -25,6 +25,8 @@ COMMANDS = {
     "fit-heads": "add heads to a finished sweep, a pretrained backbone or a features file",
     "export": "save a fitted head with its backbone",
     "collect": "print the leaderboard",
+    "runs": "print every checkpoint of every job, or draw learning curves",
+    "archive": "zip a sweep's records, spec and code for reviewers",
     "diagnose": "features or head: which is the bottleneck?",
     "doctor": "check the checkout, data, weights and Slurm",
 }

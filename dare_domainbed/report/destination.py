@@ -40,7 +40,7 @@ def _may_replace(file: Path) -> bool:
     return False
 
 
-class _ReportFile:
+class ReportFile:
     """A file to write a report or a figure to. A bad one is refused before the work."""
 
     def __init__(self, place: Place) -> None:
@@ -84,20 +84,20 @@ class Destination:
     def __init__(self, style: str | None, output: Place | None, plot: Place | None) -> None:
         if style is not None and style not in FORMATS:
             raise unknown_name("format", style, FORMATS)
-        self._plot_format = Path(plot or "").suffix.lower().removeprefix(".")
-        if plot and self._plot_format not in PLOT_FORMATS:
+        self.plot_format = Path(plot or "").suffix.lower().removeprefix(".")
+        if plot and self.plot_format not in PLOT_FORMATS:
             raise UserError(f"--plot {plot} must end in .pdf, .png or .svg.")
         self.style = style or SUFFIXES.get(Path(output or "").suffix.lower(), "text")
-        self._output = _ReportFile(output) if output else None
-        self._plot = _ReportFile(plot) if plot else None
-        if self._output and self._plot and self._output.target == self._plot.target:
+        self.output = ReportFile(output) if output else None
+        self.plot = ReportFile(plot) if plot else None
+        if self.output and self.plot and self.output.target == self.plot.target:
             raise UserError(f"--output and --plot both name {plot}. Give each its own file.")
 
     def write(self, document: Document) -> None:
         """Write the report and the figure, where they were asked for."""
-        if self._output:
-            self._output.write(FORMATS[self.style](document).encode("utf-8", "backslashreplace"))
-        if self._plot:
+        if self.output:
+            self.output.write(FORMATS[self.style](document).encode("utf-8", "backslashreplace"))
+        if self.plot:
             if not document.panels:
                 raise UserError("Every cell is empty, so there is nothing to plot.")
-            self._plot.write(figure_bytes(document.panels, self._plot_format))
+            self.plot.write(figure_bytes(document.panels, self.plot_format))

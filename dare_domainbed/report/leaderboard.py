@@ -2,36 +2,34 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.metrics import ACCURACY, METRICS, Metric
 from dare_domainbed.experiments.backbones import Backbones
 from dare_domainbed.host import declarations
 from dare_domainbed.isolation import isolated
-from dare_domainbed.notices import warn, warnings_kept
+from dare_domainbed.notices import warn
 from dare_domainbed.report import rules as stock_rules
 from dare_domainbed.report.boards import warnings
 from dare_domainbed.report.boards.backbone_scores import add_backbone_scores, add_step_rows
-from dare_domainbed.report.boards.board import RULES, Board, Predict, ranked_with_averages
+from dare_domainbed.report.boards.board import RULES, Board, ranked_with_averages
 from dare_domainbed.report.boards.domains import DomainNames
 from dare_domainbed.report.boards.published import add_published_rows, published_algorithms
-from dare_domainbed.report.boards.rows import Entry, entries_of, only_algorithms, only_datasets
+from dare_domainbed.report.boards.rows import Entry, only_algorithms, only_datasets
 from dare_domainbed.report.boards.selection import Selector, is_set_up_for, rescore
 from dare_domainbed.report.destination import Destination, Place
-from dare_domainbed.report.predictions.stored import PredictionReader
+from dare_domainbed.report.evidence.sections import evidence_for
+from dare_domainbed.report.inputs import Inputs, SortedJobs, as_list, input_places, opened
 from dare_domainbed.report.render.document import Document, LongRow
 from dare_domainbed.report.render.formats import notebook_html
 from dare_domainbed.report.views.classes import class_details
 from dare_domainbed.report.views.layout import Layout, read_layout
 from dare_domainbed.report.views.presentation import leaderboard_document
 from dare_domainbed.report.views.view import View
-from dare_domainbed.sources.data_folders import data_folders
-from dare_domainbed.store import launches
 from dare_domainbed.store.results import JobResult
-from dare_domainbed.store.sweeps import Sweeps, read_sweeps
 
 _WHY_NOT_SET_UP = {
     "train_domain": "no job holds out one domain alone",
@@ -52,13 +50,26 @@ class Leaderboard(list[LongRow]):
         return notebook_html(self.document)
 
 
-def _as_list(value: Any) -> list[Any]:
-    """Give an argument that may be None, one name or path, or several, as a list."""
-    if value is None:
-        return []
-    if isinstance(value, str | os.PathLike):
-        return [value]
-    return list(value)
+@dataclass(frozen=True)
+class ReportRequest:
+    """What a report should have. The defaults are those of `collect`."""
+
+    view: View = field(default_factory=View)
+    rule_keys: Sequence[str] = ()
+    """With none, each rule that has jobs is used."""
+    datasets: Sequence[str] = ()
+    algorithms: Sequence[str] = ()
+    published_latex: str = ""
+    include_unfinished: bool = False
+    is_html: bool = False
+
+
+class Report(NamedTuple):
+    """A document, with the jobs and the boards behind it."""
+
+    jobs: SortedJobs
+    boards: list[Board]
+    document: Document
 
 
 def _metric_named(name: str) -> Metric:
@@ -67,20 +78,11 @@ def _metric_named(name: str) -> Metric:
     return METRICS[name]
 
 
-def _sort_into_rows(sweeps: Sweeps) -> tuple[list[Entry], DomainNames]:
-    """Give the rows of every table, and warn of the jobs that are left out."""
-    results = [*sweeps.results, *sweeps.unfinished]
-    names = DomainNames(declarations.environments, launches.of_results(results))
-    entries = entries_of(sweeps, data_folders(results), names.tables(results))
-    advice = " (--include_unfinished takes them in)"
-    sweeps.require(sweeps.results, "There is no finished run to report.", advice)
-    return entries, names
-
-
 def _boards(
-    entries: list[Entry], names: DomainNames, rule_keys: list[str], view: View, predict: Predict
+    entries: list[Entry], names: DomainNames, request: ReportRequest, inputs: Inputs
 ) -> list[Board]:
-    """Give a board for each rule and table. With no `rule_keys`, use each rule that has jobs."""
+    """Give a board for each rule and table."""
+    view = request.view
     counted: list[JobResult] = []
     by_table: dict[str, list[JobResult]] = {}
     for entry in entries:
@@ -90,15 +92,15 @@ def _boards(
     warnings.of_rows(entries)
     columns = {table: names.columns(results) for table, results in by_table.items()}
 
-    rules = stock_rules.rules(rule_keys or RULES)
-    if not rule_keys:
+    rules = stock_rules.rules(request.rule_keys or RULES)
+    if not request.rule_keys:
         rules = [rule for rule in rules if is_set_up_for(rule, entries)] or rules
-    selector = Selector(rules, columns, view.select_by, predict)
+    selector = Selector(rules, columns, view.select_by, inputs.predict)
     boards = selector.boards(entries)
     add_step_rows(boards, selector, view.baseline)
     if view.metric is not ACCURACY:
-        rescore(boards, view.metric, predict)
-    warnings.of_selected_runs(boards)
+        rescore(boards, view.metric, inputs.predict)
+    warnings.of_selected_runs(boards, inputs.is_outdated)
     return boards
 
 
@@ -109,6 +111,60 @@ def _notes_on_absent_rules(boards: Sequence[Board], rule_keys: Sequence[str]) ->
         if key not in used:
             notes.append(f"The selection rule {key} is left out, since {_WHY_NOT_SET_UP[key]}.")
     return notes
+
+
+def _ranked_boards(jobs: SortedJobs, request: ReportRequest, inputs: Inputs) -> list[Board]:
+    """Give the boards of the rows that were asked for, with their averages."""
+    view = request.view
+    entries = jobs.entries
+    if request.datasets:
+        entries = only_datasets(entries, request.datasets)
+    if request.algorithms:
+        published = published_algorithms(request.published_latex)
+        entries = only_algorithms(entries, request.algorithms, view.baseline, published)
+    boards = _boards(entries, jobs.names, request, inputs)
+    if view.show_hparams:
+        backbones = Backbones(jobs.sweeps.results)
+        add_backbone_scores(boards, backbones, view.metric, inputs.predict, inputs.is_outdated)
+    if request.published_latex:
+        add_published_rows(request.published_latex, boards, request.algorithms, jobs.names)
+    return ranked_with_averages(boards, view.metric.lower_is_better)
+
+
+def _require_predictions(inputs: Inputs, view: View) -> None:
+    """Refuse a metric that an archive cannot give."""
+    for metric in (view.metric, view.select_by):
+        if inputs.archives and metric is not ACCURACY:
+            raise UserError(
+                f"{inputs.archives[0].shown_as} is an archive, which has accuracies alone: "
+                f"{metric.name} needs the predictions in the sweep's own folder. Give that "
+                "folder, or leave out --metric and --select_by."
+            )
+
+
+def report_of(inputs: Inputs, request: ReportRequest) -> Report:
+    """Read the sweeps and make their report. Its warnings are in it, and have not been given."""
+    _require_predictions(inputs, request.view)
+    with inputs.warnings_kept() as warned:
+        jobs = inputs.sorted_jobs(request.include_unfinished)
+        results = jobs.sweeps.results
+        advice = " (--include_unfinished takes them in)"
+        jobs.sweeps.require(results, "There is no finished run to report.", advice)
+        boards = _ranked_boards(jobs, request, inputs)
+        view = request.view.on(boards)
+
+    details = {}
+    evidence = None
+    if request.is_html:
+        of_first_rule = [board for board in boards if board.rule is boards[0].rule]
+        details = class_details(of_first_rule, view, inputs.predict)
+        evidence = evidence_for(boards, view, Backbones(results), jobs.names.launches)
+    if inputs.archives and view.show_hparams:  # No file is read from here on.
+        for result in results:
+            result.folder = Path(inputs.shown(str(result.folder)))
+    notes = _notes_on_absent_rules(boards, request.rule_keys)
+    document = leaderboard_document(boards, warned, view, notes)
+    return Report(jobs, boards, replace(document, details=details, evidence=evidence))
 
 
 @isolated()
@@ -134,7 +190,7 @@ def leaderboard(
     Parameters
     ----------
     input_dir : path or list of paths
-        The folders that were sweeps' `output_dir`.
+        The folders that were sweeps' `output_dir`, or archives of them.
     selection : str or list of str, optional
         Any of "train_domain", "leave_one_out" and "oracle". By default, each rule that the sweeps
         have jobs for.
@@ -178,10 +234,8 @@ def leaderboard(
     >>> sorted(row["algorithm"] for row in rows if row["test_env"] == "0")
     ['DARE', 'ERM']
     """
-    roots = [Path(folder).expanduser() for folder in _as_list(input_dir)]
-    if not roots:
-        raise UserError("input_dir names no folder.")
-    rule_keys = _as_list(selection)
+    places = input_places(input_dir)
+    rule_keys = as_list(selection)
     for key in rule_keys:
         if key not in RULES:
             raise unknown_name("selection rule", key, RULES)
@@ -198,31 +252,17 @@ def leaderboard(
             "or else --metric and --select_by."
         )
     destination = Destination(format, output, plot)
-    dataset_names = declarations.declare_paths([os.fspath(name) for name in _as_list(datasets)])
-    algorithms = _as_list(algorithms)
-    latex = stock_rules.published_latex() if published else ""
-    predict = PredictionReader(roots).predict
-
-    with warnings_kept() as warned:
-        sweeps = read_sweeps(roots, declarations.default_steps, include_unfinished)
-        entries, names = _sort_into_rows(sweeps)
-        if dataset_names:
-            entries = only_datasets(entries, dataset_names)
-        if algorithms:
-            entries = only_algorithms(entries, algorithms, baseline, published_algorithms(latex))
-        boards = _boards(entries, names, rule_keys, view, predict)
-        if show_hparams:
-            add_backbone_scores(boards, Backbones(sweeps.results), view.metric, predict)
-        if published:
-            add_published_rows(latex, boards, algorithms, names)
-        boards = ranked_with_averages(boards, view.metric.lower_is_better)
-        view = view.on(boards)
-
-    notes = _notes_on_absent_rules(boards, rule_keys)
-    document = leaderboard_document(boards, list(dict.fromkeys(warned)), view, notes)
-    if destination.style == "html":  # It has each class's results too.
-        of_first_rule = [board for board in boards if board.rule is boards[0].rule]
-        document = replace(document, details=class_details(of_first_rule, view, predict))
+    request = ReportRequest(
+        view,
+        rule_keys,
+        datasets=declarations.declare_paths([os.fspath(name) for name in as_list(datasets)]),
+        algorithms=as_list(algorithms),
+        published_latex=stock_rules.published_latex() if published else "",
+        include_unfinished=include_unfinished,
+        is_html=destination.style == "html",
+    )
+    with opened(places) as inputs:
+        document = report_of(inputs, request).document
     for warning in document.warnings:
         warn(warning)
     destination.write(document)

@@ -6,18 +6,15 @@ gap between the two rows would mix what a head gains with what that step loses.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import NamedTuple
 
 from dare_domainbed.evaluation.metrics import Metric
 from dare_domainbed.experiments.backbones import Backbones, record_at, step_under
-from dare_domainbed.files import file_digest
 from dare_domainbed.report.boards.board import Board, Predict, Row, Scored
 from dare_domainbed.report.boards.rows import Entry, split_step
 from dare_domainbed.report.boards.selection import Selector, scores_of
-from dare_domainbed.report.boards.warnings import is_older_than_its_backbone
 from dare_domainbed.store.results import JobResult, read_folder
 
 CellTrial = tuple[int, int]  # A held-out domain, and a trial.
@@ -119,16 +116,19 @@ def _backbone_elsewhere(head: JobResult) -> JobResult | None:
 
 
 def add_backbone_scores(
-    boards: Sequence[Board], backbones: Backbones, metric: Metric, predict: Predict
+    boards: Sequence[Board],
+    backbones: Backbones,
+    metric: Metric,
+    predict: Predict,
+    is_outdated: Callable[[JobResult], bool],
 ) -> None:
     """Give each selected head the score of its own network's last layer, on the same split."""
-    digest_of = cache(file_digest)
     found = []
     for board in boards:
         for cell in board.cells():
             for trial, (head, _, part) in cell.selected.items():
                 step = step_under(head)
-                if not step or is_older_than_its_backbone(head, digest_of):
+                if not step or is_outdated(head):
                     continue
                 backbone = backbones.of(head) or _backbone_elsewhere(head)
                 if backbone:

@@ -4,14 +4,12 @@ import json
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 
 from dare_domainbed.data.digits import SMALL_IMAGES
 from dare_domainbed.experiments.backbones import step_under
 from dare_domainbed.experiments.differences import differing_flags
 from dare_domainbed.experiments.settings import MUST_MATCH, NETWORK, differing, grouped, value_of
-from dare_domainbed.files import file_digest
 from dare_domainbed.notices import abridged, warn
 from dare_domainbed.report.boards import legacy
 from dare_domainbed.report.boards.board import Board, Scored
@@ -154,13 +152,13 @@ def is_older_than_its_backbone(head: JobResult, digest_of: Callable[[Path], str]
         return False
 
 
-def _faults(run: Scored, digest_of: Callable[[Path], str]) -> list[str]:
+def _faults(run: Scored, is_outdated: Callable[[JobResult], bool]) -> list[str]:
     """Say what is wrong with a selected run, in words that follow "3 selected head(s)"."""
     faults = []
     if not run.record.fit.converged:
         faults.append("did not converge")
     faults += legacy.faults_of(run.result.last)
-    if is_older_than_its_backbone(run.result, digest_of):
+    if is_outdated(run.result):
         faults.append("are older than their backbone (`fit-heads` fits them anew)")
     return faults
 
@@ -175,9 +173,8 @@ def _selected_runs(board: Board) -> Iterator[tuple[str, Scored]]:
                 yield f"{row.label} on {board.dataset} {column}", run
 
 
-def of_selected_runs(boards: Sequence[Board]) -> None:
+def of_selected_runs(boards: Sequence[Board], is_outdated: Callable[[JobResult], bool]) -> None:
     """Repeat the warnings that the selected runs recorded, and name those that are unsound."""
-    digest_of = cache(file_digest)
     folders_by_fault = defaultdict(set)
     diverged = {}
     for board in boards:
@@ -186,7 +183,7 @@ def of_selected_runs(boards: Sequence[Board]) -> None:
                 warn(text)
             for text in run.record.fit.warnings:
                 warn(f"{board.dataset}: {text}")
-            for fault in _faults(run, digest_of):
+            for fault in _faults(run, is_outdated):
                 folders_by_fault[fault].add(run.result.folder)
             if run.result.has_diverged():
                 diverged[cell_name] = run.result.folder

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dare_domainbed.report.render.charts import ChartGroup
 from dare_domainbed.report.render.plot import Panel
 
 LongRow = Mapping[str, Any]  # A line of CSV, or an object of JSON. Each report types its own.
@@ -51,6 +52,25 @@ class ReportTable:
 
 
 @dataclass(frozen=True)
+class ChartSection:
+    """Charts of one kind, with a note that says how to read them."""
+
+    title: str
+    note: str
+    groups: Mapping[str, Sequence[ChartGroup]]
+    """By dataset."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What stands behind a leaderboard's numbers."""
+
+    sections: Sequence[ChartSection]
+    cost: ReportTable
+    protocol: str
+
+
+@dataclass(frozen=True)
 class Document:
     """A whole report."""
 
@@ -66,3 +86,5 @@ class Document:
     """Tables that only HTML shows, folded away under these titles."""
     booktabs: bool = False
     """Whether a bare tabular may use that package."""
+    evidence: Evidence | None = None
+    """Only HTML shows it."""

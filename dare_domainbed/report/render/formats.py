@@ -12,7 +12,8 @@ from typing import Any
 from tabulate import tabulate
 
 from dare_domainbed.notices import one_line
-from dare_domainbed.report.render.document import Document, ReportTable, marked
+from dare_domainbed.report.render import svg
+from dare_domainbed.report.render.document import ChartSection, Document, ReportTable, marked
 from dare_domainbed.report.render.latex import as_latex, as_tabular
 from dare_domainbed.report.render.plot import figure_bytes
 
@@ -129,6 +130,7 @@ def as_json(document: Document) -> str:
     return json.dumps(strict, indent=1) + "\n"
 
 
+_MOST_OPEN_GROUPS = 6  # Of charts, in one section.
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em;
   color: #1c1c1c; background: #fff }
@@ -142,6 +144,10 @@ tr.apart { border-top: 1px dashed }
 p { font-size: .9em; margin: .4em 0; overflow-wrap: anywhere }
 .warning { background: #fff4d6; padding: .4em .8em }
 img { max-width: 100%; margin-top: 2em }
+h3 { font-size: 1em; margin: 1.2em 0 0; overflow-wrap: anywhere }
+summary { cursor: pointer; margin: .4em 0 }
+.legend { margin-top: 1em }
+h3 + .legend { margin-top: 0 }
 """
 
 
@@ -177,12 +183,31 @@ def notebook_html(document: Document) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{tables}</div>'
 
 
+def _html_section(section: ChartSection) -> list[str]:
+    """Give each dataset's charts. They are folded away unless the page stays short with them."""
+    lines = []
+    n_groups = sum(map(len, section.groups.values()))
+    attribute = " open" if n_groups <= _MOST_OPEN_GROUPS else ""
+    for dataset, groups in section.groups.items():
+        if not groups:
+            continue
+        lines.append(f"<details{attribute}><summary>{_html(dataset)}</summary>")
+        for group in groups:
+            if group.title != dataset:
+                lines.append(f"<h3>{_html(group.title)}</h3>")
+            lines.append(svg.group_html(group))
+        lines.append("</details>")
+    if not lines:
+        return []
+    return [f"<h2>{_html(section.title)}</h2>", f"<p>{_html(section.note)}</p>", *lines]
+
+
 def as_html(document: Document) -> str:
-    """Give one page that needs no other file: warnings, tables, the plot and the details."""
+    """Give one page that needs no other file: warnings, tables, the plot and the evidence."""
     title = _html(document.title)
     lines = [
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
-        f"<title>{title}</title><style>{_STYLE}</style></head><body>",
+        f"<title>{title}</title><style>{_STYLE}{svg.STYLE}</style></head><body>",
         f"<h1>{title}</h1>",
     ]
     for warning in document.warnings:
@@ -195,6 +220,11 @@ def as_html(document: Document) -> str:
         lines.append(f"<details><summary>{_html(summary)}</summary>")
         lines += map(_html_table, tables)
         lines.append("</details>")
+    if document.evidence:
+        for section in document.evidence.sections:
+            lines += _html_section(section)
+        lines.append(_html_table(document.evidence.cost))
+        lines.append(f"<h2>Protocol</h2><p>{_html(document.evidence.protocol)}</p>")
     lines.append("</body></html>")
     return "\n".join(lines) + "\n"
 

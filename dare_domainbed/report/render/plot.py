@@ -15,9 +15,9 @@ PLOT_FORMATS = ("pdf", "png", "svg")
 # Two sets of colours that colour-blind readers can tell apart.
 _OKABE_AND_ITO = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _TOL = ("#882255", "#999933", "#332288", "#888888", "#44AA99", "#CC6677")
-_COLOURS = _OKABE_AND_ITO + _TOL
+COLOURS = _OKABE_AND_ITO + _TOL
 _MARKERS = "osD^vPX<>*h"  # They serve in grey. Their count shares no factor with the colours'.
-_STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, "svg.hashsalt": "dare", "text.parse_math": False}
+STYLE: Any = {"font.size": 9, "pdf.fonttype": 42, "svg.hashsalt": "dare", "text.parse_math": False}
 # These have the first styles, in this order.
 _USUAL_ROWS = (
     "DARE",
@@ -38,7 +38,7 @@ _SPREAD = 0.7  # The share of the space between two ticks that one tick's points
 _LEGEND_WIDTH = 32  # In characters.
 _MOST_LEVEL_CHARACTERS = 60  # Longer tick labels would overlap, so they are slanted.
 _DPI = 200
-_MAX_PIXELS = 30_000  # In height, well within what matplotlib can draw.
+_MAX_PIXELS = 30_000  # Along a side, well within what matplotlib can draw.
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def styles(labels: Iterable[str]) -> dict[str, int]:
 
     Only where two rows of one plot would share both does one of them give way.
     """
-    spare = range(len(_USUAL_ROWS), len(_COLOURS) * len(_MARKERS))
+    spare = range(len(_USUAL_ROWS), len(COLOURS) * len(_MARKERS))
     found: dict[str, int] = {}
     for label in sorted(labels):
         if label in _USUAL_ROWS:
@@ -95,7 +95,7 @@ def _draw_series(axes: Any, panel: Panel) -> list[Any]:
             x,
             [_or_nan(estimate.mean) for estimate in estimates],
             [_or_nan(estimate.stderr) for estimate in estimates],
-            color=_COLOURS[style % len(_COLOURS)],
+            color=COLOURS[style % len(COLOURS)],
             marker=_MARKERS[style % len(_MARKERS)],
             linestyle="-" if panel.positions else "",
             markersize=4.5,
@@ -146,6 +146,12 @@ def _width(panels: Sequence[Panel]) -> float:
     return min(max(7.5, 2.5 + n_points / 12), 24)
 
 
+def save_figure(figure: Any, output: io.BytesIO, suffix: str) -> None:
+    """Write a figure in one of the `PLOT_FORMATS`, with fewer dots to the inch if it is huge."""
+    dpi = min(_DPI, _MAX_PIXELS / max(figure.get_size_inches()))
+    figure.savefig(output, format=suffix, dpi=dpi, metadata=dict(_UNDATED[suffix]))
+
+
 def figure_bytes(panels: Sequence[Panel], suffix: str) -> bytes:
     """Draw the panels one above another, as a file in one of the `PLOT_FORMATS`."""
     import matplotlib  # Slow to import, and most reports have no plot.
@@ -153,11 +159,10 @@ def figure_bytes(panels: Sequence[Panel], suffix: str) -> bytes:
 
     heights = [_height(panel) for panel in panels]
     output = io.BytesIO()
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure((_width(panels), sum(heights)), layout="constrained")
         grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
         for axes, panel in zip(grid[:, 0], panels, strict=True):
             _draw(axes, panel)
-        dpi = min(_DPI, _MAX_PIXELS / sum(heights))
-        figure.savefig(output, format=suffix, dpi=dpi, metadata=dict(_UNDATED[suffix]))
+        save_figure(figure, output, suffix)
     return output.getvalue()

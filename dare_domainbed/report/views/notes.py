@@ -119,6 +119,9 @@ def _of_row(name: str, row: Row, columns: Sequence[str]) -> Iterator[_Note]:
             unsaid.append(f"{key}={short_value(value)}")
     if unsaid:
         yield _Note("The runs of ", name, f" have {abridged(unsaid, 5)}.", describes_the_row=True)
+    if entry.settings.get("loader") == "fast" and "loader=fast" not in name:
+        end = ' have loader = "fast", which augments as DomainBed\'s own loader does.'
+        yield _Note("The runs of ", name, end, describes_the_row=True)
     if entry.step:
         start = f"Heads fitted on a backbone's {entry.step} step should be compared with "
         end = ", that network's own score at the same step."
