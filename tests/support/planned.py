@@ -3,7 +3,7 @@
 import io
 import runpy
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -40,8 +40,9 @@ def carry_out_in_this_process(spec):
     return runs
 
 
-def launch_in_this_process(spec, **options):
-    """Launch on this machine, less the check that starts Python again."""
+@contextmanager
+def jobs_in_this_process():
+    """Let local launches run their jobs here, less the check that starts Python again."""
 
     def run_pool(ledger, submission, *_):
         add_own_datasets(modules.load("datasets"))
@@ -55,4 +56,9 @@ def launch_in_this_process(spec, **options):
         mock.patch.object(local, "run_pool", run_pool),
         mock.patch.object(machine, "registration", return_value=()),
     ):
+        yield
+
+
+def launch_in_this_process(spec, **options):
+    with jobs_in_this_process():
         return launch(spec, cluster="local", **options)

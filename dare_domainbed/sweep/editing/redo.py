@@ -83,7 +83,7 @@ class _Choice:
 
     def backbones(self) -> set[Path]:
         """Give the folders of the training jobs that go."""
-        folders = set()
+        folders: set[Path] = set()
         for row, stages in self.planned.backbones.items():
             if row in self.names or self.spec.parent_of(row) in self.names:
                 folders.update((self.sweep / stage.markers[0]).parent for stage in stages)
@@ -101,7 +101,7 @@ class _Choice:
 
     def named_heads(self) -> set[Path]:
         """Give the folders of the heads that are named themselves, of any revision."""
-        folders = set()
+        folders: set[Path] = set()
         their_heads = set()
         for heads in self.planned.heads:
             for on_job in heads.rows:
