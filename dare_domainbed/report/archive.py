@@ -2,13 +2,12 @@
 
 import json
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.experiments.settings import grouped
 from dare_domainbed.files import STATE_FOLDER, atomic_path, require_new_file
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import abridged, warn
@@ -97,9 +96,9 @@ def _manifest(report: Report, inputs: Inputs, contents: Contents, remover: PathR
         if id(result) in report.jobs.data_folders:
             name = remover.from_value(report.jobs.data_folders[id(result)])
             data_folders[contents.jobs[result.folder]] = name
-    by_time = grouped(
-        ((job / RESULTS).stat().st_mtime, name) for job, name in contents.jobs.items()
-    )
+    by_time = defaultdict(list)
+    for job, name in contents.jobs.items():
+        by_time[(job / RESULTS).stat().st_mtime].append(name)
     return Manifest(
         sweeps=contents.sweeps,
         datasets=datasets,
