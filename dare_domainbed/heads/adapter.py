@@ -97,6 +97,7 @@ def _fit_alone(head: Any, data: TrainingData) -> None:
     if weights is not None:
         keywords["sample_weight"] = weights
     is_routed = domains is not None and _takes(head, "sample_domain")
+    # A `fit` that names the parameter gets it even as None, since it may have no default.
     if is_routed or has_fit_parameter(head, "sample_domain"):
         keywords["sample_domain"] = domains
     head.fit(X, y, **keywords)

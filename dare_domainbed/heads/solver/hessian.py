@@ -84,6 +84,7 @@ class FullHessian:
     """
 
     def __init__(self, operator: Operator, point: Iterate) -> None:
+        """Build the Hessian at `point`, and factor it."""
         p, masses = _probabilities_and_masses(point)
         contrasts = point.contrasts
         size = len(contrasts) * len(operator.penalised)

@@ -140,7 +140,8 @@ class ClassBlocks:
     """
 
     def __init__(self, parts: LeadingParts, point: Iterate) -> None:
-        curvatures = point.loss.curvatures(point.logits)
+        """Build and factor one block for each head and class, from its most curved rows."""
+        curvatures = point.loss.curvatures(point.logits)  # (heads, classes, rows)
         variances = parts.variances
         self._directions = parts.directions.to(curvatures)
         self._contrasts = point.contrasts
@@ -155,6 +156,7 @@ class ClassBlocks:
         ridge = pad(l2 / variances[:-1], (0, 1))
         # Each block is scaled to a diagonal near 1, so that float32 can invert it.
         units = (total + ridge).rsqrt()
+        # `rows` is (heads, classes, count, directions), and a block is square in the directions.
         rows = parts.rows[chosen].to(weights).mul_(weights.sqrt()[..., None])
         blocks = (rows.mT @ rows).mul_(units[..., None].to(rows)).mul_(units[:, :, None].to(rows))
         blocks.diagonal(dim1=2, dim2=3).add_(((others + ridge) * units**2).to(rows))

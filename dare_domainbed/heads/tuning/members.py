@@ -174,6 +174,7 @@ class MemberFitter:
         self, layers: Sequence[tuple[Tensor, Tensor]], place: slice, kept: _KeptRows
     ) -> list[Evidence]:
         """Scale each layer's scores to a spread of 1, so that a calibrating factor carries over."""
+        # (layers, classes, features + 1), with the bias last. `scores` is (layers, classes, rows).
         stacked = torch.stack([torch.column_stack(layer) for layer in layers]).to(self.mapped)
         stacked -= stacked.mean(1, keepdim=True)
         scores = stacked[:, :, :-1] @ self.mapped[:, place].T + stacked[:, :, -1:]

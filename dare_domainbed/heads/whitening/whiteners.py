@@ -40,6 +40,7 @@ class Whiteners:
         shrinkages: Sequence[Shrinkage],
         penalties: Tensor,
     ) -> None:
+        """Work out, for one shrinkage and penalty of each head, what whitening does to the data."""
         self.spectra = spectra
         self.members = [range(len(domains))]
         """The domains of each spectrum. There is one spectrum for all, or one for each."""
