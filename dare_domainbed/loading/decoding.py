@@ -11,7 +11,7 @@ from PIL import Image
 from dare_domainbed.data.images import is_plain
 from dare_domainbed.loading.draws import middle_box
 from dare_domainbed.loading.inputs import Reader, bare_rgb
-from dare_domainbed.loading.pixels import Axis, Decoded, smoothed, triangle_variance
+from dare_domainbed.loading.pixels import Decoded, ImageSide, smoothed, triangle_variance
 from dare_domainbed.loading.recipes import Crop, Output, Recipe
 
 # These count the decoded pixels for each pixel of the output, along a side of the largest crop.
@@ -57,9 +57,10 @@ def _read_for_crops(path: str, reader: Reader, crop: Crop, output: Output) -> De
         is_fraction = image.size != (width, height)
         pixels = np.asarray(reader(image))
     if is_fraction:
-        zoom = 1 / factor
-        return Decoded(pixels, Axis(height, zoom, _JPEG_BLUR), Axis(width, zoom, _JPEG_BLUR))
-    return Decoded(pixels, Axis(pixels.shape[0]), Axis(pixels.shape[1]))
+        down = ImageSide(height, zoom=1 / factor, blur=_JPEG_BLUR)
+        across = ImageSide(width, zoom=1 / factor, blur=_JPEG_BLUR)
+        return Decoded(pixels, down, across)
+    return Decoded(pixels, ImageSide(pixels.shape[0]), ImageSide(pixels.shape[1]))
 
 
 def _shrunk_length(length: int, oversampling: float) -> int:
@@ -69,12 +70,15 @@ def _shrunk_length(length: int, oversampling: float) -> int:
     return round(length * _AFTER_SHRINKING / oversampling)
 
 
-def _shrunk_axis(axis: Axis, step: float) -> Axis:
+def _shrunk_side(side: ImageSide, step: float) -> ImageSide:
     """Describe a side after it has been smoothed, and sampled at this step."""
     if step == 1:
-        return axis
-    smoothing = (triangle_variance(step) - triangle_variance(1)) / step**2
-    return Axis(axis.length, axis.zoom / step, _COUNTED_SMOOTHING * smoothing)
+        return side
+    # Variances of filters add. `smoothed` applies the step's triangle, less the triangle of one
+    # pixel that it leaves to the sampling.
+    in_old_pixels = triangle_variance(step) - triangle_variance(1)
+    in_new_pixels = in_old_pixels / step**2
+    return ImageSide(side.length, zoom=side.zoom / step, blur=_COUNTED_SMOOTHING * in_new_pixels)
 
 
 def _shrunk(image: Decoded, crop: Crop, output: Output) -> Decoded:
@@ -93,7 +97,7 @@ def _shrunk(image: Decoded, crop: Crop, output: Output) -> Decoded:
         interpolation=cv2.INTER_CUBIC,
     )
     return Decoded(
-        pixels, _shrunk_axis(image.down, step_down), _shrunk_axis(image.across, step_across)
+        pixels, _shrunk_side(image.down, step_down), _shrunk_side(image.across, step_across)
     )
 
 
@@ -104,4 +108,4 @@ def decode(path: str, reader: Reader, recipe: Recipe) -> Decoded:
         return _shrunk(_read_for_crops(path, reader, recipe.crop, output), recipe.crop, output)
     with Image.open(path) as image:  # These are torchvision's own calls, so the bytes are equal.
         resized = reader(image).resize((output.width, output.height), Image.Resampling.BILINEAR)
-        return Decoded(np.asarray(resized), Axis(output.height), Axis(output.width))
+        return Decoded(np.asarray(resized), ImageSide(output.height), ImageSide(output.width))

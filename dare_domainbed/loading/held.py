@@ -13,9 +13,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from dare_domainbed.loading.pixels import Axis, Decoded
+from dare_domainbed.loading.pixels import Decoded, ImageSide
 
-# What comes before an image's pixels: their height and width, and the two axes.
+# What comes before an image's pixels: their height and width, and the fields of its two sides.
 _HEADER = struct.Struct("qq qdd qdd")
 # An image's entry in the index is one of these two, or else where its pixels begin.
 _ABSENT = 0
@@ -65,9 +65,9 @@ class HeldImages:
             start = int(self._index[number])
         if start in (_ABSENT, _BEING_WRITTEN):
             return None
-        height, width, *axes = _HEADER.unpack_from(self._bytes.data, start - _HEADER.size)
+        height, width, *sides = _HEADER.unpack_from(self._bytes.data, start - _HEADER.size)
         pixels = self._bytes[start : start + height * width * 3].reshape(height, width, 3)
-        return Decoded(pixels, Axis(*axes[:3]), Axis(*axes[3:]))
+        return Decoded(pixels, ImageSide(*sides[:3]), ImageSide(*sides[3:]))
 
     def offer(self, number: int, image: Decoded) -> None:
         """Hold an image, if there is room and no other worker has just done so."""

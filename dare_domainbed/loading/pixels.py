@@ -20,7 +20,7 @@ _LEAST_VARIANCE = 0.01
 _BILINEAR = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
-class Axis(NamedTuple):
+class ImageSide(NamedTuple):
     """How one side of a decoded image relates to its file."""
 
     length: int
@@ -35,8 +35,8 @@ class Decoded(NamedTuple):
     """An image's pixels, which may be fewer than its file's."""
 
     pixels: np.ndarray
-    down: Axis
-    across: Axis
+    down: ImageSide
+    across: ImageSide
 
 
 def triangle_variance(half_width: float) -> float:

@@ -76,7 +76,10 @@ class FastJob:
     def one_pass(
         self, splits: Sequence[Any], batch_size: int, device: torch.device
     ) -> Iterator[tuple[Tensor, Tensor]] | None:
-        """Give these splits' rows in order, if they are known. Each call augments them alike."""
+        """Give these splits' rows in order, or None if one is no part of the job's dataset.
+
+        Every call gives a row the same augmentation.
+        """
         try:
             parts = [self.rows_of(split) for split in splits]
         except UnknownData:
