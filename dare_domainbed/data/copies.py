@@ -84,9 +84,9 @@ def _are_equal_by_chance(X: np.ndarray, hashes: Sequence[int]) -> bool:
 
 def copied_rows(features: Features) -> list[Finding]:
     """Give a finding if more rows are equal than chance would make so."""
-    hashes = _hashes(features.X)
-    if len(set(hashes)) == len(hashes):
+    if _n_distinct(features.X[:, :_NARROW]) == len(features.X):  # This is quick, and usual.
         return []
+    hashes = _hashes(features.X)
     findings = _copies(hashes, [features.domain_names[env] for env in features.domain], "rows")
     if findings and _are_equal_by_chance(features.X[:, _varies(features.X)], hashes):
         return []

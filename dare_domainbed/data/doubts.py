@@ -65,7 +65,7 @@ def _sentence(place: object, doubt: Doubt) -> str:
     return f"{place}: {doubt.text}" if doubt.text[0].isupper() else f"In {place}, {doubt.text}"
 
 
-def settle(place: object, doubts: Iterable[Doubt], allowed: Collection[str]) -> None:
+def refuse_unless_allowed(place: object, doubts: Iterable[Doubt], allowed: Collection[str]) -> None:
     """Warn of the doubts that the user allowed, and refuse all the others in one message."""
     unsettled = []
     for doubt in dict.fromkeys(doubts):

@@ -7,7 +7,7 @@ import numpy as np
 
 from dare_domainbed.data.columns import Columns, among
 from dare_domainbed.data.copies import copied_rows
-from dare_domainbed.data.doubts import Doubt, settle
+from dare_domainbed.data.doubts import Doubt, refuse_unless_allowed
 from dare_domainbed.data.features import Features, FileContents
 from dare_domainbed.data.label_sets import doubts_of_labels, lookalikes, measurement_as_label
 from dare_domainbed.data.tabular.leaks import WIDE, is_whole, leaking_columns
@@ -15,14 +15,14 @@ from dare_domainbed.data.tabular.recurring_ids import (
     OF_A_FEATURE,
     OF_AN_ID,
     OF_AN_UNUSED_COLUMN,
-    Evidence,
+    RequiredLikeness,
     count_recurring,
 )
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import abridged, warn
 
 MIN_DOMAIN_ROWS = 10
-_ROWS_FOR_SCALE = 2_000
+_ROWS_FOR_SCALE = 500
 # float32 may err by this share of a column's deviation.
 _MOST_BLUR = 0.05
 # A feature may be an id if it has this many different values, and at most this many rows for each.
@@ -68,6 +68,7 @@ def _blurred_columns(X: np.ndarray) -> np.ndarray:
 def _doubts_of_columns(
     features: Features, contents: FileContents, is_stated: np.ndarray
 ) -> Iterator[Doubt]:
+    """Name the columns that leak the label, would be blurred, or spell a category twice."""
     names = contents.columns
     X = contents.X if features.categories is None else _filled(contents.X)
     counted = "" if contents.is_table else " Columns are counted from 0."
@@ -105,6 +106,7 @@ def _without(features: Features, is_dropped: np.ndarray) -> Features:
 
 
 def _may_hold_ids(column: np.ndarray) -> bool:
+    """Say whether a column has whole numbers, each of which few rows share."""
     if not is_whole(column):
         return False
     n_values = len(np.unique(column[~np.isnan(column)]))
@@ -112,6 +114,7 @@ def _may_hold_ids(column: np.ndarray) -> bool:
 
 
 def _recurring(name: str, count: int, is_a_feature: bool) -> Doubt:
+    """Word the doubt about a column whose ids recur."""
     text = (
         f"{count:,} values of the column {name!r} occur in several domains, in rows that are much "
         "alike. If it is an id, a held-out domain holds what was trained on, and scores too well. "
@@ -126,7 +129,7 @@ def _doubts_of_ids(
     features: Features, contents: FileContents, is_stated: np.ndarray, is_doubted: np.ndarray
 ) -> Iterator[Doubt]:
     """Name each column whose ids stand for the same patient or thing in several domains."""
-    candidates: list[tuple[str, np.ndarray, Evidence, int | None]] = []
+    candidates: list[tuple[str, np.ndarray, RequiredLikeness, int | None]] = []
     for name, ids in contents.ids.items():
         candidates.append((name, ids, OF_AN_ID, None))
     for name, values in contents.unused.items():
@@ -135,12 +138,12 @@ def _doubts_of_ids(
     if contents.is_table and len(contents.columns) <= WIDE:
         for place in np.flatnonzero(~is_stated).tolist():
             if _may_hold_ids(contents.X[:, place]):
-                evidence = OF_AN_UNUSED_COLUMN if is_doubted[place] else OF_A_FEATURE
-                candidates.append((contents.columns[place], contents.X[:, place], evidence, place))
-    for name, ids, evidence, place in candidates:
-        count = count_recurring(ids, features, evidence, place)
+                required = OF_AN_UNUSED_COLUMN if is_doubted[place] else OF_A_FEATURE
+                candidates.append((contents.columns[place], contents.X[:, place], required, place))
+    for name, ids, required, column in candidates:
+        count = count_recurring(ids, features, required, column)
         if count:
-            yield _recurring(name, count, is_a_feature=evidence is OF_A_FEATURE)
+            yield _recurring(name, count, is_a_feature=required is OF_A_FEATURE)
 
 
 def _is_doubted(columns: list[str], doubts: list[Doubt]) -> np.ndarray:
@@ -158,10 +161,11 @@ def _classes_by_domain(features: Features) -> dict[str, list[str]]:
 
 
 def _doubts_of_labels(features: Features, contents: FileContents) -> Iterator[Doubt]:
+    """Give the doubts about the classes and the domains."""
     classes = _classes_by_domain(features)
     if contents.is_table:
         yield from measurement_as_label(features.class_names, np.bincount(features.y))
-        yield from doubts_of_labels(classes, classes)
+        yield from doubts_of_labels(classes)
         return
     labels = {}
     for env, name in enumerate(features.domain_names):
@@ -173,13 +177,14 @@ def _doubts_of_sizes(features: Features) -> Iterator[Doubt]:
     """Name the domains that are too small to be split for a comparison of heads."""
     sizes = np.bincount(features.domain)
     small = []
-    for env in np.flatnonzero(sizes < MIN_DOMAIN_ROWS):
+    for env in np.flatnonzero(sizes < MIN_DOMAIN_ROWS).tolist():
         small.append(f"the domain {features.domain_names[env]} has {sizes[env]} row(s)")
     if small:
         yield Doubt(f"{abridged(small)}; each needs at least {MIN_DOMAIN_ROWS}.")
 
 
 def _notes_of_absent_classes(features: Features) -> list[str]:
+    """Name the domains that lack a class, or count them if they are many."""
     notes = []
     for name, present in _classes_by_domain(features).items():
         if len(present) < features.n_classes:
@@ -214,6 +219,6 @@ def check_features(
         else:
             notes.append(finding.text)
 
-    settle(place, doubts, columns.allow)
+    refuse_unless_allowed(place, doubts, columns.allow)
     for note in notes + _notes_of_absent_classes(features):
         warn(f"In {place}, {note}")

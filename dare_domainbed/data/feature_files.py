@@ -96,6 +96,7 @@ def _as_labels(path: Path, name: str, values: np.ndarray, n_rows: int) -> np.nda
 
 
 def _check_shape(place: object, X: np.ndarray) -> None:
+    """Refuse an `X` that is no matrix of numbers, or is too wide."""
     if X.ndim != 2 or X.dtype.kind not in "fiub" or not X.size or X.shape[1] > MAX_FEATURES:
         raise UserError(
             f"In {place}, X is {X.dtype} of shape {X.shape}. It must hold numbers: a row for each "
@@ -134,6 +135,7 @@ def _our_arrays(path: Path) -> tuple[dict[str, Any], list[int] | None]:
 
 
 def _read_array_file(path: Path, needs_domains: bool, columns: Columns) -> FileContents:
+    """Read a file of arrays, less the ignored columns. Without domains, it is one domain."""
     if columns.label or columns.domain:
         raise UserError(
             f"{path} holds arrays, whose labels are y and domain. --label_column and "
@@ -202,6 +204,7 @@ def _table_among_arrays(path: Path, columns: Columns) -> FileContents:
 
 
 def _read_arrays_of_folder(folder: Path, files: Sequence[Path], columns: Columns) -> FileContents:
+    """Read a folder with a file for each domain, whose columns count by their places."""
     parts = []
     for path in files:
         if is_table(path):
@@ -328,6 +331,7 @@ def _open(
 def _todays_reading(
     opened: "FileContents | LabelledTable", columns: Columns, to_compare: bool
 ) -> FileContents:
+    """Choose a table's rows and columns. Arrays stay as they are."""
     if isinstance(opened, FileContents):
         return opened
     from dare_domainbed.data.tabular import training
@@ -363,8 +367,9 @@ def read_unlabelled(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     X = arrays["X"]
     _check_shape(path, X)
     others = {}
-    if np.shape(arrays.get("row_names")) == (len(X),):
-        others["row_names"] = arrays["row_names"].astype(str)
+    row_names = arrays.get("row_names")
+    if row_names is not None and row_names.shape == (len(X),):
+        others["row_names"] = row_names.astype(str)
     if "domain" in arrays:
         domain = _as_labels(path, "domain", arrays["domain"], len(X))
         names, codes = _numbered(path, "domain", domain, arrays.get("domain_names"))

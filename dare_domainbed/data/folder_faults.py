@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from dare_domainbed.data.copies import copied_images
-from dare_domainbed.data.doubts import Doubt, settle
+from dare_domainbed.data.doubts import Doubt, refuse_unless_allowed
 from dare_domainbed.data.image_folders import Listing, is_clutter
 from dare_domainbed.data.label_sets import (
     RELABEL,
@@ -192,7 +192,7 @@ def _published(dataset: str, listing: Listing) -> Iterator[Finding]:
         )
 
 
-def _outermost(dataset: str, checks: Sequence[Iterator[Finding]]) -> list[Finding]:
+def _until_first_error(dataset: str, checks: Sequence[Iterator[Finding]]) -> list[Finding]:
     """Run checks until one finds an error, since later ones would only repeat it."""
     findings: list[Finding] = []
     for check in checks:
@@ -215,18 +215,17 @@ def faults_of(
     if own:
         checks.append(_copies(listing))
     checks.append(_published(dataset, listing))
-    return _outermost(dataset, checks)
+    return _until_first_error(dataset, checks)
 
 
 def check_images_of_a_model(listing: Listing, allowed: Collection[str]) -> None:
     """Refuse images that `fit` cannot learn from, and doubtful ones unless they are allowed."""
     layout = [_nesting(listing, to_compare=False), _classes(listing, own=True)]
-    enforce(_outermost("The images", layout))
-    filled = _filled_classes(listing)
-    doubts = list(doubts_of_labels(filled, filled))
+    enforce(_until_first_error("The images", layout))
+    doubts = list(doubts_of_labels(_filled_classes(listing)))
     for finding in copied_images(listing):
         if finding.level == "error":
             doubts.append(Doubt(finding.text, "repeated-rows"))
         else:
             warn(f"The images: {finding.text}")
-    settle(listing.root, doubts, allowed)
+    refuse_unless_allowed(listing.root, doubts, allowed)

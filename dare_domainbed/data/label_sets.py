@@ -20,6 +20,17 @@ _SURE_SPLIT = r"train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|eval(?:uation)?|
 _SPLIT = re.compile(rf"({_SURE_SPLIT}|dev|trn|tst|tr|te|ts)(set)?")
 # A label with no neighbour this near stands alone.
 _NEAR = 8
+# These mean "unlabelled" among any labels, and those among consecutive ones.
+_SURE_MARKS = (-99, -999, -9999)
+_USUAL_MARKS = (99, 255, 999, 9999, 65535)
+# So does any one label that is this many times the largest of the others.
+_FAR_FACTOR = 10
+# Shares of a range that numbered classes take, and that codes take at most.
+_NEARLY_ALL = 0.8
+_SPARSE = 0.5
+# A measurement has more than a few values with this few rows.
+_FEW = 0.1
+_RARE_ROWS = 2
 # A scale of classes has at most this many steps: of whole numbers, or else of fractions.
 _MOST_WHOLE_STEPS = 20
 _MOST_FRACTIONS = 10
@@ -169,11 +180,16 @@ def _far_off(numbers: Collection[float]) -> list[float]:
     lone = [number for number in numbers if _stands_alone(number, numbers)]
     rest = set(numbers) - set(lone)
     if len(rest) < 2 or max(rest) - min(rest) != len(rest) - 1:
-        return [number for number in lone if number in (-99, -999, -9999)]
+        return [number for number in lone if number in _SURE_MARKS]
     # Other numbers may be a choice among many classes, unless the rest count from the start.
-    if len(lone) == 1 and len(rest) > 2 and min(rest) in (0, 1) and lone[0] > 10 * max(rest):
+    if (
+        len(lone) == 1
+        and len(rest) > 2
+        and min(rest) in (0, 1)
+        and lone[0] > _FAR_FACTOR * max(rest)
+    ):
         return lone
-    if all(number < 0 or number in (99, 255, 999, 9999, 65535) for number in lone):
+    if all(number < 0 or number in _USUAL_MARKS for number in lone):
         return lone
     return []
 
@@ -288,10 +304,10 @@ def lookalikes(names_by_place: Mapping[str, Collection[str]]) -> str:
 
 def doubts_of_labels(
     classes_by_domain: Mapping[str, Collection[str]],
-    labels_by_domain: Mapping[str, Collection[Any]],
+    labels_by_domain: Mapping[str, Collection[Any]] | None = None,
 ) -> Iterator[Doubt]:
-    """Give every doubt about the classes' names, and about the labels that stand for them."""
-    mismatch = label_mismatch(labels_by_domain)
+    """Give every doubt about the classes' names, and about an array's own labels for them."""
+    mismatch = label_mismatch(labels_by_domain or classes_by_domain)
     if mismatch:
         yield Doubt(f"the domains' labels do not match. {mismatch} {RELABEL}", "label-mismatch")
     clash = lookalikes(classes_by_domain) or lookalikes({"the domains": list(classes_by_domain)})
@@ -305,17 +321,17 @@ def _are_numbered_classes(numbers: np.ndarray, counts: np.ndarray) -> bool:
     """Say whether many whole numbers name classes: they count from the start, or are codes."""
     step = math.gcd(*np.diff(np.sort(numbers)).astype(np.int64).tolist()) or 1
     share_taken = len(numbers) / (np.ptp(numbers) / step + 1)
-    if numbers.min() in (0, 1) and step == 1 and share_taken >= 0.8:
+    if numbers.min() in (0, 1) and step == 1 and share_taken >= _NEARLY_ALL:
         return True
     # A measurement fills its range, or else has values that hardly any row has.
-    return share_taken < 0.5 and (counts <= 2).mean() < 0.1
+    return share_taken < _SPARSE and (counts <= _RARE_ROWS).mean() < _FEW
 
 
 def measurement_as_label(classes: Sequence[str], counts: np.ndarray) -> Iterator[Doubt]:
     """Give a doubt if the classes are numbers on a scale. `counts` has each one's rows."""
     numbers = np.array(list(map(as_number, classes)), float)
     is_number = np.isfinite(numbers)
-    if is_number.mean() < 0.9:
+    if is_number.mean() < 1 - _FEW:
         return
     numbers, counts = numbers[is_number], counts[is_number]
     if (numbers == numbers.round()).all():

@@ -73,6 +73,7 @@ def _filled_cells(table: "Table", name: str) -> list[str]:
 
 
 def _entries(table: "Table", columns: Columns) -> list[_Entry]:
+    """Give a manifest's rows. With no column of domains, the file's name is the domain."""
     paths = listed_paths(table)
     written = table.typed(table.place("path"))
     labels = _filled_cells(table, columns.label_name)

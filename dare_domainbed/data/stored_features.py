@@ -58,6 +58,7 @@ def save_stored(
 
 
 def _read_checked(path: Path) -> StoredFeatures:
+    """Read a file, and compare it with its checksums."""
     with safetensors.safe_open(path, "np") as file:
         metadata = file.metadata()
         check_version(path, int(metadata.get("format", FORMAT)), FORMAT)

@@ -123,6 +123,7 @@ def _as_model(source: FileSource | ImageSource, evaluation: Evaluation) -> Expor
 def _fit_model(
     source: FileSource | ImageSource, head: HeadRow, device: torch.device
 ) -> ExportedModel:
+    """Fit the head on every row, and then again for its report."""
     if len(np.unique(source.features.y)) < 2:
         raise UserError("The rows that can be read are all of one class.")
     run = CrossValidation(source, head.head, head.fixed, device)

@@ -21,24 +21,15 @@ from dare_domainbed.data.tabular.cells import (
 from dare_domainbed.data.tabular.reading import read_table
 from dare_domainbed.data.tabular.table import Table
 from dare_domainbed.errors import UserError
-from dare_domainbed.model.inputs import Data, Inputs
+from dare_domainbed.model.inputs import Data, NewInputs
+from dare_domainbed.model.labelling import ELSEWHERE, GivenLabels
 from dare_domainbed.model.new_rows import RowReader
+from dare_domainbed.model.output import copied_name
 from dare_domainbed.networks.image_features import ImageNetwork
 from dare_domainbed.notices import abridged, warn
 
-ELSEWHERE = -1  # The place of a labelled row that is not among the inputs.
 # A spreadsheet saves a number with as few digits as it shows.
 _ROUNDING = 1e-6
-
-
-@dataclass(frozen=True)
-class GivenLabels:
-    """Labelled rows. `places` has each one's place among the inputs, or `ELSEWHERE`."""
-
-    X: np.ndarray
-    y: np.ndarray
-    domain: np.ndarray
-    places: np.ndarray
 
 
 def _places_of_names(table: Table, column: str, names: Sequence[str], what: str) -> np.ndarray:
@@ -64,6 +55,7 @@ def _cell_value(cell: str) -> Hashable:
 
 
 def _is_same_cell(first: str, second: str) -> bool:
+    """Say whether two cells are equal but for what a spreadsheet changes."""
     values = _cell_value(first), _cell_value(second)
     if not (isinstance(values[0], float) and isinstance(values[1], float)):
         return values[0] == values[1]
@@ -91,7 +83,7 @@ class _SharedColumn:
 class LabelReader:
     """Finds the rows of files of labels among the inputs."""
 
-    inputs: Inputs
+    inputs: NewInputs
     classes: Sequence[str]
     label_column: str
     domain_column: str
@@ -169,7 +161,7 @@ class LabelReader:
         lacking = []
         for name in reader.encoding.columns:
             # Beside `input_probability`, a column `probability` is ours and not the model's.
-            renamed = inputs.output_name(name)
+            renamed = copied_name(name, inputs.key)
             if not table.has(name) or (renamed != name and table.has(renamed)):
                 lacking.append(name)
         # The user's own column `row` is `input_row` in what --suggest writes.
@@ -194,7 +186,7 @@ class LabelReader:
         inputs = self.inputs
         shared = []
         for name, cells in inputs.others.items():
-            column = inputs.output_name(name)
+            column = copied_name(name, inputs.key)
             if column.casefold() == "input_row" and not table.has(column):
                 column = "row"
             holds_the_labels = name.casefold() == "label" or (
@@ -203,13 +195,14 @@ class LabelReader:
             if table.has(column) and not holds_the_labels:
                 shared.append(_SharedColumn(name, table.typed(table.place(column)), cells, False))
         for name in features:
-            column = inputs.output_name(name)
+            column = copied_name(name, inputs.key)
             if inputs.table and table.has(column):
                 cells = inputs.table.typed(inputs.table.place(name))
                 shared.append(_SharedColumn(name, table.typed(table.place(column)), cells, True))
         return shared
 
     def _row_numbers(self, table: Table) -> np.ndarray:
+        """Give the column `row`, and refuse a number that no input has."""
         numbers = []
         for row, cell in enumerate(table.typed(table.place("row"))):
             number = as_whole_number(cell)

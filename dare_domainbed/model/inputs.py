@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from dare_domainbed.model.new_rows import RowReader, domain_cells, other_columns
 from dare_domainbed.networks.image_features import ImageNetwork
 from dare_domainbed.notices import abridged, one_line, warn
 
-Data = Path | pd.DataFrame
+Data: TypeAlias = Path | pd.DataFrame
 
 
 def as_data(given: object) -> Data:
@@ -31,7 +32,7 @@ def as_data(given: object) -> Data:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class NewInputs:
     """The images or rows that can be labelled, and the cells that came with them."""
 
     sources: Sequence[Data]
@@ -61,12 +62,6 @@ class Inputs:
                 return cells
         return None
 
-    def output_name(self, column: str) -> str:
-        """Give the name of an input's column in the output, where its own may be taken."""
-        key = column_key(column)
-        is_taken = key in (self.key, "label", "probability") or key.startswith("probability_")
-        return f"input_{column}" if is_taken else column
-
 
 def _images_in(source: Data) -> tuple[list[str], dict[str, np.ndarray]]:
     """Give the images of a folder, a manifest or one file, and a manifest's other columns."""
@@ -95,7 +90,7 @@ class _Image:
     cells: dict[str, str]
 
 
-def read_images(sources: Sequence[Data], network: ImageNetwork, domain_column: str) -> Inputs:
+def read_images(sources: Sequence[Data], network: ImageNetwork, domain_column: str) -> NewInputs:
     """Give the features of every image that can be read. One that is named twice counts once."""
     by_path: dict[str, _Image] = {}
     columns: dict[str, None] = {}
@@ -114,7 +109,7 @@ def read_images(sources: Sequence[Data], network: ImageNetwork, domain_column: s
     others = {}
     for name in columns:
         others[name] = np.array([image.cells.get(name, "") for image in images], object)
-    return Inputs(
+    return NewInputs(
         sources,
         key="path",
         names=[image.path for image in images],
@@ -126,7 +121,7 @@ def read_images(sources: Sequence[Data], network: ImageNetwork, domain_column: s
     )
 
 
-def read_rows(sources: Sequence[Data], reader: RowReader, as_typed: bool) -> Inputs:
+def read_rows(sources: Sequence[Data], reader: RowReader, as_typed: bool) -> NewInputs:
     """Give the features of one table's or array's rows."""
     source = sources[0]
     if len(sources) > 1 or (isinstance(source, Path) and source.is_dir()):
@@ -136,7 +131,7 @@ def read_rows(sources: Sequence[Data], reader: RowReader, as_typed: bool) -> Inp
         )
     rows = reader.read(source, as_typed)
     count = len(rows.X)
-    return Inputs(
+    return NewInputs(
         sources,
         key="row",
         names=range(count),

@@ -7,11 +7,21 @@ import numpy as np
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import softmax
 from dare_domainbed.heads.layer import Layer
-from dare_domainbed.model.given_labels import ELSEWHERE, GivenLabels
-from dare_domainbed.model.inputs import Inputs
+from dare_domainbed.model.inputs import NewInputs
 from dare_domainbed.notices import one_line, suggest
 
+ELSEWHERE = -1  # The place of a labelled row that is not among the inputs.
 _ROWS_AT_ONCE = 4_096
+
+
+@dataclass(frozen=True)
+class GivenLabels:
+    """Labelled rows. `places` has each one's place among the inputs, or `ELSEWHERE`."""
+
+    X: np.ndarray
+    y: np.ndarray
+    domain: np.ndarray
+    places: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -19,8 +29,8 @@ class Guesses:
     """Each input's likeliest class and its probability, and if asked for, that of every class."""
 
     labels: np.ndarray
-    confidence: np.ndarray
-    probabilities: np.ndarray | None
+    probability: np.ndarray
+    by_class: np.ndarray | None
 
     def fill(self, layer: Layer, X: np.ndarray, rows: np.ndarray) -> None:
         """Let `layer` label these rows, a block at a time, since there may be many classes."""
@@ -30,28 +40,28 @@ class Guesses:
             if np.isnan(probabilities).any():
                 raise UserError("The model gives NaN. Its backbone may have diverged.")
             self.labels[block] = probabilities.argmax(1)
-            self.confidence[block] = probabilities.max(1)
-            if self.probabilities is not None:
-                self.probabilities[block] = probabilities
+            self.probability[block] = probabilities.max(1)
+            if self.by_class is not None:
+                self.by_class[block] = probabilities
 
     def keep(self, given: GivenLabels) -> None:
         """Give each input that the user labelled that label, with certainty."""
         is_an_input = given.places != ELSEWHERE
         rows, labels = given.places[is_an_input], given.y[is_an_input]
         self.labels[rows] = labels
-        self.confidence[rows] = 1
-        if self.probabilities is not None:
-            self.probabilities[rows] = 0
-            self.probabilities[rows, labels] = 1
+        self.probability[rows] = 1
+        if self.by_class is not None:
+            self.by_class[rows] = 0
+            self.by_class[rows, labels] = 1
 
 
-def _rows_by_domain(inputs: Inputs) -> dict[str, np.ndarray]:
+def _rows_by_domain(inputs: NewInputs) -> dict[str, np.ndarray]:
     names, codes = np.unique(inputs.domain.astype(str), return_inverse=True)
     groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     return dict(zip(names.tolist(), groups, strict=True))
 
 
-def _features_of(inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+def _features_of(inputs: NewInputs, rows: np.ndarray) -> np.ndarray:
     return inputs.X if len(rows) == len(inputs.X) else inputs.X[rows]
 
 
@@ -73,12 +83,12 @@ def _adapted(
 
 
 def guess(
-    layer: Layer, inputs: Inputs, given: GivenLabels | None, *, adapt: bool, every_class: bool
+    layer: Layer, inputs: NewInputs, given: GivenLabels | None, *, adapt: bool, every_class: bool
 ) -> Guesses:
     """Label every input. One that the user labelled keeps its label."""
     n_rows = len(inputs.X)
-    probabilities = np.empty((n_rows, len(layer.bias))) if every_class else None
-    guesses = Guesses(np.empty(n_rows, int), np.empty(n_rows), probabilities)
+    by_class = np.empty((n_rows, len(layer.bias))) if every_class else None
+    guesses = Guesses(np.empty(n_rows, int), np.empty(n_rows), by_class)
     if not adapt or not layer.config.adapter:
         guesses.fill(layer, inputs.X, np.arange(n_rows))
         return guesses
@@ -108,7 +118,9 @@ def _equal_shares(count: int, available: list[int]) -> list[int]:
     return shares
 
 
-def suggestions(layer: Layer, inputs: Inputs, count: int, given: GivenLabels | None) -> np.ndarray:
+def suggestions(
+    layer: Layer, inputs: NewInputs, count: int, given: GivenLabels | None
+) -> np.ndarray:
     """Give `count` inputs that have no label yet, with as many from each domain as may be."""
     is_open = np.ones(len(inputs.X), bool)
     if given is not None:

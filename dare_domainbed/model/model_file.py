@@ -232,6 +232,7 @@ def _rebuild_hf(
 
 
 def _read_model(path: Path, backbone: Callable[[], Any] | None) -> ExportedModel:
+    """Check a model's file, build its module, and load the weights."""
     with safetensors.safe_open(path, "np") as file:
         metadata = file.metadata() or {}
     check_version(path, int(metadata["format"]), FORMAT)

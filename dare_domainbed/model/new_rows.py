@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dare_domainbed.data.columns import among
-from dare_domainbed.data.doubts import Doubt, settle
+from dare_domainbed.data.doubts import Doubt, refuse_unless_allowed
 from dare_domainbed.data.feature_files import is_table, read_unlabelled
 from dare_domainbed.data.features import LARGEST_VALUE
 from dare_domainbed.data.tabular.cells import NameFinder, identity, missing_marks
@@ -100,6 +100,7 @@ class RowReader:
         return NewRows(self.features_of(table, domain), others, table)
 
     def _read_array(self, path: Path) -> NewRows:
+        """Read an array, whose columns are matched by their places."""
         X, others = read_unlabelled(path)
         width = self.encoding.n_unnamed
         if not width:
@@ -234,6 +235,6 @@ class RowReader:
             doubts += self._doubts_of_sites(X, texts, domain)
         if any(not fault.code for fault in faults):  # Such columns were emptied here.
             doubts = [doubt for doubt in doubts if doubt.code != "empty-column"]
-        settle(source, faults + doubts, self.allowed)
+        refuse_unless_allowed(source, faults + doubts, self.allowed)
         self._warn_of_stand_ins(source, X, texts)
         return self.encoding.apply(X, texts)

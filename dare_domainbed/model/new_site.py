@@ -96,6 +96,7 @@ def _domain_means(values: np.ndarray, domain: np.ndarray) -> DomainMeans:
 
 
 def _sizes(values: np.ndarray) -> np.ndarray:
+    """Give the order of magnitude of each value but zero."""
     return np.log10(abs(values[values != 0]))
 
 
@@ -113,6 +114,7 @@ def _domain_sizes(sizes: np.ndarray, domain: np.ndarray) -> DomainMeans:
 
 
 def _summarize_numbers(values: np.ndarray, domain: np.ndarray) -> NumberSummary | None:
+    """Summarize a column's filled cells, unless they are too few or all the same."""
     ranked = np.sort(values)
     if len(values) < 2 * GROUP_SIZE or ranked[0] == ranked[-1]:
         return None
@@ -127,6 +129,7 @@ def _summarize_numbers(values: np.ndarray, domain: np.ndarray) -> NumberSummary 
 
 
 def _most_unknown(cells: np.ndarray, domain: np.ndarray) -> float:
+    """Give the largest share of a domain's cells whose category no other domain has."""
     if not len(cells) or domain.min() == domain.max():
         return 0.0
     codes = np.unique(cells.astype(str), return_inverse=True)[1]
@@ -186,6 +189,7 @@ def _lies_elsewhere(values: np.ndarray, summary: NumberSummary) -> bool:
 
 
 def _has_a_wild_value(values: np.ndarray, summary: NumberSummary) -> bool:
+    """Say whether one value lies where not even a long tail would reach."""
     margin = _RANGES_OUTSIDE * (summary.high - summary.low)
     sizes = _sizes(values[(values < summary.low - margin) | (values > summary.high + margin)])
     if summary.sizes is None or not len(sizes):
@@ -194,6 +198,7 @@ def _has_a_wild_value(values: np.ndarray, summary: NumberSummary) -> bool:
 
 
 def _both_sides(values: np.ndarray, summary: NumberSummary) -> str:
+    """Describe a new column beside the training rows."""
     means = f"{summary.means.lowest:.4g}"
     if summary.means.highest != summary.means.lowest:
         means += f" to {summary.means.highest:.4g}"
@@ -226,6 +231,7 @@ def _swapped_pairs(columns: Sequence[_NumberColumn]) -> Iterator[tuple[_NumberCo
 
 
 def _doubts_of_numbers(columns: Sequence[_NumberColumn]) -> list[Doubt]:
+    """Name the columns that seem swapped, in another unit, or far away."""
     doubts = []
     named = set()
     for first, second in _swapped_pairs(columns):
@@ -252,6 +258,7 @@ def _doubts_of_numbers(columns: Sequence[_NumberColumn]) -> list[Doubt]:
 
 
 def _doubts_of_emptiness(name: str, is_empty: np.ndarray, summary: ColumnSummary) -> list[Doubt]:
+    """Give a doubt if a column is nearly empty, as it was in no training domain."""
     share = is_empty.mean()
     by_chance = summary.most_empty ** is_empty.sum() > 0.05
     if len(is_empty) < _FEWEST_ROWS or share < _MOSTLY_EMPTY:
@@ -268,6 +275,7 @@ def _doubts_of_emptiness(name: str, is_empty: np.ndarray, summary: ColumnSummary
 def _doubts_of_categories(
     name: str, cells: np.ndarray, known: Sequence[str], summary: ColumnSummary
 ) -> list[Doubt]:
+    """Give a doubt if far more of a column is unknown than of any training domain."""
     filled = cells[cells != ""]
     names = set(known) - {""}
     unknown = [cell for cell in filled if cell not in names]

@@ -1,6 +1,6 @@
 """What `predict` gives: its columns as a DataFrame and as a CSV file, and its scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -8,17 +8,36 @@ import numpy as np
 import pandas as pd
 
 from dare_domainbed.data.tabular.cells import NameFinder, as_number, missing_marks
+from dare_domainbed.data.tabular.csv_layout import column_key
 from dare_domainbed.data.tabular.table import TextColumn
 from dare_domainbed.files import atomic_path
-from dare_domainbed.model.given_labels import ELSEWHERE, GivenLabels
-from dare_domainbed.model.inputs import Inputs
-from dare_domainbed.model.labelling import Guesses
+from dare_domainbed.model.inputs import NewInputs
+from dare_domainbed.model.labelling import ELSEWHERE, GivenLabels, Guesses
 from dare_domainbed.model.new_rows import other_columns
 from dare_domainbed.model.report import Score
 from dare_domainbed.notices import abridged, warn
 from dare_domainbed.report.render.formats import csv_line
 
 _DECIMALS = 6
+_NO_LABEL = -1
+
+OutputColumns = dict[str, np.ndarray]
+
+
+def _labels(guesses: Guesses, classes: Sequence[str]) -> np.ndarray:
+    return np.array(classes, object)[guesses.labels]
+
+
+def _probabilities(guesses: Guesses, classes: Sequence[str]) -> np.ndarray:
+    return guesses.probability.round(_DECIMALS)
+
+
+# The columns that follow `row` or `path`, each with the function that gives every input's cell.
+_OWN_COLUMNS: dict[str, Callable[[Guesses, Sequence[str]], np.ndarray]] = {
+    "label": _labels,
+    "probability": _probabilities,
+}
+_PREFIX_OF_A_CLASS = "probability_"
 
 
 class NewScore(TypedDict):
@@ -30,72 +49,60 @@ class NewScore(TypedDict):
     balanced_accuracy: float
 
 
-def _guess_columns(
-    inputs: Inputs, guesses: Guesses, classes: Sequence[str], rows: np.ndarray
-) -> dict[str, np.ndarray]:
-    """Give the output's own columns, which come before those that are copied from the input."""
-    columns = {
-        inputs.key: np.array(inputs.names, int if inputs.key == "row" else object)[rows],
-        "label": np.array(classes, object)[guesses.labels[rows]],
-        "probability": guesses.confidence[rows].round(_DECIMALS),
-    }
-    if guesses.probabilities is not None:
-        for name, column in zip(classes, guesses.probabilities[rows].T, strict=True):
-            columns[f"probability_{name}"] = column.round(_DECIMALS)
-    return columns
+def copied_name(name: str, first_column: str) -> str:
+    """Give the name of an input's column in the output, where its own may be taken."""
+    key = column_key(name)
+    is_taken = key == first_column or key in _OWN_COLUMNS or key.startswith(_PREFIX_OF_A_CLASS)
+    return f"input_{name}" if is_taken else name
 
 
-def _copied_columns(inputs: Inputs, rows: np.ndarray, with_features: bool) -> dict[str, np.ndarray]:
-    """Give the input's cells as text, by their names in the output."""
-    cells = inputs.others
-    if with_features and inputs.table:
+def output_columns(
+    inputs: NewInputs, guesses: Guesses, classes: Sequence[str], rows: np.ndarray, all_cells: bool
+) -> OutputColumns:
+    """Give the output for these inputs: our own columns, and then the input's as they were typed.
+
+    Only with `all_cells` are a table's features among those.
+    """
+    columns = {inputs.key: np.array(inputs.names, int if inputs.key == "row" else object)}
+    for name, cells_of in _OWN_COLUMNS.items():
+        columns[name] = cells_of(guesses, classes)
+    if guesses.by_class is not None:
+        for name, column in zip(classes, guesses.by_class.T, strict=True):
+            columns[_PREFIX_OF_A_CLASS + name] = column.round(_DECIMALS)
+    copied = inputs.others
+    if all_cells and inputs.table:
         places = other_columns(inputs.table, used=())
-        cells = {name: inputs.table.typed(place) for name, place in places.items()}
-    return {inputs.output_name(name): column[rows] for name, column in cells.items()}
+        copied = {name: inputs.table.typed(place) for name, place in places.items()}
+    for name, cells in copied.items():
+        columns[copied_name(name, inputs.key)] = cells
+    return {name: column[rows] for name, column in columns.items()}
 
 
-def output_frame(
-    inputs: Inputs, guesses: Guesses, classes: Sequence[str], suggested: np.ndarray | None
-) -> pd.DataFrame:
-    """Give a row for each input, or else for each suggested one with all of its cells."""
-    rows = np.arange(len(inputs.X)) if suggested is None else suggested
-    columns: dict[str, Any] = _guess_columns(inputs, guesses, classes, rows)
-    columns.update(_copied_columns(inputs, rows, with_features=suggested is not None))
+def output_frame(columns: OutputColumns, inputs: NewInputs, rows: np.ndarray) -> pd.DataFrame:
+    """Give the output as a DataFrame. One that was given gets its own index and values back."""
     source = inputs.sources[0]
     if isinstance(source, Path) or len(inputs.sources) > 1:
         return pd.DataFrame(columns)
-    # A DataFrame gets its own index back, and its own values in place of their text.
     given = source.iloc[inputs.frame_rows[rows]]
+    with_own_values: dict[str, Any] = dict(columns)
     for name, column in given.loc[:, ~given.columns.duplicated()].items():
-        copied = inputs.output_name(str(name).strip())
+        copied = copied_name(str(name).strip(), inputs.key)
         if copied in columns:
-            columns[copied] = column.array
-    return pd.DataFrame(columns, index=given.index)
+            with_own_values[copied] = column.array
+    return pd.DataFrame(with_own_values, index=given.index)
 
 
 def _as_field(cell: Any) -> Any:
     """Keep a number such as -1e-05 from the apostrophe that marks a formula as text."""
-    if (
-        isinstance(cell, str)
-        and cell.startswith(("-", "+"))
-        and not cell[1:].replace(".", "").isdigit()
-    ):
-        number = as_number(cell)
-        return cell if number is None else number
-    return cell
+    if not isinstance(cell, str) or not cell.startswith(("-", "+")):
+        return cell
+    number = as_number(cell)
+    is_plain = cell[1:].replace(".", "").isdigit()
+    return cell if number is None or is_plain else number
 
 
-def write_output(
-    path: Path,
-    inputs: Inputs,
-    guesses: Guesses,
-    classes: Sequence[str],
-    suggested: np.ndarray | None,
-) -> None:
-    """Write the columns of `output_frame` to a new CSV file, with the input's cells as typed."""
-    rows = np.arange(len(inputs.X)) if suggested is None else suggested
-    columns = _guess_columns(inputs, guesses, classes, rows)
-    columns.update(_copied_columns(inputs, rows, with_features=suggested is not None))
+def write_output(columns: OutputColumns, path: Path) -> None:
+    """Write the output to a new CSV file."""
     with (
         atomic_path(path, overwrite=False) as temporary,
         temporary.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
@@ -106,13 +113,14 @@ def write_output(
 
 
 def _true_classes(cells: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-    """Give each row's class, or -1 if it has none. Those that the model lacks get later numbers."""
+    """Give each row's class, or `_NO_LABEL`. Classes that the model lacks get later numbers."""
     column = TextColumn.of(cells)
     finder = NameFinder(classes)
     marks = missing_marks([*classes, *column.values]) - set(classes)
-    numbers, unknown = [], []
+    numbers = []
+    unknown: list[str] = []
     for value in column.values:
-        number = -1 if value in marks else finder.find(value)
+        number = _NO_LABEL if value in marks else finder.find(value)
         if number is None:
             number = len(classes) + len(unknown)
             unknown.append(value)
@@ -126,7 +134,7 @@ def _true_classes(cells: np.ndarray, classes: Sequence[str]) -> np.ndarray:
 
 
 def scores_of(
-    inputs: Inputs,
+    inputs: NewInputs,
     guesses: Guesses,
     classes: Sequence[str],
     label_column: str,
@@ -138,10 +146,10 @@ def scores_of(
         return []
     labels = _true_classes(cells, classes)
     if given is not None:
-        labels[given.places[given.places != ELSEWHERE]] = -1
+        labels[given.places[given.places != ELSEWHERE]] = _NO_LABEL
     scores = []
-    for domain in sorted(set(inputs.domain[labels >= 0])):
-        rows = (inputs.domain == domain) & (labels >= 0)
+    for domain in sorted(set(inputs.domain[labels != _NO_LABEL])):
+        rows = (inputs.domain == domain) & (labels != _NO_LABEL)
         score = Score.of(labels[rows], guesses.labels[rows])
         scores.append(
             NewScore(

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from dare_domainbed.data.columns import Columns, Names
@@ -17,15 +18,15 @@ from dare_domainbed.files import require_new_file
 from dare_domainbed.isolation import isolated
 from dare_domainbed.model import labelling
 from dare_domainbed.model.given_labels import LabelReader
-from dare_domainbed.model.inputs import Data, Inputs, as_data, read_images, read_rows
+from dare_domainbed.model.inputs import Data, NewInputs, as_data, read_images, read_rows
 from dare_domainbed.model.model_file import ExportedModel, load_model
 from dare_domainbed.model.new_rows import RowReader
-from dare_domainbed.model.output import output_frame, scores_of, write_output
+from dare_domainbed.model.output import output_columns, output_frame, scores_of, write_output
 from dare_domainbed.networks.custom import find_function
 from dare_domainbed.networks.image_features import ImageNetwork
 
 MOST_SUGGESTIONS = 10_000
-Given = str | os.PathLike | pd.DataFrame
+Given: TypeAlias = str | os.PathLike | pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class _Options:
 
 
 def _as_sources(given: Given | Sequence[Given] | None) -> list[Data]:
+    """Give an argument that takes one input or several as a list."""
     if given is None:
         return []
     return list(map(as_data, given)) if isinstance(given, list | tuple) else [as_data(given)]
@@ -60,6 +62,7 @@ def _check_requests(suggest: int | None, label_sources: Sequence[Data], no_adapt
 def _open_model(
     model: ExportedModel | str | os.PathLike, backbone: str | Callable[[], Any] | None
 ) -> ExportedModel:
+    """Give a model as it is, or load it from its file."""
     if isinstance(model, ExportedModel):
         return model
     if not isinstance(model, str | os.PathLike):
@@ -83,7 +86,8 @@ def _source_of_features(
 
 def _read_inputs(
     sources: Sequence[Data], reader: RowReader | ImageNetwork, options: _Options, as_typed: bool
-) -> Inputs:
+) -> NewInputs:
+    """Read the images or the rows that are to be labelled."""
     if not sources:
         raise UserError("There is nothing to label. Give images, or one table of rows.")
     for source in sources:
@@ -94,7 +98,7 @@ def _read_inputs(
     return read_images(sources, reader, options.domain_column)
 
 
-def _require_stated_columns(inputs: Inputs, options: _Options, model: ExportedModel) -> None:
+def _require_stated_columns(inputs: NewInputs, options: _Options, model: ExportedModel) -> None:
     """Refuse a name that is neither among the input's columns, nor the one used in training."""
     for flag, name, in_training in (
         ("--label_column", options.label_column, model.description.label_column),
@@ -192,11 +196,14 @@ def predict(
         inputs, opened.classes, options.label_column, options.domain_column, reader
     ).read(label_sources)
     guesses = labelling.guess(layer, inputs, given, adapt=not no_adapt, every_class=probabilities)
-    suggested = labelling.suggestions(layer, inputs, suggest, given) if suggest else None
+    rows = np.arange(len(inputs.X))
+    if suggest:
+        rows = labelling.suggestions(layer, inputs, suggest, given)
 
+    columns = output_columns(inputs, guesses, opened.classes, rows, all_cells=bool(suggest))
     if output is not None:
-        write_output(Path(output).expanduser(), inputs, guesses, opened.classes, suggested)
-    frame = output_frame(inputs, guesses, opened.classes, suggested)
+        write_output(columns, Path(output).expanduser())
+    frame = output_frame(columns, inputs, rows)
     frame.attrs["n_inputs"] = inputs.count
     frame.attrs["scores"] = scores_of(inputs, guesses, opened.classes, options.label_column, given)
     return frame

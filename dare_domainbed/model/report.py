@@ -71,6 +71,7 @@ class _Paired:
 
 
 def _mean_gain(domains: Sequence[DomainScores], measure: str) -> float:
+    """Give the model's lead over the majority class, with the domains weighed equally."""
     gains = []
     for domain in domains:
         if "model" in domain.scores:
@@ -82,6 +83,7 @@ def _mean_gain(domains: Sequence[DomainScores], measure: str) -> float:
 def _verdicts(
     features: Features, guesses: Mapping[str, HeldOutGuesses], domains: Sequence[DomainScores]
 ) -> list[str]:
+    """Say if the model is no better than the majority class, or never finds a class."""
     envs = list(guesses["model"])
     if not envs:
         return []

@@ -38,15 +38,15 @@ print(fitted - start, time.process_time() - fitted)
 """
 
 
-def table(n_rows, n_columns, mixed):
-    """Give a network's features, or else whole numbers, decimals with gaps, and categories."""
+def table(n_rows, n_columns, kind="mixed"):
+    """Give floats of a type, or else a mix of whole numbers, decimals with gaps, and categories."""
     random = np.random.default_rng(0)
     y = random.integers(3, size=n_rows)
     X = random.normal(size=(n_rows, n_columns)) + random.normal(size=(3, n_columns))[y] / 3
     columns = {"label": np.array(["ant", "bee", "cow"])[y], "domain": np.arange(n_rows) % 3}
     for place, values in enumerate(X.T):
-        if not mixed:
-            values = values.astype(np.float32)
+        if kind != "mixed":
+            values = values.astype(kind)
         elif place % 10 == 0:
             values = np.array(["low", "middle", "high"])[np.digitize(values, [-0.5, 0.5])]
         elif place % 3 == 0:
@@ -66,11 +66,16 @@ def read_in(python, path):
 
 def beside(other, folder):
     rows = []
-    for n_rows, n_columns, mixed in [(10_000, 512, False), (100_000, 40, True)]:
-        table(n_rows, n_columns, mixed).to_csv(path := folder / "large.csv", index=False)
+    for n_rows, n_columns, kind in [
+        (100_000, 40, "mixed"),
+        (50_000, 100, "float64"),
+        (10_000, 512, "float64"),
+        (10_000, 512, "float32"),
+    ]:
+        table(n_rows, n_columns, kind).to_csv(path := folder / "large.csv", index=False)
         turns = [(read_in(sys.executable, path), read_in(other, path)) for _ in range(3)]
         (ours, digest), (theirs, their_digest) = map(min, zip(*turns, strict=True))
-        name = f"{n_rows:,} x {n_columns}, {'mixed' if mixed else 'floats'}"
+        name = f"{n_rows:,} x {n_columns}, {kind}"
         rows.append(
             [name, path.stat().st_size / 1e6, ours, theirs, theirs / ours, digest == their_digest]
         )
@@ -80,7 +85,7 @@ def beside(other, folder):
 def growth(folder):
     rows = []
     for n_rows, n_columns in [(100, 10), (10_000, 30), (100_000, 30), (10_000, 300)]:
-        table(n_rows, n_columns, True).to_csv(path := folder / "large.csv", index=False)
+        table(n_rows, n_columns).to_csv(path := folder / "large.csv", index=False)
         _, gigabytes, printed = fresh_process("-c", _FIT_AND_PREDICT, path)
         rows.append([n_rows, n_columns, *map(float, printed.split()), gigabytes])
     show(["rows", "columns", "fit (s)", "predict (s)", "peak GB"], rows)
@@ -88,7 +93,7 @@ def growth(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        table(100, 5, True).to_csv(Path(name, "small.csv"), index=False)
+        table(100, 5).to_csv(Path(name, "small.csv"), index=False)
         if sys.argv[1:]:
             beside(sys.argv[1], Path(name))
         else:

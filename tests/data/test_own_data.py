@@ -99,7 +99,13 @@ def test_an_own_folder_is_read_as_domainbed_reads_its_own(tmp_path, tiny_backbon
     lasts = []
     for name in ("PACS", "SameAsPacs"):
         job = stock.train(tmp_path / "jobs" / name, "CORAL", name, tiny_backbone, data_dir=tmp_path)
-        lasts.append({k: v for k, v in job["results"].items() if k not in ("args", "step_time")})
+        lasts.append(
+            {
+                k: v
+                for k, v in job["results"].items()
+                if k not in ("args", "step_time", "data_wait_share")
+            }
+        )
     assert lasts[0] == lasts[1]
     printed = stock.script("collect_results", "--input_dir", tmp_path / "jobs")[1]
     assert "art_painting" in printed.split("Dataset: SameAsPacs")[1].splitlines()[1]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dare_domainbed.data.tabular import reading
+from dare_domainbed.data.tabular import csv_layout, reading
 from dare_domainbed.data.tabular.cells import NameFinder, identity, missing_marks
 from dare_domainbed.data.tabular.reading import read_table
 from dare_domainbed.errors import UserError
@@ -46,9 +46,10 @@ def random_file(seed):
     return draw.choice(["", "\ufeff"]) + text, list(zip(*rows, strict=True))
 
 
-@pytest.mark.parametrize("sample", [1, 10_000])
-def test_any_form_gives_the_cells_that_were_written(tmp_path, monkeypatch, sample):
-    monkeypatch.setattr(reading, "_SAMPLE_CELLS", sample)
+@pytest.mark.parametrize("size", [1, 50, 10_000])
+def test_any_form_gives_the_cells_that_were_written(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(reading, "_SAMPLE_CELLS", size)
+    monkeypatch.setattr(csv_layout, "_BLOCK", size)
     for seed in range(60):
         text, (x, labels, notes, z) = random_file(seed)
         table = read(tmp_path / "t.csv", text, "x", "z")
@@ -57,7 +58,8 @@ def test_any_form_gives_the_cells_that_were_written(tmp_path, monkeypatch, sampl
         assert not table.doubts_of_decimals([0, 3]), seed
 
 
-def test_text_far_down_a_column_of_numbers_is_named_by_its_line(tmp_path):
+def test_text_far_down_a_column_of_numbers_is_named_by_its_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_layout, "_BLOCK", 1_000)
     text = "title\n\nlabel,x,z\n" + "a,1.5,2\n" * 5_000 + '"b\nc",1,2\n\na,1O4,3\n'
     table = read(tmp_path / "t.csv", text, "x", "z")
     assert table.first_word(1) == "line 5007: '1O4' in the column x is not a number"
@@ -98,6 +100,16 @@ def test_a_mark_that_may_be_for_thousands_is_doubted(tmp_path, delimiter, first,
 def test_a_file_that_pandas_would_misread_is_refused(tmp_path, text, said):
     with pytest.raises(UserError, match=said):
         read(tmp_path / "t.csv", text, "x", "z")
+
+
+def test_spaces_may_begin_far_down_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_layout, "_BLOCK", 1_000)
+    text = "x,label,z\n" + "1.5,a,2\n" * 4_000 + ' 2.5, "b,c", 3\n3.5, d , NA\n4.5,e, \n'
+    table = read(tmp_path / "t.csv", text, "x", "z")
+    assert list(table.typed(1)[-3:]) == ["b,c", "d", "e"]
+    np.testing.assert_array_equal(
+        table.numbers([0, 2])[-3:].T, [[2.5, 3.5, 4.5], [3, np.nan, np.nan]]
+    )
 
 
 def test_a_dataframe_is_read_as_its_file_is(tmp_path):

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -80,7 +82,9 @@ def test_no_domain_that_a_stored_network_saw_is_held_out(tmp_path):
     )
     command = ["fit-heads", "--features", file, "--output_dir", tmp_path / "out", *QUICK]
     assert "was trained on night, day" in refusal(*command, "--test_envs", "day")
-    assert "has seen env 1" in refusal("diagnose", "--features", file, "--test_domains", "day")
+    assert "was trained on night, day" in refusal(
+        "diagnose", "--features", file, "--test_domains", "day"
+    )
     cli(*command)
     assert {result.job.test_envs for result in jobs_in(tmp_path / "out")} == {(2,)}
 
@@ -96,7 +100,7 @@ def test_office_31_scores_as_the_method_is_known_to(tmp_path):
 
 def test_chosen_columns_reach_the_fit_the_spec_and_later_commands(tmp_path):
     order = np.argsort(Y, kind="stable")
-    rows = np.c_[Y[order], DOMAIN[order], X[order], 3 * np.arange(len(Y))]
+    rows = np.c_[Y[order], DOMAIN[order], X[order], np.arange(len(Y)) / 7]
     header = ",".join(["label", "domain", *(f"f{n}" for n in range(X.shape[1])), "Patient"])
     np.savetxt(file := tmp_path / "t.csv", rows, delimiter=",", header=header, comments="")
     command = ["fit-heads", "--features", file, "--output_dir", tmp_path / "out", *QUICK]
@@ -109,3 +113,22 @@ def test_chosen_columns_reach_the_fit_the_spec_and_later_commands(tmp_path):
         'output_dir = "out"\nn_trials = 1\nn_hparams = 1\n'
     )
     assert "(1 of 1 runs are done)" in cli("launch", spec, "--dry_run").out
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [(np.ones(len(Y)), "as an earlier release read it"), (Y, "but: .* repeats the label")],
+    ids=["left out today", "refused today"],
+)
+def test_a_sweep_goes_on_with_the_reading_that_its_heads_had(tmp_path, more, said):
+    columns = np.c_[X, more].astype(np.float32)
+    names = ",".join(f"f{n}" for n in range(columns.shape[1]))
+    rows = np.c_[columns, Y, DOMAIN]
+    np.savetxt(tmp_path / "t.csv", rows, "%.17g", ",", header=f"{names},label,domain", comments="")
+    # One of our own files is read whole, as the table once was, so its heads are the same.
+    stored.save(tmp_path / "t.safetensors", Features(columns, Y, DOMAIN, "012", "012"), {})
+    command = ["fit-heads", "--output_dir", tmp_path / "out", *QUICK, "--single_test_envs"]
+    cli(*command, "--features", tmp_path / "t.safetensors")
+    again = cli(*command, "--features", tmp_path / "t.csv")
+    assert "Fitted 0 new" in again.out
+    assert re.search(said, again.err)

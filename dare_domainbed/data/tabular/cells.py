@@ -27,7 +27,7 @@ def as_number(cell: str) -> float | None:
     if "_" in cell and not _GROUPED_BY_UNDERSCORES.fullmatch(cell):
         return None  # Python would read the code 1_2 as 12.
     try:
-        return float(cell.replace(",", "."))
+        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         return None
 

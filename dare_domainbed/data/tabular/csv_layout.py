@@ -11,8 +11,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+
+import numpy as np
 
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import abridged
@@ -21,6 +23,7 @@ MAX_BYTES = 16 << 30
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _COLUMNS_LISTED = 60
+_BLOCK = 1 << 16  # Characters that are checked at once.
 _FROM_R = "In R, save it with write.csv(table, file, row.names = FALSE), not write.table"
 
 # The columns that a table must have, each with the flag that names another in its place, or "".
@@ -28,7 +31,7 @@ Required = Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Header:
+class CsvHeader:
     """Where a CSV file's header is, and the names in it."""
 
     path: Path
@@ -51,7 +54,7 @@ def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
         raise UserError(f"{path} is not UTF-8. Save it as 'CSV UTF-8'.") from error
 
 
-def _first_rows(path: Path, delimiter: str) -> list[Header]:
+def _first_rows(path: Path, delimiter: str) -> list[CsvHeader]:
     """Give the first rows that are not blank, as this delimiter would divide them."""
     rows = []
     with _opened(path) as file:
@@ -60,7 +63,7 @@ def _first_rows(path: Path, delimiter: str) -> list[Header]:
             for cells in reader:
                 names = [cell.strip() for cell in cells]
                 if any(names):
-                    rows.append(Header(path, delimiter, reader.line_num, names))
+                    rows.append(CsvHeader(path, delimiter, reader.line_num, names))
                 if len(rows) == _LINES_ABOVE_HEADER:
                     break
         except csv.Error:  # With the wrong delimiter, a whole line is one overlong cell.
@@ -93,7 +96,7 @@ def require_columns(place: object, names: Sequence[str], required: Required) -> 
             raise UserError(f"{place} has two columns named {name}. Keep one.")
 
 
-def _likeliest_header(candidates: Sequence[list[Header]], required: Required) -> list[str]:
+def _likeliest_header(candidates: Sequence[list[CsvHeader]], required: Required) -> list[str]:
     """Give the names to show when no row has all the required ones."""
     best_names: list[str] = []
     best_score = (0, 0, 0)
@@ -110,7 +113,7 @@ def _likeliest_header(candidates: Sequence[list[Header]], required: Required) ->
     return best_names
 
 
-def find_header(path: Path, required: Required) -> Header:
+def find_header(path: Path, required: Required) -> CsvHeader:
     """Find the first line that has the `required` columns, whatever separates them."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GB for a CSV file.")
@@ -128,6 +131,33 @@ def find_header(path: Path, required: Required) -> Header:
     raise AssertionError("A row with every required column would have been the header.")
 
 
+def _lines_of(block: str) -> Iterator[str]:
+    return io.StringIO(block, newline="")
+
+
+def _count_plain_rows(block: str, header: CsvHeader) -> int:
+    """Count a block's lines if each is plainly one row as wide as the header, or else give 0.
+
+    Most blocks are so, and counting their delimiters is many times as fast as parsing them.
+    """
+    if '"' in block or "\0" in block or not block.endswith("\n"):
+        return 0
+    characters = np.frombuffer(block.encode(), np.uint8)
+    ends = np.flatnonzero(characters == ord("\n"))
+    if "\r" in block:  # Alone, it ends a line too.
+        n_returns = np.count_nonzero(characters == ord("\r"))
+        if n_returns != np.count_nonzero(characters[ends - 1] == ord("\r")):
+            return 0
+    starts = np.append(0, ends[:-1] + 1)
+    firsts = characters[starts]
+    may_be_blank = (firsts <= ord(" ")) | (firsts > ord("~")) | (firsts == ord(header.delimiter))
+    is_delimiter = (characters == ord(header.delimiter)).view(np.uint8)
+    n_delimiters = np.add.reduceat(is_delimiter, starts, dtype=np.uint32)
+    if may_be_blank.any() or (n_delimiters != len(header.names) - 1).any():
+        return 0
+    return len(ends)
+
+
 class CheckedRows(io.TextIOBase):
     """The rows below a header as a text file for pandas, each exactly as wide as the header.
 
@@ -135,35 +165,31 @@ class CheckedRows(io.TextIOBase):
     of each row's line.
     """
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: CsvHeader) -> None:
         self.header = header
         self.lines: list[int] = []
         self.first_gap: int | None = None
         """The first line of empty cells that stands above a row."""
         self._last_named = max(place for place, name in enumerate(header.names) if name)
         self._empty_line: int | None = None
-        self._rows = self._checked_rows()
+        self._line = header.line  # The last one that was read.
+        self._blocks = self._checked_blocks()
 
     def read(self, size: int | None = -1) -> str:
-        """Give whole rows of about `size` characters in all."""
-        rows, length = [], 0
-        for row in self._rows:
-            rows.append(row)
-            length += len(row)
-            if size is not None and 0 <= size <= length:
-                break
-        return "".join(rows)
+        """Give the next block of whole rows, whatever its size, or "" at the end."""
+        return next(self._blocks, "")
 
     def first_cells(self, n_rows: int) -> list[list[str]]:
         """Give the cells of the first rows."""
-        rows = islice(self._rows, n_rows)
-        return list(csv.reader(rows, delimiter=self.header.delimiter, skipinitialspace=True))
+        lines = chain.from_iterable(map(_lines_of, self._blocks))
+        reader = csv.reader(lines, delimiter=self.header.delimiter, skipinitialspace=True)
+        return list(islice(reader, n_rows))
 
     def _fault(self, line: int, problem: str) -> UserError:
         return UserError(f"{self.header.path}, line {line}: {problem}.")
 
-    def _fitted_to_header(self, cells: list[str], line: int) -> str:
-        """Write a row again without its trailing empty cells, or refuse it as ragged."""
+    def _rewritten(self, cells: list[str], line: int) -> str:
+        """Write a row as wide as the header, with no space before a quote, or refuse it."""
         width, n_named = len(self.header.names), self._last_named + 1
         if len(cells) < n_named or any(map(str.strip, cells[width:])):
             problem = f"it has {len(cells)} cells, but the header has {n_named}"
@@ -175,29 +201,45 @@ class CheckedRows(io.TextIOBase):
         writer.writerow(cells[:width] + [""] * (width - len(cells)))
         return text.getvalue()
 
-    def _checked_rows(self) -> Iterator[str]:
+    def _checked_blocks(self) -> Iterator[str]:
+        with _opened(self.header.path) as file:
+            for _ in range(self.header.line):
+                file.readline()
+            while True:
+                block = file.read(_BLOCK) + file.readline()
+                if not block:
+                    return
+                n_plain = _count_plain_rows(block, self.header)
+                if n_plain:
+                    self.lines += range(self._line + 1, self._line + 1 + n_plain)
+                    self._line += n_plain
+                    self.first_gap = self._empty_line
+                else:
+                    block = "".join(self._checked_rows(_lines_of(block), file))
+                if block:
+                    yield block
+
+    def _checked_rows(self, lines: Iterator[str], rest_of_file: Iterator[str]) -> Iterator[str]:
+        """Check a block row by row. A quoted cell may go on beyond it, in the rest of the file."""
         delimiter, width = self.header.delimiter, len(self.header.names)
         has_no_cell = re.compile(rf"[\s{re.escape(delimiter)}]*").fullmatch
-        with _opened(self.header.path) as file:
-            line = self.header.line
-            remaining = islice(file, line, None)
-            for text in remaining:
-                line += 1
-                if "\0" in text:
-                    raise self._fault(line, "it has a zero byte. Save the file as 'CSV UTF-8'")
-                # Most lines need only be counted, which is several times as fast as parsing.
-                if '"' in text or text.count(delimiter) != width - 1 or has_no_cell(text):
-                    cells, taken = self._parsed(text, remaining, line)
-                    line += len(taken) - 1
-                    if not any(map(str.strip, cells)):
-                        if max(len(cells), 1) >= width and self._empty_line is None:
-                            self._empty_line = line
-                        continue
-                    is_as_wide = len(cells) == width
-                    text = "".join(taken) if is_as_wide else self._fitted_to_header(cells, line)
-                self.first_gap = self._empty_line
-                self.lines.append(line)
-                yield text[:-1] + "\n" if text.endswith("\r") else text
+        for text in lines:
+            self._line += 1
+            if "\0" in text:
+                raise self._fault(self._line, "it has a zero byte. Save the file as 'CSV UTF-8'")
+            if '"' in text or text.count(delimiter) != width - 1 or has_no_cell(text):
+                cells, taken = self._parsed(text, chain(lines, rest_of_file), self._line)
+                self._line += len(taken) - 1
+                if not any(map(str.strip, cells)):
+                    if max(len(cells), 1) >= width and self._empty_line is None:
+                        self._empty_line = self._line
+                    continue
+                text = "".join(taken)
+                if len(cells) != width or ' "' in text:
+                    text = self._rewritten(cells, self._line)
+            self.first_gap = self._empty_line
+            self.lines.append(self._line)
+            yield text[:-1] + "\n" if text.endswith("\r") else text
 
     def _parsed(
         self, first: str, remaining: Iterator[str], line: int

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 _SAMPLE_ROWS = 2_000
+_ROWS_FOR_ORDER = 1_000
 # With more columns it is a network's output, where only whole or sorted ones are looked into.
 WIDE = 256
 _LEAST_EVIDENCE = 10
@@ -49,7 +50,10 @@ def _copies_of_the_label(X: np.ndarray, y: np.ndarray, domain: np.ndarray) -> np
     places = np.arange(X.shape[1])
     if len(class_pairs) < _LEAST_EVIDENCE:
         return places[:0]
-    for step in (len(X) // _SAMPLE_ROWS + 1, 1):  # A sample first, since X may be large.
+    # Samples first, since X may be large. A few pairs already rule out what nearly always varies.
+    few = class_pairs[:: len(class_pairs) // _MANY_VALUES + 1]
+    places = places[(X[few[:, 0]] != X[few[:, 1]]).mean(0) <= 0.5]
+    for step in (len(X) // _SAMPLE_ROWS + 1, 1):
         in_class = X[class_pairs[::step, :1], places] != X[class_pairs[::step, 1:], places]
         in_domain = X[domain_pairs[::step, :1], places] != X[domain_pairs[::step, 1:], places]
         hardly_varies = in_class.mean(0) <= _SHARE_OF_ERRORS * in_domain.mean(0)
@@ -153,6 +157,7 @@ def _is_a_shared_id(values: np.ndarray, y: np.ndarray, group: np.ndarray) -> boo
 def _looks_like_an_id(
     values: np.ndarray, y: np.ndarray, domain: np.ndarray, is_sorted: bool
 ) -> bool:
+    """Say whether a column counts the rows, or holds ids that were given out by class."""
     distinct = np.unique(values)
     if len(distinct) <= _LEAST_EVIDENCE:
         return False
@@ -174,7 +179,7 @@ def leaking_columns(X: np.ndarray, y: np.ndarray, domain: np.ndarray) -> Iterato
     for place in copies:
         yield int(place), "repeats the label"
     by_domain = np.argsort(domain, kind="stable")
-    sample = X[by_domain[:: len(X) // _SAMPLE_ROWS + 1]].astype(np.float64)
+    sample = X[by_domain[:: len(X) // _ROWS_FOR_ORDER + 1]].astype(np.float64)
     is_sorted = _runs_one_way(np.diff(sample, axis=0))
     suspects = is_sorted | (sample == sample.round()).all(0) | (X.shape[1] <= WIDE)
     for place in np.setdiff1d(np.flatnonzero(suspects), copies):

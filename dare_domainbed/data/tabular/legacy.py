@@ -28,7 +28,7 @@ def _may_have_been_kept(table: Table, place: int) -> bool:
     """Say whether release 3 could take a column that is named like an id for a feature."""
     if _NAMED_LIKE_A_MEASURE.fullmatch(column_key(table.names[place])):
         return True
-    return not table.has_words(place) and not is_whole(table.numbers([place])[:, 0])
+    return not table.has_words(place) and not is_whole(table.numbers_of(place))
 
 
 def _choices(places: list[int]) -> Iterator[tuple[int, ...]]:

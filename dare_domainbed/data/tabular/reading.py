@@ -14,7 +14,7 @@ from dare_domainbed.data.features import DATAFRAME
 from dare_domainbed.data.tabular.cells import as_number, is_missing
 from dare_domainbed.data.tabular.csv_layout import (
     CheckedRows,
-    Header,
+    CsvHeader,
     Required,
     column_key,
     find_header,
@@ -41,15 +41,20 @@ def _never(name: str) -> bool:
     return False
 
 
-def _sampled_numbers(header: Header, may_be_numbers: MayBeNumbers) -> dict[int, list[str]]:
+def _is_number_or_missing(cell: str) -> bool:
+    return as_number(cell) is not None or is_missing(cell)
+
+
+def _sampled_numbers(header: CsvHeader, may_be_numbers: MayBeNumbers) -> dict[int, list[str]]:
     """Give the first numbers, as typed, of each column that begins with nothing but numbers."""
     n_rows = max(_SAMPLE_CELLS // len(header.names), _FEWEST_SAMPLE_ROWS)
     sample = CheckedRows(header).first_cells(n_rows)
     numbers = {}
     for place, cells in enumerate(zip(*sample, strict=True)):
         if may_be_numbers(column_key(header.names[place])):
-            filled = [cell.strip() for cell in cells if not is_missing(cell)]
-            if filled and None not in map(as_number, filled):
+            filled = [cell.strip() for cell in cells if as_number(cell) is not None]
+            are_numbers = len(filled) == len(cells) or all(map(_is_number_or_missing, cells))
+            if filled and are_numbers:
                 numbers[place] = filled
     return numbers
 
@@ -73,6 +78,8 @@ def _parse(rows: CheckedRows, numeric: Collection[int], mark: str, dtype: Any) -
     dtypes: dict[int, Any] = {place: object for place in places if place not in numeric}
     if dtype:
         dtypes.update(dict.fromkeys(numeric, dtype))
+    # Skipping spaces slows the parser, and either way gives the same table in the end.
+    has_spaces = f"{rows.header.delimiter} " in CheckedRows(rows.header).read()
     return pd.read_csv(
         rows,
         engine="c",
@@ -82,7 +89,7 @@ def _parse(rows: CheckedRows, numeric: Collection[int], mark: str, dtype: Any) -
         index_col=False,
         dtype=dtypes,
         decimal=mark or _NO_DECIMAL_MARK,
-        skipinitialspace=True,
+        skipinitialspace=has_spaces,
         skip_blank_lines=False,
         keep_default_na=False,
         na_values=dict.fromkeys(numeric, _USUAL_MARKS),
@@ -90,7 +97,7 @@ def _parse(rows: CheckedRows, numeric: Collection[int], mark: str, dtype: Any) -
     )
 
 
-def _columns_without_text(header: Header, numeric: Collection[int], mark: str) -> set[int]:
+def _columns_without_text(header: CsvHeader, numeric: Collection[int], mark: str) -> set[int]:
     """Give those of the `numeric` columns that pandas can read as numbers down to the last row."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
@@ -98,7 +105,8 @@ def _columns_without_text(header: Header, numeric: Collection[int], mark: str) -
     return {place for place in numeric if frame[place].dtype.kind in "iuf"}
 
 
-def _read_file(header: Header, may_be_numbers: MayBeNumbers) -> Table:
+def _read_file(header: CsvHeader, may_be_numbers: MayBeNumbers) -> Table:
+    """Read a file's columns of numbers as floats, and all the others as text."""
     sampled = _sampled_numbers(header, may_be_numbers)
     mark = _decimal_mark(header.delimiter, sampled.values())
     other_marks = set(".,") - {mark}
@@ -115,6 +123,7 @@ def _read_file(header: Header, may_be_numbers: MayBeNumbers) -> Table:
 
 
 def _read_frame(given: pd.DataFrame, required: Required, may_be_numbers: MayBeNumbers) -> Table:
+    """Give a DataFrame as the table that its CSV file would give."""
     names = [str(name).strip() for name in given.columns]
     require_columns(DATAFRAME, names, required)
     columns = {}

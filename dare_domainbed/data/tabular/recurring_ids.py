@@ -18,7 +18,7 @@ _ROWS_FOR_SCALE = 2_000
 
 
 @dataclass(frozen=True)
-class Evidence:
+class RequiredLikeness:
     """How much more alike than neighbours the rows of one id must be."""
 
     share_of_agreement: float
@@ -29,20 +29,19 @@ class Evidence:
 
 # A column that is known to hold ids needs less than one that may be a feature, such as an engine's
 # size, which the cars of one maker share.
-OF_AN_ID = Evidence(share_of_agreement=0.5, share_of_distance=0.75)
-OF_A_FEATURE = Evidence(share_of_agreement=0.95, share_of_distance=0.3)
+OF_AN_ID = RequiredLikeness(share_of_agreement=0.5, share_of_distance=0.75)
+OF_A_FEATURE = RequiredLikeness(share_of_agreement=0.95, share_of_distance=0.3)
 # Any other column that is not used may just give the label away, so its labels show nothing.
-OF_AN_UNUSED_COLUMN = Evidence(share_of_agreement=2, share_of_distance=0.3)
+OF_AN_UNUSED_COLUMN = RequiredLikeness(share_of_agreement=2, share_of_distance=0.3)
 
 
 def _pairs_across_domains(ids: np.ndarray, domain: np.ndarray) -> np.ndarray:
-    """Give two rows of different domains for each id that has them, by domain and then by id."""
+    """Give two rows of different domains for each id that has them, in the order of the ids."""
     rows = np.flatnonzero(~np.isnan(ids))
     rows = rows[np.lexsort((domain[rows], ids[rows]))]
     crosses = (np.diff(ids[rows]) == 0) & (np.diff(domain[rows]) != 0)
     pairs = np.column_stack([rows[:-1], rows[1:]])[crosses]
-    pairs = pairs[np.unique(ids[pairs[:, 0]], return_index=True)[1]]
-    return pairs[np.argsort(domain[pairs[:, 0]], kind="stable")]
+    return pairs[np.unique(ids[pairs[:, 0]], return_index=True)[1]]
 
 
 def _is_beyond_chance(wins: int, losses: int) -> bool:
@@ -68,7 +67,7 @@ def _distances(
 
 
 def count_recurring(
-    ids: np.ndarray, features: Features, evidence: Evidence, column: int | None = None
+    ids: np.ndarray, features: Features, required: RequiredLikeness, column: int | None = None
 ) -> int:
     """Count the ids that occur in several domains, or give 0 if their rows are not alike.
 
@@ -78,18 +77,23 @@ def count_recurring(
     if len(pairs) < _STANDARD_ERRORS**2:
         return 0
     chosen = np.arange(len(pairs) - 1)[:: len(pairs) // _MOST_PAIRS + 1]
-    rows, partners, neighbours = pairs[chosen, 0], pairs[chosen, 1], pairs[chosen + 1, 1]
+    rows, partners = pairs[chosen, 0], pairs[chosen, 1]
+    # Of the next id's two rows, take one from another domain, as the partner is.
+    first, second = pairs[chosen + 1, 0], pairs[chosen + 1, 1]
+    neighbours: np.ndarray = np.where(
+        features.domain[second] != features.domain[rows], second, first
+    )
 
     partner_differs = features.y[rows] != features.y[partners]
     neighbour_differs = features.y[rows] != features.y[neighbours]
     wins = (neighbour_differs & ~partner_differs).sum()
     losses = (partner_differs & ~neighbour_differs).sum()
-    agree_enough = wins - losses >= evidence.share_of_agreement * neighbour_differs.sum()
+    agree_enough = wins - losses >= required.share_of_agreement * neighbour_differs.sum()
     if agree_enough and _is_beyond_chance(wins, losses):
         return len(pairs)
 
     to_partner = _distances(features, rows, partners, column)
     to_neighbour = _distances(features, rows, neighbours, column)
-    close_enough = np.median(to_partner) <= evidence.share_of_distance * np.median(to_neighbour)
+    close_enough = np.median(to_partner) <= required.share_of_distance * np.median(to_neighbour)
     wins, losses = (to_partner < to_neighbour).sum(), (to_partner > to_neighbour).sum()
     return len(pairs) if close_enough and _is_beyond_chance(wins, losses) else 0

@@ -113,7 +113,8 @@ def _are_days_as_numbers(values: np.ndarray) -> bool:
 
 
 def _judge_numbers(column: _Column) -> Role | Doubt:
-    values = column.table.numbers([column.place])[:, 0]
+    """Judge a column that holds only numbers and missing values."""
+    values = column.table.numbers_of(column.place)
     is_filled = ~np.isnan(values)
     y, domain = column.y, column.domain
     if not is_filled.all():
@@ -146,6 +147,7 @@ def _judge_numbers(column: _Column) -> Role | Doubt:
 
 
 def _are_dates(values: Sequence[str]) -> bool:
+    """Say whether most values are dates or times of day."""
     sample = values[:_VALUES_SAMPLED]
     return sum(bool(_DATE_OR_TIME.fullmatch(value)) for value in sample) >= _MOST * len(sample)
 
@@ -194,6 +196,7 @@ def _judge_words_among_numbers(column: _Column, text: TextColumn) -> Role | Doub
 
 
 def _too_many_categories(column: _Column, n_values: int) -> Doubt:
+    """Give the doubt about a measurement that is written as text."""
     text = (
         f"{column.table.first_word(column.place)}, and its {n_values:,} different values are too "
         "many for categories. Save plain numbers, with no unit and no mark for thousands."
@@ -202,6 +205,7 @@ def _too_many_categories(column: _Column, n_values: int) -> Doubt:
 
 
 def _judge_words(column: _Column) -> Role | Doubt:
+    """Judge a column in which some cell is a word."""
     text = column.table.text(column.place)
     marks = missing_marks(text.values)
     values = [value for value in text.values if value not in marks]

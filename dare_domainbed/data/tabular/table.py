@@ -98,8 +98,12 @@ class Table:
         return places
 
     @cached_property
+    def _columns(self) -> list[np.ndarray]:
+        return [column.to_numpy() for _, column in self.frame.items()]
+
+    @cached_property
     def _is_float(self) -> list[bool]:
-        return [dtype == np.float64 for dtype in self.frame.dtypes]
+        return [column.dtype == np.float64 for column in self._columns]
 
     @cached_property
     def _texts(self) -> dict[int, TextColumn]:
@@ -166,15 +170,18 @@ class Table:
             f"{self.name(place)} is not a number"
         )
 
+    def numbers_of(self, place: int) -> np.ndarray:
+        """Give a column as float64, with NaN for each cell that is no number. Do not change it."""
+        if self._is_float[place]:
+            return self._columns[place]
+        column = self.text(place)
+        return column.numbers[column.codes]
+
     def numbers(self, places: Sequence[int]) -> np.ndarray:
-        """Give these columns as float64, with NaN for each cell that is no number."""
+        """Give these columns of numbers side by side."""
         X = np.empty((len(self), len(places)), order="F")
         for target, place in enumerate(places):
-            if self._is_float[place]:
-                X[:, target] = self.frame[place].to_numpy()
-            else:
-                column = self.text(place)
-                X[:, target] = column.numbers[column.codes]
+            X[:, target] = self.numbers_of(place)
         return X
 
     def _marked_numbers(self, places: Sequence[int], mark: str) -> dict[int, list[int]]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dare_domainbed.data.columns import Columns, among
-from dare_domainbed.data.doubts import Doubt, settle
+from dare_domainbed.data.doubts import Doubt, refuse_unless_allowed
 from dare_domainbed.data.features import LARGEST_VALUE, FileContents
 from dare_domainbed.data.tabular import roles
 from dare_domainbed.data.tabular.cells import as_whole_number, identity, missing_marks
@@ -39,6 +39,7 @@ class LabelledTable:
 
 
 def _read(data: Path | pd.DataFrame, columns: Columns, needs_domain: bool) -> Table:
+    """Read a table with its labels, its domains and any ids as text."""
     required = {columns.label_name: "--label_column"}
     if needs_domain or columns.domain:
         required[columns.domain_name] = "--domain_column"
@@ -49,6 +50,7 @@ def _read(data: Path | pd.DataFrame, columns: Columns, needs_domain: bool) -> Ta
 
 
 def _labelled(table: Table, columns: Columns) -> LabelledTable:
+    """Find a table's columns of labels and domains."""
     taken = [table.place(columns.label_name)]
     domains = TextColumn(["0"], np.zeros(len(table), int))
     if table.has(columns.domain_name):
@@ -116,6 +118,7 @@ def _numbered(column: TextColumn, by_value: bool) -> tuple[np.ndarray, np.ndarra
 
 
 def _is_filled(column: TextColumn) -> np.ndarray:
+    """Say for each row whether its cell has a value."""
     marks = missing_marks(column.values)
     return np.array([value not in marks for value in column.values], bool)[column.codes]
 
@@ -155,6 +158,7 @@ class _ColumnChoice:
         self.doubts: list[Doubt] = []
 
     def judge_all(self, places: Sequence[int]) -> None:
+        """Sort these columns into features, those that are left out, and doubtful ones."""
         names = [self.table.name(place) for place in places]
         ignored, stated = among(names, self.columns.ignore), among(names, self.columns.features)
         for place, is_ignored, is_stated in zip(places, ignored, stated, strict=True):
@@ -175,7 +179,7 @@ class _ColumnChoice:
     def _id_numbers(self, place: int) -> np.ndarray:
         """Give a number for each row's id, in the ids' own order, and NaN where there is none."""
         if not self.table.has_words(place):
-            return self.table.numbers([place])[:, 0]
+            return self.table.numbers_of(place)
         column = self.table.text(place)
         return np.where(_is_filled(column), column.codes, np.nan)
 
@@ -184,6 +188,7 @@ class _ColumnChoice:
         del self.features[place]
 
     def doubt_partial(self, places: frozenset[int]) -> None:
+        """Doubt the features that some file of a folder lacks."""
         for place in sorted(places & self.features.keys()):
             name = self.table.name(place)
             self._doubt(place, f"only some files have the column {name}. Name it alike in all.")
@@ -199,17 +204,18 @@ class _ColumnChoice:
                 self._doubt(place, f"there are two columns named {key}. Keep one.")
 
     def doubt_numbers(self) -> None:
+        """Doubt the columns with an unclear decimal mark, or with a value too large."""
         places = [place for place, role in self.features.items() if role is Role.NUMBERS]
         for doubt in self.table.doubts_of_decimals(places):
             self.doubts.append(doubt)
             self.features.pop(self.table.place(doubt.column or ""), None)
         for place in places:
-            is_huge = abs(self.table.numbers([place])[:, 0]) >= LARGEST_VALUE
+            is_huge = abs(self.table.numbers_of(place)) >= LARGEST_VALUE
             if is_huge.any() and place in self.features:
                 self._doubt(
                     place,
-                    f"{self.table.where(is_huge.argmax())} has infinity or a huge value in the "
-                    f"column {self.table.name(place)}. Correct it.",
+                    f"{self.table.where(int(is_huge.argmax()))} has infinity or a huge value in "
+                    f"the column {self.table.name(place)}. Correct it.",
                 )
 
     def notes(self) -> list[str]:
@@ -225,6 +231,7 @@ class _ColumnChoice:
         return notes
 
     def row_names(self) -> np.ndarray | None:
+        """Give the cells of the first column that names the rows, if there is one."""
         places = self.left_out.get(Role.ID, [])
         named = [place for place in places if roles.may_name_the_rows(self.table.name(place))]
         return self.table.typed(named[0]).astype(str) if named else None
@@ -259,7 +266,7 @@ def _usable_rows(labelled: LabelledTable) -> tuple[np.ndarray, list[str]]:
         return is_usable, []
     note = (
         f"{(~is_usable).sum():,} row(s) have no label or no domain, and are left out. The first "
-        f"is {labelled.table.where(is_usable.argmin())}."
+        f"is {labelled.table.where(int(is_usable.argmin()))}."
     )
     return is_usable, [note]
 
@@ -294,7 +301,7 @@ def table_contents(labelled: LabelledTable, columns: Columns, for_a_model: bool)
         choice.doubt_names(labelled.other_places)
     choice.doubt_numbers()
     if not choice.features:
-        settle(table.source, choice.doubts, columns.allow)
+        refuse_unless_allowed(table.source, choice.doubts, columns.allow)
         reasons = " ".join(note[0].upper() + note[1:] for note in choice.notes())
         listed = abridged(map(table.name, range(len(table.names))), 8)
         raise UserError(f"{table.source} has no features. Its columns are: {listed}. {reasons}")
@@ -335,7 +342,7 @@ def numbers_only(labelled: LabelledTable, columns: Columns) -> FileContents:
     choice = _ColumnChoice(table, y, domain, columns)
     choice.judge_all(labelled.other_places)
     choice.doubt_numbers()
-    settle(table.source, choice.doubts, columns.allow)
+    refuse_unless_allowed(table.source, choice.doubts, columns.allow)
     places = sorted([*choice.features, *choice.left_out.get(Role.CONSTANT, [])])
     all_columns = [table.name(place) for place in labelled.other_places]
     used_columns = [table.name(place) for place in places]
