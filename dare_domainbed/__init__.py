@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from dare_domainbed.sweep.launch import launch
     from dare_domainbed.sweep.status import status
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Loaded on first use, so that `status` and `collect` do not wait for torch.
 _HOMES = {
