@@ -43,8 +43,17 @@ def joined(batches):
     return torch.cat([images for images, _ in batches])
 
 
+EARLIER_CHILDREN = set()
+
+
+@pytest.fixture(autouse=True)
+def _note_earlier_children():
+    """A script that another test ran in this process keeps its workers until it is collected."""
+    EARLIER_CHILDREN.update(multiprocessing.active_children())
+
+
 def workers():
-    return {child.pid for child in multiprocessing.active_children()}
+    return {child.pid for child in set(multiprocessing.active_children()) - EARLIER_CHILDREN}
 
 
 def test_a_stream_depends_on_neither_workers_nor_budget_nor_other_loaders(samples, monkeypatch):
@@ -149,17 +158,18 @@ def test_batches_are_made_while_the_parent_does_something_else(samples, tmp_path
         wait_until(lambda: len(list(tmp_path.iterdir())) >= 15)
 
 
-def shared_kilobytes(pids):
-    """Count the pages of anonymous shared maps once, however many processes have them."""
-    total = 0
+def shared_bytes(pids):
+    """Give the size of each anonymous shared map, with a page that several have counted once."""
+    by_inode = Counter()
     for pid in pids:
-        is_shared = False
+        inode = None
         for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
-            if not line.split()[0].endswith(":"):
-                is_shared = "/dev/zero" in line
-            elif is_shared and line.startswith("Pss:"):
-                total += int(line.split()[1])
-    return total
+            words = line.split()
+            if not words[0].endswith(":"):
+                inode = words[4] if "/dev/zero" in line else None
+            elif inode and words[0] == "Pss:":
+                by_inode[inode] += 1024 * int(words[1])
+    return by_inode
 
 
 def test_at_ten_times_the_images_memory_stays_within_the_budget(tmp_path, monkeypatch):
@@ -168,11 +178,12 @@ def test_at_ten_times_the_images_memory_stays_within_the_budget(tmp_path, monkey
     monkeypatch.setenv(LIMIT_VARIABLE, str(budget / 1e9))
     measured = {}
     for n_images in (150, 1500):
-        before = shared_kilobytes([os.getpid()])
+        earlier = shared_bytes([os.getpid()])
         with feed_of(samples * (n_images // 10), 2) as feed:
             for _ in ScoringLoader(feed, DomainRows(0, range(n_images)), 64, "0", CPU):
                 pass
-            measured[n_images] = 1024 * (shared_kilobytes({os.getpid(), *workers()}) - before)
+            maps = shared_bytes({os.getpid(), *workers()})
+            measured[n_images] = sum(maps[inode] for inode in maps.keys() - earlier.keys())
             assert 150 * 44 * 44 * 3 < feed.held_bytes <= budget
     slots_and_index = 300_000
     assert 0.8 * budget < measured[150] < measured[1500] < budget + slots_and_index
