@@ -25,6 +25,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # One thread each lets tests run side by side, and makes sums round alike in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
+# No test may reach a real cluster, or look one up in DNS. The private cluster has its own file.
+os.environ["SLURM_CONF"] = os.devnull
 torch.set_num_threads(1)
 threadpool_limits(1)
 
