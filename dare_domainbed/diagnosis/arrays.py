@@ -42,7 +42,7 @@ def run_cases(cases: Sequence[HeldOutCase], n_hparams: int) -> Iterator[Scores]:
         ) from error
 
 
-def _encoded(source: FeatureSource, holdout: Holdout) -> FeatureSource:
+def encoded_source(source: FeatureSource, holdout: Holdout) -> FeatureSource:
     """Encode a table's text and empty cells once, so that every arm has the same features."""
     features = source.features
     if features.categories is None:
@@ -69,7 +69,7 @@ def study_features(
             splits = split_domains(source.features.domain, trial)
             cases = []
             for env in held_out:
-                encoded = _encoded(source, Holdout(splits, [env]))
+                encoded = encoded_source(source, Holdout(splits, [env]))
                 cases.append(HeldOutCase(encoded, splits, env, trial, device))
             for column, scores in enumerate(run_cases(cases, n_hparams)):
                 study.scores[column, trial] = scores

@@ -9,8 +9,9 @@ import torch
 
 from dare_domainbed.checks.catalog import require_data
 from dare_domainbed.data.digits import DEALT_AT_RANDOM
+from dare_domainbed.data.splits import Holdout
 from dare_domainbed.diagnosis.arms import CHEATING_FULL, ERM, HeldOutCase, Scores, run_arms
-from dare_domainbed.diagnosis.arrays import run_cases
+from dare_domainbed.diagnosis.arrays import encoded_source, run_cases
 from dare_domainbed.diagnosis.backbones import (
     FROZEN,
     Backbone,
@@ -33,7 +34,8 @@ from dare_domainbed.sources import catalog as sources
 from dare_domainbed.sources import finished
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.sources.file import FileSource
-from dare_domainbed.store import launches
+from dare_domainbed.sources.recorded_plugins import RecordedPlugins
+from dare_domainbed.store import launches, same_code
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import CHECKPOINT, RESULTS
@@ -65,6 +67,19 @@ def _cheating_jobs(sweeps: Collection[Path]) -> list[JobResult]:
     return found
 
 
+def _had_the_same_inputs(cheating: JobResult, honest: JobResult) -> bool:
+    """Say whether two jobs agree in each digest of data, weights and code that both recorded."""
+    first, second = cheating.last.inputs, honest.last.inputs
+    if first.data and second.data and first.data != second.data:
+        return False
+    if first.weights and second.weights and first.weights != second.weights:
+        return False
+    if not first.code or not second.code:
+        return True
+    statements = same_code.statements_in(honest.folder.parent)
+    return first.code in same_code.equivalents(statements, honest.job.parent, second.code)
+
+
 def _features_file_of(head: JobResult) -> FileSource:
     """Open the file that a head was fitted on, as it was read then."""
     provenance = head.last.source
@@ -85,7 +100,7 @@ class _Diagnoser:
         self.options = options
         self.study = study
         self.wants_control = options.with_control
-        self.cheating_by_trial = {result.job.trial_seed: result for result in cheating}
+        self.cheating = cheating
         # Features are kept only in a sweep that is ours: a stock one is left as it is.
         ours = [sweep for sweep in options.input_dirs if os.access(sweep / STATE_FOLDER, os.W_OK)]
         self.cache = FeatureCache(ours[0] if ours else None, options.input_dirs)
@@ -108,20 +123,30 @@ class _Diagnoser:
 
     def _case(self, job: Job, source: FeatureSource) -> HeldOutCase:
         splits = job.holdout(source.features.domain).splits
-        return HeldOutCase(source, splits, job.test_envs[0], job.trial_seed, self.options.device)
+        test_env = job.test_envs[0]
+        encoded = encoded_source(source, Holdout(splits, [test_env]))
+        return HeldOutCase(encoded, splits, test_env, job.trial_seed, self.options.device)
 
     def _cheating_full(self, case: HeldOutCase, honest: CheckpointSource) -> float | None:
         """Score the trial's network that saw every domain, or note why there is none.
 
         It is taken at its last step, since its selected one was chosen on the rows that are scored.
         """
-        result = self.cheating_by_trial.get(case.trial)
-        if not result:
+        of_trial = [result for result in self.cheating if result.job.trial_seed == case.trial]
+        if not of_trial:
             self.study.notes.append(
                 f"A trial has no finished {CHEATING_FULL} job. `launch` runs those for a spec with "
                 "cheating = true."
             )
             return None
+        alike = [result for result in of_trial if _had_the_same_inputs(result, honest.result)]
+        if not alike:
+            self.study.notes.append(
+                f"No {CHEATING_FULL}: its job was trained from other weights, data or code than "
+                f"{ERM}. `launch --redo {CHEATING_FULL}` trains it again."
+            )
+            return None
+        result = alike[-1]
         if not self._cheater or self._cheater.record is not result.last:
             self._cheater = CheckpointSource(
                 result, honest.data_dir, self.cache, device=self.options.device
@@ -190,7 +215,7 @@ def _find_backbones(options: SweepOptions) -> list[Backbone]:
     backbones = [backbone for backbone in backbones if backbone.result.job.dataset in wanted]
 
     results = [backbone.result for backbone in backbones]
-    finished.declare_recorded_folders([*results, *sweeps.results])
+    finished.declare_recorded_datasets([*results, *sweeps.results])
     places = set()
     for result in results:
         if not finished.is_of_a_file(result):
@@ -229,6 +254,7 @@ def study_sweeps(options: SweepOptions) -> list[Study]:
     names = DomainNames(declarations.environments, launches.of_results(results))
     warnings.of_launches(results, names.launches)
 
+    plugins = RecordedPlugins()
     studies = []
     for title, group in by_title(backbones).items():
         chosen = _best_draws(group, trials)
@@ -238,7 +264,8 @@ def study_sweeps(options: SweepOptions) -> list[Study]:
         study = Study(title, names.columns([backbone.result for backbone in group]))
         diagnoser = _Diagnoser(options, study, _trained_alike(cheating, first))
         for backbone in progress_bar(chosen, f"Diagnosing {first.job.dataset}", leave=False):
-            diagnoser.add(backbone)
+            with plugins.loaded_for(None if backbone.weights == FROZEN else backbone.result):
+                diagnoser.add(backbone)
         tested = {env for env, _ in study.scores}
         untested = [name for env, name in enumerate(study.envs) if env not in tested]
         if untested:

@@ -26,7 +26,9 @@ from dare_domainbed.sources import finished
 from dare_domainbed.sources.averaged import AveragedSource
 from dare_domainbed.sources.catalog import network_behind
 from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.sources.head_check import check_head
 from dare_domainbed.sources.network import NetworkSource
+from dare_domainbed.sources.recorded_plugins import RecordedPlugins
 from dare_domainbed.store import checkpoint_files, head_folders
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.job import env_numbers
@@ -147,7 +149,9 @@ def _export_job(
         raise UserError(
             f"{folder} is no finished job. For a cell of a sweep, add --algorithm and --test_env."
         )
-    finished.declare_recorded_folders([result])
+    finished.declare_recorded_datasets([result])
+    if not result.last.source:
+        RecordedPlugins().load(result.last, [result.folder])
     data_dir = finished.data_dir_of(result, data_dir)
     if not finished.is_of_a_file(result):
         with warnings_kept():
@@ -156,6 +160,8 @@ def _export_job(
     if result.last.source:
         source = network_behind(result, data_dir, checkpoint, resolve_device("auto"))
         head = head_folders.read_layer(result.folder)
+        if isinstance(source, CheckpointSource):
+            check_head(source, result.last, head)
     else:
         source = _own_network(result, data_dir, checkpoint or _checkpoint_at(result, step))
         head = source.own_head
@@ -181,7 +187,8 @@ def export(
     """Save a head with its backbone, or a trained network, as a model that needs no DomainBed.
 
     A training job is exported at the step that its leaderboard row reports, with the network that
-    its `predict` used. If that step was not kept, the job is refused.
+    its `predict` used. If that step was not kept, the job is refused. So is a job or a head on
+    a trained network that does not repeat its recorded test accuracy.
 
     Parameters
     ----------

@@ -133,7 +133,7 @@ def requests_on_sweeps(
     """Give the requests for heads on the jobs of these `algorithms`, in the sweeps `inputs`."""
     sweeps = read_sweeps(inputs, declarations.default_steps)
     backbones = _backbones_in(sweeps, algorithms)
-    finished.declare_recorded_folders(backbones)
+    finished.declare_recorded_datasets(backbones)
     # Unfinished jobs count too, so that finishing them later moves no draw to another backbone.
     experiments = _Experiments(finished.trained_by(algorithms, sweeps.results + sweeps.unfinished))
     backbones = experiments.without_copies(backbones)

@@ -32,13 +32,14 @@ from dare_domainbed.probing.builder import BACKBONE_STEPS, RequestBuilder
 from dare_domainbed.probing.finished_sweeps import requests_on_sweeps
 from dare_domainbed.probing.fitting import Fitting
 from dare_domainbed.probing.refitting import RecipeCheck, is_of_an_earlier_recipe
-from dare_domainbed.probing.request import OnFile, Request, SplitPlan
-from dare_domainbed.probing.run import carry_out
+from dare_domainbed.probing.request import OnFile, OnJob, Request, SplitPlan
+from dare_domainbed.probing.run import Outcome, carry_out
 from dare_domainbed.probing.search import MAX_AUGMENTED_PASSES, MAX_DRAWS, head_rows
 from dare_domainbed.progress import progress_bar
+from dare_domainbed.sources.recorded_plugins import RecordedPlugins
 from dare_domainbed.store import launches
 from dare_domainbed.store.launches import Launch
-from dare_domainbed.store.results import jobs_in
+from dare_domainbed.store.results import JobResult, jobs_in, read_finished
 
 DEFAULT_HEADS = ("DARE", "ERM-probe")
 _DEFAULT_TRIALS = 3
@@ -276,34 +277,61 @@ def _check_data(requests: Sequence[Request]) -> list[Launch]:
     return facts
 
 
-def _heads_to_refit(requests: Sequence[Request], sweep: Path, device: torch.device) -> set[Path]:
+def _backbone_of(request: Request) -> JobResult | None:
+    """Give the training job that a request's heads stand on, if there is one."""
+    if not isinstance(request.source, OnJob):
+        return None
+    return read_finished(Path(request.source.folder))
+
+
+def _add_heads_of(request: Request, check: RecipeCheck, sweep: Path, device: torch.device) -> None:
+    """Show the `check` each head that a request asks for."""
+    source, jobs = request.open(device)
+    fitting = Fitting(source, request.search, sweep)
+    for job in jobs:
+        for row, folders in fitting.rows_on(job):
+            for folder in folders.values():
+                stands = not fitting.needs_fitting(folder)
+                check.add(request, job, row, folder, stands=stands)
+
+
+def _heads_to_refit(
+    requests: Sequence[Request], sweep: Path, device: torch.device, plugins: RecordedPlugins
+) -> set[Path]:
     """Find the stored heads that would share a row with heads of a newer recipe."""
     if not any(is_of_an_earlier_recipe(head) for head in jobs_in(sweep)):
         return set()  # Nearly always, and then no source is opened twice.
     check = RecipeCheck()
     for request in requests:
         try:
-            source, jobs = request.open(device)
-            fitting = Fitting(source, request.search, sweep)
-            for job in jobs:
-                for row, folders in fitting.rows_on(job):
-                    for folder in folders.values():
-                        stands = not fitting.needs_fitting(folder)
-                        check.add(request, job, row, folder, stands=stands)
+            with plugins.loaded_for(_backbone_of(request)):
+                _add_heads_of(request, check, sweep, device)
         except UserError:
             continue  # It gets no heads. Carrying it out will say why.
     return set(check.heads_to_refit())
 
 
+def _carry_out_with_its_code(
+    request: Request, device: torch.device, refit: set[Path], plugins: RecordedPlugins
+) -> Outcome:
+    """Carry out a request, with the plugins that trained its backbone."""
+    try:
+        with plugins.loaded_for(_backbone_of(request)):
+            return carry_out(request, device, refit)
+    except UserError as error:  # A plugin that fails must not cost the other backbones their heads.
+        return Outcome([], str(error))
+
+
 def _carry_out_all(requests: Sequence[Request], sweep: Path, device: torch.device) -> FittedHeads:
     """Carry out every request that can be, and then raise if some could not."""
     work = list(zip(requests, _check_data(requests), strict=True))
-    refit = _heads_to_refit(requests, sweep, device)
+    plugins = RecordedPlugins()
+    refit = _heads_to_refit(requests, sweep, device, plugins)
     new_heads = []
     n_sources = 0
     problems = []
     for request, facts in progress_bar(work, "Backbones", leave=False):
-        outcome = carry_out(request, device, refit)
+        outcome = _carry_out_with_its_code(request, device, refit, plugins)
         if outcome.written:
             launches.record(sweep, facts, outcome.written)
             new_heads += [sweep / name for name in outcome.written]

@@ -3,11 +3,12 @@
 import json
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
+from dare_domainbed.experiments.backbones import Backbones
 from dare_domainbed.files import STATE_FOLDER, atomic_path, require_new_file
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import abridged, warn
@@ -26,6 +27,7 @@ from dare_domainbed.report.evidence.protocol import recorded_versions
 from dare_domainbed.report.inputs import Inputs, input_places
 from dare_domainbed.report.leaderboard import Report, ReportRequest, report_of
 from dare_domainbed.report.render.formats import as_csv, as_markdown
+from dare_domainbed.store.launches import Launch
 from dare_domainbed.store.records import RESULTS
 from dare_domainbed.store.results import JobResult
 
@@ -124,17 +126,49 @@ def _rows_of(report: Report) -> Counter[Hashable]:
     return rows
 
 
+def _folder_of_training(result: JobResult, backbones: Backbones) -> Path:
+    """Give the folder of the job that trained a head's backbone, and else the result's own."""
+    source = result.last.source
+    if not source or not source.fine_tuned:
+        return result.folder
+    backbone = backbones.of(result)
+    if backbone:
+        return backbone.folder
+    return result.folder.parent / Path(source.checkpoint).parent.name  # As for a mean of steps.
+
+
+def _lacks_its_code(
+    result: JobResult, backbones: Backbones, launches: Mapping[Path, Launch]
+) -> bool:
+    """Say whether a result has an algorithm or a head of the user's of which no copy is stored."""
+    record = result.last
+    launch = launches.get(result.folder)
+    was_copied = launch and launch.code_copy
+    is_users_head = record.source and record.source.revision and launch and launch.plugins
+    if is_users_head and not was_copied:
+        return True
+    if record.inputs.code_is_the_checkouts:
+        return True
+    of_trainer = launches.get(_folder_of_training(result, backbones))
+    trainers_was_copied = of_trainer and of_trainer.code_copy
+    return bool(record.inputs.code) and not was_copied and not trainers_was_copied
+
+
 def _launches_by_row(report: Report, folder: Path) -> dict[str, dict[str, list[str]]]:
     """Give, by table and row, the specs and copies of code in `folder` that its jobs ran with."""
     found: dict[str, dict[str, list[str]]] = {}
+    backbones = Backbones(report.jobs.sweeps.results)
     for entry in report.jobs.entries:
         names = set()
+        jobs = set()
         for result in entry.all_results():
-            launch = report.jobs.names.launches.get(result.folder)
+            jobs.update([result.folder, _folder_of_training(result, backbones)])
+        for job in jobs:
+            launch = report.jobs.names.launches.get(job)
             if not launch:
                 continue
             for name in (launch.spec, launch.code_copy):
-                place = result.folder.parent / name
+                place = job.parent / name
                 if name and place.exists():
                     names.add(place.relative_to(folder).as_posix())
         found.setdefault(entry.table, {})[entry.label] = sorted(names)
@@ -181,12 +215,9 @@ def _warn_of_gaps(report: Report, contents: Contents) -> None:
         names = abridged(sorted(set(contents.left_out_of_code)))
         warn(f"The archive leaves out {names} from the copy of your code, which may be data.")
     without_code = set()
+    backbones = Backbones(report.jobs.sweeps.results)
     for result in _all_results(report):
-        record = result.last
-        launch = report.jobs.names.launches.get(result.folder)
-        was_copied = launch and launch.code_copy and not record.inputs.code_is_the_checkouts
-        is_users_head = record.source and record.source.revision and launch and launch.plugins
-        if (record.inputs.code or is_users_head) and not was_copied:
+        if _lacks_its_code(result, backbones, report.jobs.names.launches):
             without_code.add(result.job.algorithm)
     if without_code:
         warn(

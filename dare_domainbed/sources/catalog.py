@@ -15,6 +15,7 @@ from dare_domainbed.sources.checkpoint import CheckpointSource, SelectedSource
 from dare_domainbed.sources.custom import CustomSource
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.sources.pretrained import PretrainedSource
+from dare_domainbed.sources.recorded_plugins import RecordedPlugins
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.head_folders import HEAD_FILE
 from dare_domainbed.store.job import Hparams
@@ -71,8 +72,12 @@ def _fine_tuned_behind(
             f"{moved_to or provenance.checkpoint} is not there. Name its place with --checkpoint."
         )
     trained = read_finished(file.absolute().parent)
-    if trained:  # The head may be in another folder than the launch that names its plugins.
-        finished.declare_recorded_folders([trained])
+    if trained:  # The head may be in another folder than the launch that names its dataset.
+        finished.declare_recorded_datasets([trained])
+    # The backbone's launch has the code that trained. Its checkpoint or its sweep may have moved.
+    recorded = Path(provenance.checkpoint).parent
+    folders = [file.absolute().parent, head.folder.parent / recorded.name, recorded, head.folder]
+    RecordedPlugins().load(head.last, folders)
     if provenance.weights != "averaged":
         return CheckpointSource(head, data_dir, FeatureCache(), path=file, device=device)
     if not trained:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from torch.utils.data import Subset
 
@@ -15,9 +16,9 @@ from dare_domainbed.data.stored_features import Origin
 from dare_domainbed.devices import CPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
-from dare_domainbed.files import file_digest, json_digest
+from dare_domainbed.files import STATE_FOLDER, file_digest, json_digest
 from dare_domainbed.heads.layer import Layer
-from dare_domainbed.host import code_names, job_data, own_algorithms
+from dare_domainbed.host import job_data
 from dare_domainbed.host.backbones.switches import unsaved_state_error
 from dare_domainbed.host.backbones.trained import (
     PossibleNetworks,
@@ -27,9 +28,11 @@ from dare_domainbed.host.backbones.trained import (
 )
 from dare_domainbed.host.job_data import DatasetSpec
 from dare_domainbed.host.listing_order import LISTING_ORDER, listing_order
+from dare_domainbed.networks.extraction import extract
 from dare_domainbed.sources import job_splits
-from dare_domainbed.sources.finished import has_users_algorithm
+from dare_domainbed.sources.code_changes import CodeState, code_state
 from dare_domainbed.sources.network import NetworkSource
+from dare_domainbed.sources.recorded_plugins import has_users_algorithm
 from dare_domainbed.store import checkpoint_files, own_outputs
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.inputs import RecordedInputs
@@ -38,7 +41,11 @@ from dare_domainbed.store.records import Part, Provenance, Record, accuracy_key
 from dare_domainbed.store.results import JobResult, read_finished
 
 # An export is checked on the out split alone where the in split is larger than this.
-_MOST_ROWS_TO_CHECK = 5000
+MOST_ROWS_TO_CHECK = 5000
+# Stored features are compared with the network's on this many rows.
+_ROWS_TO_COMPARE = 16
+# They may differ by this share of their norm, which leaves room for a lower precision.
+_FEATURE_ROUNDING = 0.02
 
 
 def folder_keys_of(weights: str) -> tuple[str, ...]:
@@ -133,7 +140,25 @@ class CheckpointSource(NetworkSource):
         network = self.record.inputs.network
         if network:  # As the job was given it, its path may be relative.
             saved["model_hparams"] = {**saved["model_hparams"], "timm_backbone": network}
-        return networks_in(saved, self.path)
+        try:
+            return networks_in(saved, self.path)
+        except UserError as error:
+            if self.code_state != "changed":
+                raise
+            raise UserError(
+                f"The code of {self.record.trained_by} has changed since its job ran. {error}"
+            ) from error
+
+    @cached_property
+    def code_state(self) -> CodeState:
+        return code_state(self.record, self.path.absolute().parent)
+
+    @property
+    def may_be_another_network(self) -> bool:
+        """Whether `predict` may once have led to another network of the checkpoint than now."""
+        if self.possible.in_doubt:
+            return True
+        return self.possible.is_traced and self.code_state != "same"
 
     def _networks_that_repeat(self, records: list[Record]) -> list[Trained]:
         """Give the possible networks that have one record's accuracies, but for rounding."""
@@ -146,18 +171,25 @@ class CheckpointSource(NetworkSource):
         return found
 
     def check_code(self) -> None:
-        """Refuse a user's algorithm that was edited, unless it still predicts as it recorded."""
+        """Refuse an algorithm that was or may have been edited, unless it repeats its record."""
+        if self.code_state == "same":
+            return
         name = self.record.trained_by
-        added = own_algorithms.spec_of(name) if has_users_algorithm(self.record) else None
-        if added is None:
+        records = self.training_records()
+        if self.code_state == "changed":
+            if not self._networks_that_repeat(records):
+                raise UserError(
+                    f"The code of {name} has changed since it trained {self.path}, and is not "
+                    "shown to predict as that job recorded. Restore the code, or train again."
+                )
             return
-        sweep = self.path.absolute().parent.parent
-        if code_names.match(sweep, name, added.digests, self.record.inputs.code):
-            return
-        if not self._networks_that_repeat(self.training_records()):
+        # A network in doubt has a check of its own, and so has a head whose job's records are gone.
+        is_checked_here = self.possible.is_traced and not self.possible.in_doubt and records
+        if is_checked_here and not self._networks_that_repeat(records):
             raise UserError(
-                f"The code of {name} has changed since it trained {self.path}, and is not shown to "
-                "predict as that job recorded. Restore the code, or train again."
+                f"{name} does not predict as the job of {self.path} recorded. That job kept no "
+                "digest of its code, so the fork may have been edited since. Restore the code, the "
+                "data and the checkpoint that it had, or train again."
             )
 
     @cached_property
@@ -221,7 +253,8 @@ class CheckpointSource(NetworkSource):
 
     def _other_accuracy(self, env: int, found: float, recorded: float) -> UserError:
         """Word the refusal of a checkpoint that misses its record, with the causes that remain."""
-        if has_users_algorithm(self.record):
+        is_own_code = self.record.inputs.code_is_the_checkouts or self.code_state != "same"
+        if has_users_algorithm(self.record) or is_own_code:
             cause = (
                 f"The predict of {self.record.job.algorithm} relies on state that is not in a "
                 "parameter or a buffer, or else its code or the checkpoint has changed since."
@@ -275,8 +308,24 @@ class CheckpointSource(NetworkSource):
                 surplus.append(job_splits.surplus(self.record, (env, name), predictions))
             yield env, surplus, len(splits[env].in_rows)
 
+    def _check_features_are_this_networks(self, features: Features) -> None:
+        """Refuse stored features of another network of the checkpoint. Both have one origin."""
+        first_env = self.dataset[0]
+        rows = Subset(first_env, range(min(_ROWS_TO_COMPARE, len(first_env))))
+        expected = extract(self.featurizer, {0: rows}, 0, 0, self.device).X
+        stored = features.X[: len(rows)]
+        allowed = _FEATURE_ROUNDING * np.linalg.norm(expected)
+        if stored.shape != expected.shape or np.linalg.norm(stored - expected) > allowed:
+            raise UserError(
+                f"The stored features of {self.path} are not those of the network that "
+                f"{self.record.trained_by} predicts with. Move away the files {self.name}-* in "
+                f"{STATE_FOLDER}/features and the heads on them, and fit the heads again."
+            )
+
     def _check_features(self, features: Features, order_is_unknown: bool) -> None:
         """Refuse features on which the job's own head misses the recorded test accuracy."""
+        if self.may_be_another_network:
+            self._check_features_are_this_networks(features)
         for env, (of_in, of_out), n_rows in self._surplus(features):
             # Files in another order show as right answers that went from one split to the other.
             moved = min(abs(of_in), abs(of_out))
@@ -293,7 +342,7 @@ class CheckpointSource(NetworkSource):
         records = self.training_records()
         parts = []
         for (env, split), rows in self.splits.items():
-            is_too_large = split == "in" and len(rows) > _MOST_ROWS_TO_CHECK
+            is_too_large = split == "in" and len(rows) > MOST_ROWS_TO_CHECK
             if env in self.record.job.test_envs and not is_too_large:
                 parts.append((env, split))
         refusals = []

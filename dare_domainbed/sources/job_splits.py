@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from dare_domainbed.data.features import Features
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.host.backbones.trained import Trained
 from dare_domainbed.networks.extraction import extract
@@ -30,6 +31,17 @@ def splits_of(dataset: Any, job: Job) -> dict[Part, Subset]:
         splits[env, "out"] = Subset(dataset[env], (split.out_rows - start).tolist())
         start += sizes[env]
     return splits
+
+
+def features_of_splits(
+    featurizer: Any, splits: Mapping[Part, Subset], workers: int | None, device: torch.device
+) -> dict[Part, Features]:
+    """Run a featurizer on each of these splits that has rows."""
+    found = {}
+    for part, rows in splits.items():
+        if len(rows):
+            found[part] = extract(featurizer, {0: rows}, 0, workers, device)
+    return found
 
 
 def predict_splits(

@@ -18,6 +18,7 @@ from dare_domainbed.host.patches.datasets import add_own_datasets
 from dare_domainbed.networks.custom import load_custom
 from dare_domainbed.sweep.plan import plan
 from dare_domainbed.sweep.spec import read_spec
+from dare_domainbed.sweep.stored_heads import retire_those_lacking_a_prior
 from support import data, stock
 from support.commands import cli, leaderboard, refusal, table
 from support.planned import carry_out_in_this_process
@@ -45,8 +46,9 @@ def train(dataset, tiny_backbone, algorithm="ERM", steps=40):
     return Path("runs/job").absolute()
 
 
-def fit_frozen(dataset, *more):
-    flags = ("--single_test_envs", "--n_trials", 1, "--test_envs", "day", *ONCE, *more)
+def fit_frozen(dataset, heads=("ERM-probe",), test_env="day"):
+    flags = ("--single_test_envs", "--n_trials", 1, "--test_envs", test_env, "--n_hparams", 1)
+    flags += ("--algorithms", *heads)
     words = ("--pretrained", "test_resnet=./w.safetensors", "--datasets", dataset, *flags)
     cli("fit-heads", *words, "--output_dir", "runs", "--hparams", '{"timm_input_size": 32}')
     return min(Path("runs").absolute().glob("*/done")).parent
@@ -124,7 +126,7 @@ def test_runs_on_the_same_data_share_a_table_under_the_latest_names(here):
     first = fit_frozen(here)
     os.utime(first / "results.jsonl", (0, 0))
     os.rename("images/day", "images/dawn")
-    fit_frozen(here, "--test_envs", "dawn", "--algorithms", "DARE")
+    fit_frozen(here, ["DARE"], "dawn")
     assert "image counts" not in cli("collect", "--input_dir", "runs").err
     rows = table("collect", "--input_dir", "runs", "--selection", "train_domain")
     filled = {(row["dataset"], row["test_env"], row["algorithm"]) for row in rows if row["mean"]}
@@ -132,7 +134,7 @@ def test_runs_on_the_same_data_share_a_table_under_the_latest_names(here):
 
 
 def test_fit_heads_sets_aside_the_outdated_heads_that_it_does_not_fit(here):
-    fit_frozen(here, "--algorithms", "DARE", "ERM-probe")
+    fit_frozen(here, ["DARE", "ERM-probe"])
     overwrite_the_weights()
     fit_frozen(here)
     assert {algorithm for algorithm, _ in leaderboard("runs")} == {"ERM-probe"}
@@ -148,8 +150,7 @@ def test_launch_replaces_a_stored_dare_only_if_it_lacks_its_prior(here, more, sk
     for file in Path("runs").glob("*/results.jsonl"):
         if (record := json.loads(file.read_text().splitlines()[0])).pop("dare_fit", None):
             file.write_text(json.dumps(record))
-    planned = plan(parsed := read_spec(Path("spec.toml")))
-    planned.launcher(parsed, "local")
+    retire_those_lacking_a_prior(plan(read_spec(Path("spec.toml"))).heads)
     assert len(list(Path("runs").glob("_dare/replaced/*"))) == skewed
     assert len(list(Path("runs").glob("*/head.safetensors"))) == (not skewed)
 

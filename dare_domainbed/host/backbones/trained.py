@@ -44,6 +44,8 @@ class PossibleNetworks:
     in_doubt: tuple[str, ...] = ()
     """The attributes that `predict` reads and that had to be guessed. If there are any, only the
     job's recorded accuracies can show that a network is the right one."""
+    is_traced: bool = True
+    """Whether they were found by running the algorithm's `predict`, and not by ERM's names."""
 
 
 def read_checkpoint(path: Path, job: Job | None) -> Any:
@@ -154,7 +156,7 @@ def networks_in(saved: Any, path: Path) -> PossibleNetworks:
     is_plain_erm = name == "ERM" and all(key.startswith(_MODULES_OF_ERM) for key in state)
     try:
         if is_plain_erm or "head_fitted" in state:
-            return PossibleNetworks([_as_erm(saved)])
+            return PossibleNetworks([_as_erm(saved)], is_traced=False)
         with CudaOnCpu():
             return _by_tracing(saved)
     except (LookupError, TypeError, AttributeError, RuntimeError) as error:
