@@ -235,6 +235,12 @@ def import_afresh(module: str) -> ModuleType:
             return importlib.import_module(module)
 
 
+def _advice_on_finding(plugin: str) -> str:
+    if plugin.endswith(".py") and os.sep not in plugin:
+        return f"Give the module's name, {plugin.removesuffix('.py')!r}, with no .py."
+    return "Give a module's name, and put its file beside the spec or its folder on PYTHONPATH."
+
+
 def _import(plugin: str) -> str:
     """Run a plugin, and give what went wrong, if anything."""
     call = _calls[-1]
@@ -244,7 +250,7 @@ def _import(plugin: str) -> str:
     except Exception as error:  # A user's module may raise anything.
         fault = f"The plugin {plugin!r} cannot be imported: {type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError) and plugin.startswith(error.name or ""):
-            fault += " Give a module's name, and put its folder on PYTHONPATH."
+            fault += f". {_advice_on_finding(plugin)}"
         return fault
     finally:
         call.importing = ""

@@ -1,7 +1,9 @@
 """Every check, and which of them each command makes.
 
 A check is a function from a `Preflight` to its findings, and changes nothing. To add one, write it
-in the module for its subject, and name it in a list here.
+in the module for its subject, and name it in one list here: `_OF_RESOURCES` if another machine
+could pass where this one fails, `_OF_STEPS` if it builds a network, and else `_OF_JOBS`. Wrap it in
+`_of_each_group` if it reads the hparams or the networks.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -34,38 +36,27 @@ def _of_each_group(check: Check) -> Check:
 
 # `launch`, `doctor` and `fit-heads` make these.
 _OF_DATA: list[Check] = [datasets.folders, datasets.pixel_depth]
-# `launch` and `doctor` make these, which are quick.
-_OF_JOBS: list[Check] = [
+# `launch` and `doctor` make the next three lists. Only the last takes long.
+_OF_JOBS: list[Check] = [_of_each_group(training.algorithms), training.variants]
+_OF_RESOURCES: list[Check] = [
     machine.tensorboard,
     _of_each_group(machine.loader),
-    _of_each_group(training.algorithms),
-    training.variants,
     machine.slurm_request,
     *_OF_DATA,
 ]
-# `launch` and `doctor` make these, which build networks.
 _OF_STEPS: list[Check] = [
     smoke_tests.training_loop,
     _of_each_group(smoke_tests.first_steps),
     _of_each_group(smoke_tests.backbones),
 ]
-# The cheap ones come first, since a launch stops at the first that fails.
-BEFORE_LAUNCH: list[Check] = [
-    machine.local_gpu,
-    training.checkpoints,
-    *_OF_JOBS,
-    _of_each_group(training.weights),
-    *_OF_STEPS,
-]
-# Those of them that look at this machine. A dry run may be made on another than the launch.
+# A launch makes these in turn, and stops at the first check that fails.
+OF_THE_WORK: list[Check] = [training.checkpoints, *_OF_JOBS]
 OF_THIS_MACHINE: list[Check] = [
     machine.local_gpu,
-    machine.tensorboard,
-    _of_each_group(machine.loader),
-    datasets.folders,
-    machine.slurm_request,
+    *_OF_RESOURCES,
     _of_each_group(training.weights),
 ]
+BEFORE_LAUNCH: list[Check] = [*OF_THE_WORK, *OF_THIS_MACHINE, *_OF_STEPS]
 
 
 def examine(context: Preflight, read_images: bool, fetch_weights: bool) -> Iterator[Finding]:
@@ -76,7 +67,7 @@ def examine(context: Preflight, read_images: bool, fetch_weights: bool) -> Itera
     yield of_domainbed
     if of_domainbed.level != "ok":  # The other checks need it.
         return
-    checks: list[Check] = [*_OF_JOBS, machine.slurm_presence, datasets.counts]
+    checks: list[Check] = [*_OF_JOBS, *_OF_RESOURCES, machine.slurm_presence, datasets.counts]
     if read_images:
         checks.append(datasets.images)
     checks.append(_of_each_group(partial(training.weights, fetch=fetch_weights)))

@@ -32,6 +32,7 @@ class Preflight:
     algorithms: Sequence[str] = ()
     overrides: Hparams = field(default_factory=dict)
     sweep: Path = Path()
+    """The folder that the jobs go into. It may not exist yet."""
     slurm: SlurmOptions | None = None
     """Without these, the jobs run on this machine."""
     networks: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""Checks of the libraries, the checkout, the plugin and Slurm."""
+"""Checks of this machine: its libraries, GPUs, loader, checkout, plugins and Slurm."""
 
 import importlib.util
 import os

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from dare_domainbed.host.training import smoke_test, train_script
 from dare_domainbed.host.training.smoke_test import SmokeTest
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.notices import Finding
+from dare_domainbed.user_code.modules import is_the_users, package_of
 
 # This machine may lack what a node has: memory, a GPU, or a way to the hub.
 _NO_MEMORY = re.compile(r"can't allocate|MemoryError", re.IGNORECASE)
@@ -31,9 +33,23 @@ class CannotResume(Finding):
     algorithms: Sequence[str]
 
 
+def _place_of(error: Exception) -> str:
+    """Name the last line of the user's code that an error came through, or else of DomainBed's."""
+    of_the_user = of_domainbed = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        module = frame.f_globals.get("__name__", "")
+        place = f" (in {frame.f_code.co_filename}, line {line})"
+        if is_the_users(module):
+            of_the_user = place
+        elif package_of(module) == "domainbed":
+            of_domainbed = place
+    return of_the_user or of_domainbed
+
+
 def _reason(error: Exception) -> str:
     kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-    return textwrap.shorten(f"{kind}{error}", _LONGEST_REASON).rstrip(".")
+    text = textwrap.shorten(f"{kind}{error}", _LONGEST_REASON).rstrip(".")
+    return text + _place_of(error) if kind else text
 
 
 def _cannot_resume(algorithms: Sequence[str], subject: str, reason: str) -> Finding:
@@ -55,12 +71,15 @@ def training_loop(context: Preflight) -> Iterator[Finding]:
         yield _cannot_resume(context.algorithms, "This DomainBed", fault)
 
 
-def _failure(subject: str, test: SmokeTest, error: Exception, gpu: bool) -> Finding:
-    """Give an error, or only a warning if the cause may lie in this machine."""
+def _failure(subject: str, test: SmokeTest, error: Exception, excuse_no_gpu: bool) -> Finding:
+    """Give an error, or only a warning if the cause may lie in this machine.
+
+    `excuse_no_gpu` is for work that may get a GPU where it really runs.
+    """
     reason = _reason(error)
     is_offline = isinstance(error, OSError) or isinstance(error.__cause__, OSError)
     lacks_weights = is_offline and not test.has_its_weights
-    lacks_a_gpu = gpu and _NO_GPU.search(reason)
+    lacks_a_gpu = excuse_no_gpu and _NO_GPU.search(reason)
     if lacks_weights or lacks_a_gpu or _NO_MEMORY.search(reason):
         return Finding("warning", f"{subject} could not be tried on this machine: {reason}.")
     return Finding("error", f"{subject} would fail in every job: {reason}.")
@@ -73,7 +92,7 @@ def _try_network(test: SmokeTest) -> Finding:
         with smoke_test.without_side_effects():
             test.build()
     except Exception as error:  # Networks and download clients raise many kinds.
-        return _failure(subject, test, error, gpu=False)
+        return _failure(subject, test, error, excuse_no_gpu=False)
     return Finding("ok", f"{subject} gives features.")
 
 
@@ -169,4 +188,4 @@ def backbones(context: Preflight) -> Iterator[Finding]:
         except UserError as error:
             yield Finding("error", str(error))
         except Exception as error:  # Anyone's algorithm may raise anything.
-            yield _failure(f"Fitting heads on {test.label}", test, error, gpu=True)
+            yield _failure(f"Fitting heads on {test.label}", test, error, excuse_no_gpu=True)

@@ -1,5 +1,6 @@
 """Whether a sweep's finished jobs are still of the data and the weights that are there now."""
 
+import os
 from collections.abc import Iterator
 from functools import cache
 
@@ -12,6 +13,7 @@ from dare_domainbed.notices import Finding
 from dare_domainbed.store import launches
 from dare_domainbed.store.inputs import RecordedInputs
 from dare_domainbed.store.results import JobResult, jobs_in
+from dare_domainbed.store.sweeps import CHEATING_FOLDER
 
 
 class _Present:
@@ -70,7 +72,13 @@ class _Present:
 
 
 def _finished(context: Preflight) -> list[JobResult]:
-    return [result for result in jobs_in(context.sweep) if result.folder.name in context.results]
+    """Give the finished ones among the jobs and heads that are asked for, cheating jobs too."""
+    found = []
+    for parent in ("", CHEATING_FOLDER):
+        for result in jobs_in(context.sweep / parent):
+            if os.path.join(parent, result.folder.name) in context.results:
+                found.append(result)
+    return found
 
 
 def finished_jobs(context: Preflight) -> Iterator[Finding]:

@@ -106,8 +106,6 @@ def refuse_conflicts(
     _require_known_queue(found, options)
     if starts_runs:
         _refuse_live_stock_jobs(found, ledger.plan())
-    if starts_runs and isinstance(options, SlurmOptions):
-        slurm.refuse_strays(ledger, options)
 
 
 def _warn_of_outdated_runs(found: Survey, wanted: Collection[str]) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from dare_domainbed.experiments.settings import as_text, value_of
+from dare_domainbed.experiments.settings import LOADERS, as_text, value_of
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.results import JobResult
 
@@ -38,6 +38,8 @@ def _can_change_results(key: str, values: set[str]) -> bool:
     """Judge a key by its name, and by the values that it was seen to have."""
     name = key.lower()
     if _INCIDENTAL.fullmatch(name):
+        return False
+    if name == "loader" and values.issubset(LOADERS):  # The setting `loader` says which one ran.
         return False
     if name.endswith("_log") and "true" in values:  # It may turn on a logarithm.
         return True

@@ -152,7 +152,7 @@ def _split_by_last_step(row: Sequence[_Member]) -> None:
 
 
 def _split_by_prior(row: Sequence[_Member]) -> None:
-    """Set apart the stored heads that knew no prior. They are in the paper's form."""
+    """Set apart DARE heads from before it could take a class prior, if others took one."""
     without_prior = set(map(id, legacy.fitted_without_a_prior([result for result, _ in row])))
     for result, settings in row:
         if id(result) in without_prior:
@@ -161,7 +161,11 @@ def _split_by_prior(row: Sequence[_Member]) -> None:
 
 def _split_by_recipe(row: Sequence[_Member]) -> None:
     """Split a row whose heads were fitted by different forms of their method."""
-    recipes = [str(member.result.last.fit.recipe) for member in row]
+    fits = [member.result.last.fit for member in row]
+    recipes = [str(fit.recipe) for fit in fits]
+    if any(fit.was_rescaled for fit in fits) and not all(fit.could_rescale for fit in fits):
+        # On features of such small variance, scaling them up is a further form of the method.
+        recipes = [str(fit.recipe + 1 if fit.could_rescale else fit.recipe) for fit in fits]
     if len(set(recipes)) > 1:
         job = row[0].result.job
         warn(

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from dare_domainbed.store import same_code
-from dare_domainbed.store.launches import revisions_in
+from dare_domainbed.store.launches import of_results, revisions_in
 from dare_domainbed.store.results import JobResult
 
 
@@ -16,11 +17,34 @@ def _head_and_revision(result: JobResult) -> tuple[str, str]:
     return result.job.algorithm, result.last.fit.revision
 
 
+def _noted_digests(results: Sequence[JobResult]) -> dict[int, str]:
+    """Give, by the `id` of each result with no digest, the one that its network's launch noted."""
+    if not any(result.last.inputs.code_is_the_checkouts for result in results):
+        return {}  # All are upstream's, or are not known to differ.
+    launches = of_results(results)
+    noted = {}
+    for result in results:
+        source = result.last.source
+        if result.last.inputs.code or (source and not source.fine_tuned):
+            continue
+        folder = result.folder
+        if source:
+            folder = folder.parent / Path(source.checkpoint).parent.name
+        launch = launches.get(folder)
+        if launch is None:
+            continue
+        for code in launch.code.values():
+            if code.name == result.last.trained_by:
+                noted[id(result)] = code.digest
+    return noted
+
+
 class KeptCode:
     """Gives each result the digest that stands for its code among these results."""
 
     def __init__(self, results: Sequence[JobResult]) -> None:
         self._standing_for: dict[tuple[str, str], str] = {}
+        self._noted = _noted_digests(results)
         sweeps = {result.folder.parent for result in results}
         statements = []
         for sweep in sweeps:
@@ -29,7 +53,7 @@ class KeptCode:
             return
         present = defaultdict(set)
         for result in results:
-            present[result.last.trained_by].add(result.last.inputs.code)
+            present[result.last.trained_by].add(self._digest_of(result))
             head, revision = _head_and_revision(result)
             present[head].add(revision)
         asked_for: set[tuple[str, str]] = set()
@@ -42,9 +66,12 @@ class KeptCode:
                 preferred = [other for other in same if (name, other) in asked_for]
                 self._standing_for[name, digest] = min(preferred or same)
 
+    def _digest_of(self, result: JobResult) -> str:
+        return result.last.inputs.code or self._noted.get(id(result), "")
+
     def code_of(self, result: JobResult) -> str:
-        """Give the digest of the algorithm that trained its network, if it recorded one."""
-        digest = result.last.inputs.code
+        """Give the digest of the algorithm that trained its network, if that is known."""
+        digest = self._digest_of(result)
         if not digest:
             return ""
         return self._standing_for.get((result.last.trained_by, digest), digest)

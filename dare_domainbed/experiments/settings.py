@@ -49,6 +49,7 @@ _VALUE_IF_ABSENT = {
     "loader": "stock",
 }
 
+LOADERS = ("stock", "fast")
 PUBLISHED_BACKBONE = "torchvision ResNet-50"
 SMALL_NETWORK = "small network"
 SHOWN_DIGITS = 6  # Of a digest in a label. They tell apart far more rows than a table has.
@@ -89,6 +90,11 @@ def _backbone_name(dataset: str, hparams: Hparams) -> str:
     return PUBLISHED_BACKBONE
 
 
+def _is_of_loading(key: str, value: Any) -> bool:
+    """Say whether an hparam asks for a loader or its workers. Only the loader that ran counts."""
+    return key == "loader_workers" or (key == "loader" and value in LOADERS)
+
+
 def own_settings(result: JobResult) -> Settings:
     """Give everything besides the random draw that decides what a job measures."""
     job = result.job
@@ -99,7 +105,7 @@ def own_settings(result: JobResult) -> Settings:
 
     values = {}
     for key, value in job.overrides.items():
-        if key not in _BACKBONE_HPARAMS and key not in ("loader_workers", "loader"):
+        if key not in _BACKBONE_HPARAMS and not _is_of_loading(key, value):
             values[key] = value
     for key in SETTINGS:
         values[key] = getattr(job, key)

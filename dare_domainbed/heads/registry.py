@@ -27,7 +27,7 @@ from dare_domainbed.heads.t3a import T3AProbe
 from dare_domainbed.heads.validation import SettingError
 from dare_domainbed.user_code import legacy
 from dare_domainbed.user_code.arguments import Argument, arguments_of_call
-from dare_domainbed.user_code.digest import Description
+from dare_domainbed.user_code.digest import CodeDescription
 
 Draw = Callable[[np.random.RandomState], Any]
 Space = Mapping[str, tuple[Any, Draw | None]]  # hparam -> (default, random draw)
@@ -121,11 +121,12 @@ class HeadSpec(Searched):
     """Those of `register_head`, with their expressions."""
 
     def _compute_digests(self) -> CodeDigests:
+        """Hash its code and search space, or else its version, as we do and as release 3 did."""
         if self.version is not None:
             return CodeDigests(self.version)
         estimator = self.arguments.get("estimator", Argument(self.estimator))
         space = self.drawn_argument(self.arguments.get("search_space", Argument(self.space)))
-        current = json_digest([Description([estimator, space]).text, self.adapts])
+        current = json_digest([CodeDescription([estimator, space]).text, self.adapts])
         earlier = legacy.head_digest(self.estimator, self.first_draws(), self.adapts)
         return CodeDigests(current[:_REVISION_LENGTH], earlier[:_REVISION_LENGTH])
 

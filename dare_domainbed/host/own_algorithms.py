@@ -13,7 +13,7 @@ from dare_domainbed.heads import registry
 from dare_domainbed.heads.registry import CodeDigests, Searched, Space
 from dare_domainbed.host import checkout_code, declarations, legacy, modules
 from dare_domainbed.user_code.arguments import Argument, arguments_of_call
-from dare_domainbed.user_code.digest import Description
+from dare_domainbed.user_code.digest import CodeDescription
 from dare_domainbed.user_code.legacy import algorithm_digest
 from dare_domainbed.user_code.modules import package_of
 
@@ -64,14 +64,15 @@ class AlgorithmSpec(Searched):
         others = {"domainbed", "dare_domainbed", *sys.stdlib_module_names}
         return {package_of(self.algorithm.__module__)} - others
 
-    def description(self) -> Description:
+    def description(self) -> CodeDescription:
         """Describe its code, and the search spaces that it has or inherits."""
         arguments = [self.arguments.get("algorithm", Argument(self.algorithm))]
         for spec in self.lineage():
             arguments.append(spec.drawn_argument(spec.arguments.get("search_space", Argument({}))))
-        return Description(arguments, self._packages)
+        return CodeDescription(arguments, self._packages)
 
     def _compute_digests(self) -> CodeDigests:
+        """Hash its code and search space, or else its version, as we do and as release 3 did."""
         if self.version is None:
             parts = [self.parent, self.description().text]
             if not checkout_code.is_upstreams(self.base):  # It changes with a fork's class.

@@ -53,6 +53,7 @@ def _options(source: TimmSource, channels: int, size: int, pretrained: bool) -> 
             options[name] = value
     overlay = dict(source.statistics)
     if pretrained and source.file:
+        # timm must take these weights, and not those that its configuration says where to fetch.
         overlay.update(state_dict=source.state_dict(), hf_hub_id=None, url=None, custom_load=False)
     options.update(
         num_classes=0, in_chans=channels, pretrained=pretrained, pretrained_cfg_overlay=overlay
@@ -131,6 +132,7 @@ class TimmFeaturizer(nn.Module):
         dropout: float = 0.0,
         pretrained: bool = True,
     ) -> None:
+        """Build the network for inputs of `input_shape`, which are resized to any `input_size`."""
         super().__init__()
         if len(input_shape) != 3:
             raise UserError(f"timm_backbone needs images, but inputs have the shape {input_shape}.")

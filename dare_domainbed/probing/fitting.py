@@ -23,6 +23,7 @@ from dare_domainbed.probing.search import HeadRow, Search
 from dare_domainbed.progress import progress_bar
 from dare_domainbed.report.predictions.stored import NO_PROBABILITIES, as_arrays
 from dare_domainbed.store import features, head_folders
+from dare_domainbed.store.inputs import FitSummary
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.records import Provenance, Record, accuracy_key
 
@@ -60,6 +61,13 @@ def _score(
         if not predictor.has_probabilities:
             scores.predictions.update(NO_PROBABILITIES)
     return of_draws
+
+
+def _summary_of_fit(evaluation: Evaluation, index: int) -> FitSummary:
+    """Say how one draw's fit went, and whether its head scaled the features up."""
+    scale = getattr(evaluation.predictors[index].head, "feature_scale_", 1)
+    summary = evaluation.fit(index)
+    return msgspec.structs.replace(summary, could_rescale=True, was_rescaled=bool(scale != 1))
 
 
 def _reason_for(error: Exception) -> str:
@@ -186,7 +194,7 @@ class Fitting:
                 ),
                 uses_test_inputs=adapts,
                 inputs=source.recorded_inputs,
-                fit=evaluation.fit(index),
+                fit=_summary_of_fit(evaluation, index),
             )
             predictor = evaluation.predictors[index]
             twin = first_folders.setdefault(id(predictor), folder)

@@ -61,6 +61,9 @@ class FitSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     """That of the head's code."""
     recipe: int = 0
     """Which form of a built-in head's method fitted it. The first is 0."""
+    could_rescale: bool = False
+    """Whether it was fitted since heads have scaled up features of very small variance."""
+    was_rescaled: bool = False
 
 
 # Their keys in a record. DomainBed's script writes its own records, so there they are in `args`.

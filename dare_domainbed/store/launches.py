@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -48,6 +49,8 @@ class Launch(msgspec.Struct):
     """The folders of that copy from which modules are imported."""
     code: dict[str, LaunchedCode] = {}
     """By the name of each row that is trained, and of each head of the user's."""
+    variants: dict[str, dict[str, Any]] = {}
+    """What each variant of an algorithm fixed, with its parent under `variant_of`."""
     jobs: list[str] = []
     format: int = FORMAT
 

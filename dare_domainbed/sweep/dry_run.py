@@ -9,6 +9,7 @@ from dare_domainbed.checks import catalog
 from dare_domainbed.cluster import control, slurm
 from dare_domainbed.cluster.ledger import Run
 from dare_domainbed.cluster.local import worker_environments
+from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.cluster.status import ALIVE
 from dare_domainbed.errors import UserError
 from dare_domainbed.host.training import smoke_test
@@ -134,19 +135,24 @@ def _save_sizes(spec: Spec, n_jobs: int, cluster: str) -> SaveSizes:
 
 def _refusal(launcher: Launcher, changes: Changes, to_start: Sequence[Run]) -> tuple[str, bool]:
     """Make the launch's checks. Give any refusal, and whether it holds only for this machine."""
+    runs = changes.contents.runs
+    work = launcher.work_of(to_start, changes.ledger)
     is_of_this_machine = False
     try:
         changes.refuse_stale_jobs()
         launcher.check_finished_jobs(changes.ledger.gone)
+        is_of_this_machine = bool(runs.unreachable)
+        control.refuse_conflicts(runs, launcher.ledger, launcher.options, bool(to_start))
+        is_of_this_machine = False
         if to_start:
-            is_of_this_machine = True
-            with warnings_kept():  # The whole list of checks gives them again.
-                catalog.require(launcher.work_of(to_start, changes.ledger), catalog.OF_THIS_MACHINE)
-            is_of_this_machine = False
+            with warnings_kept():  # The launch's whole list of checks gives them again.
+                catalog.require(work, catalog.OF_THE_WORK)
+                is_of_this_machine = True
+                catalog.require(work, catalog.OF_THIS_MACHINE)
+                is_of_this_machine = False
             launcher.check(to_start, changes.ledger)
-        control.refuse_conflicts(
-            changes.contents.runs, launcher.ledger, launcher.options, bool(to_start)
-        )
+        if to_start and isinstance(launcher.options, SlurmOptions):
+            slurm.refuse_strays(launcher.ledger, launcher.options)
     except UserError as error:
         return str(error), is_of_this_machine
     return "", False
@@ -210,7 +216,7 @@ def describe(
         n_slurm_tasks=n_tasks,
         batch_script=batch_script,
         saves=saves,
-        changes=changes.sentences(),
+        changes=changes.sentences(is_dry_run=True),
         refusal=refusal,
         refusal_is_of_this_machine=is_of_this_machine,
     )

@@ -3,9 +3,10 @@
 import os
 import tempfile
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from dare_domainbed import plugins
 from dare_domainbed.allocation import NEEDS_GPU
@@ -19,7 +20,7 @@ from dare_domainbed.cluster.saves import SAVES
 from dare_domainbed.cluster.status import Survey
 from dare_domainbed.host import code_names
 from dare_domainbed.host.training.resume.saving import RESTARTING
-from dare_domainbed.notices import warn
+from dare_domainbed.notices import suggest, warn
 from dare_domainbed.store import launches
 from dare_domainbed.store.checkpoint_files import AVERAGED
 from dare_domainbed.store.launches import LaunchedCode
@@ -70,6 +71,8 @@ class Launcher:
     spec_text: str = ""
     heads: Sequence[str] = ()
     """The user's own heads among those that the runs fit."""
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What each variant of an algorithm fixes, for the launch's record."""
 
     def __post_init__(self) -> None:
         self.ledger = Ledger(self.preflight.sweep)
@@ -101,6 +104,7 @@ class Launcher:
         if self._checked:
             return self._checked
         preflight = self.work_of(runs, ledger or self.ledger)
+        suggest("Checking the data and the code, which may take a minute.")
         restarting: list[str] = []
         for finding in catalog.require(preflight, catalog.BEFORE_LAUNCH):
             if isinstance(finding, CannotResume):
@@ -162,6 +166,7 @@ class Launcher:
         sweep = self.ledger.sweep
         facts = catalog.facts_of(self.check(runs))
         facts.code = self._code
+        facts.variants = self.variants
         if self.spec_text:
             facts.spec = launches.store_spec(sweep, self.spec_text)
         if self._copy:

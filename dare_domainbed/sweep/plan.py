@@ -88,7 +88,14 @@ class Plan:
         context = Context(str(checkout.root()), _environment(spec))
         text = read_text(spec.path)
         return Launcher(
-            preflight, context, options, spec.name, spec.step_choice, text, self.own_heads
+            preflight,
+            context,
+            options,
+            spec.name,
+            spec.step_choice,
+            text,
+            self.own_heads,
+            spec.trained_variants,
         )
 
     def _folders_of_training_runs(self) -> set[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from dare_domainbed import plugins
 from dare_domainbed.checks.context import JobGroup, Preflight
@@ -12,6 +13,7 @@ from dare_domainbed.data import image_folders
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
 from dare_domainbed.host import own_algorithms
+from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.networks.weights import timm_source
@@ -67,6 +69,15 @@ class Spec:
         return self.variants[row].parent if row in self.variants else row
 
     @property
+    def trained_variants(self) -> dict[str, dict[str, Any]]:
+        """What each variant of an algorithm fixes, with its parent as its jobs are told it."""
+        found = {}
+        for name, variant in self.variants.items():
+            if not variant.is_head:
+                found[name] = {**variant.fixed, VARIANT_OF: variant.parent}
+        return found
+
+    @property
     def algorithms(self) -> list[str]:
         """The algorithms whose code trains the rows of `trained`."""
         return list(dict.fromkeys(map(self.parent_of, self.trained)))
@@ -111,7 +122,7 @@ class Spec:
         )
         if algorithm not in self.variants:
             return overrides
-        return {**overrides, **self.variants[algorithm].fixed, VARIANT_OF: parent}
+        return {**overrides, **self.trained_variants[algorithm]}
 
     def check_size(self, n_held_out_sets: int) -> None:
         """Refuse a spec with more jobs or heads than the limits, before they are listed."""
@@ -257,6 +268,20 @@ def _check_keys_go_together(file: SpecFile, named: list[str], rows: list[HeadRow
         spec_checks.check_keys_go_together(on_dataset(file, dataset), named, rows)
 
 
+def _check_backbones(spec: Spec) -> None:
+    """Refuse a backbone that cannot carry heads, or that would lack some of its parent's draws."""
+    for name in spec.backbones:
+        check_linear_head(f"{name}+{spec.rows[0].label}", spec.overrides_of(name))
+        parent = spec.parent_of(name)
+        is_stated = name in spec.file.draws
+        if parent in spec.trained and not is_stated and spec.n_draws(name) != spec.n_draws(parent):
+            raise UserError(
+                f"backbone_draws would give {name} {spec.n_draws(name)} draw(s), but its parent "
+                f"{parent} has {spec.n_draws(parent)}. Give {parent} a number in [draws], which "
+                f"then holds for both, or else give {name} its own."
+            )
+
+
 def read_spec(
     path: Path,
     data_dir: Path | None = None,
@@ -307,4 +332,6 @@ def read_spec(
         variants=variants,
     )
     parts = {dataset: _part_for(dataset, spec, trainable) for dataset in file.per_dataset}
+    for part in (spec, *parts.values()):
+        _check_backbones(part)
     return replace(spec, per_dataset=parts)

@@ -37,6 +37,16 @@ _LISTS = (
     "plugins",
 )
 _TABLES_OF_NAMES = ("folders", "variants", "per_dataset")  # Any name may be a key of these.
+# Specs that are older than these keys may have hparams of their names.
+_ALSO_HPARAMS = (
+    LOADER,
+    "tensorboard",
+    "variants",
+    "per_dataset",
+    "label_column",
+    "domain_column",
+    "allow",
+)
 # The keys that `[per_dataset.NAME]` may set. Whatever else it holds is an hparam.
 PER_DATASET_KEYS = ("steps", "checkpoint_freq", "backbone", "test_envs", LOADER)
 
@@ -66,7 +76,11 @@ class TrainingOptions(msgspec.Struct):
 
 
 class SpecFile(TrainingOptions):
-    """The file as it is written, with each value of the right type. A new key is a field here."""
+    """The file as it is written, with each value of the right type.
+
+    A new key is a field here. That reserves its name inside tables such as `[hparams]`, where it is
+    taken for a misplaced key. So list it in `_ALSO_HPARAMS`, or a stored spec may be refused.
+    """
 
     datasets: list[str] = []
     features: list[str] = []
@@ -142,13 +156,18 @@ class LocalKeys(msgspec.Struct):
     workers: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
 
 
+def is_a_key(name: str) -> bool:
+    """Say whether a name is that of one of the spec's keys, and so of no hparam."""
+    return name in SpecFile.__struct_fields__ and name not in _ALSO_HPARAMS
+
+
 def _refuse_misplaced_keys(table: Hparams, path: Path) -> None:
     """Refuse a key that was typed below a table's heading, where TOML makes it that table's."""
     for name, inner in table.items():
         if name in _TABLES_OF_NAMES or not isinstance(inner, dict):
             continue
         for key in inner:
-            if key in SpecFile.__struct_fields__ and (name, key) != ("hparams", LOADER):
+            if is_a_key(key) or (name != "hparams" and key in _ALSO_HPARAMS):
                 raise UserError(
                     f"In {path}, {key} stands under [{name}]. Move it above the tables."
                 )
@@ -157,9 +176,10 @@ def _refuse_misplaced_keys(table: Hparams, path: Path) -> None:
 def _with_loader(hparams: Hparams, stated: str | None) -> Hparams:
     """Give the hparams with the fast loader among them, if it is asked for in either place."""
     loader = hparams.get(LOADER, stated or STOCK)
-    check_choice("loader", str(loader), [STOCK, FAST])
     if stated not in (None, loader):
         raise UserError("loader and the hparam loader disagree. Keep one.")
+    if loader not in (STOCK, FAST):  # An algorithm's own hparam, or else it is refused as any is.
+        return hparams
     others = {key: value for key, value in hparams.items() if key != LOADER}
     return {**others, LOADER: FAST} if loader == FAST else others
 
@@ -196,7 +216,7 @@ def on_dataset(file: SpecFile, dataset: str) -> SpecFile:
         table["backbone"] = []
         hparams.pop("timm_backbone", None)
     for key, value in own.items():
-        if key in SpecFile.__struct_fields__ and key not in PER_DATASET_KEYS:
+        if is_a_key(key) and key not in PER_DATASET_KEYS:
             raise UserError(
                 f"{key} cannot differ by dataset, so move it above the tables. {where} takes "
                 f"hparams, and {', '.join(PER_DATASET_KEYS)}."

@@ -9,7 +9,7 @@ from dare_domainbed.heads import registry
 from dare_domainbed.probing.arguments import check_choice
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.sweep import spec_hparams
-from dare_domainbed.sweep.spec_file import SpecFile
+from dare_domainbed.sweep.spec_file import SpecFile, is_a_key
 
 CHEATING_ROW = "cheating-full"  # What the jobs that train on every domain are called.
 
@@ -61,7 +61,7 @@ def _of_variants_table(name: str, file: SpecFile, trainable: list[str]) -> Varia
     if not isinstance(parent, str):
         raise UserError(f'{table} must name what it varies, as in algorithm = "CORAL".')
     for key in fixed:
-        if key in SpecFile.__struct_fields__:
+        if is_a_key(key):
             raise UserError(f"{table} takes only hparams. Move {key} above the tables.")
     if parent in trainable:
         return _of_an_algorithm(name, parent, fixed, file, trainable)

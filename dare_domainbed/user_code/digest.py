@@ -72,7 +72,7 @@ def _as_array(value: Any) -> Any:
     return value.toarray() if hasattr(value, "toarray") else value
 
 
-class Description:
+class CodeDescription:
     """Describes some arguments and all of the user's that they lead to.
 
     Of installed libraries, only the code of `packages` is followed.

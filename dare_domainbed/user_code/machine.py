@@ -52,7 +52,7 @@ _CLASSES_KEPT = 1024
 
 
 @dataclass
-class Inputs:
+class Dependence:
     """What goes into some code's result, apart from its text and the variables that it reads."""
 
     machine: bool = False
@@ -66,14 +66,14 @@ class Inputs:
     def count_by_expression(self) -> bool:
         return self.machine and not self.hidden
 
-    def add(self, other: "Inputs") -> None:
+    def add(self, other: "Dependence") -> None:
         self.machine |= other.machine
         self.hidden |= other.hidden
         self.settings |= other.settings
 
 
 @dataclass(frozen=True)
-class Entry:
+class MachineEntry:
     """An expression that is given a key, as in `f(key=...)`, `{"key": ...}` or `x.key = ...`."""
 
     key: Any
@@ -167,19 +167,19 @@ def _constructing_part(node: ast.ClassDef) -> ast.ClassDef:
 
 
 class Analysis:
-    """Finds the `Inputs` of the user's variables and expressions."""
+    """Finds the `Dependence` of the user's variables and expressions."""
 
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
-        self._of_variables: dict[Variable, Inputs] = {}
+        self._of_variables: dict[Variable, Dependence] = {}
         self._entered: set[int] = set()  # The functions that are being read, which may recurse.
 
-    def of_variable(self, variable: Variable) -> Inputs:
+    def of_variable(self, variable: Variable) -> Dependence:
         """Give the inputs of the statements that set a variable."""
         if variable.name == "__file__":
-            return Inputs(machine=True)
+            return Dependence(machine=True)
         if variable not in self._of_variables:
-            self._of_variables[variable] = Inputs()  # Its own statements may read it.
+            self._of_variables[variable] = Dependence()  # Its own statements may read it.
             if self.is_computed(variable):
                 self._of_variables[variable] = self.of_code(variable.scope, variable.statements)
         return self._of_variables[variable]
@@ -198,9 +198,9 @@ class Analysis:
 
     def of_code(
         self, scope: Scope, nodes: Sequence[ast.AST], skipped: Sequence[ast.AST] = ()
-    ) -> Inputs:
+    ) -> Dependence:
         """Give the inputs of some statements or expressions, less those of `skipped` parts."""
-        inputs = Inputs()
+        inputs = Dependence()
         free_names = syntax.names_read(nodes)
         own_names = syntax.bound_names(nodes)
         # An import inside a function is not known to the scope around it.
@@ -217,36 +217,38 @@ class Analysis:
             inputs.hidden = True
         return inputs
 
-    def _of_name(self, scope: Scope, dotted: tuple[str, ...], own_names: set[str]) -> Inputs:
+    def _of_name(self, scope: Scope, dotted: tuple[str, ...], own_names: set[str]) -> Dependence:
         """Give what reading a variable brings in. Its hidden inputs show in its own value."""
         variable = self._scopes.resolve(scope, dotted)
         if variable is None:
-            return Inputs()
+            return Dependence()
         inputs = self.of_variable(variable)
         is_lost = variable.value is UNKNOWN and dotted[0] not in own_names
-        return Inputs(inputs.machine, hidden=is_lost and not inputs.count_by_expression)
+        return Dependence(inputs.machine, hidden=is_lost and not inputs.count_by_expression)
 
-    def _of_node(self, scope: Scope, node: ast.AST) -> Inputs:
+    def _of_node(self, scope: Scope, node: ast.AST) -> Dependence:
         """Give what a node takes from outside by itself."""
         key = _environment_key(scope, node)
         if key is not None:
             if not isinstance(key, ast.Constant) or not isinstance(key.value, str):
-                return Inputs(hidden=True)
+                return Dependence(hidden=True)
             if _SYSTEM_VARIABLE.fullmatch(key.value):
-                return Inputs(machine=True)
-            return Inputs(settings={key.value})
+                return Dependence(machine=True)
+            return Dependence(settings={key.value})
         if isinstance(node, ast.ExceptHandler) and node.type:  # A library may be absent.
             caught = syntax.names_read([node.type])
-            return Inputs(machine=bool(caught & {("ImportError",), ("ModuleNotFoundError",)}))
+            return Dependence(machine=bool(caught & {("ImportError",), ("ModuleNotFoundError",)}))
         if isinstance(node, ast.FunctionDef) and syntax.declared_global(node):
-            return Inputs(hidden=bool(syntax.bound_names([node.args])))  # Any caller may set them.
+            return Dependence(
+                hidden=bool(syntax.bound_names([node.args]))
+            )  # Any caller may set them.
         name = _full_name(scope, node)
-        return Inputs(machine=bool(_OF_THE_MACHINE.match(name)), hidden=name == "sys.argv")
+        return Dependence(machine=bool(_OF_THE_MACHINE.match(name)), hidden=name == "sys.argv")
 
-    def _of_call(self, scope: Scope, call: ast.Call, skipped: Sequence[ast.AST]) -> Inputs:
+    def _of_call(self, scope: Scope, call: ast.Call, skipped: Sequence[ast.AST]) -> Dependence:
         """Give what a call takes from outside: through the user's code, or a library's."""
         name = _full_name(scope, call.func)
-        inputs = Inputs()
+        inputs = Dependence()
         if _OF_THE_MACHINE.match(name):
             return inputs
         bodies = self._bodies_called(scope, call)
@@ -263,7 +265,7 @@ class Analysis:
         library = package_of(name) or self._library_of_object_called(scope, call)
         is_unknown_library = bool(library) and library not in _PLAIN_PACKAGES
         reads = is_unknown_library or bool(_READS_OUTSIDE.search(last_word))
-        return Inputs(machine=not name and last_word in _PATH_METHODS, hidden=reads)
+        return Dependence(machine=not name and last_word in _PATH_METHODS, hidden=reads)
 
     def _library_of_object_called(self, scope: Scope, call: ast.Call) -> str:
         """Give the package of the object whose method a call runs, if a variable holds it."""
@@ -295,9 +297,9 @@ class Analysis:
                 bodies.append((class_scope.outer or class_scope, _constructing_part(class_node)))
         return bodies
 
-    def machine_entries(self, scope: Scope, nodes: Sequence[ast.AST]) -> list[Entry]:
+    def machine_entries(self, scope: Scope, nodes: Sequence[ast.AST]) -> list[MachineEntry]:
         """Give all that some code sets under each key that counts by its expressions."""
-        entries: list[Entry] = []
+        entries: list[MachineEntry] = []
         keys_by_value = set()
         places = [(scope, node) for node in nodes]
         seen = set(nodes)
@@ -307,7 +309,7 @@ class Analysis:
             free_names = syntax.names_read([code])
             for node in _walk([code]):
                 for key, expression in _keyed_parts(node):
-                    entries.append(Entry(key, expression, its_scope))
+                    entries.append(MachineEntry(key, expression, its_scope))
                     needs_a_local = not syntax.names_read([expression]) <= free_names
                     if needs_a_local or self.of_code(its_scope, [expression]).hidden:
                         keys_by_value.add(key)

@@ -8,6 +8,7 @@ import pytest
 from dare_domainbed.host import checkout, checkout_code, declarations, modules
 from dare_domainbed.host.upstream import DIGESTS
 from dare_domainbed.isolation import isolated
+from dare_domainbed.store import launches
 from support import fake_sweeps
 from support.commands import leaderboard
 
@@ -82,3 +83,14 @@ def test_jobs_with_no_digest_share_a_row_with_one_digest_but_two_digests_do_not(
     add(0, "")
     assert add(1, "aaaaaa") == {"Forked"}
     assert len(add(2, "bbbbbb")) > 1
+
+
+def test_upstreams_jobs_share_no_row_with_a_forks_edit_if_a_launch_noted_their_code(tmp_path):
+    plain = fake_sweeps.write_job(tmp_path / "a", [fake_sweeps.record("CORAL", [0], 0, 0.5)])
+    code = {"CORAL": launches.LaunchedCode("CORAL", DIGESTS["CORAL"], {})}
+    launches.record(plain.parent, launches.Launch(None, {}, {}, code=code), [plain.name])
+    inputs = {"code": "bbbbbb", "code_is_the_checkouts": True}
+    edited = fake_sweeps.record("CORAL", [0], 0, 0.7, dare_inputs=inputs)
+    fake_sweeps.write_job(tmp_path / "b", [edited])
+    scores = leaderboard(tmp_path / "a", tmp_path / "b")
+    assert {row for row, _ in scores} == {"CORAL", "CORAL (code=bbbbbb)"}

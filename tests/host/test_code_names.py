@@ -13,6 +13,7 @@ from dare_domainbed.heads import registry
 from dare_domainbed.host import code_names, own_algorithms
 from dare_domainbed.isolation import isolated
 from dare_domainbed.store.results import jobs_in
+from dare_domainbed.sweep.editing.stale import SweepContents
 from support import stock
 
 pytestmark = pytest.mark.domainbed
@@ -56,7 +57,8 @@ def test_once_it_is_launched_again_todays_digest_judges_each_edit(sweep, tmp_pat
             assert revision == (old if is_the_same else today) != (today if is_the_same else old)
             assert code_names.is_current_revision(sweep, "Logistic", old) == is_the_same
             assert code_names.revision_in(tmp_path / "new", "Logistic") == today
-            assert len(list(stale.finished_jobs(context))) == (0 if is_the_same else 1)
+            stale_jobs = SweepContents(sweep).stale_jobs(context.algorithms)
+            assert bool(stale_jobs) != is_the_same
             code_names.remember_revision(sweep, "Logistic", revision)
             stale.remember_code(context)
 

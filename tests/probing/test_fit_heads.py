@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors
 import safetensors.numpy
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -19,6 +20,7 @@ from dare_domainbed.probing.search import Search
 from dare_domainbed.report.boards.board import RULES
 from dare_domainbed.sources import network
 from dare_domainbed.sources.checkpoint import CheckpointSource
+from dare_domainbed.store import checksums
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.results import read_finished
 from support import data, stock
@@ -282,7 +284,7 @@ def test_one_pass_of_a_pretrained_backbone_serves_everything(tmp_path, tiny_back
     assert fit_pretrained("augmented", *flags) == fit_pretrained("again", *flags)
     assert not list((tmp_path / "augmented").rglob("*-[01].safetensors"))
     weights = [
-        sorted(p.read_bytes() for p in (tmp_path / n).glob("*/head.safetensors"))
+        sorted(map(checksum_of, (tmp_path / n).glob("*/head.safetensors")))
         for n in ("all", "augmented")
     ]
     assert not set(weights[0]) & set(weights[1])
@@ -309,3 +311,9 @@ def test_one_pass_of_a_pretrained_backbone_serves_everything(tmp_path, tiny_back
 )
 def test_a_mistake_is_named(one_job, tmp_path, flags, said):
     assert said in refusal(*fit(one_job.parent, tmp_path / "heads", *flags))
+
+
+def checksum_of(file):
+    """Equal heads may differ in their bytes, since the order of a file's metadata varies."""
+    with safetensors.safe_open(file, "np") as opened:
+        return opened.metadata()[checksums.KEY]

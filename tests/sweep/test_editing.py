@@ -8,9 +8,12 @@ from pathlib import Path
 import pytest
 
 from dare_domainbed import export, fit_heads
+from dare_domainbed.checks import stale
+from dare_domainbed.checks.context import Preflight
 from dare_domainbed.errors import UserError
 from dare_domainbed.store import launches, same_code
 from dare_domainbed.store.results import jobs_in
+from dare_domainbed.store.sweeps import CHEATING_FOLDER
 from support.commands import leaderboard, snapshot
 from support.planned import launch_in_this_process
 
@@ -114,7 +117,7 @@ def test_redo_takes_a_row_with_its_variants_and_heads_and_nothing_else():
     assert found.backbones_to_train == {"Mine": 1, "Mine-half": 1}
     assert (found.n_heads_to_fit, found.refusal) == (1, "")
     edit("* 2.0", "* undefined")
-    with pytest.raises(UserError, match="would fail in every job"):
+    with pytest.raises(UserError, match=r"would fail in every job.*mine.py, line 8"):
         launch(redo="Mine")
     assert snapshot(SWEEP) == untouched
 
@@ -196,7 +199,7 @@ def test_an_edited_head_is_fitted_again_or_kept_or_set_aside():
     before = files_by_row()
     edit("NearestCentroid, {", "lambda metric: NearestCentroid(metric=metric), {")
     [notice] = launch(dry_run=True).changes
-    assert "stale and are fitted again: Centroid (1 job(s))" in notice
+    assert "stale and would be fitted again: Centroid (1 job(s))" in notice
     assert launch(keep="Centroid").n_started == 0
     edit('"euclidean"', '"manhattan"')
     with pytest.raises(UserError, match="changed its draws, in head_metric"):
@@ -230,3 +233,44 @@ def test_heads_and_exports_use_the_code_that_trained(is_named_by_the_variable, m
     record = json.loads((folder / "results.jsonl").read_text())
     assert record["args"]["algorithm"] == f"Mine-half+{head}"
     assert record["dare_inputs"]["code"] == job.last.inputs.code
+
+
+def test_a_variants_name_belongs_to_what_it_fixes_now():
+    probe = '\n[variants.Firm]\nalgorithm = "ERM-probe"\nhead_l2 = 1.0'
+    keys = 'backbones = "Mine-half"'
+    write_spec(keys=keys, tables=HALF + probe)
+    launch()
+    before = files_by_row()
+    write_spec(keys=keys, tables=HALF + probe.replace("1.0", "2.0"))
+    launch()
+    assert changed_rows(before) == {"Mine-half+Firm"}
+    assert rows() == {"Mine-half", "Mine-half+Firm"}
+
+    write_spec(keys=keys, tables=HALF.replace("scale = 0.5", "lr = 0.01") + probe)
+    with pytest.raises(
+        UserError, match=r"(?s)\[variants.Mine-half\] has changed.*--redo Mine-half$"
+    ):
+        launch()
+    launch(redo="Mine-half")
+    assert [result.job.overrides.get("lr") for result in jobs_in(SWEEP)] == [0.01, 0.01]
+
+
+def test_another_loader_trains_nothing_again_unasked_and_erm_takes_cheating_along():
+    write_spec("ERM", keys="cheating = true")
+    launch()
+    every_job = {"ERM": 1, "cheating-full": 1}
+    assert launch(redo="ERM", dry_run=True).backbones_to_train == every_job
+    asked_for = {f"{CHEATING_FOLDER}/{job.folder.name}" for job in jobs_in(SWEEP / CHEATING_FOLDER)}
+    assert len(stale._finished(Preflight(sweep=SWEEP, results=asked_for))) == 1
+    write_spec("ERM", keys='cheating = true\nloader = "fast"')
+    with pytest.raises(UserError, match=r'gained loader = "fast".*ERM \(1 job.*cheating-full \(1'):
+        launch()
+    found = launch(redo="ERM", dry_run=True)
+    assert (found.backbones_to_train, found.refusal) == (every_job, "")
+
+
+def test_a_plugin_that_is_named_as_a_file_gets_the_advice_for_that():
+    write_spec("Mine")
+    Path("spec.toml").write_text(Path("spec.toml").read_text().replace('"mine"', '"mine.py"'))
+    with pytest.raises(UserError, match=r"\. Give the module's name, 'mine', with no .py"):
+        launch()

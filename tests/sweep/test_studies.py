@@ -1,11 +1,14 @@
 """Variants, and settings that differ by dataset."""
 
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host.training import train_script
+from dare_domainbed.isolation import isolated
 from dare_domainbed.store.job import Job
 from dare_domainbed.store.results import jobs_in
 from dare_domainbed.sweep.plan import plan
@@ -139,6 +142,8 @@ def test_a_dry_run_names_what_this_machine_lacks():
         (WEAK + "steps = 5", "takes only hparams"),
         (WEAK + '[variants.Weaker]\nalgorithm = "Weak"\nlr = 1', "names the variant Weak"),
         ('[variants.Same]\nalgorithm = "CORAL"', "would only repeat CORAL"),
+        ('backbones = "Weak"\n' + WEAK + "nonlinear_classifier = true", "linear head"),
+        ('backbones = "Weak"\nbackbone_draws = 1\n' + WEAK, "Give CORAL a number in [draws]"),
         ("[per_dataset.pacs]\nsteps = 5", "Did you mean 'PACS'"),
         ("[per_dataset.PACS]\nsteps = 0", "[per_dataset.PACS]"),
         ("[per_dataset.PACS]\nn_trials = 1", "cannot differ by dataset"),
@@ -148,3 +153,25 @@ def test_a_dry_run_names_what_this_machine_lacks():
 def test_a_mistake_in_a_table_is_named(text, said):
     assert said in refusal("launch", write(BASE + text))
     assert not Path("runs").exists()
+
+
+def test_an_hparam_may_have_the_name_of_a_newer_key(monkeypatch):
+    monkeypatch.setattr(our_hparams, "host_keys", set(our_hparams.host_keys))
+    Path("mine.py").write_text(
+        "from domainbed.algorithms import ERM\nfrom dare_domainbed import register_algorithm\n"
+        'register_algorithm("Mine", ERM, {"loader": ("a", None), "variants": (1, None)})'
+    )
+    text = 'plugins = "mine"' + BASE.replace('"CORAL", "DARE"', '"Mine"')
+    with isolated():
+        found = planned(text + '[hparams]\nloader = "b"\nvariants = 2')
+    assert jobs_of(found, "Mine")[0].overrides == {"loader": "b", "variants": 2}
+
+
+def test_a_job_that_fell_back_to_the_stock_loader_is_in_the_stock_row():
+    for trial, env in product(range(2), range(2)):
+        line = fake_sweeps.record("ERM", [env], 0, 0.5, trial=trial)
+        if trial:
+            line["args"].update(hparams='{"loader": "fast"}', loader="stock")
+            line["hparams"]["loader"] = "fast"
+        fake_sweeps.write_job(Path("runs"), [line])
+    assert {row["algorithm"] for row in table("collect", "--input_dir", "runs")} == {"ERM"}

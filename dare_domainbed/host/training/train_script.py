@@ -75,7 +75,7 @@ def _changed(node: ast.AST) -> str | None:
 
 
 @cache
-def _variables(source: bytes) -> tuple[set[str], set[str]]:
+def _variables_around_the_loop(source: bytes) -> tuple[set[str], set[str]]:
     """Give the variables that are set before the loop, and those that it may change."""
     before: set[str] = set()
     for node in _nodes(ast.parse(source).body):
@@ -93,10 +93,10 @@ def _source() -> bytes:
 
 def fault() -> str | None:
     """Say why we cannot step into this checkout's loop."""
-    before, _ = _variables(_source())
-    if not before:
+    set_before_the_loop, _ = _variables_around_the_loop(_source())
+    if not set_before_the_loop:
         return f"its train.py has no top-level loop over {_LOOP}"
-    missing = [name for name in (*_READ, *EVALUATED) if name not in before]
+    missing = [name for name in (*_READ, *EVALUATED) if name not in set_before_the_loop]
     return f"its train.py has no {missing[0]}" if missing else None
 
 
@@ -113,5 +113,5 @@ def singles_out(algorithm: str) -> bool:
 
 def carried_variables() -> set[str]:
     """Give what the loop hands from step to step. A fork may keep its best score so, say."""
-    before, changed = _variables(_source())
+    before, changed = _variables_around_the_loop(_source())
     return (before & changed) - _SPENT

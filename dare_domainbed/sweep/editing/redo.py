@@ -18,12 +18,14 @@ from dare_domainbed.probing.request import OnJob
 from dare_domainbed.sources.checkpoint import folder_keys_of, name_of_features
 from dare_domainbed.store import features, own_outputs, same_code
 from dare_domainbed.store.results import JobResult
+from dare_domainbed.sweep.editing.earlier_specs import all_stale_jobs
 from dare_domainbed.sweep.editing.setting_aside import Redo
 from dare_domainbed.sweep.editing.stale import SweepContents, heads_on
 from dare_domainbed.sweep.launcher import is_training
 from dare_domainbed.sweep.plan import Plan
 from dare_domainbed.sweep.spec import Spec
 from dare_domainbed.sweep.stored_heads import PlannedHeads, RowOnJob
+from dare_domainbed.sweep.variants import CHEATING_ROW
 
 _KINDS_OF_WEIGHTS = ("last", "selected", "averaged")
 
@@ -60,7 +62,7 @@ def _with_the_rest_of_their_rows(folders: set[Path], results: Sequence[JobResult
     return found
 
 
-class _Choice:
+class _RowsToRedo:
     """Finds what the rows `names` consist of in a sweep."""
 
     def __init__(
@@ -85,10 +87,11 @@ class _Choice:
         """Give the folders of the training jobs that go."""
         folders: set[Path] = set()
         for row, stages in self.planned.backbones.items():
-            if row in self.names or self.spec.parent_of(row) in self.names:
+            parent = "ERM" if row == CHEATING_ROW else self.spec.parent_of(row)
+            if row in self.names or parent in self.names:
                 folders.update((self.sweep / stage.markers[0]).parent for stage in stages)
         folders = _with_the_rest_of_their_rows(folders, self.contents.training_jobs)
-        for job in self.contents.stale_jobs(self.spec.algorithms):
+        for job in all_stale_jobs(self.spec, self.planned, self.contents):
             if job.row in self.names or job.algorithm in self.names:
                 folders.add(job.folder)
         for result in self.contents.training_jobs:
@@ -181,13 +184,25 @@ class _Choice:
         return at_once, after_training
 
 
+def _new_destination() -> str:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    return f"{STATE_FOLDER}/replaced/redo-{stamp}-{uuid.uuid4().hex[:4]}"
+
+
+def redo_of_heads(heads: Sequence[JobResult]) -> Redo:
+    """Plan to set these stored heads aside, and to stop no run."""
+    rows = Counter(sorted(head.job.algorithm for head in heads))
+    paths = [head.folder.name for head in heads]
+    return Redo(list(rows), _new_destination(), paths, [], [], [], dict(rows))
+
+
 def plan_redo(names: Sequence[str], spec: Spec, planned: Plan, contents: SweepContents) -> Redo:
     """Find what `--redo` of these rows stops and sets aside: theirs, their variants' and heads'."""
-    choice = _Choice(names, spec, planned, contents)
-    choice.check_names()
-    backbones = choice.backbones()
-    heads = choice.named_heads() | choice.heads_on(backbones)
-    at_once, after_training = choice.runs_of(backbones, heads)
+    to_redo = _RowsToRedo(names, spec, planned, contents)
+    to_redo.check_names()
+    backbones = to_redo.backbones()
+    heads = to_redo.named_heads() | to_redo.heads_on(backbones)
+    at_once, after_training = to_redo.runs_of(backbones, heads)
     states = contents.runs.runs
     if any(states[name].state == "unknown" for name in at_once) and shutil.which("squeue"):
         raise UserError(f"{contents.runs.unreachable} Runs may be alive, so nothing was redone.")
@@ -196,13 +211,12 @@ def plan_redo(names: Sequence[str], spec: Spec, planned: Plan, contents: SweepCo
         sorted(contents.row_of(job) for job in contents.training_jobs if job.folder in backbones)
     )
     rows.update(sorted(head.job.algorithm for head in contents.heads if head.folder in heads))
-    paths = [*sorted(heads), *choice.caches_of(backbones), *sorted(backbones)]
-    paths += choice.statements_about(backbones | heads)
+    paths = [*sorted(heads), *to_redo.caches_of(backbones), *sorted(backbones)]
+    paths += to_redo.statements_about(backbones | heads)
     asked_for = {run.name for run in planned.runs}
-    stamp = time.strftime("%Y%m%d-%H%M%S")
     return Redo(
         names=list(names),
-        destination=f"{STATE_FOLDER}/replaced/redo-{stamp}-{uuid.uuid4().hex[:4]}",
+        destination=_new_destination(),
         paths=[os.path.relpath(path, contents.sweep) for path in dict.fromkeys(paths)],
         runs=at_once,
         runs_after_training=after_training,

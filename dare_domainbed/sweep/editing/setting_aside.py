@@ -75,6 +75,8 @@ def _finish(ledger: Ledger) -> None:
     redo = interrupted(ledger.sweep)
     if redo is None:
         return
+    if redo.runs:  # A launch that waits for room in the queue would submit their old code.
+        ledger.mark_cancelled()
     withdrawing.withdraw(ledger, redo.runs, redo.runs_after_training)
     destination = ledger.sweep / redo.destination
     destination.mkdir(parents=True, exist_ok=True)

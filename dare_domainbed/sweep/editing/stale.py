@@ -12,8 +12,7 @@ from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.cluster.saves import SAVES, saved_steps
 from dare_domainbed.cluster.status import ALIVE, Survey, survey
 from dare_domainbed.host import code_names, own_algorithms
-from dare_domainbed.store import launches
-from dare_domainbed.store.launches import LaunchedCode
+from dare_domainbed.store.launches import Launch, LaunchedCode, of_sweep, revisions_in
 from dare_domainbed.store.results import JobResult, jobs_in, read_folder
 from dare_domainbed.store.sweeps import CHEATING_FOLDER
 from dare_domainbed.sweep.variants import CHEATING_ROW
@@ -21,7 +20,7 @@ from dare_domainbed.sweep.variants import CHEATING_ROW
 
 @dataclass(frozen=True)
 class StaleJob:
-    """A job that is finished, alive or saved, and whose algorithm has been edited since."""
+    """A job that is finished, alive or saved, and whose code or spec has been edited since."""
 
     folder: Path
     row: str
@@ -29,6 +28,8 @@ class StaleJob:
     digest: str
     result: JobResult | None
     """Its records, if it has any yet."""
+    change_of_spec: str = ""
+    """What the spec now says otherwise, in words. It is empty if the code has changed."""
 
 
 def _row_in(label: str) -> str:
@@ -43,7 +44,7 @@ class SweepContents:
         """`known_heads` are the names of folders that hold no training job."""
         self.ledger = Ledger(sweep)
         self.sweep = self.ledger.sweep
-        self._known_heads = known_heads
+        self.known_heads = known_heads
         self.is_current = cache(self._is_current)
 
     @cached_property
@@ -53,7 +54,7 @@ class SweepContents:
         for parent in (self.sweep, self.sweep / CHEATING_FOLDER):
             names = os.listdir(parent) if parent.is_dir() else []
             for name in sorted(names):
-                if name in self._known_heads:
+                if name in self.known_heads:
                     continue
                 with suppress(OSError):
                     jobs = read_folder(parent / name).jobs
@@ -69,11 +70,12 @@ class SweepContents:
         return survey(self.ledger, self.ledger.plan())
 
     @cached_property
-    def _launches(self) -> dict[Path, launches.Launch]:
-        return launches.of_sweep(self.sweep)
+    def launches(self) -> dict[Path, Launch]:
+        """The launch that last started the job in each folder."""
+        return of_sweep(self.sweep)
 
     @cached_property
-    def _run_of_folder(self) -> dict[Path, tuple[str, str]]:
+    def run_of_folder(self) -> dict[Path, tuple[str, str]]:
         """The name and the row of the run that writes each folder first."""
         found = {}
         for name, planned in self.ledger.plan().items():
@@ -81,8 +83,8 @@ class SweepContents:
                 found[(self.sweep / planned.markers[0]).parent] = (name, _row_in(planned.label))
         return found
 
-    def _state(self, folder: Path) -> str:
-        name, _ = self._run_of_folder.get(folder, ("", ""))
+    def state_of(self, folder: Path) -> str:
+        name, _ = self.run_of_folder.get(folder, ("", ""))
         return self.runs.runs[name].state if name in self.runs.runs else "stopped"
 
     def _is_current(self, name: str, digest: str) -> bool:
@@ -96,7 +98,7 @@ class SweepContents:
 
     def _digest_of(self, result: JobResult) -> str:
         """Give the digest that a job recorded, or else the one that its launch noted, if any."""
-        launch = self._launches.get(result.folder)
+        launch = self.launches.get(result.folder)
         noted = launch.code.get(result.job.algorithm) if launch else None
         if result.last.inputs.code or not noted:
             return result.last.inputs.code
@@ -104,8 +106,8 @@ class SweepContents:
 
     def _copied_code(self, folder: Path) -> LaunchedCode | None:
         """Give the stored code that the job in a folder runs, whatever has been edited since."""
-        launch = self._launches.get(folder)
-        _, row = self._run_of_folder.get(folder, ("", ""))
+        launch = self.launches.get(folder)
+        _, row = self.run_of_folder.get(folder, ("", ""))
         code = launch.code.get(row) if launch and launch.code_copy else None
         return code if code and own_algorithms.added(code.name) else None
 
@@ -120,16 +122,16 @@ class SweepContents:
             # A job that has stopped with no save starts again in any case.
             has_work = result.finished or saved_steps(result.folder / SAVES)
             if has_work or (
-                not self._copied_code(result.folder) and self._state(result.folder) == "running"
+                not self._copied_code(result.folder) and self.state_of(result.folder) == "running"
             ):
                 yield StaleJob(result.folder, self.row_of(result), name, digest, result)
 
     def _stale_and_alive(self, algorithms: Collection[str]) -> Iterator[StaleJob]:
-        for folder, (_, row) in self._run_of_folder.items():
+        for folder, (_, row) in self.run_of_folder.items():
             code = self._copied_code(folder)
             if not code or code.name not in algorithms or self.is_current(code.name, code.digest):
                 continue
-            if self._state(folder) in (*ALIVE, "unknown"):
+            if self.state_of(folder) in (*ALIVE, "unknown"):
                 yield StaleJob(folder, row, code.name, code.digest, result=None)
 
     def stale_jobs(self, algorithms: Collection[str]) -> list[StaleJob]:
@@ -145,7 +147,7 @@ class SweepContents:
 
     def edited_revision(self, head: str) -> str:
         """Give the revision of a head that was last asked for, if that is not of today's code."""
-        asked_for = launches.revisions_in(self.sweep).get(head, "")
+        asked_for = revisions_in(self.sweep).get(head, "")
         is_current = not asked_for or code_names.is_current_revision(self.sweep, head, asked_for)
         return "" if is_current else asked_for
 
@@ -178,25 +180,32 @@ def heads_on(contents: SweepContents, backbones: Collection[Path]) -> list[JobRe
 
 
 def describe(contents: SweepContents, stale: Sequence[StaleJob]) -> str:
-    """Say whose code has changed, and which rows are stale by that."""
-    by_algorithm = defaultdict(list)
+    """Say what has changed, and which rows are stale by that."""
+    by_change = defaultdict(list)
     for job in stale:
-        by_algorithm[job.algorithm].append(job)
+        by_change[job.change_of_spec or f"The code of {job.algorithm} has changed"].append(job)
     sentences = []
-    for algorithm, jobs in by_algorithm.items():
+    for change, jobs in by_change.items():
         rows = Counter(sorted(job.row for job in jobs))
         heads = heads_on(contents, [job.folder for job in jobs])
         rows.update(sorted(head.job.algorithm for head in heads))
-        sentences.append(
-            f"The code of {algorithm} has changed, so these rows are stale: {counted(rows)}."
-        )
+        sentences.append(f"{change}, so these rows are stale: {counted(rows)}.")
     return " ".join(sentences)
 
 
 def refusal(contents: SweepContents, stale: Sequence[StaleJob]) -> str:
     """Word the refusal of a launch beside stale jobs. It ends with the flags that answer it."""
-    names = " ".join(dict.fromkeys(job.algorithm for job in stale))
-    return (
-        f"{describe(contents, stale)} If the edit changed no result, add --keep {names}. To set "
-        f"the old results aside and train again, add:\n--redo {names}"
+    edited = dict.fromkeys(job.algorithm for job in stale if not job.change_of_spec)
+    respecified = dict.fromkeys(
+        job.row for job in stale if job.change_of_spec and job.algorithm not in edited
     )
+    sentences = [describe(contents, stale)]
+    if edited:
+        sentences.append(f"If the edit changed no result, add --keep {' '.join(edited)}.")
+    if respecified:
+        sentences.append(
+            "To go on with those results, undo that change of the spec. To have both, choose a "
+            "new output_dir, or a new name for a variant."
+        )
+    sentences.append("To set the old results aside and train again, add:")
+    return f"{' '.join(sentences)}\n--redo {' '.join([*edited, *respecified])}"
