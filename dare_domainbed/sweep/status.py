@@ -5,9 +5,11 @@ import time
 from typing import TextIO
 
 from dare_domainbed.cluster.ledger import Ledger
+from dare_domainbed.cluster.preparing import is_being_launched
 from dare_domainbed.cluster.status import Survey, survey
 from dare_domainbed.errors import UserError
 from dare_domainbed.isolation import isolated
+from dare_domainbed.notices import suggest
 from dare_domainbed.probing.arguments import PathLike, as_path
 from dare_domainbed.watching.logs import printable
 from dare_domainbed.watching.overview import SweepStatus, overview
@@ -30,6 +32,8 @@ def launched_sweep(folder: PathLike) -> Ledger:
     path = as_path("folder", folder)
     ledger = Ledger(path)
     if not path.is_dir() or not ledger.plan():
+        if is_being_launched(ledger):
+            raise UserError(f"The launch in {path} is still making its checks. Try again soon.")
         raise UserError(f"No sweep has been launched in {path}. Give the sweep's output_dir.")
     return ledger
 
@@ -50,8 +54,22 @@ def _require_in_reach(result: SweepStatus, found: Survey) -> None:
         raise error
 
 
+def _wait_for_the_launch(folder: PathLike) -> None:
+    """Wait while a launch is under way and no run is alive, since it may be about to start some."""
+    ledger = Ledger(as_path("folder", folder))
+    has_said_so = False
+    while is_being_launched(ledger):
+        if ledger.plan() and not _look(folder, False, {})[0].has_ended:
+            return
+        if not has_said_so:
+            suggest("A launch is under way. Waiting for its runs.")
+            has_said_so = True
+        time.sleep(_PAUSE_SECONDS)
+
+
 def watch_sweep(folder: PathLike, stream: TextIO, all_failures: bool) -> SweepStatus:
     """Show a sweep on `stream` until no run is alive, and give its last status."""
+    _wait_for_the_launch(folder)
     sightings: Sightings = {}
     started = time.monotonic()
     result, found = _look(folder, all_failures, sightings)
@@ -66,6 +84,9 @@ def watch_sweep(folder: PathLike, stream: TextIO, all_failures: bool) -> SweepSt
             time.sleep(max(pause, _PAUSE_PER_LOOK * (time.monotonic() - started)))
             started = time.monotonic()
             result, found = _look(folder, all_failures, sightings)
+            if result.has_ended:  # A `--redo` may have cancelled the runs, to start them again.
+                _wait_for_the_launch(folder)
+                result, found = _look(folder, all_failures, sightings)
             if found.moved:  # A Slurm that has answered once is waited for.
                 _require_in_reach(result, found)
     return result

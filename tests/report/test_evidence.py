@@ -138,3 +138,9 @@ def test_odd_names_and_values_give_a_sound_page_that_needs_no_network(tmp_path):
     assert AWKWARD[2] not in page
     assert html.escape(AWKWARD[2]) in page.partition("<h2>Protocol</h2>")[2]
     assert not re.search(r"<script|<link|href=|src=\"(?!data:)", page)
+
+
+def test_the_protocol_states_a_methods_own_hparams_that_were_not_drawn(tmp_path):
+    hparams = {"lr": 0.5, "norm_weight": 0.01, "vit_attn_tune": False}
+    write_job(tmp_path, [{**record("Mine", [0], 0, 0.5), "hparams": hparams}])
+    assert "Mine had lr = 0.5 and norm_weight = 0.01 in every job." in evidence(tmp_path).protocol

@@ -26,6 +26,14 @@ _MOST_SEPARATE_SEARCHES = 6  # With more, a sentence for each would drown the pa
 _MOST_LISTED_DOMAINS = 12
 _EVERY_ROW = "Every method"
 _ALWAYS_STATED = ("lr", "batch_size", "weight_decay")  # A reader expects these, drawn or not.
+# DomainBed gives these to every algorithm. Any other hparam is the method's own.
+_OF_EVERY_ALGORITHM = (
+    *("data_augmentation", "class_balanced", "nonlinear_classifier", "freeze_bn", "linear_steps"),
+    *("resnet18", "resnet50_augmix", "resnet_dropout", "digits_network", "lars"),
+    *("vit", "dinov2", "vit_attn_tune", "vit_dropout"),
+)
+# DomainBed draws these for its small networks too, which never read them.
+_OF_LARGE_NETWORKS = ("resnet_dropout", "vit_dropout")
 _NAME_THE_NETWORK = ("timm_backbone", "resnet18")
 # Other sentences say these in their own words, or they change no result.
 _STATED_ELSEWHERE = ("timm_backbone", "loader", "loader_workers", VARIANT_OF)
@@ -183,9 +191,15 @@ def _drawn_values(key: str, values: Sequence[Any]) -> str:
     return f"{key} from {_value(distinct[0])} to {_value(distinct[-1])}"
 
 
+def _drawn_and_read(row: _Row) -> list[str]:
+    """Give the hparams that a row drew, less those that its network has no use for."""
+    unread = _OF_LARGE_NETWORKS if row.entry.settings["backbone"] == SMALL_NETWORK else ()
+    return [key for key in drawn_keys(row.entry) if key not in unread]
+
+
 def _ranges(row: _Row) -> str:
     phrases = []
-    for key in drawn_keys(row.entry):
+    for key in _drawn_and_read(row):
         phrases.append(_drawn_values(key, [value_in(result, key) for result in row.results]))
     return f"drew {_listed(phrases)}" if phrases else ""
 
@@ -194,7 +208,7 @@ def _pooled_ranges(rows: Sequence[_Row]) -> list[str]:
     """Give each hparam's values once, over all the rows that drew it."""
     places_by_key = defaultdict(list)
     for place, row in enumerate(rows):
-        for key in drawn_keys(row.entry):
+        for key in _drawn_and_read(row):
             places_by_key[key].append(place)
     phrases_by_places = defaultdict(list)
     for key, places in places_by_key.items():
@@ -224,11 +238,15 @@ def _search_spaces(rows: Sequence[_Row]) -> list[str]:
 
 
 def _fixed(row: _Row) -> str:
-    """Give the hparams that the user fixed, and the usual ones where all jobs had one value."""
+    """Give the hparams with one value in all jobs: the usual, the fixed and the method's own."""
     first = row.results[0]
     keys = dict.fromkeys(sorted(first.job.overrides))
     if row.entry.settings["fine_tuned"] == "true":
         keys = dict.fromkeys(_ALWAYS_STATED) | keys
+    for key, value in sorted((first.last.hparams or {}).items()):
+        is_shared = key in _ALWAYS_STATED or key in _OF_EVERY_ALGORITHM
+        if not is_shared and value is not None:
+            keys[key] = None
     phrases = []
     for key in keys:
         values = {as_text(value_in(result, key)) for result in row.results}
