@@ -1,29 +1,55 @@
-"""The manual's examples run, and its tables name what exists."""
+"""The manual's examples run, its reference is current, and its tables name what exists."""
 
 import re
+import shlex
 
 import numpy as np
+import pytest
 
+import reference
 from dare_domainbed import __all__
+from dare_domainbed.cli.main import COMMANDS
 from dare_domainbed.cluster.options import SlurmOptions
 from dare_domainbed.heads import registry
 from dare_domainbed.sweep.spec_file import SpecFile
 from support import data
 from support.commands import REPOSITORY
 
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+
 
 def page(name):
-    return (REPOSITORY / name).read_text()
+    return (REPOSITORY / name).read_text(encoding="utf-8")
 
 
 def python_blocks(name):
     return re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
 
 
+def table_rows(name, first_cell):
+    """Give the cells of each row of a page's tables whose first cell is this."""
+    lines = re.findall(rf"^\| {re.escape(first_cell)} \|(.*)\|$", page(name), re.MULTILINE)
+    return [[cell.strip() for cell in line.split("|")] for line in lines]
+
+
 def test_the_readmes_example_runs_as_pasted(capsys):
     [block] = python_blocks("README.md")
     exec(block, {})
     assert float(capsys.readouterr().out) > 0.8
+
+
+def test_the_readmes_figures_are_those_of_the_results():
+    heads = table_rows("docs/results.md", "file")[0]
+    [means] = table_rows("docs/results.md", "Mean")
+    [worst] = table_rows("docs/results.md", "Worst file, against the tuned probe")
+    assert f"regression scores {means[0]}," in page("README.md")
+    for head in ("ERM-probe", "DARE", "Ensemble-probe", "T3A-probe †", "Adaptive-probe †"):
+        [[_, mean, gain, lowest]] = table_rows("README.md", re.sub(r"^(\S+)", r"`\1`", head))
+        column = heads.index(head)
+        assert (mean, lowest) == (means[column], worst[column])
+        assert float(gain) == pytest.approx(float(mean) - float(means[0]), abs=0.11)
+    [[_, ours, logistic, *_]] = table_rows("docs/tables.md", "Avg")
+    assert re.search(rf"averages {ours}%, .*\s.* regression {logistic}%", page("README.md"))
 
 
 def test_the_python_pages_example_fits_a_head():
@@ -34,9 +60,26 @@ def test_the_python_pages_example_fits_a_head():
     assert np.mean(names["head"].predict(X) == y) > 0.5
 
 
-def test_every_public_name_is_documented():
-    for name in ("docs/python.md", "docs/stability.md"):
-        assert [one for one in __all__ if not re.search(rf"\b{one}\b", page(name))] == []
+def test_the_reference_is_current():
+    for path, text in reference.pages().items():
+        assert page(path) == text, "Run `python -m reference` in the folder tests."
+
+
+def test_every_command_in_the_manual_has_flags_that_exist():
+    parsers = {command: reference.parser_of(command) for command in COMMANDS}
+    lines = []
+    for file in PAGES:
+        joined = page(file).replace("\\\n", "")
+        lines += re.findall(r"^ *dare-domainbed (.*)", joined, re.MULTILINE)
+    assert len(lines) > 50
+    for line in lines:
+        command, *words = shlex.split(line, comments=True)
+        parsers[command].parse_args(words)
+
+
+def test_every_public_name_is_promised():
+    promises = page("docs/stability.md")
+    assert [name for name in __all__ if f"`{name}`" not in promises] == []
 
 
 def test_every_key_and_hparam_is_documented():
@@ -49,12 +92,25 @@ def test_every_key_and_hparam_is_documented():
         assert [key for key in keys if not re.search(rf"[`\[.]{key}[`\].]", page(name))] == []
 
 
+def test_the_readme_links_every_page():
+    unlisted = []
+    for file in REPOSITORY.glob("docs/*.md"):
+        if f"(docs/{file.name})" not in page("README.md"):
+            unlisted.append(file.name)
+    assert unlisted == []
+
+
 def test_every_link_leads_somewhere():
-    for file in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", file.read_text()):
+    broken = []
+    for file in PAGES:
+        links = re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)[)"]', page(file))
+        for target, anchor in links:
             linked = file.parent / target if target else file
-            assert linked.exists(), (file, target)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-                assert anchor in slugs, (file, anchor)
+            if not linked.exists() or (anchor and anchor not in anchors(linked)):
+                broken.append(f"{file.name}: {target}#{anchor}")
+    assert broken == []
+
+
+def anchors(file):
+    headings = re.findall(r"^#+ (.*)", page(file), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

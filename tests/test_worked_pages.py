@@ -1,11 +1,8 @@
 """The manual's commands, run as they stand, on less data and with fewer draws."""
 
-import csv
 import os
 import re
 import shlex
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -30,27 +27,6 @@ def blocks(page, language):
 
 def commands(block):
     return list(map(shlex.split, block.replace("\\\n", "").splitlines()))
-
-
-@pytest.mark.latex
-def test_from_images_to_a_paper(tiny_backbone):
-    data.image_folder(Path("Photos"), data.PACS_DOMAINS, each=6)
-    shutil.copytree("Photos/sketch", "new_photos")
-    Path("layout.toml").write_text(*blocks("walkthrough.md", "toml"))
-    stand_ins = {"resnet18.a1_in1k": tiny_backbone["timm_backbone"]}
-    for _, *words in commands("".join(blocks("walkthrough.md", "sh"))):
-        fewer = ["--n_trials", 1, "--n_hparams", 2] * (words[0] == "fit-heads")
-        printed = cli(*(stand_ins.get(word, word) for word in words), *fewer).out
-        assert "X for" not in printed
-    assert "confusion matrix" in Path("report.html").read_text()
-    assert "Algorithm & Art & Cartoon & Photo & Sketch & Avg" in Path("table.tex").read_text()
-    [table] = blocks("walkthrough.md", "latex")
-    paper = rf"\documentclass{{article}}\begin{{document}}{table}\end{{document}}"
-    Path("paper.tex").write_text(paper)
-    latex = ["pdflatex", "-halt-on-error", "-no-shell-escape", "-draftmode", "paper.tex"]
-    subprocess.run(latex, check=True, stdin=subprocess.DEVNULL)
-    rows = list(csv.DictReader(Path("labels.csv").read_text().splitlines()))
-    assert [row["label"] for row in rows] == 6 * ["cat"] + 6 * ["dog"]
 
 
 def test_adding_a_head():

@@ -13,10 +13,11 @@ from dare_domainbed.report.leaderboard import leaderboard
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_list = partial(add, nargs="+", action="extend")
-    add_list("--input_dir", type=flags.path, required=True, metavar="DIR", help="or an archive")
-    add_list("--selection", choices=RULES, help="default: all that the sweep has jobs for")
-    add("--metric", choices=METRICS, default="accuracy", help="what the cells show")
-    add("--select_by", choices=METRICS, default="accuracy", help="what the rules validate on")
+    sweeps = "the folders of sweeps, or archives"
+    add_list("--input_dir", type=flags.path, required=True, metavar="DIR", help=sweeps)
+    add_list("--selection", choices=RULES, help="the rules (default: all that have jobs)")
+    add("--metric", choices=METRICS, default="accuracy", help="what the cells show (accuracy)")
+    add("--select_by", choices=METRICS, default="accuracy", help="what the rules use (accuracy)")
     add_list("--datasets", metavar="NAME", help="only these datasets")
     add_list("--algorithms", metavar="NAME", help="only these algorithms")
     add("--baseline", metavar="ROW", help="add each row's paired difference from this one")

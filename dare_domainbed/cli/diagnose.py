@@ -24,7 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     count = flags.whole_number(1, MAX_DRAWS)
     draws = f"draws of each head ({DEFAULT_DRAWS})"
     parser.add_argument("--n_hparams", type=count, default=DEFAULT_DRAWS, metavar="N", help=draws)
-    parser.add_argument("--n_trials", type=count, metavar="N", help="default: the sweep's, or 3")
+    parser.add_argument("--n_trials", type=count, metavar="N", help="trials (the sweep's, or 3)")
     flags.add_device_flag(parser)
     flags.add_column_flags(parser)
     output.add_output_flags(parser)
@@ -35,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("with --input_dir").add_argument
     add("--datasets", nargs="+", action="extend", metavar="NAME", help="only these datasets")
-    add("--data_dir", type=flags.path, metavar="DIR", help="default: the one each job recorded")
+    add("--data_dir", type=flags.path, metavar="DIR", help="where the data is, if it has moved")
     add("--skip_control", action="store_true", help="leave out the pretrained backbone's arms")
 
 

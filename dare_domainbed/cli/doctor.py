@@ -11,17 +11,17 @@ from dare_domainbed.sweep.spec_file import CLUSTERS
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("spec", type=flags.path, nargs="?", metavar="SPEC.toml", help="check what it needs")
-    add("--data_dir", type=flags.path, metavar="DIR")
+    add("spec", type=flags.path, nargs="?", metavar="SPEC.toml", help="check what this spec needs")
+    add("--data_dir", type=flags.path, metavar="DIR", help="the folder of DomainBed's datasets")
     add(
         "--datasets",
         nargs="+",
         action="extend",
         metavar="NAME",
-        help="default: the spec's, or all that are found",
+        help="names, folders or manifests (default: the spec's, or all that are found)",
     )
     add("--backbone", metavar="NAME", help="a timm model or local weights; default: the spec's")
-    add("--cluster", choices=CLUSTERS, help="default: the spec's")
+    add("--cluster", choices=CLUSTERS, help="where jobs would run (default: the spec's)")
     add("--read_images", action="store_true", help="also decode every image")
     add("--fetch_weights", action="store_true", help="download the backbone's weights now")
 

@@ -34,11 +34,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument
     add_list = partial(add, nargs="+", action="extend")
-    add("--output_dir", type=flags.path, required=True, metavar="DIR")
-    add_list("--algorithms", metavar="HEAD", help=f"default: {' '.join(DEFAULT_HEADS)}")
-    add("--n_hparams", type=draws, default=20, metavar="N", help="draws per cell in all (20)")
+    add("--output_dir", type=flags.path, required=True, metavar="DIR", help="where heads go")
+    add_list("--algorithms", metavar="HEAD", help=f"the heads ({' '.join(DEFAULT_HEADS)})")
+    add("--n_hparams", type=draws, default=20, metavar="N", help="draws of each head (20)")
     add("--hparams", type=flags.json_object, metavar="JSON", help="hparams to fix")
-    add("--data_dir", type=flags.path, metavar="DIR", help="default: the one each job recorded")
+    add(
+        "--data_dir",
+        type=flags.path,
+        metavar="DIR",
+        help="where the datasets are (default: where each job recorded)",
+    )
     add("--augmented_passes", type=passes, default=0, metavar="N", help="add N augmented copies")
     add("--discard_features", action="store_true", help="keep no feature files")
     flags.add_device_flag(parser)
@@ -57,8 +62,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("with --pretrained or --features").add_argument
     add_list = partial(add, nargs="+", action="extend")
     add_list("--datasets", metavar="NAME", help="names, folders or manifests, for --pretrained")
-    add("--n_trials", type=draws, metavar="N", help="default: 3")
-    add_list("--test_envs", metavar="ENV", help="names or numbers (default: all)")
+    add("--n_trials", type=draws, metavar="N", help="the number of trials (3)")
+    add_list("--test_envs", metavar="ENV", help="domains to hold out, by name or number (all)")
     add("--single_test_envs", action="store_true", help="leave out the two-env heads")
 
 

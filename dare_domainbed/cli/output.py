@@ -11,7 +11,13 @@ from dare_domainbed.report.render.formats import FORMATS
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
     style = parser.add_mutually_exclusive_group()
     style.add_argument("--format", choices=FORMATS, help="default: by --output's suffix, or text")
-    style.add_argument("--latex", dest="format", action="store_const", const="latex")
+    style.add_argument(
+        "--latex",
+        dest="format",
+        action="store_const",
+        const="latex",
+        help="short for --format latex",
+    )
     parser.add_argument(
         "--output", type=flags.path, metavar="FILE", help="write here, not to stdout"
     )

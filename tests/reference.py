@@ -1,0 +1,164 @@
+"""Write the reference pages from the parsers and the docstrings. Run `python -m reference` here.
+
+It lays out the text itself, since argparse's own depends on the terminal and on Python's version.
+"""
+
+import argparse
+import importlib
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+import dare_domainbed
+from dare_domainbed.cli.main import COMMANDS
+
+DOCS = Path(__file__).parents[1] / "docs"
+NOTICE = "<!-- tests/reference.py writes this page. Edit the code, and run that script. -->"
+# Some docstrings give a type after a parameter's colon, and others go straight to its meaning.
+TYPE = re.compile(r"\{|(str|path|int|bool|dict|class|model|optional|torch|DataFrame)\b")
+# The page that explains each command.
+EXPLAINED_IN = {
+    "demo": "diagnosis.md",
+    "fit": "predict.md#fit",
+    "predict": "predict.md#predict",
+    "launch": "sweeps.md",
+    "status": "watching.md",
+    "cancel": "sweeps.md",
+    "fit-heads": "sources.md",
+    "export": "predict.md#export",
+    "collect": "leaderboard.md",
+    "runs": "evidence.md#the-table-of-runs",
+    "archive": "evidence.md#an-archive-for-reviewers",
+    "diagnose": "diagnosis.md",
+    "doctor": "data.md#the-doctor",
+}
+COMMANDS_INTRODUCTION = """\
+Run each of these as `dare-domainbed COMMAND`. `--help` prints the same flags. A mistake in the
+input ends a command with status 2. Each but `demo` is also [a Python function](functions.md)."""
+FUNCTIONS_INTRODUCTION = """\
+These are all the public names of `dare_domainbed`. `help()` gives the same text, with examples.
+[Using it in Python](python.md) has what they share, and the estimators' methods."""
+
+
+def parser_of(command):
+    parser = argparse.ArgumentParser(prog=command, add_help=False, allow_abbrev=False)
+    importlib.import_module(f"dare_domainbed.cli.{command.replace('-', '_')}").add_flags(parser)
+    return parser
+
+
+def function_name(command):
+    return {"collect": "leaderboard", "fit-heads": "fit_heads"}.get(command, command)
+
+
+def sentence(text):
+    return text[0].upper() + text[1:] + ("" if text.endswith("?") else ".")
+
+
+def usage(action):
+    words = list(action.option_strings)
+    if action.nargs != 0:
+        words.append(action.metavar or "NAME")
+    if action.nargs == "+":
+        words.append("...")
+    return " ".join(words)
+
+
+def flag_row(action, parser):
+    parts = [action.help] if action.help else []
+    if action.choices:
+        parts.append("choices: " + ", ".join(f"`{choice}`" for choice in action.choices))
+    if action.required:
+        parts.append("required")
+    for group in parser._mutually_exclusive_groups:
+        if action in group._group_actions:
+            others = [other for other in group._group_actions if other is not action]
+            names = " or ".join(f"`{other.option_strings[0]}`" for other in others)
+            parts.append(f"required, or else {names}" if group.required else f"not with {names}")
+    return f"| `{usage(action)}` | {'; '.join(parts)} |"
+
+
+def flag_table(title, actions, parser):
+    rows = [flag_row(action, parser) for action in actions]
+    return "\n".join([f"| {title} | meaning |", "| --- | --- |", *rows])
+
+
+def command_section(command):
+    parser = parser_of(command)
+    positionals, options, *groups = parser._action_groups
+    blocks = [
+        f"## `{command}`",
+        f"{sentence(COMMANDS[command])} See [its page]({EXPLAINED_IN[command]}).",
+        flag_table("argument", positionals._group_actions + options._group_actions, parser),
+    ]
+    for group in groups:
+        blocks.append(flag_table(group.title, group._group_actions, parser))
+    return "\n\n".join(blocks)
+
+
+def signature(name, public):
+    """Give a call with its defaults, less the annotations, which each Python prints its own way."""
+    parameters = []
+    for parameter in inspect.signature(public).parameters.values():
+        if not parameter.name.startswith("_"):
+            parameters.append(parameter.replace(annotation=parameter.empty))
+    call = f"{name}{inspect.Signature(parameters)}"
+    return textwrap.fill(call, 100, subsequent_indent="    ", break_on_hyphens=False)
+
+
+def entries(section):
+    """Turn a section of a docstring into a list. An entry goes on in its indented lines."""
+    items = []
+    for entry in re.split(r"\n(?=\S)", section.strip()):
+        first, *rest = [line.strip() for line in entry.splitlines()]
+        names, _, text = first.partition(" : ")
+        has_a_type = bool(rest) and bool(TYPE.match(text))
+        if has_a_type:
+            text = f"({text})"
+        quoted = ", ".join(f"`{name}`" for name in names.split(", "))
+        description = " ".join([text, *rest]).strip()
+        separator = " " if has_a_type else ": "
+        items.append(f"- {quoted}{separator}{description}" if description else f"- {quoted}")
+    return "\n".join(items)
+
+
+def function_section(name):
+    public = getattr(dare_domainbed, name)
+    summary, *sections = re.split(r"^(\w+)\n-+\n", inspect.getdoc(public), flags=re.MULTILINE)
+    blocks = [f"### `{name}`", f"```text\n{signature(name, public)}\n```", summary.strip()]
+    for title, section in zip(sections[::2], sections[1::2], strict=True):
+        if title != "Examples":
+            blocks += [f"**{title}**", entries(section)]
+    return "\n\n".join(blocks)
+
+
+def contents(names):
+    return ", ".join(f"[`{name}`](#{name.lower()})" for name in names)
+
+
+def commands_page():
+    sections = [command_section(command) for command in COMMANDS]
+    return ["# Commands", NOTICE, COMMANDS_INTRODUCTION, contents(COMMANDS), *sections]
+
+
+def functions_page():
+    commands = [function_name(command) for command in COMMANDS if command != "demo"]
+    classes = [name for name in dare_domainbed.__all__ if name[0].isupper()]
+    others = [name for name in dare_domainbed.__all__ if name not in commands + classes]
+    blocks = ["# Python functions and classes", NOTICE, FUNCTIONS_INTRODUCTION]
+    for title, names in [("The commands", commands), ("Others", others), ("Classes", classes)]:
+        blocks += [f"## {title}", contents(names), *map(function_section, names)]
+    return blocks
+
+
+def pages():
+    """Give the text of each page by its path."""
+    return {
+        DOCS / "commands.md": "\n\n".join(commands_page()) + "\n",
+        DOCS / "functions.md": "\n\n".join(functions_page()) + "\n",
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
