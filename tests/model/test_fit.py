@@ -125,18 +125,17 @@ def test_what_needs_domainbed_says_so_first_and_the_rest_runs_without(tmp_path, 
         f"fit images/a {network} --head Ensemble-probe --output pictures": 0,
         "predict pictures images/b --output pictures.csv": 0,
         "fit-heads --features t.csv --n_hparams 1 --n_trials 1 --test_envs 0 --output_dir runs": 0,
+        "diagnose --input_dir runs --n_hparams 1": 0,
         "collect --input_dir runs": 2,
         f"fit-heads {network} --datasets images --output_dir never": 2,
-        "diagnose --input_dir runs": 2,
         "export runs --output never": 2,
     }
     program = "import sys; from dare_domainbed.cli.main import main\n"
     program += "for line in sys.argv[1:]: print('status', main(line.split()), file=sys.stderr)"
     said = re.findall(r"(?s)(.*?)status (\d)", python("-c", program, *statuses, cwd=tmp_path).err)
     assert [int(status) for _, status in said] == list(statuses.values())
-    assert ["git clone" in text.strip().split("\n")[0] for text, _ in said] == [False] * 4 + [
-        True
-    ] * 5
+    asks_for_it = ["git clone" in text.strip().split("\n")[0] for text, _ in said]
+    assert asks_for_it == [False] * 4 + [True, False] + [True] * 3
     assert "Next: git clone" in said[4][0]
     assert not (tmp_path / "never").exists()
 

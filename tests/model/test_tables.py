@@ -9,7 +9,7 @@ from dare_domainbed import fit, load_model, predict
 from dare_domainbed.data.features import Features
 from dare_domainbed.errors import UserError
 from dare_domainbed.model.report import score_domains
-from support import tables
+from support import data, tables
 from support.commands import cli, records, refusal
 
 NAMES = {"label_column": "Outcome", "domain_column": "Hospital"}
@@ -241,3 +241,17 @@ def test_records_and_models_keep_what_was_allowed(tmp_path):
     for [record] in records(tmp_path / "out").values():
         assert record["source"]["columns"]["allow"] == ["odd-label"]
     assert refusal(*words).endswith("\n  --allow odd-label\n")
+
+
+def test_a_dataframe_may_list_images(tmp_path, tiny_backbone):
+    files = sorted(data.image_folder(tmp_path / "images", "ab").glob("*/*/*"))
+    listed = pd.DataFrame({"path": [str(file.relative_to(tmp_path)) for file in files]})
+    listed["animal"] = [file.parent.name for file in files]
+    network = {"pretrained": tiny_backbone["timm_backbone"], "head": "ERM-probe"}
+    hparams = {"timm_input_size": 32, "head_l2": 0.01}
+    model = fit(listed, label_column="animal", hparams=hparams, **network)
+    labels = predict(model, listed[::-3])
+    assert (model.classes, list(labels.index)) == (["cat", "dog"], list(listed.index[::-3]))
+    accuracy = 100 * (labels["label"] == labels["animal"]).mean()
+    assert labels.attrs["scores"][0]["accuracy"] == pytest.approx(accuracy)
+    assert accuracy > 70
