@@ -40,5 +40,9 @@ def run(args: argparse.Namespace) -> int:
     )
     weights = f", with the weights in {result.checkpoint}" if result.checkpoint else ""
     print(f"Exported {result.job_dir}{weights}.")
+    if result.step is not None:
+        print(f"Its network is that of step {result.step}.")
+    for domain, accuracy in result.recorded_accuracies.items():
+        print(f"On the held-out domain {domain}, its record has an accuracy of {accuracy:.1%}.")
     print(f"Load it with dare_domainbed.load_model({str(result.output)!r}).")
     return 0

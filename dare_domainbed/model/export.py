@@ -32,7 +32,7 @@ from dare_domainbed.sources.recorded_plugins import RecordedPlugins
 from dare_domainbed.store import checkpoint_files, head_folders
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.job import env_numbers
-from dare_domainbed.store.records import CHECKPOINT
+from dare_domainbed.store.records import CHECKPOINT, Record, accuracy_key
 from dare_domainbed.store.results import JobResult, read_finished
 
 MAX_TRIAL = 10_000
@@ -49,6 +49,10 @@ class ExportResult:
     """The folder of the head or of the training job."""
     checkpoint: Path | None
     """The file of the network's weights, unless it was never fine-tuned or is a mean of several."""
+    step: int | None
+    """The training step of those weights, if they are known to be of one."""
+    recorded_accuracies: dict[str, float]
+    """The accuracy that the job recorded on each held-out domain's in split, by its name."""
 
 
 def _rows_with(rows: list[LongRow], column: str, name: str) -> list[LongRow]:
@@ -140,6 +144,36 @@ def _class_names(source: NetworkSource, result: JobResult) -> list[str]:
     return job_data.class_names(source.dataset)
 
 
+def _record_of(source: NetworkSource, result: JobResult) -> Record | None:
+    """Give the record of what is exported. A job has none of its mean, or of weights elsewhere."""
+    if result.last.source:
+        return result.last
+    if not isinstance(source, CheckpointSource) or isinstance(source, AveragedSource):
+        return None
+    records = source.training_records()
+    return records[0] if len(records) == 1 else None
+
+
+def _step_of(record: Record) -> int | None:
+    """Give the training step of a record's network, unless that is a mean or was never trained."""
+    source = record.source
+    if source is None:
+        return record.step
+    if not source.fine_tuned or source.weights == "averaged":
+        return None
+    return record.step if source.step is None else source.step
+
+
+def _test_accuracies(record: Record, source: NetworkSource) -> dict[str, float]:
+    """Give a record's accuracy on each held-out domain, by the domain's name."""
+    names = record.inputs.domains or job_data.domain_names(source.dataset)
+    accuracies = {}
+    for env in record.job.test_envs:
+        if env < len(names) and accuracy_key(env, "in") in record.accuracies:
+            accuracies[names[env]] = record.accuracy(env, "in")
+    return accuracies
+
+
 def _export_job(
     folder: Path, step: int | None, output: Path, data_dir: Path | None, checkpoint: Path | None
 ) -> ExportResult:
@@ -166,9 +200,18 @@ def _export_job(
         source = _own_network(result, data_dir, checkpoint or _checkpoint_at(result, step))
         head = source.own_head
     model = model_of_source(source, head, _class_names(source, result))
+    record = _record_of(source, result)
+    accuracies = _test_accuracies(record, source) if record else {}
     save_model(model, output)
     files = source.files if isinstance(source, CheckpointSource) else []
-    return ExportResult(output, model, result.folder, files[0] if len(files) == 1 else None)
+    return ExportResult(
+        output,
+        model,
+        result.folder,
+        checkpoint=files[0] if len(files) == 1 else None,
+        step=_step_of(record) if record else None,
+        recorded_accuracies=accuracies,
+    )
 
 
 @isolated()
@@ -215,7 +258,8 @@ def export(
     Returns
     -------
     ExportResult
-        The `output` file and its `model`, with the `job_dir` and the `checkpoint` behind them.
+        The `output` file and its `model`, with the `job_dir`, the `checkpoint` and the `step`
+        behind them, and the `recorded_accuracies` by held-out domain.
 
     Examples
     --------

@@ -3,15 +3,15 @@
 import json
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dare_domainbed.errors import UserError
-from dare_domainbed.experiments.backbones import Backbones
 from dare_domainbed.files import STATE_FOLDER, atomic_path, require_new_file
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import abridged, warn
+from dare_domainbed.report.archives.code_of_jobs import CodeCopy, CodeOfJobs
 from dare_domainbed.report.archives.contents import (
     Contents,
     contents_of,
@@ -27,7 +27,7 @@ from dare_domainbed.report.evidence.protocol import recorded_versions
 from dare_domainbed.report.inputs import Inputs, input_places
 from dare_domainbed.report.leaderboard import Report, ReportRequest, report_of
 from dare_domainbed.report.render.formats import as_csv, as_markdown
-from dare_domainbed.store.launches import Launch
+from dare_domainbed.store import same_code
 from dare_domainbed.store.records import RESULTS
 from dare_domainbed.store.results import JobResult
 
@@ -46,6 +46,11 @@ DomainBed, these commands work out the results again from the zip file, and run 
 
 dare-domainbed collect --input_dir THIS.zip --output report.html
 dare-domainbed runs --input_dir THIS.zip --output runs.csv
+"""
+_KEPT = """
+With --keep, the author has stated that these edits of the code changed no result. So results from
+before and after an edit share a row. Nothing has checked that statement.
+
 """
 
 
@@ -126,53 +131,45 @@ def _rows_of(report: Report) -> Counter[Hashable]:
     return rows
 
 
-def _folder_of_training(result: JobResult, backbones: Backbones) -> Path:
-    """Give the folder of the job that trained a head's backbone, and else the result's own."""
-    source = result.last.source
-    if not source or not source.fine_tuned:
-        return result.folder
-    backbone = backbones.of(result)
-    if backbone:
-        return backbone.folder
-    return result.folder.parent / Path(source.checkpoint).parent.name  # As for a mean of steps.
+def _code_of_jobs(report: Report) -> CodeOfJobs:
+    return CodeOfJobs(_all_results(report), report.jobs.names.launches)
 
 
-def _lacks_its_code(
-    result: JobResult, backbones: Backbones, launches: Mapping[Path, Launch]
-) -> bool:
-    """Say whether a result has an algorithm or a head of the user's of which no copy is stored."""
-    record = result.last
-    launch = launches.get(result.folder)
-    was_copied = launch and launch.code_copy
-    is_users_head = record.source and record.source.revision and launch and launch.plugins
-    if is_users_head and not was_copied:
-        return True
-    if record.inputs.code_is_the_checkouts:
-        return True
-    of_trainer = launches.get(_folder_of_training(result, backbones))
-    trainers_was_copied = of_trainer and of_trainer.code_copy
-    return bool(record.inputs.code) and not was_copied and not trainers_was_copied
+def _copies_behind(report: Report) -> set[CodeCopy]:
+    """Give the copies of the user's code from which any of the results came."""
+    code = _code_of_jobs(report)
+    copies = set()
+    for result in _all_results(report):
+        copies.update(code.copies_of(result))
+    return copies
 
 
 def _launches_by_row(report: Report, folder: Path) -> dict[str, dict[str, list[str]]]:
     """Give, by table and row, the specs and copies of code in `folder` that its jobs ran with."""
+    code = _code_of_jobs(report)
     found: dict[str, dict[str, list[str]]] = {}
-    backbones = Backbones(report.jobs.sweeps.results)
     for entry in report.jobs.entries:
-        names = set()
-        jobs = set()
+        places = set()
         for result in entry.all_results():
-            jobs.update([result.folder, _folder_of_training(result, backbones)])
-        for job in jobs:
-            launch = report.jobs.names.launches.get(job)
-            if not launch:
-                continue
-            for name in (launch.spec, launch.code_copy):
-                place = job.parent / name
-                if name and place.exists():
-                    names.add(place.relative_to(folder).as_posix())
+            launch = report.jobs.names.launches.get(result.folder)
+            if launch and launch.spec:
+                places.add(result.folder.parent / launch.spec)
+            places.update(copy.sweep / copy.place for copy in code.copies_of(result))
+        names = [place.relative_to(folder).as_posix() for place in places if place.exists()]
         found.setdefault(entry.table, {})[entry.label] = sorted(names)
     return found
+
+
+def _readme(sweeps: Iterable[Path]) -> str:
+    """Describe the archive, with each edit that its author has stated to change no result."""
+    kept = []
+    for sweep in sorted(sweeps):
+        for statement in same_code.statements_in(sweep):
+            for digest in statement.kept:
+                kept.append(f"{statement.name}: the digests {statement.stored} and {digest}\n")
+    if not kept:
+        return _README
+    return _README + _KEPT + "".join(dict.fromkeys(kept))
 
 
 def _write_leaderboard(original: Report, manifest: Manifest, folder: Path) -> None:
@@ -191,7 +188,7 @@ def _write_leaderboard(original: Report, manifest: Manifest, folder: Path) -> No
         "leaderboard.csv": as_csv(report.document),
         "versions.json": json.dumps(versions, indent=1) + "\n",
         "launches.json": json.dumps(_launches_by_row(report, folder), indent=1) + "\n",
-        "README.txt": _README,
+        "README.txt": _readme({result.folder.parent for result in _all_results(report)}),
     }
     for name, text in texts.items():
         (folder / name).write_bytes(text.encode("utf-8", "backslashreplace"))
@@ -215,9 +212,9 @@ def _warn_of_gaps(report: Report, contents: Contents) -> None:
         names = abridged(sorted(set(contents.left_out_of_code)))
         warn(f"The archive leaves out {names} from the copy of your code, which may be data.")
     without_code = set()
-    backbones = Backbones(report.jobs.sweeps.results)
+    code = _code_of_jobs(report)
     for result in _all_results(report):
-        if _lacks_its_code(result, backbones, report.jobs.names.launches):
+        if code.is_missing(result):
             without_code.add(result.job.algorithm)
     if without_code:
         warn(
@@ -278,7 +275,7 @@ def archive(input_dir: Place | Iterable[Place], *, output: Place) -> Archive:
         warn(warning)
     jobs = [result.folder for result in _all_results(report)]
     _require_settled({*roots, *(job.parent for job in jobs)})
-    contents = contents_of(roots, jobs, report.jobs.names.launches)
+    contents = contents_of(roots, jobs, report.jobs.names.launches, _copies_behind(report))
     remover = remover_for(contents, roots, _shown_values(report))
     manifest = _manifest(report, inputs, contents, remover)
     with tempfile.TemporaryDirectory(prefix="dare-archive-") as folder:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import warnings
+import zipfile
 from pathlib import Path
 
 import msgspec
@@ -18,10 +19,12 @@ from dare_domainbed.host import checkout_code, declarations, modules
 from dare_domainbed.isolation import isolated
 from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.sources.code_changes import code_state
-from dare_domainbed.store import launches
+from dare_domainbed.store import launches, same_code
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.results import jobs_in, read_finished
 from support import stock
+from support.commands import cli
+from support.fake_sweeps import record, write_job
 from support.planned import launch_in_this_process
 
 pytestmark = pytest.mark.domainbed
@@ -136,13 +139,13 @@ def test_an_edit_to_a_forks_predict_is_refused_and_a_harmless_one_is_not(write_f
 
     noted = {"Forked": launches.LaunchedCode("Forked", "the digest then", {})}
     launches.record(job.parent, launches.Launch(None, {}, {}, code=noted), [job.name])
-    record = read_finished(job).last
+    last = read_finished(job).last
     with isolated():
-        assert code_state(record, job) == "changed"
+        assert code_state(last, job) == "changed"
         today = msgspec.structs.replace(noted["Forked"], digest=checkout_code.digest("Forked"))
     launches.record(job.parent, launches.Launch(None, {}, {}, code={"Forked": today}), [job.name])
     with isolated():
-        assert code_state(record, job) == "same"
+        assert code_state(last, job) == "same"
 
 
 def test_heads_and_features_of_the_other_network_are_not_paired_with_this_one(write_fork):
@@ -169,12 +172,35 @@ def test_an_added_head_has_its_backbones_code_after_the_sweep_has_moved():
     export(head, output="before")
     Path("mine.py").unlink()
     os.rename("runs", "moved")
-    export(Path("moved", head.name), output="after")
+    said = cli("export", Path("moved", head.name), "--output", "after").out
+    recorded = read_finished(Path("moved", head.name)).last
+    domain = modules.load("datasets").DebugDigits.ENVIRONMENTS[1]
+    assert "of step 0." in said
+    assert (
+        f"domain {domain}, its record has an accuracy of {recorded.accuracy(1, 'in'):.1%}" in said
+    )
     torch.testing.assert_close(load_file("after"), load_file("before"), rtol=0, atol=0)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         archive("moved", output="evidence.zip")
     assert not [warning for warning in warned if "lacks the code" in str(warning.message)]
+
+
+def test_an_archive_credits_code_only_to_the_rows_that_used_it_and_states_a_keep():
+    sweep = Path("runs")
+    for algorithm, copy, inputs in [("ERM", "buggy", {}), ("Mine", "mended", {"code": "a" * 32})]:
+        job = write_job(sweep, [record(algorithm, [0], 0, 0.5, dare_inputs=inputs)])
+        place = f"_dare/code/{copy}"
+        (sweep / place).mkdir(parents=True)
+        (sweep / place / "mine.py").write_text(PLUGIN)
+        facts = launches.Launch(None, {}, {}, plugins=["mine"], code_copy=place)
+        launches.record(sweep, facts, [job.name])
+    same_code.write(sweep, same_code.SameCode("Mine", "a" * 32, ("b" * 32,), kept=("b" * 32,)))
+    assert archive(sweep, output="a.zip").code == ["sweep/_dare/code/mended/mine.py"]
+    with zipfile.ZipFile("a.zip") as file:
+        [by_row] = json.loads(file.read("launches.json")).values()
+        assert by_row == {"ERM": [], "Mine": ["sweep/_dare/code/mended"]}
+        assert f"Mine: the digests {'a' * 32} and {'b' * 32}" in file.read("README.txt").decode()
 
 
 def test_each_backbone_runs_the_copy_of_its_own_launch():

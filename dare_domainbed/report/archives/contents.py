@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dare_domainbed.experiments.settings import grouped
 from dare_domainbed.files import STATE_FOLDER
+from dare_domainbed.report.archives.code_of_jobs import CodeCopy
 from dare_domainbed.report.archives.paths import PathRemover, quoted_values
 from dare_domainbed.report.archives.records import Rewriting, rewritten, rewritten_lines
 from dare_domainbed.store.head_folders import failures_in
@@ -76,23 +77,25 @@ def _add_code(sweep: Path, copy: Path, name: Path, contents: Contents) -> None:
                 contents.left_out_of_code.append(file.relative_to(copy).as_posix())
 
 
-def _add_launches(sweep: Path, launches: Sequence[Launch], name: Path, contents: Contents) -> None:
-    """Add the specs and the code of these launches, to the sweep's folder `name` in the archive."""
+def _add_specs(sweep: Path, launches: Sequence[Launch], name: Path, contents: Contents) -> None:
+    """Add the specs of these launches, to the sweep's folder `name` in the archive."""
     for spec in sorted({launch.spec for launch in launches if launch.spec}):
         if (sweep / spec).is_file():
             contents.specs[sweep / spec] = (name / spec).as_posix()
-    for copy in sorted({launch.code_copy for launch in launches if launch.code_copy}):
-        _add_code(sweep, sweep / copy, name, contents)
 
 
 def contents_of(
-    roots: Sequence[Path], jobs: Sequence[Path], launch_of: Mapping[Path, Launch]
+    roots: Sequence[Path],
+    jobs: Sequence[Path],
+    launch_of: Mapping[Path, Launch],
+    copies: Iterable[CodeCopy],
 ) -> Contents:
     """List the files of the sweeps in `roots`, whose jobs lie in these folders.
 
-    Only the launches of those jobs count, so code whose results were all set aside is left out.
+    Only the specs of those jobs' launches are taken, and of the stored code only these `copies`.
     """
     launches = grouped((job.parent, launch_of[job]) for job in jobs if job in launch_of)
+    copies_by_sweep = grouped(sorted(copies))
     jobs_by_root = grouped((_root_of(job, roots), job) for job in dict.fromkeys(jobs))
     used = [root for root in dict.fromkeys(roots) if root in jobs_by_root or failures_in(root)]
     contents = Contents()
@@ -108,7 +111,10 @@ def contents_of(
             state = (name / sweep.relative_to(root) / STATE_FOLDER).as_posix()
             contents.notes.update(_state_files(sweep, _NOTES, state))
             contents.plain_notes.update(_state_files(sweep, _PLAIN_NOTES, state))
-            _add_launches(sweep, launches.get(sweep, []), name / sweep.relative_to(root), contents)
+            archived_as = name / sweep.relative_to(root)
+            _add_specs(sweep, launches.get(sweep, []), archived_as, contents)
+            for place in copies_by_sweep.get(sweep, []):
+                _add_code(sweep, sweep / place, archived_as, contents)
     return contents
 
 
