@@ -17,6 +17,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- tests/reference.py writes this page. Edit the code, and run that script. -->"
 # Some docstrings give a type after a parameter's colon, and others go straight to its meaning.
 TYPE = re.compile(r"\{|(str|path|int|bool|dict|class|model|optional|torch|DataFrame)\b")
+# Only the built-in heads set these fields.
+PRIVATE_PARAMETERS = {"Layer": ("config", "state", "feature_map")}
 # The page that explains each command.
 EXPLAINED_IN = {
     "demo": "diagnosis.md",
@@ -99,8 +101,9 @@ def command_section(command):
 def signature(name, public):
     """Give a call with its defaults, less the annotations, which each Python prints its own way."""
     parameters = []
+    private = PRIVATE_PARAMETERS.get(name, ())
     for parameter in inspect.signature(public).parameters.values():
-        if not parameter.name.startswith("_"):
+        if not parameter.name.startswith("_") and parameter.name not in private:
             parameters.append(parameter.replace(annotation=parameter.empty))
     call = f"{name}{inspect.Signature(parameters)}"
     return textwrap.fill(call, 100, subsequent_indent="    ", break_on_hyphens=False)
