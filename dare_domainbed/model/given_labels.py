@@ -124,8 +124,13 @@ class LabelReader:
                 rows.append(row)
                 label_of_input[place] = y[row]
             elif label_of_input[place] != y[row]:
-                problem = f"its {self.inputs.key} has another label above, or in an earlier file"
-                raise table.fault(row, f"{problem}. Keep one")
+                earlier = self.classes[label_of_input[place]]
+                raise table.fault(
+                    row,
+                    f"its {self.inputs.key} has another label above, or in an earlier file: the "
+                    f"input {self.inputs.names[place]} is {self.classes[y[row]]!r} here, and "
+                    f"{earlier!r} there. Keep one",
+                )
         return rows
 
     def _read_with_labels(self, source: Data) -> tuple[Table, str]:
@@ -173,7 +178,7 @@ class LabelReader:
             places = self._numbered_rows(table, reader)
         elif not lacking:
             X = reader.features_of(table, domain=None)
-            return X, self._places_of_copies(table, X)
+            return X, self._places_of_copies(table, X, reader.encoding.columns)
         else:
             raise UserError(
                 f"{table.source} needs the column row, as --suggest writes it, or else all of the "
@@ -230,7 +235,7 @@ class LabelReader:
                     )
         return places
 
-    def _places_of_copies(self, table: Table, X: np.ndarray) -> np.ndarray:
+    def _places_of_copies(self, table: Table, X: np.ndarray, features: Sequence[str]) -> np.ndarray:
         """Find rows that have all of the model's columns among the inputs, by their cells."""
         inputs = self.inputs
         # Other cells, such as an id, tell equal rows apart.
@@ -251,7 +256,44 @@ class LabelReader:
         for cells, rows in rows_by_cells.items():
             if len(inputs_by_cells[cells]) == len(rows):  # Equal rows then keep their order.
                 places[rows] = inputs_by_cells[cells]
+        unmatched = np.flatnonzero(places == ELSEWHERE).tolist()
+        if table.has("probability") and not (inputs.table and inputs.table.has("probability")):
+            # It came from --suggest, so each of its rows must be an input.
+            shared = self._shared_columns(table, features)
+            for row in unmatched:
+                places[row] = self._only_match(table, row, X[row], shared)
+        elif unmatched:
+            warn(
+                f"{len(unmatched):,} of the {len(table):,} labelled rows in {table.source} match "
+                "no single input in all their cells. The head learns from them, but no input keeps "
+                "their labels."
+            )
         return places
+
+    def _only_match(
+        self, table: Table, row: int, features: np.ndarray, shared: Sequence[_SharedColumn]
+    ) -> int:
+        """Give the one input that a labelled row is but for rounding, or else refuse the file."""
+        scale = self.inputs.X.std(0)
+        distances = (abs(self.inputs.X - features) / np.where(scale > 0, scale, 1)).sum(1)
+        nearest = np.flatnonzero(distances == distances.min()).tolist()
+        matches = [place for place in nearest if all(c.matches(row, place) for c in shared)]
+        if len(matches) == 1:
+            return matches[0]
+        problem = f"it equals the rows {abridged(matches)} of the input"
+        if not matches:
+            place = nearest[0]
+            column = next(column for column in shared if not column.matches(row, place))
+            problem = (
+                f"its {column.name} is {column.labelled[row]!r}, but the nearest row of the input, "
+                f"{place}, has {column.of_inputs[place]!r}"
+            )
+        raise table.fault(
+            row,
+            f"{problem}, so the two files do not match. Restore the column row and the input's "
+            "order, or the cells that a spreadsheet has changed. If these rows are not meant to be "
+            "among the inputs, remove the column probability",
+        )
 
     def _images(self, table: Table, network: ImageNetwork) -> tuple[np.ndarray, np.ndarray]:
         """Give the features of labelled images, and their places among the inputs."""

@@ -159,12 +159,14 @@ class RowReader:
             if summary is None or "extreme-value" in self.allowed:
                 continue
             if summary.missing_codes:
-                column[np.isin(column, summary.missing_codes)] = np.nan
+                column[np.isin(column.astype(np.float32), np.float32(summary.missing_codes))] = (
+                    np.nan
+                )
             if summary.numbers is None:
                 continue
             for code in new_missing_codes(column, summary.numbers):
                 text = (
-                    f"the column {name} has {code:.12g} in {(column == code).sum():,} row(s), but "
+                    f"the column {name} has {code:.7g} in {(column == code).sum():,} row(s), but "
                     f"in training it ran from about {summary.numbers.low:.4g} to "
                     f"{summary.numbers.high:.4g}. If that stands for a missing value, empty those "
                     "cells, or allow it, and they will count as empty."

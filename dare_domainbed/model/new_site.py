@@ -15,7 +15,12 @@ from dare_domainbed.data.doubts import Doubt
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.tabular.encoding import GROUP_SIZE, Encoding, numbers_and_texts
 from dare_domainbed.data.tabular.leaks import WIDE, is_whole
-from dare_domainbed.data.tabular.missing_codes import lies_far_outside, looks_like_a_code
+from dare_domainbed.data.tabular.missing_codes import (
+    NEAR_SHARE,
+    lies_far_outside,
+    looks_like_a_code,
+)
+from dare_domainbed.data.tabular.roles import are_dates
 from dare_domainbed.notices import abridged
 
 # A sample's mean may stray by this many standard errors.
@@ -90,40 +95,48 @@ def _means_by_domain(values: np.ndarray, domain: np.ndarray) -> np.ndarray:
     return np.append(np.bincount(domain, values)[is_large] / counts[is_large], values.mean())
 
 
-def _domain_means(values: np.ndarray, domain: np.ndarray) -> DomainMeans:
-    means = _means_by_domain(values, domain)
-    return DomainMeans(float(means.min()), float(means.max()), float(values.std()))
-
-
 def _sizes(values: np.ndarray) -> np.ndarray:
     """Give the order of magnitude of each value but zero."""
     return np.log10(abs(values[values != 0]))
 
 
-def _domain_sizes(sizes: np.ndarray, domain: np.ndarray) -> DomainMeans:
-    """Give the domains' mean sizes, each drawn towards that of all rows by what chance explains.
+def _means_to_store(
+    values: np.ndarray, domain: np.ndarray, is_unusual: np.ndarray, chance: float = 0
+) -> DomainMeans:
+    """Give the range of the domains' means, each drawn inwards by `chance` standard errors.
 
-    Among many small domains, the outermost would otherwise lie far out by chance alone.
+    A domain with only a few unusual values is left out, since its mean would give them away.
     """
     counts = np.bincount(domain)
-    n_rows = np.append(counts[counts >= GROUP_SIZE], len(sizes))
-    offsets = _means_by_domain(sizes, domain) - sizes.mean()
-    chance = _CHANCE * sizes.std() / np.sqrt(n_rows)
-    means = sizes.mean() + offsets - np.clip(offsets, -chance, chance)
-    return DomainMeans(float(means.min()), float(means.max()), float(sizes.std()))
+    n_unusual = np.bincount(domain, is_unusual)
+    is_safe = (counts >= GROUP_SIZE) & ((n_unusual == 0) | (n_unusual >= GROUP_SIZE))
+    offsets = np.bincount(domain, values)[is_safe] / counts[is_safe] - values.mean()
+    margins = chance * values.std() / np.sqrt(counts[is_safe])
+    means = values.mean() + np.append(offsets - np.clip(offsets, -margins, margins), 0)
+    return DomainMeans(float(means.min()), float(means.max()), float(values.std()))
 
 
 def _summarize_numbers(values: np.ndarray, domain: np.ndarray) -> NumberSummary | None:
-    """Summarize a column's filled cells, unless they are too few or all the same."""
-    ranked = np.sort(values)
-    if len(values) < 2 * GROUP_SIZE or ranked[0] == ranked[-1]:
+    """Summarize a column's filled cells, unless too few of them differ from the commonest."""
+    if len(values) < 2 * GROUP_SIZE:
         return None
-    sizes = _sizes(values)
+    distinct, counts = np.unique(values, return_counts=True)
+    # A value that many rows share is easy to guess, so it hides no other in a mean.
+    usual = [distinct[counts.argmax()]] if counts.max() >= GROUP_SIZE else []
+    is_unusual = ~np.isin(values, usual)
+    ranked = np.sort(values[is_unusual])
+    if len(ranked) < GROUP_SIZE:
+        return None
+    sizes = None
+    is_sized = values != 0
+    if (is_unusual & is_sized).sum() >= GROUP_SIZE or not (is_unusual & is_sized).any():
+        # Among many small domains, the outermost would lie far out by chance alone.
+        sizes = _means_to_store(_sizes(values), domain[is_sized], is_unusual[is_sized], _CHANCE)
     return NumberSummary(
-        low=float(ranked[:GROUP_SIZE].mean()),
-        high=float(ranked[-GROUP_SIZE:].mean()),
-        means=_domain_means(values, domain),
-        sizes=_domain_sizes(sizes, domain[values != 0]) if len(sizes) >= GROUP_SIZE else None,
+        low=float(min([ranked[:GROUP_SIZE].mean(), *usual])),
+        high=float(max([ranked[-GROUP_SIZE:].mean(), *usual])),
+        means=_means_to_store(values, domain, is_unusual),
+        sizes=sizes,
         is_whole=is_whole(values),
     )
 
@@ -167,7 +180,26 @@ def new_missing_codes(column: np.ndarray, summary: NumberSummary) -> list[float]
     is_candidate = np.array(list(map(looks_like_a_code, values)), bool)
     low = values[~is_candidate].min(initial=summary.low)
     high = values[~is_candidate].max(initial=summary.high)
-    return [code for code in values[is_candidate].tolist() if lies_far_outside(code, low, high)]
+    codes = [code for code in values[is_candidate].tolist() if lies_far_outside(code, low, high)]
+    return codes or _new_lone_values(column[~np.isnan(column)], summary)
+
+
+def _new_lone_values(values: np.ndarray, summary: NumberSummary) -> list[float]:
+    """Give the lowest or the highest value if some rows repeat it, far from all the others."""
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) < 2:
+        return []
+    lone = []
+    for end in (0, -1):
+        value, others = float(distinct[end]), np.delete(distinct, end)
+        low, high = min(others[0], summary.low), max(others[-1], summary.high)
+        gap = max(low - value, value - high)
+        if not _FEWEST_ROWS <= counts[end] <= len(values) / 2 or (summary.is_whole and gap <= 1):
+            continue
+        is_below_all_positive = value in (0, -1) and low > 0
+        if gap >= (high - low) * (NEAR_SHARE if is_below_all_positive else 1):
+            lone.append(value)
+    return lone
 
 
 def _has_another_unit(values: np.ndarray, summary: NumberSummary) -> bool:
@@ -191,6 +223,8 @@ def _lies_elsewhere(values: np.ndarray, summary: NumberSummary) -> bool:
 def _has_a_wild_value(values: np.ndarray, summary: NumberSummary) -> bool:
     """Say whether one value lies where not even a long tail would reach."""
     margin = _RANGES_OUTSIDE * (summary.high - summary.low)
+    if summary.low > 0 and values.min() < summary.low - margin:  # No long tail leads down there.
+        return True
     sizes = _sizes(values[(values < summary.low - margin) | (values > summary.high + margin)])
     if summary.sizes is None or not len(sizes):
         return False
@@ -279,6 +313,8 @@ def _doubts_of_categories(
     filled = cells[cells != ""]
     names = set(known) - {""}
     unknown = [cell for cell in filled if cell not in names]
+    if names and are_dates(sorted(names)) and are_dates(unknown):  # Later dates are no mistake.
+        return []
     if len(unknown) < min(_FEWEST_ROWS, len(cells)) or not unknown:
         return []
     # Halfway from what a training domain showed to all cells.

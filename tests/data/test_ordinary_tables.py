@@ -196,10 +196,24 @@ def test_ids_that_start_anew_at_each_site_are_no_finding(read, order):
         (range(-80, 50), [-99], []),
         (range(18, 90), [1234], []),
         ([19, 29, 49], [999], []),
+        (range(1, 6), [77] * 3, [77]),
+        (range(1, 6), [9] * 3, [9]),
+        (range(1, 6), [-999.25] * 3, [-999.25]),
+        (range(18, 90), [-1] * 3, [-1]),
+        (range(90), [-1] * 3, []),
+        ([1] * 5, [-9999], [-9999]),
+        (range(1, 6), [np.float32(-999.9)], [float(np.float32(-999.9))]),
     ],
 )
 def test_a_code_for_missing_lies_far_outside_its_column(values, extra, codes):
     assert missing_codes(np.array([*values, *extra, np.nan], float)) == codes
+
+
+def test_a_threshold_on_an_income_is_no_id(read):
+    income = np.random.default_rng(0).integers(15_000, 120_000, N)
+    rows = ROWS.assign(income=income, Outcome=income > 50_000, smoker_id=ROWS["smoker"])
+    for ordered in (rows, rows.sort_values("income")):
+        assert read(ordered)[0].column_names == [*FEATURES, "income", "smoker_id"]
 
 
 def test_a_code_for_missing_is_an_empty_cell_unless_it_is_allowed(read):

@@ -7,7 +7,9 @@ from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
 from dare_domainbed import fit, load_model, predict
 from dare_domainbed.data.features import Features
+from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.errors import UserError
+from dare_domainbed.model.new_site import summarize
 from dare_domainbed.model.report import score_domains
 from support import data, tables
 from support.commands import cli, records, refusal
@@ -60,7 +62,7 @@ def test_a_dataframe_gives_what_its_file_gives(capsys):
         (lambda model: predict(model, NEW, allow="anything"), "Unknown code"),
         (lambda model: predict(model, NEW, domain_column="site"), "none of the input's"),
         (lambda model: predict(model, NEW[:0]), "no rows"),
-        (lambda model: predict(model, NEW.drop(columns="dose")), "columns dose"),
+        (lambda model: predict(model, NEW.drop(columns="dose")), "no column dose"),
         (lambda model: predict(NEW, model), "path or a pandas DataFrame"),
     ],
 )
@@ -110,6 +112,7 @@ MISTAKES = {
     "empty": ({"weight": np.nan}, "empty-column"),
     "no category": ({"smoker": "NA"}, "empty-column"),
     "a code": ({"weight": [999, *NEW["weight"][1:]]}, "missing-code"),
+    "zero for missing": ({"weight": [0, 0, 0, *NEW["weight"][3:]]}, "missing-code"),
     "only a code": ({"weight": -9999}, "missing-code empty-column"),
     "a word": ({"dose": ["trace", *NEW["dose"][1:]]}, "not-a-number"),
     "Y and N": ({"smoker": NEW["smoker"].str[0].str.upper()}, "new-categories"),
@@ -255,3 +258,29 @@ def test_a_dataframe_may_list_images(tmp_path, tiny_backbone):
     accuracy = 100 * (labels["label"] == labels["animal"]).mean()
     assert labels.attrs["scores"][0]["accuracy"] == pytest.approx(accuracy)
     assert accuracy > 70
+
+
+def test_suggested_rows_whose_cells_have_changed_are_refused(model):
+    asked = contrary(predict(model, NEW, suggest=5)).drop(columns="row")
+    rounded = asked.assign(dose=asked["dose"] * (1 + 3e-7) + 1e-9)
+    found = predict(model, NEW[::-1], labels=rounded)
+    assert (found["label"][asked.index] == asked["label"]).all()
+    with pytest.raises(UserError, match=r"its weight is .* do not match"):
+        predict(model, NEW[::-1], labels=asked.assign(weight=asked["weight"] + 0.04))
+
+
+@pytest.mark.parametrize("n_others", [0, 8])
+def test_a_usual_value_does_not_give_a_lone_one_away(n_others):
+    values, domain = np.zeros(60), np.arange(60) // 20
+    values[0], values[20 : 20 + n_others] = -7342.5, np.arange(1, n_others + 1)
+    features = Features(values[:, None], domain % 2, domain)
+    summary = summarize(features, Encoding.fitted(features), {})["0"].numbers
+    assert (summary is None) == (n_others == 0)
+    if summary:
+        assert -7342.5 not in (round(5 * summary.low, 1), round(20 * summary.means.lowest, 1))
+
+
+def test_later_dates_among_categories_only_get_a_warning():
+    model = fit(OLD.assign(wave=["2020-01-01", "2020-06-01"] * 90), **NAMES, **QUICK)
+    with pytest.warns(UserWarning, match="2021-01-01"):
+        predict(model, NEW.assign(wave="2021-01-01"))

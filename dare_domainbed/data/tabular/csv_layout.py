@@ -81,14 +81,14 @@ def require_columns(place: object, names: Sequence[str], required: Required) -> 
     lacking = _lacking(names, required)
     if lacking:
         listed = abridged(map(repr, filter(None, names)), _COLUMNS_LISTED) or "nothing"
-        message = (
-            f"{place} has no header with the columns {abridged(lacking, 8)}. It has: {listed}."
-        )
         flags = [f"{required[name]} NAME" for name in lacking if required[name]]
+        is_a_file = isinstance(place, Path)
+        problem = "no header with the columns" if is_a_file and not flags else "no column"
+        message = f"{place} has {problem} {abridged(lacking, 8)}. It has: {listed}."
         if flags:
             message += f" Name your own with {' and '.join(flags)}."
-        if isinstance(place, Path):
-            message += " Begin the file with a line that names every column, if it has none."
+        if is_a_file:
+            message += " Is there no header? Begin the file with a line that names every column."
         raise UserError(message)
     counts = Counter(map(column_key, names))
     for name in required:

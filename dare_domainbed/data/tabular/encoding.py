@@ -19,7 +19,12 @@ def grouped_median(column: np.ndarray) -> float:
     if len(values) < GROUP_SIZE:
         return 0.0
     outer = (len(values) - GROUP_SIZE) // 2
-    return float(values[outer : len(values) - outer].mean(dtype=np.float64))
+    middle = values[outer : len(values) - outer]
+    # Beside a value that many rows share, such as 0, the mean would give one row's own away.
+    for value in sorted(middle, key=lambda value: abs(value - middle[2])):
+        if np.searchsorted(values, value, "right") - np.searchsorted(values, value) >= GROUP_SIZE:
+            return float(value)
+    return float(middle.mean(dtype=np.float64))
 
 
 def numbers_and_texts(rows: Features) -> tuple[np.ndarray, list[np.ndarray]]:

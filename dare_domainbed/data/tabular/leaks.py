@@ -20,6 +20,8 @@ _REGULAR_GAPS = 0.75
 _REGULAR_COUNTS = 0.3
 # Ids that lie this many units apart cannot be equal by chance.
 _SPARSE_GAP = 5
+# Among random values, one gap in a thousand is this many times the usual one.
+_GAP_BETWEEN_BLOCKS = 10
 # Kolmogorov's bound at the level of 1%, for values that are spread evenly.
 _KOLMOGOROV = 1.63
 
@@ -125,7 +127,15 @@ def _is_an_id_of_rows(
     order = _shuffled_order(values, domain)
     if not _lie_in_blocks(y[order], domain[order], share=0.05):
         return False
-    return is_regular or _are_even_within_blocks(values[order], y[order], domain[order])
+    if is_regular:
+        return True
+    if is_whole(values):
+        # Ids start anew for each class, as at 1001 and 2001. A threshold leaves no gap.
+        at_a_change = (np.diff(y[order]) != 0) & (np.diff(domain[order]) == 0)
+        steps = np.diff(values[order])
+        if np.median(steps[at_a_change]) < _GAP_BETWEEN_BLOCKS * np.median(abs(steps)):
+            return False
+    return _are_even_within_blocks(values[order], y[order], domain[order])
 
 
 def _are_shared_by_design(values: np.ndarray, domain: np.ndarray) -> bool:

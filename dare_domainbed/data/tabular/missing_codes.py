@@ -10,9 +10,19 @@ _CODE = re.compile(r"-?(9{2,}(\.9+)?|9{2,}[78]|8{3,}|7{3,})|-9|-9[78]|9[78]|-327
 _MOST_CODES = 4
 # Nines of this size are negative in no column that is otherwise positive.
 _SURE_NEGATIVE = -99
+_EXACT_IN_FLOAT32 = 1e7
+# Any other value is a code if this many rows repeat it, this many ranges from the other values.
+_REPEATS = 3
+_RANGES = 3
+_FEWEST_OTHER_VALUES = 4
+# Below a column that is otherwise positive, a code may lie this share of its range away.
+NEAR_SHARE = 0.2
 
 
 def _digits(value: float) -> str:
+    """Write a number as it was typed, also if it has been through float32."""
+    if abs(value) < _EXACT_IN_FLOAT32 and float(np.float32(value)) == float(value):
+        return f"{value:.7g}"
     return f"{value:.12g}"
 
 
@@ -39,15 +49,40 @@ def _outermost_codes(values: np.ndarray) -> list[float]:
     return codes
 
 
-def missing_codes(column: np.ndarray) -> list[float]:
-    """Give the codes for a missing value in a column of numbers, which may have NaN."""
-    lowest, highest = np.fmin.reduce(column), np.fmax.reduce(column)
-    if not (looks_like_a_code(lowest) or looks_like_a_code(highest)):
-        return []
-    values = np.unique(column[~np.isnan(column)])
+def _usual_codes(values: np.ndarray) -> list[float]:
+    """Give the codes such as -9999 among a column's different values, which are sorted."""
+    if len(values) == 2:
+        is_sure = looks_like_a_code(values[0]) and values[0] <= _SURE_NEGATIVE < values[1]
+        return [float(values[0])] if is_sure else []
     if all(_digits(value).endswith("9") for value in values):
         return []  # These are prices, such as 19, 49 and 999.
     # A code at one end must not widen the range by which the other end is judged.
-    low_codes = _outermost_codes(values[:-1] if looks_like_a_code(highest) else values)
-    high_codes = _outermost_codes(values[len(low_codes) :][::-1])
-    return sorted(low_codes + high_codes)
+    low_codes = _outermost_codes(values[:-1] if looks_like_a_code(values[-1]) else values)
+    return low_codes + _outermost_codes(values[len(low_codes) :][::-1])
+
+
+def _lone_values(values: np.ndarray, counts: np.ndarray) -> list[float]:
+    """Give a column's lowest or highest value if some rows repeat it, far from all the others."""
+    if len(values) <= _FEWEST_OTHER_VALUES:
+        return []
+    lone = []
+    for end in (0, -1):
+        value, others = float(values[end]), np.delete(values, end)
+        gap, width = max(others[0] - value, value - others[-1]), others[-1] - others[0]
+        is_far = gap > _RANGES * width
+        if value == 9:  # After a scale of 1 to 5.
+            is_far = gap >= width
+        elif value == -1 and others[0] > 1:
+            is_far = gap >= NEAR_SHARE * width
+        if is_far and _REPEATS <= counts[end] <= counts.sum() / 2:
+            lone.append(value)
+    return lone
+
+
+def missing_codes(column: np.ndarray) -> list[float]:
+    """Give the codes for a missing value in a column of numbers, which may have NaN."""
+    ends = [np.fmin.reduce(column), np.fmax.reduce(column)]
+    if not any(looks_like_a_code(end) or (column == end).sum() >= _REPEATS for end in ends):
+        return []
+    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    return sorted(_usual_codes(values) or _lone_values(values, counts))

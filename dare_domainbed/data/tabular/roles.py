@@ -131,7 +131,8 @@ def _judge_numbers(column: _Column) -> Role | Doubt:
         return Role.ID if may_be_an_id and (np.diff(values) > 0).mean() > 0.9 else Role.NUMBERS
     if _are_days_as_numbers(values):
         return Role.DATES
-    if is_named_as_an_id(column.name) or counts_the_rows(values, domain):
+    is_named_id = is_named_as_an_id(column.name) and len(np.unique(values)) > 2
+    if is_named_id or counts_the_rows(values, domain):
         return Role.ID
     if may_name_the_rows(column.name) and _tells_nothing_new(values, y, domain):
         return Role.ID
@@ -146,7 +147,7 @@ def _judge_numbers(column: _Column) -> Role | Doubt:
     return Doubt(text, column=column.name)
 
 
-def _are_dates(values: Sequence[str]) -> bool:
+def are_dates(values: Sequence[str]) -> bool:
     """Say whether most values are dates or times of day."""
     sample = values[:_VALUES_SAMPLED]
     return sum(bool(_DATE_OR_TIME.fullmatch(value)) for value in sample) >= _MOST * len(sample)
@@ -211,9 +212,9 @@ def _judge_words(column: _Column) -> Role | Doubt:
     values = [value for value in text.values if value not in marks]
     if len(text.values) == 1:
         return Role.CONSTANT
-    if is_named_as_an_id(column.name):
+    if is_named_as_an_id(column.name) and len(values) > 2:
         return Role.ID
-    if _are_dates(values):
+    if are_dates(values):
         return Role.CATEGORIES if len(values) <= _FEW_VALUES else Role.DATES
     role = _judge_words_among_numbers(column, text)
     if role:
@@ -245,6 +246,6 @@ def judge(
     text = table.text(place)
     values = [value for value in text.values if value]
     most = _MOST_STATED_CATEGORIES
-    if _are_dates(values) or _are_quantities(values):
+    if are_dates(values) or _are_quantities(values):
         most = _FEW_VALUES  # Beyond that it is a measurement, and categories would hide its order.
     return _too_many_categories(column, len(values)) if len(values) > most else Role.CATEGORIES

@@ -228,6 +228,8 @@ class _ColumnChoice:
                 notes.append(f"the column {names} {of_one}, and is no feature.")
             else:
                 notes.append(f"the columns {names} {of_several}, and are no features.")
+            if role in (Role.ID, Role.FREE_TEXT):
+                notes[-1] += " --feature_columns keeps a real feature."
         return notes
 
     def row_names(self) -> np.ndarray | None:
@@ -249,7 +251,7 @@ def _blank_missing_codes(contents: FileContents) -> None:
             column[is_code] = np.nan
             contents.missing_codes[name] = codes
             contents.notes.append(
-                f"{abridged(f'{code:.12g}' for code in codes)} lies far outside the other values "
+                f"{abridged(f'{code:.7g}' for code in codes)} lies far outside the other values "
                 f"of the column {name!r}, so its {is_code.sum():,} cell(s) count as missing. If it "
                 "is a measurement, add --allow extreme-value."
             )
