@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dare_domainbed.checks import stale
 from dare_domainbed.cluster.ledger import Ledger
+from dare_domainbed.cluster.preparing import announced
 from dare_domainbed.errors import UserError
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import suggest, warn
@@ -123,16 +124,17 @@ def launch(
         launcher = planned.launcher(checked, cluster)
         if dry_run:
             return describe(checked, planned, cluster, launcher, changes)
+        changes.refuse_stale_jobs()
+    with announced(launcher.ledger):
         _make_changes(changes, planned, launcher)
-    if changes.redos:  # Jobs that lay in folders of another launcher's naming have gone.
-        planned = plan(checked)
-    _set_outdated_heads_aside(planned, launcher)
-    return _start_and_follow(checked, planned, launcher, cluster, wait)
+        if changes.redos:  # Jobs that lay in folders of another launcher's naming have gone.
+            planned = plan(checked)
+        _set_outdated_heads_aside(planned, launcher)
+        return _start_and_follow(checked, planned, launcher, cluster, wait)
 
 
 def _make_changes(changes: Changes, planned: Plan, launcher: Launcher) -> None:
     """Carry out `--keep` and `--redo`, unless the launch is refused. Then nothing is touched."""
-    changes.refuse_stale_jobs()
     launcher.check_finished_jobs(changes.ledger.gone)
     if changes.redos:
         launcher.check(planned.unfinished_runs(changes.ledger, ()), changes.ledger)

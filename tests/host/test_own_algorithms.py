@@ -16,7 +16,7 @@ from dare_domainbed import LinearProbe, register_algorithm
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import modules, own_algorithms
 from dare_domainbed.host.training import loaders, lp_ft
-from dare_domainbed.sources import finished
+from dare_domainbed.sources import recorded_plugins
 from dare_domainbed.store import launches
 from dare_domainbed.store.results import read_finished
 from support import data, fake_sweeps, stock
@@ -187,8 +187,10 @@ def test_a_sweeps_plugins_run_only_for_a_users_algorithm(
     folder = fake_sweeps.write_job(tmp_path, [line])
     launches.record(tmp_path, launches.Launch(None, {}, {}, plugins=["mine"]), [folder.name])
     declared = []
-    monkeypatch.setattr(finished.plugins, "declare", lambda names, _: declared.extend(names))
-    finished.declare_recorded_folders([read_finished(folder)])
+    monkeypatch.setattr(
+        recorded_plugins.plugins, "declare", lambda names, _: declared.extend(names)
+    )
+    recorded_plugins.RecordedPlugins().load(read_finished(folder).last, [folder])
     assert declared == ["mine"] * is_the_users
 
 
