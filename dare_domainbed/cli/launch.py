@@ -16,11 +16,11 @@ from dare_domainbed.sweep.spec_file import CLUSTERS, DEVICES
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("spec", type=flags.path, metavar="SPEC.toml")
-    add("--cluster", choices=CLUSTERS, help="default: the spec's, else slurm")
+    add("spec", type=flags.path, metavar="SPEC.toml", help="the sweep's spec")
+    add("--cluster", choices=CLUSTERS, help="where jobs run (the spec's, else slurm)")
     add("--data_dir", type=flags.path, metavar="DIR", help="in place of the spec's")
     add("--output_dir", type=flags.path, metavar="DIR", help="in place of the spec's")
-    add("--device", choices=DEVICES, help="default: the spec's, else auto")
+    add("--device", choices=DEVICES, help="what jobs run on (the spec's, else auto)")
     add_rows = partial(add, nargs="+", action="extend", default=[], metavar="NAME")
     add_rows("--redo", help="set these rows aside, and make them again with variants and heads")
     add_rows("--keep", help="state that the edit of these rows' code changed no result")
