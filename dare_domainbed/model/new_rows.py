@@ -159,9 +159,8 @@ class RowReader:
             if summary is None or "extreme-value" in self.allowed:
                 continue
             if summary.missing_codes:
-                column[np.isin(column.astype(np.float32), np.float32(summary.missing_codes))] = (
-                    np.nan
-                )
+                known_codes = np.array(summary.missing_codes, np.float32)
+                column[np.isin(column.astype(np.float32), known_codes)] = np.nan
             if summary.numbers is None:
                 continue
             for code in new_missing_codes(column, summary.numbers):

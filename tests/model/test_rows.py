@@ -170,5 +170,6 @@ def test_one_person_of_wisdm_is_labelled_as_the_estimator_does(tmp_path, monkeyp
     cli("fit", tmp_path / "old.csv", "--output", tmp_path / "model")
     table = tables.write(tmp_path / "new.csv", columns, new)
     cli("predict", tmp_path / "model", table, "--output", tmp_path / "out.csv")
+    X = X[:, np.ptp(X[old], axis=0) > 0]  # `fit` leaves out the one constant column.
     head = AdaptiveProbe().fit(X[old], y[old], person[old]).adapt(X[new])
     assert_agrees(tables.read(tmp_path / "out.csv"), head, X[new])
