@@ -19,7 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="in place of a job's selected step; for a head, its backbone if that has moved",
     )
     add = parser.add_argument_group("a cell of a sweep, as `collect` names it").add_argument
-    add("--algorithm", metavar="ROW")
+    add("--algorithm", metavar="ROW", help="the row's name")
     add("--test_env", metavar="ENV", help="the held-out domain's name or number")
     add("--dataset", metavar="NAME", help="if the sweep has several")
     add("--selection", choices=RULES, help="default: train_domain")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from dare_domainbed.data.splits import Holdout
+from dare_domainbed.data.stored_features import save_stored
 from dare_domainbed.devices import CPU
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.evaluate import Draws, Evaluation, evaluate
@@ -208,7 +209,7 @@ class Fitting:
         """Store each row's class and domain, which stored predictions are scored against."""
         path = features.rows_path(self.sweep, self.source.digest)
         if not path.exists():
-            features.save(path, self.source.features.without_X(), {})
+            save_stored(path, self.source.features.without_X(), {})
 
     def _job_of_head(self, backbone: Job, row: HeadRow, draw: int) -> Job:
         """Give the job that a head's record states: its backbone's, with its own name and draw."""

@@ -9,19 +9,8 @@ from dare_domainbed import plugins
 from dare_domainbed.heads import registry
 from dare_domainbed.store import launches
 from dare_domainbed.store.launches import Launch
-from dare_domainbed.store.records import Record
+from dare_domainbed.store.records import Record, has_users_algorithm
 from dare_domainbed.store.results import JobResult
-
-# It records a digest of its code as a user's algorithm does, but needs no plugin.
-_OUR_ALGORITHM = "LP-FT"
-
-
-def has_users_algorithm(record: Record) -> bool:
-    """Say whether a job, or the backbone of a head, was trained by an algorithm from a plugin."""
-    if not record.inputs.code or record.inputs.code_is_the_checkouts:
-        return False
-    algorithm = record.job.parent.partition("+")[0]
-    return algorithm.removesuffix("-avg") != _OUR_ALGORITHM
 
 
 class RecordedPlugins:

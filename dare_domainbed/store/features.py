@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from dare_domainbed.data.columns import Columns, Names
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import Features
-from dare_domainbed.data.stored_features import Damaged, Origin, origin_of, read_stored
-from dare_domainbed.data.stored_features import save_stored as save
+from dare_domainbed.data.stored_features import Damaged, Origin, origin_of, read_stored, save_stored
 from dare_domainbed.files import STATE_FOLDER, json_digest, remove_partials
 from dare_domainbed.isolation import isolated
 from dare_domainbed.locks import locked
@@ -162,7 +161,7 @@ class FeatureCache:
             if found is None:
                 remove_partials(path)
                 found = extract()
-                save(path, found, origin, seen)
+                save_stored(path, found, origin, seen)
                 self._made.add(name)
         return found
 

@@ -15,6 +15,8 @@ FEATURES_FILE = "features file"  # The `backbone` of heads that have no network.
 RESULTS = "results.jsonl"
 DONE = "done"
 CHECKPOINT = "model.pkl"
+# It records a digest of its code as a user's algorithm does, but needs no plugin.
+_OUR_ALGORITHM = "LP-FT"
 Part = tuple[int, str]  # An env, and its "in" or "out" split.
 
 
@@ -127,3 +129,11 @@ class Record(msgspec.Struct, gc=False):
 
 def accuracy_key(env: int, split: str) -> str:
     return f"env{env}_{split}_acc"
+
+
+def has_users_algorithm(record: Record) -> bool:
+    """Say whether a job, or the backbone of a head, was trained by an algorithm from a plugin."""
+    if not record.inputs.code or record.inputs.code_is_the_checkouts:
+        return False
+    algorithm = record.job.parent.partition("+")[0]
+    return algorithm.removesuffix("-avg") != _OUR_ALGORITHM

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from dare_domainbed.experiments.backbones import Backbones
 from dare_domainbed.host import declarations
-from dare_domainbed.sources.recorded_plugins import has_users_algorithm
 from dare_domainbed.store.launches import Launch
-from dare_domainbed.store.records import Record
+from dare_domainbed.store.records import Record, has_users_algorithm
 from dare_domainbed.store.results import JobResult
 
 
