@@ -159,7 +159,7 @@ class Evaluation:
         with warnings_noted() as self._warnings:
             return _once_each(self._predictors_of, self._fit_where_there_is_room())
 
-    def fit(self, draw: int) -> FitSummary:
+    def fit_summary(self, draw: int) -> FitSummary:
         """Say how the fit of one draw went."""
         head = self.predictors[draw].head
         info = adapter.fit_info(head)

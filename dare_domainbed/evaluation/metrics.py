@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 100_000
 _SPLITS_AT_ONCE = 200
 
 Key = TypeVar("Key")
-Value = float | str  # A number, or the reason why there is none.
+MetricValue = float | str  # A number, or the reason why there is none.
 
 
 def _sklearn() -> Any:
@@ -29,11 +29,13 @@ def _sklearn() -> Any:
     return importlib.import_module("sklearn.metrics")
 
 
-def _accuracies(splits: Sequence[Predictions]) -> list[Value]:
+def _accuracies(splits: Sequence[Predictions]) -> list[MetricValue]:
     return [split.accuracy() for split in splits]
 
 
-def _by_class(score: str, reduce: Callable[..., Any], splits: Sequence[Predictions]) -> list[Value]:
+def _by_class(
+    score: str, reduce: Callable[..., Any], splits: Sequence[Predictions]
+) -> list[MetricValue]:
     """Give each split's `reduce` of its classes' scores by the scikit-learn function `score`.
 
     A call takes 5 ms, so all splits go into one, each with class numbers of its own.
@@ -59,7 +61,7 @@ def _by_class(score: str, reduce: Callable[..., Any], splits: Sequence[Predictio
     return [float(reduce(scores[split_of_score == number])) for number in range(len(splits))]
 
 
-def _auroc(split: Predictions) -> Value:
+def _auroc(split: Predictions) -> MetricValue:
     """Give the mean area under the ROC curve of each class against the rest."""
     if not split.logits.size:
         return "auroc needs every class's probability, and those were too many to store"
@@ -92,8 +94,8 @@ def _ece(split: Predictions) -> float:
 
 
 def _of_probabilities(
-    score: Callable[[Predictions], Value], splits: Sequence[Predictions]
-) -> list[Value]:
+    score: Callable[[Predictions], MetricValue], splits: Sequence[Predictions]
+) -> list[MetricValue]:
     """Give each split's `score`, or a reason where the head has no probabilities."""
     reason = "this metric needs probabilities, and the head has no predict_proba"
     return [score(split) if split.has_probabilities else reason for split in splits]
@@ -105,14 +107,14 @@ class Metric:
 
     name: str
     title: str
-    function: Callable[[Sequence[Predictions]], Iterable[Value]]
+    function: Callable[[Sequence[Predictions]], Iterable[MetricValue]]
     lower_is_better: bool = False
     scale: int = 100
     decimals: int = 1
 
-    def of(self, splits: Sequence[Predictions]) -> list[Value]:
+    def of(self, splits: Sequence[Predictions]) -> list[MetricValue]:
         """Give each split's value as it is shown, which is NaN for a head that gives NaN."""
-        values: list[Value] = [math.nan] * len(splits)
+        values: list[MetricValue] = [math.nan] * len(splits)
         usable = {}
         for place, split in enumerate(splits):
             confidence, _ = split.probabilities
@@ -123,12 +125,12 @@ class Metric:
                 values[place] = value if isinstance(value, str) else self.scale * value
         return values
 
-    def _of_batch(self, batch: dict[Key, Predictions]) -> dict[Key, Value]:
+    def _of_batch(self, batch: dict[Key, Predictions]) -> dict[Key, MetricValue]:
         return dict(zip(batch, self.of(list(batch.values())), strict=True))
 
-    def of_each(self, splits: Iterable[tuple[Key, Predictions | str]]) -> dict[Key, Value]:
+    def of_each(self, splits: Iterable[tuple[Key, Predictions | str]]) -> dict[Key, MetricValue]:
         """Score more splits than fit in memory. A reason in the place of one is passed on."""
-        values: dict[Key, Value] = {}
+        values: dict[Key, MetricValue] = {}
         batch: dict[Key, Predictions] = {}
         n_rows = 0
         for key, split in splits:

@@ -79,7 +79,7 @@ def _majority_guesses(run: CrossValidation) -> HeldOutGuesses:
 
 def _choice(run: CrossValidation, evaluation: Evaluation) -> str:
     """Say what the head chose by itself, or else which drawn hparams were best."""
-    own_choice = evaluation.fit(0).choice
+    own_choice = evaluation.fit_summary(0).choice
     if own_choice:
         return own_choice
     [best] = evaluation.draws.hparams

@@ -67,7 +67,7 @@ def _score(
 def _summary_of_fit(evaluation: Evaluation, index: int) -> FitSummary:
     """Say how one draw's fit went, and whether its head scaled the features up."""
     scale = getattr(evaluation.predictors[index].head, "feature_scale_", 1)
-    summary = evaluation.fit(index)
+    summary = evaluation.fit_summary(index)
     return msgspec.structs.replace(summary, could_rescale=True, was_rescaled=bool(scale != 1))
 
 

@@ -32,12 +32,11 @@ from dare_domainbed.networks.extraction import extract
 from dare_domainbed.sources import job_splits
 from dare_domainbed.sources.code_changes import CodeState, code_state
 from dare_domainbed.sources.network import NetworkSource
-from dare_domainbed.sources.recorded_plugins import has_users_algorithm
 from dare_domainbed.store import checkpoint_files, own_outputs
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.inputs import RecordedInputs
 from dare_domainbed.store.job import Job
-from dare_domainbed.store.records import Part, Provenance, Record, accuracy_key
+from dare_domainbed.store.records import Part, Provenance, Record, accuracy_key, has_users_algorithm
 from dare_domainbed.store.results import JobResult, read_finished
 
 # An export is checked on the out split alone where the in split is larger than this.

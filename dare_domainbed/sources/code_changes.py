@@ -5,9 +5,8 @@ from typing import Literal
 
 from dare_domainbed import plugins
 from dare_domainbed.host import checkout_code, code_names, declarations, own_algorithms
-from dare_domainbed.sources.recorded_plugins import has_users_algorithm
 from dare_domainbed.store import launches
-from dare_domainbed.store.records import Record
+from dare_domainbed.store.records import Record, has_users_algorithm
 
 # "unknown" is for a fork's algorithm of which neither the job nor its launch kept a digest.
 CodeState = Literal["same", "changed", "unknown"]

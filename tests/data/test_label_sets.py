@@ -100,7 +100,7 @@ def test_a_sweep_does_not_take_absent_classes_for_shifted_labels(head, monkeypat
     holdout = Holdout(split_domains(rows.domain, 0), [2])
     [evaluation] = evaluate(GivenFeatures(rows, ()), holdout, [Draws(head, [{}])])
     assert set(evaluation.predictors[0].logits(rows.X).argmax(1)) == {0, 1, 2}
-    assert not evaluation.fit(0).warnings
+    assert not evaluation.fit_summary(0).warnings
     trained = rows.take(holdout.training_rows())
     with pytest.raises(ValueError, match="seems to count from 1"):
         LinearProbe().fit(trained.X, trained.y, trained.domain)

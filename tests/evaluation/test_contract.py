@@ -241,7 +241,7 @@ def test_the_optional_members_serve_a_users_head():
             return Layer(self.means, -(self.means**2).sum(1) / 2)
 
     fitted = evaluation(Batched)
-    assert (fitted.fit(0).converged, fitted.fit(0).candidates) == (False, 7)
+    assert (fitted.fit_summary(0).converged, fitted.fit_summary(0).candidates) == (False, 7)
     assert fitted.predictors[0].layer.weight.shape == (3, 6)
 
 

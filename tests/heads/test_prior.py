@@ -67,6 +67,6 @@ def test_the_choice_and_the_recipe_are_recorded():
     holdout = Holdout(split_domains(domain, trial=0), test_envs=[2])
     draws = Draws("DARE", [{}, {"dare_prior": "uniform"}])
     [evaluation] = evaluate(GivenFeatures(Features(X, y, domain), ()), holdout, [draws])
-    auto, uniform = evaluation.fit(0), evaluation.fit(1)
+    auto, uniform = evaluation.fit_summary(0), evaluation.fit_summary(1)
     assert ("shares as its prior" in auto.choice, auto.recipe) == (True, 1)
     assert (uniform.choice, uniform.recipe) == ("", 0)

@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from dare_domainbed import load_model
 from dare_domainbed.cluster.ledger import Ledger
+from dare_domainbed.data.stored_features import save_stored
 from dare_domainbed.probing.search import HeadRow, Search
 from dare_domainbed.store import features
 from dare_domainbed.store.job import Job
@@ -37,7 +38,7 @@ def test_a_feature_file(tmp_path):
 
 def test_a_saved_file_loads_and_has_ordinary_permissions(tmp_path):
     (tmp_path / "ordinary").touch()
-    features.save(tmp_path / "new", features.load(write_features(tmp_path / "old"), ORIGIN), ORIGIN)
+    save_stored(tmp_path / "new", features.load(write_features(tmp_path / "old"), ORIGIN), ORIGIN)
     assert features.load(tmp_path / "new", ORIGIN).y.tolist() == [0, 1]
     assert (tmp_path / "new").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
 

@@ -195,7 +195,7 @@ class RefittedHead(nn.Module):
             self.head_name, rows, self._n_classes, self._head_hparams, self._device
         )
         [predictor] = evaluation.predictors
-        summary = evaluation.fit(0)
+        summary = evaluation.fit_summary(0)
         head_spec = registry.head_spec(self.head_name)
         if head_spec.version is None:
             revision = code_names.of_running_job(self.head_name, head_spec.digests).stored

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dare_domainbed.evaluation.metrics import ACCURACY, Metric, Value
+from dare_domainbed.evaluation.metrics import ACCURACY, Metric, MetricValue
 from dare_domainbed.garbage import uncollected
 from dare_domainbed.notices import warn
 from dare_domainbed.parallel import forked_map
@@ -28,7 +28,7 @@ from dare_domainbed.store.records import accuracy_key
 from dare_domainbed.store.results import JobResult
 
 NOT_HELD_OUT = "no run has that domain as its only test env"
-SplitValues = Mapping[SplitKey, Value]
+SplitValues = Mapping[SplitKey, MetricValue]
 _RECORDS_TO_FORK = 30_000  # The rules take half a second for so many.
 
 

@@ -6,8 +6,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.heads.layer import Arrays
 from dare_domainbed.host.backbones.trained import networks_in, read_checkpoint
 from dare_domainbed.networks.names import split_name
-from dare_domainbed.sources.recorded_plugins import has_users_algorithm
-from dare_domainbed.store.records import Record
+from dare_domainbed.store.records import Record, has_users_algorithm
 
 _NOT_KEPT = (
     "its own layer was not kept with its features; run fit-heads on it with a new --output_dir, "
