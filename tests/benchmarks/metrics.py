@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from benchmarks.measure import fresh_process, show
 from dare_domainbed.data.features import Features
+from dare_domainbed.data.stored_features import save_stored
 from dare_domainbed.store import features as feature_store
 from dare_domainbed.store.job import Job, held_out_sets
 from dare_domainbed.store.records import Provenance, Record, accuracy_key
@@ -27,7 +28,7 @@ FLAGS = [
 def write_backbone(sweep, job, features, weights):
     origin = {"weights": job.name}
     path = sweep / "_dare" / "features" / f"{job.name}-0.safetensors"
-    feature_store.save(path, features, {**origin, "augmented_pass": 0})
+    save_stored(path, features, {**origin, "augmented_pass": 0})
     source = Provenance(origin=feature_store.origin_digest(origin, class_balanced=False))
     logits = (features.X @ weights.reshape(-1, WIDTH).T).reshape(-1, len(HEADS), N_CLASSES)
     right, scored = logits.argmax(2) == features.y[:, None], job.holdout(features.domain).scored()

@@ -12,8 +12,8 @@ import torch
 
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.features import Features
+from dare_domainbed.data.stored_features import save_stored
 from dare_domainbed.errors import UserError
-from dare_domainbed.store import features as stored
 from support import data
 from support.commands import cli, refusal
 
@@ -69,7 +69,7 @@ FORMS = {
     "plain.safetensors": lambda p: safetensors.numpy.save_file(
         {"X": X, "y": Y, "domain": DOMAIN}, p
     ),
-    "ours.safetensors": lambda p: stored.save(p, Features(X, Y, DOMAIN, CLASSES, DOMAINS), {}),
+    "ours.safetensors": lambda p: save_stored(p, Features(X, Y, DOMAIN, CLASSES, DOMAINS), {}),
     "plain.pt": lambda p: torch.save(tensors(), p),
     "lists.pt": lambda p: torch.save({**tensors(), "y": CLASSES[Y].tolist()}, p),
     "plain.mat": lambda p: scipy.io.savemat(p, {"X": X, "y": Y, "domain": DOMAINS[DOMAIN]}),
@@ -120,7 +120,7 @@ def test_a_folder_of_tables_is_joined_by_the_names_of_their_columns(tmp_path):
 
 def test_our_files_keep_their_names_and_say_what_their_network_saw(tmp_path):
     names = np.array([f"é/{n}.jpg" for n in range(len(X))])
-    stored.save(
+    save_stored(
         tmp_path / "f.safetensors", Features(X, Y, DOMAIN, CLASSES, DOMAINS, names), {}, {0, 2}
     )
     found = read_features(tmp_path / "f.safetensors")

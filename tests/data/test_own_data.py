@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import struct
 import unicodedata
@@ -67,12 +66,11 @@ def test_a_messy_folder_gives_the_clean_ones_numbers_through_every_command(tmp_p
         )
         sweep = tmp_path / name / "out"
         diagnose = ["diagnose", "--input_dir", sweep, "--format", "csv", "--n_hparams", 2]
-        if name == "clean":  # This process can know only one dataset of that name.
+        if name == "clean":
             carry_out_in_this_process(tmp_path / name / "spec.toml")
             diagnosis = cli(*diagnose)
         else:
             cli("launch", tmp_path / name / "spec.toml")
-            del os.environ[image_folders.VARIABLE]  # Later commands learn it from the sweep.
             diagnosis = python("-m", "dare_domainbed", *diagnose)
         board, jobs = leaderboard(sweep), records(sweep)
         heads = [line for lines in jobs.values() for line in lines if "source" in line]

@@ -68,18 +68,51 @@ def test_no_centre_or_class_mean_is_near_a_row(fitted):
     rows = head.normalizer_.columns(X)[:, : X.shape[1]]
     class_means = head.to_layer().state["class_means"][:, : X.shape[1]]
     centres = head.normalizer_.centres[0]
-    assert len(centres) == len(X) // 5
+    assert len(X) // 5 - 1 <= len(centres) <= len(X) // 5
     usual = np.median(np.sort(cdist(rows, rows))[:, 1])
     assert cdist(np.r_[centres, class_means], rows).min() > usual / 10
 
 
-def test_each_centre_is_the_mean_of_five_rows_of_its_own():
+def test_each_centre_is_the_mean_of_five_to_nine_rows_of_its_own():
     X, y, domain = patients(120)
     feature_map = EnsembleProbe(check_labels=False).fit(X, y, domain).normalizer_
     rows = feature_map.columns(X)[:, :120]
     shares = np.array([nnls(rows.T, centre)[0] for centre in feature_map.centres[0]])
-    np.testing.assert_allclose(np.sort(shares)[:, -5:], 0.2, atol=1e-6)
-    np.testing.assert_allclose(shares.sum(0), 0.2, atol=1e-6)
+    is_member = shares > 1e-6
+    sizes = is_member.sum(1)
+    assert 5 <= sizes.min() <= sizes.max() <= 9
+    assert (is_member.sum(0) == 1).all()
+    np.testing.assert_allclose(shares, is_member / sizes[:, None], atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [6, 51])
+def test_no_row_follows_from_a_mean_less_the_centres(size):
+    X = np.random.default_rng(size).normal(size=(201, 8))
+    y = (X[:, 0] > 0).astype(int)
+    y[:size] = 2
+    X[:size] += 6
+    layer = AdaptiveProbe().fit(X, y).to_layer()
+    place = layer.feature_map.views["standardised columns"]
+    rows = layer.feature_map.columns(X)[:, place]
+    centres = layer.feature_map.centres[-1]
+    class_mean = layer.state["class_means"][2, place]
+    nearest = np.argsort(np.square(centres - class_mean).sum(1))[: size // 5]
+    of_the_class = size * class_mean - 5 * centres[nearest].sum(0)
+    of_all_rows = -5 * centres.sum(0)  # Standardised columns have a mean of zero.
+    assert cdist([of_the_class, of_all_rows], rows).min() > 0.05
+
+
+def test_class_means_keep_no_more_of_the_radial_features_than_their_scores():
+    X = np.random.default_rng(0).normal(size=(300, 4))
+    y = (X[:, 0] * X[:, 1] > 0).astype(int)
+    layer = AdaptiveProbe().fit(X, y).to_layer()
+    mapped = layer.feature_map.array(X)
+    true_means = np.stack([mapped[y == code].mean(0) for code in (0, 1)])
+    stored = layer.state["class_means"]
+    np.testing.assert_allclose(stored @ layer.weight.T, true_means @ layer.weight.T, atol=1e-6)
+    radial = slice(len(layer.feature_map.shift), None)
+    assert np.linalg.matrix_rank(np.r_[layer.weight, stored][:, radial], 1e-8) <= 2
+    assert np.linalg.matrix_rank(np.r_[layer.weight, true_means][:, radial], 1e-8) > 2
 
 
 def test_a_small_class_does_not_follow_from_the_other_classes(fitted):

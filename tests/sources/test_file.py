@@ -5,8 +5,8 @@ import pytest
 
 from dare_domainbed import LinearProbe
 from dare_domainbed.data.features import Features
+from dare_domainbed.data.stored_features import save_stored
 from dare_domainbed.host import modules
-from dare_domainbed.store import features as stored
 from dare_domainbed.store.results import jobs_in
 from support import data
 from support.commands import cli, leaderboard, records, refusal, table
@@ -77,7 +77,7 @@ def test_a_spec_gives_the_same_records_with_its_own_test_envs_and_draws(file, tm
 
 
 def test_no_domain_that_a_stored_network_saw_is_held_out(tmp_path):
-    stored.save(
+    save_stored(
         file := tmp_path / "f.safetensors", Features(X, Y, DOMAIN, "abc", NAMES), {}, [0, 1]
     )
     command = ["fit-heads", "--features", file, "--output_dir", tmp_path / "out", *QUICK]
@@ -126,7 +126,7 @@ def test_a_sweep_goes_on_with_the_reading_that_its_heads_had(tmp_path, more, sai
     rows = np.c_[columns, Y, DOMAIN]
     np.savetxt(tmp_path / "t.csv", rows, "%.17g", ",", header=f"{names},label,domain", comments="")
     # One of our own files is read whole, as the table once was, so its heads are the same.
-    stored.save(tmp_path / "t.safetensors", Features(columns, Y, DOMAIN, "012", "012"), {})
+    save_stored(tmp_path / "t.safetensors", Features(columns, Y, DOMAIN, "012", "012"), {})
     command = ["fit-heads", "--output_dir", tmp_path / "out", *QUICK, "--single_test_envs"]
     cli(*command, "--features", tmp_path / "t.safetensors")
     again = cli(*command, "--features", tmp_path / "t.csv")

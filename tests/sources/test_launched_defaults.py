@@ -94,9 +94,13 @@ def test_an_edit_that_changes_the_predictions_is_named(tmp_path, tiny_backbone):
     job = training_job(launch_own(tmp_path, ["ant", "bee", "cat"], tiny_backbone)).folder
     plugin = tmp_path / "mine.py"
     trained = plugin.read_text()
+    harmful = trained.replace("self.featurizer(x)", "self.featurizer(x) * -100")
+    plugin.write_text(harmful)
+    export(job, output=tmp_path / "from the stored copy")
+    shutil.rmtree(job.parent / "_dare" / "code")
     plugin.write_text(trained.replace("(ERM):", "(ERM):\n    unused = 1"))
     export(job, output=tmp_path / "harmless")
-    plugin.write_text(trained.replace("self.featurizer(x)", "self.featurizer(x) * -100"))
+    plugin.write_text(harmful)
     with pytest.raises(UserError, match="The code of Mine has changed"):
         export(job, output=tmp_path / "other")
 

@@ -53,13 +53,18 @@ def distinct_rows(data: TrainingSet) -> tuple[np.ndarray, np.ndarray]:
     return firsts, np.bincount(copies, data.row_weights())
 
 
-def distinct_class_sizes(data: TrainingSet) -> np.ndarray:
-    """Count each class's rows. Copies count once, even if their labels differ."""
+def distinct_row_classes(data: TrainingSet) -> np.ndarray:
+    """Give the class of each of the `distinct_rows`: the first, if its copies' labels differ."""
     rows, _ = distinct_rows(data)
     least_codes = np.full(len(rows), len(data.classes))
     places = np.searchsorted(row_hashes(data)[rows], row_hashes(data))
     np.minimum.at(least_codes, places, data.codes)
-    return np.bincount(least_codes, minlength=len(data.classes))
+    return least_codes
+
+
+def distinct_class_sizes(data: TrainingSet) -> np.ndarray:
+    """Count each class's rows. Copies count once, even if their labels differ."""
+    return np.bincount(distinct_row_classes(data), minlength=len(data.classes))
 
 
 def tuning_sample(data: TrainingSet) -> TrainingSet:

@@ -31,19 +31,39 @@ def _groups_in_pool(rows: np.ndarray) -> list[np.ndarray]:
     return groups
 
 
-def neighbour_groups(rows: np.ndarray) -> np.ndarray:
+def neighbour_groups(rows: np.ndarray, groups_per_pool: int = _GROUPS_PER_POOL) -> np.ndarray:
     """Give the row numbers of groups of neighbours, as (groups, `GROUP_SIZE`).
 
     `rows` must be distinct and in random order. The last few are left out if they fill no group.
     """
     n_grouped = len(rows) - len(rows) % GROUP_SIZE
-    pool_size = _GROUPS_PER_POOL * GROUP_SIZE
+    pool_size = groups_per_pool * GROUP_SIZE
     groups = []
     for start in range(0, n_grouped, pool_size):
         pool = rows[start : min(start + pool_size, n_grouped)]
         for group in _groups_in_pool(pool):
             groups.append(start + group)
     return np.array(groups, int).reshape(-1, GROUP_SIZE)
+
+
+def groups_within_classes(rows: np.ndarray, classes: np.ndarray, most: int) -> list[np.ndarray]:
+    """Give the row numbers of up to `most` groups of neighbours, each of one class.
+
+    No class has one to four rows outside its groups, since those would follow from the class's
+    mean less its groups' means. `rows` must be distinct and in random order, and so are the groups.
+    """
+    grouped_share = min(GROUP_SIZE * most / len(rows), 1)
+    groups = []
+    for code in np.unique(classes):
+        members = np.flatnonzero(classes == code)
+        n_grouped = GROUP_SIZE * int(grouped_share * len(members) / GROUP_SIZE)
+        # A class gets its share of a pool, so that its groups are as tight as a target's.
+        groups_per_pool = max(round(_GROUPS_PER_POOL * len(members) / len(rows)), 2)
+        of_class = list(members[neighbour_groups(rows[members[:n_grouped]], groups_per_pool)])
+        if of_class and len(members) - n_grouped < GROUP_SIZE:
+            of_class[-1] = np.append(of_class[-1], members[n_grouped:])
+        groups += of_class
+    return sorted(groups, key=min)
 
 
 def averaged_column(column: np.ndarray) -> np.ndarray:

@@ -71,15 +71,21 @@ def adapting_layer(blend: Blend, rescaled: Blend | None, fold: int | None = None
     weights = data.row_weights()
     if fold is not None:
         weights = weights * blend.folds[fold].kept
+    weight, bias = blend.layer_of(fold)
+    class_means = class_averages(mapped, data, weights, groups)
+    # The means of many radial features could be solved for the rows. Adapting needs only the
+    # scores that they give, so just their part in the span of the weights is kept.
+    radial = slice(len(blend.feature_map.shift), None)
+    basis, _ = np.linalg.qr(weight[:, radial].T.astype(np.float64))
+    class_means[:, radial] = class_means[:, radial] @ basis @ basis.T
     state = {
-        "class_means": class_averages(mapped, data, weights, groups),
+        "class_means": class_means,
         "class_shares": np.bincount(data.codes, weights / weights.sum(), len(data.classes)),
     }
     if rescaled:
         columns = mapped[:, : len(blend.feature_map.shift)]
         state["variances"] = class_variances(columns, data, weights, groups)
         state["rescaled_weight"], state["rescaled_bias"] = rescaled.layer_of(fold)
-    weight, bias = blend.layer_of(fold)
     return Layer(weight, bias, state=state, feature_map=blend.feature_map)
 
 

@@ -6,8 +6,19 @@ import numpy as np
 
 from dare_domainbed.heads.feature_map import NORMALIZED, RANKS, FeatureMap
 from dare_domainbed.heads.training_set import TrainingSet
-from dare_domainbed.heads.tuning.cross_validation import NARROW, distinct_rows
-from dare_domainbed.heads.tuning.grouping import GROUP_SIZE, averaged_column, neighbour_groups
+from dare_domainbed.heads.tuning.cross_validation import (
+    NARROW,
+    distinct_class_sizes,
+    distinct_row_classes,
+    distinct_rows,
+)
+from dare_domainbed.heads.tuning.grouping import (
+    GROUP_SIZE,
+    averaged_column,
+    class_groups,
+    groups_within_classes,
+)
+from dare_domainbed.heads.tuning.rescaling import class_averages
 
 _MOST_CENTRES = 1_000
 _CENTRES_PER_CLASS = 125
@@ -142,15 +153,19 @@ def most_centres(feature_map: FeatureMap, n_classes: int) -> int:
 
 
 def _centres(data: TrainingSet, columns: np.ndarray, most: int) -> np.ndarray:
-    """Give up to `most` centres, each the mean of a group of rows that are near in the first view.
+    """Give up to `most` centres, each the mean of rows of a class that are near in the first view.
 
     A table of a few categories has many copies of few rows, and so too few groups for a kernel.
     It gets random points too, up to a centre for each distinct row.
     """
     rows, _ = distinct_rows(data)
-    sample = columns[rows[: GROUP_SIZE * most]]
-    groups = neighbour_groups(sample[:, : data.domains.n_features])
-    centres = sample[groups].mean(1)
+    first_view = columns[:, : data.domains.n_features]
+    class_means = class_averages(first_view, data, data.row_weights())
+    pooled_class = class_groups(class_means, distinct_class_sizes(data))
+    groups = groups_within_classes(first_view[rows], pooled_class[distinct_row_classes(data)], most)
+    centres = np.empty((len(groups), columns.shape[1]), columns.dtype)
+    for place, group in enumerate(groups):
+        centres[place] = columns[rows[group]].mean(0)
     has_many_copies = len(columns) >= GROUP_SIZE * len(rows)
     if len(centres) and not has_many_copies:
         return centres
