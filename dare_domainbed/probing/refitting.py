@@ -21,7 +21,7 @@ from dare_domainbed.store.records import CHECKPOINT
 from dare_domainbed.store.results import JobResult, read_finished
 
 
-class _Row(NamedTuple):
+class _RowKey(NamedTuple):
     """What tells one row from another, over all datasets."""
 
     label: str
@@ -57,14 +57,14 @@ class RecipeCheck:
     """Gathers the heads that a command asks for, and finds those that it must fit again."""
 
     def __init__(self) -> None:
-        self._earlier: dict[_Row, dict[Path, Request]] = defaultdict(dict)
-        self._with_newer_heads: set[_Row] = set()
+        self._earlier: dict[_RowKey, dict[Path, Request]] = defaultdict(dict)
+        self._with_newer_heads: set[_RowKey] = set()
 
     def add(self, request: Request, job: Job, row: HeadRow, folder: Path, *, stands: bool) -> None:
         """Add one head. If it is missing, or no longer `stands`, it is fitted in any case."""
         weights = request.source.weights if isinstance(request.source, OnJob) else ""
         network = str(job.overrides.get("timm_backbone", ""))
-        key = _Row(row.label, job.algorithm, network, weights)
+        key = _RowKey(row.label, job.algorithm, network, weights)
         head = read_finished(folder) if stands else None
         if head and is_of_an_earlier_recipe(head):
             self._earlier[key][folder] = request

@@ -11,7 +11,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER, atomic_path, require_new_file
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import abridged, warn
-from dare_domainbed.report.archives.code_of_jobs import CodeCopy, CodeOfJobs
+from dare_domainbed.report.archives.code_of_jobs import CodeOfJobs, CopyPlace
 from dare_domainbed.report.archives.contents import (
     Contents,
     contents_of,
@@ -135,7 +135,7 @@ def _code_of_jobs(report: Report) -> CodeOfJobs:
     return CodeOfJobs(_all_results(report), report.jobs.names.launches)
 
 
-def _copies_behind(report: Report) -> set[CodeCopy]:
+def _copies_behind(report: Report) -> set[CopyPlace]:
     """Give the copies of the user's code from which any of the results came."""
     code = _code_of_jobs(report)
     copies = set()

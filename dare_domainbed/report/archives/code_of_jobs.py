@@ -14,7 +14,7 @@ from dare_domainbed.store.records import Record, has_users_algorithm
 from dare_domainbed.store.results import JobResult
 
 
-class CodeCopy(NamedTuple):
+class CopyPlace(NamedTuple):
     """A launch's copy of the plugins."""
 
     sweep: Path
@@ -31,14 +31,14 @@ class CodeOfJobs:
         self._folders = {result.folder for result in results}
         self._of_the_checkout = set(declarations.builtin_algorithms())
 
-    def _copy_of(self, folder: Path) -> CodeCopy | None:
+    def _copy_of(self, folder: Path) -> CopyPlace | None:
         """Give the copy that was launched with the job in a folder, if that job is among these."""
         launch = self._launches.get(folder)
         if folder not in self._folders or not launch or not launch.code_copy:
             return None
-        return CodeCopy(folder.parent, launch.code_copy)
+        return CopyPlace(folder.parent, launch.code_copy)
 
-    def _copy_of_algorithm(self, result: JobResult) -> CodeCopy | None:
+    def _copy_of_algorithm(self, result: JobResult) -> CopyPlace | None:
         """Give the copy that trained a network. `fit-heads` has none, so its backbone's counts."""
         source = result.last.source
         if not source:
@@ -64,7 +64,7 @@ class CodeOfJobs:
         module, colon, _ = str(result.job.overrides.get("timm_backbone", "")).partition(":")
         return bool(colon and launch and module in launch.plugins)
 
-    def copies_of(self, result: JobResult) -> set[CodeCopy]:
+    def copies_of(self, result: JobResult) -> set[CopyPlace]:
         """Give the copies that hold a result's algorithm, head or network."""
         found = []
         if self._is_trained_by_a_plugin(result.last):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dare_domainbed.experiments.settings import grouped
 from dare_domainbed.files import STATE_FOLDER
-from dare_domainbed.report.archives.code_of_jobs import CodeCopy
+from dare_domainbed.report.archives.code_of_jobs import CopyPlace
 from dare_domainbed.report.archives.paths import PathRemover, quoted_values
 from dare_domainbed.report.archives.records import Rewriting, rewritten, rewritten_lines
 from dare_domainbed.store.head_folders import failures_in
@@ -88,7 +88,7 @@ def contents_of(
     roots: Sequence[Path],
     jobs: Sequence[Path],
     launch_of: Mapping[Path, Launch],
-    copies: Iterable[CodeCopy],
+    copies: Iterable[CopyPlace],
 ) -> Contents:
     """List the files of the sweeps in `roots`, whose jobs lie in these folders.
 

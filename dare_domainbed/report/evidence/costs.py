@@ -20,7 +20,7 @@ _OF_HEADS = (
 )
 
 
-class _Clock:
+class _JobHours:
     """Gives jobs' hours, and reads each job once."""
 
     def __init__(self) -> None:
@@ -43,7 +43,9 @@ class _Clock:
         return text
 
 
-def _hours_of_backbones(heads: Collection[JobResult], backbones: Backbones, clock: _Clock) -> str:
+def _hours_of_backbones(
+    heads: Collection[JobResult], backbones: Backbones, clock: _JobHours
+) -> str:
     """Give the hours of the jobs under these heads, or nothing unless each head's is known."""
     under = {}
     for head in heads:
@@ -56,7 +58,7 @@ def _hours_of_backbones(heads: Collection[JobResult], backbones: Backbones, cloc
 
 def cost_table(tables: Sequence[ShownTable], backbones: Backbones) -> ReportTable:
     """Give the jobs and hours of each row on each dataset."""
-    clock = _Clock()
+    clock = _JobHours()
     rows: list[list[str]] = []
     breaks = []
     for table in tables:

@@ -62,7 +62,7 @@ class ChartSection:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ReportEvidence:
     """What stands behind a leaderboard's numbers."""
 
     sections: Sequence[ChartSection]
@@ -86,5 +86,5 @@ class Document:
     """Tables that only HTML shows, folded away under these titles."""
     booktabs: bool = False
     """Whether a bare tabular may use that package."""
-    evidence: Evidence | None = None
+    evidence: ReportEvidence | None = None
     """Only HTML shows it."""
