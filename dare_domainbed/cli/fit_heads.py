@@ -9,12 +9,8 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.host import checkout
 from dare_domainbed.notices import suggest
 from dare_domainbed.probing.builder import BACKBONE_STEPS
-from dare_domainbed.probing.fit_heads import (
-    DEFAULT_HEADS,
-    FittedHeads,
-    HeadsMissingError,
-    fit_heads,
-)
+from dare_domainbed.probing.fit_heads import DEFAULT_HEADS, fit_heads
+from dare_domainbed.probing.outcomes import FittedHeads, HeadsMissingError
 from dare_domainbed.probing.search import MAX_AUGMENTED_PASSES, MAX_DRAWS
 
 

@@ -6,15 +6,13 @@ from functools import partial
 
 from dare_domainbed.data.copies import copied_images
 from dare_domainbed.data.doubts import Doubt, refuse_unless_allowed
-from dare_domainbed.data.image_folders import Listing, is_clutter
+from dare_domainbed.data.image_folders import Listing, is_clutter, misplaced_folders, same_domains
 from dare_domainbed.data.label_sets import (
     RELABEL,
     doubts_of_labels,
     label_mismatch,
     lookalikes,
-    misplaced_folders,
     naming_fault,
-    same_domains,
 )
 from dare_domainbed.notices import Finding, abridged, enforce, warn
 

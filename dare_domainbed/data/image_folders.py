@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -179,3 +179,43 @@ def list_images(root: Path, *, clutter: bool = False) -> Listing:
         classes = subfolders(root / domain, clutter=clutter)
         images[domain] = {name: _images(root / domain / name, clutter) for name in classes}
     return Listing(root, images)
+
+
+# DomainBed's names for the domains of its image datasets, and the folders that they stand for.
+_FOLDERS_OF_DOMAINBED = {
+    ("A", "C", "P", "S"): ("art_painting", "cartoon", "photo", "sketch"),
+    ("C", "L", "S", "V"): ("Caltech101", "LabelMe", "SUN09", "VOC2007"),
+    ("A", "C", "P", "R"): ("Art", "Clipart", "Product", "Real World"),
+    ("L100", "L38", "L43", "L46"): ("location_100", "location_38", "location_43", "location_46"),
+    ("clip", "info", "paint", "quick", "real", "sketch"): (
+        "clipart",
+        "infograph",
+        "painting",
+        "quickdraw",
+        "real",
+        "sketch",
+    ),
+}
+
+
+def _folder_key(name: str) -> str:
+    """Copies of a dataset differ in case and separators: Real World, Real_World, RealWorld."""
+    return re.sub(r"[ _-]", "", name).casefold()
+
+
+def same_domains(short: Sequence[str], full: Sequence[str]) -> bool:
+    """Say whether the names are equal, or are DomainBed's own and those of its own folders."""
+    if tuple(short) == tuple(full):
+        return True
+    folders = _FOLDERS_OF_DOMAINBED.get(tuple(short))
+    return folders is not None and list(map(_folder_key, folders)) == list(map(_folder_key, full))
+
+
+def misplaced_folders(short: Sequence[str], found: Sequence[str]) -> list[str]:
+    """Give the folders that DomainBed would print under one name, though they begin as another."""
+    misplaced = []
+    for name, folder in zip(short, found, strict=True):
+        meant = [other for other in short if folder.casefold().startswith(other.casefold())]
+        if meant and name not in meant:
+            misplaced.append(folder)
+    return misplaced

@@ -3,6 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from dare_domainbed.arguments import (
+    as_list,
+    as_optional_path,
+    as_path,
+    as_texts,
+    as_whole_number,
+)
 from dare_domainbed.data.columns import Columns, Names
 from dare_domainbed.devices import resolve_device
 from dare_domainbed.diagnosis.arrays import study_features
@@ -13,13 +20,6 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.host import declarations
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import warn, warnings_kept
-from dare_domainbed.probing.arguments import (
-    as_list,
-    as_optional_path,
-    as_path,
-    as_texts,
-    as_whole_number,
-)
 from dare_domainbed.probing.search import MAX_DRAWS
 from dare_domainbed.report.destination import Destination, Place
 from dare_domainbed.report.render.document import Document, LongRow

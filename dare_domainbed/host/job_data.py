@@ -18,7 +18,7 @@ from dare_domainbed.data import image_folders
 from dare_domainbed.data.digests import files_digest
 from dare_domainbed.data.digits import DEALT_AT_RANDOM
 from dare_domainbed.data.folder_faults import faults_of
-from dare_domainbed.data.label_sets import same_domains
+from dare_domainbed.data.image_folders import same_domains
 from dare_domainbed.data.manifests import list_own
 from dare_domainbed.host import declarations, modules
 from dare_domainbed.host.hparams import default_hparams

@@ -3,6 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dare_domainbed.arguments import (
+    PathLike,
+    as_optional_path,
+    as_path,
+    as_whole_number,
+    check_choice,
+)
 from dare_domainbed.checks.catalog import require_data
 from dare_domainbed.devices import resolve_device
 from dare_domainbed.errors import UserError, unknown_name
@@ -12,13 +19,6 @@ from dare_domainbed.isolation import isolated
 from dare_domainbed.model.model_file import ExportedModel, save_model
 from dare_domainbed.model.portable import model_of_source
 from dare_domainbed.notices import abridged, warn, warnings_kept
-from dare_domainbed.probing.arguments import (
-    PathLike,
-    as_optional_path,
-    as_path,
-    as_whole_number,
-    check_choice,
-)
 from dare_domainbed.report.boards.board import AVERAGE, RULES
 from dare_domainbed.report.leaderboard import leaderboard
 from dare_domainbed.report.render.document import LongRow

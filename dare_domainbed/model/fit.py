@@ -21,9 +21,9 @@ from dare_domainbed.evaluation.evaluate import Evaluation
 from dare_domainbed.files import require_new_file
 from dare_domainbed.host.hparams import check_hparams
 from dare_domainbed.isolation import isolated
+from dare_domainbed.model.column_summaries import summarize
 from dare_domainbed.model.inputs import as_data
 from dare_domainbed.model.model_file import ExportedModel, row_model
-from dare_domainbed.model.new_site import summarize
 from dare_domainbed.model.report import FitReport, HeldOutGuesses, score_domains
 from dare_domainbed.model.training_data import ImageSource, open_source
 from dare_domainbed.notices import abridged, warn, warnings_kept

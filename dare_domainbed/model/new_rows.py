@@ -17,7 +17,8 @@ from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.data.tabular.reading import read_table
 from dare_domainbed.data.tabular.table import Table, TextColumn
 from dare_domainbed.errors import UserError
-from dare_domainbed.model.new_site import Summaries, doubts_of_new_rows, new_missing_codes
+from dare_domainbed.model.column_summaries import Summaries
+from dare_domainbed.model.new_site import doubts_of_new_rows, new_missing_codes
 from dare_domainbed.notices import abridged, warn
 
 # One of several new domains is checked by itself if it has this many rows.

@@ -1,15 +1,19 @@
 """`fit_heads`: adding heads to finished sweeps, to pretrained backbones, or to features files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from dare_domainbed.checks.catalog import require_data
+from dare_domainbed.arguments import (
+    PathLike,
+    as_list,
+    as_optional_path,
+    as_path,
+    as_texts,
+    as_whole_number,
+    check_choice,
+)
 from dare_domainbed.data.columns import Columns, Names
 from dare_domainbed.devices import resolve_device
 from dare_domainbed.errors import UserError
@@ -19,31 +23,17 @@ from dare_domainbed.host.hparams import FOR_EVERY_ALGORITHM
 from dare_domainbed.isolation import isolated
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.notices import warn
-from dare_domainbed.probing.arguments import (
-    PathLike,
-    as_list,
-    as_optional_path,
-    as_path,
-    as_texts,
-    as_whole_number,
-    check_choice,
-)
 from dare_domainbed.probing.builder import BACKBONE_STEPS, RequestBuilder
 from dare_domainbed.probing.finished_sweeps import requests_on_sweeps
-from dare_domainbed.probing.fitting import Fitting
-from dare_domainbed.probing.refitting import RecipeCheck, is_of_an_earlier_recipe
-from dare_domainbed.probing.request import OnFile, OnJob, Request, SplitPlan
-from dare_domainbed.probing.run import Outcome, carry_out
+from dare_domainbed.probing.outcomes import (
+    FittedHeads,
+    carry_out_all,
+)
+from dare_domainbed.probing.request import SplitPlan
 from dare_domainbed.probing.search import MAX_AUGMENTED_PASSES, MAX_DRAWS, head_rows
-from dare_domainbed.progress import progress_bar
-from dare_domainbed.sources.recorded_plugins import RecordedPlugins
-from dare_domainbed.store import launches
-from dare_domainbed.store.launches import Launch
-from dare_domainbed.store.results import JobResult, jobs_in, read_finished
 
 DEFAULT_HEADS = ("DARE", "ERM-probe")
 _DEFAULT_TRIALS = 3
-_PROBLEMS_SHOWN = 5
 # The sources that each option can go with.
 _GOES_WITH = {
     "backbones": ["input_dir"],
@@ -56,23 +46,6 @@ _GOES_WITH = {
     "data_dir": ["input_dir", "pretrained"],
     "augmented_passes": ["input_dir", "pretrained"],
 }
-
-
-@dataclass(frozen=True)
-class FittedHeads:
-    """What `fit_heads` has done."""
-
-    output_dir: Path
-    new_heads: list[Path]
-    """The folder of each head that this call has fitted."""
-    n_sources: int
-    """How many backbones or features files have heads now."""
-
-
-class HeadsMissingError(UserError):
-    """Some heads could not be fitted. The others were, and are in `fitted`."""
-
-    fitted: FittedHeads
 
 
 @isolated()
@@ -208,7 +181,7 @@ def fit_heads(
         names = declare_paths(as_texts("--datasets", datasets))
         networks = [absolute_name(network) for network in networks]
         requests = builder.on_pretrained(names, networks, of_backbone, split, data_folder)
-    return _carry_out_all(requests, output, chosen_device)
+    return carry_out_all(requests, output, chosen_device)
 
 
 def _check_options(sources: Mapping[str, Sequence[Any]], options: Mapping[str, Any]) -> None:
@@ -263,97 +236,3 @@ def _split_plan(n_trials: int | None, test_envs: Any, single_test_envs: bool) ->
         pairs=not single_test_envs,
         test_envs=envs,
     )
-
-
-def _check_data(requests: Sequence[Request]) -> list[Launch]:
-    """Check each dataset once, before any work. Give what each request's heads will run on."""
-    checked = cache(require_data)
-    facts = []
-    for request in requests:
-        if isinstance(request.source, OnFile):
-            facts.append(Launch(None, launches.versions("torch"), {}))
-        else:
-            facts.append(checked(request.source.dataset, request.data_dir))
-    return facts
-
-
-def _backbone_of(request: Request) -> JobResult | None:
-    """Give the training job that a request's heads stand on, if there is one."""
-    if not isinstance(request.source, OnJob):
-        return None
-    return read_finished(Path(request.source.folder))
-
-
-def _add_heads_of(request: Request, check: RecipeCheck, sweep: Path, device: torch.device) -> None:
-    """Show the `check` each head that a request asks for."""
-    source, jobs = request.open(device)
-    fitting = Fitting(source, request.search, sweep)
-    for job in jobs:
-        for row, folders in fitting.rows_on(job):
-            for folder in folders.values():
-                stands = not fitting.needs_fitting(folder)
-                check.add(request, job, row, folder, stands=stands)
-
-
-def _heads_to_refit(
-    requests: Sequence[Request], sweep: Path, device: torch.device, plugins: RecordedPlugins
-) -> set[Path]:
-    """Find the stored heads that would share a row with heads of a newer recipe."""
-    if not any(is_of_an_earlier_recipe(head) for head in jobs_in(sweep)):
-        return set()  # Nearly always, and then no source is opened twice.
-    check = RecipeCheck()
-    for request in requests:
-        try:
-            with plugins.loaded_for(_backbone_of(request)):
-                _add_heads_of(request, check, sweep, device)
-        except UserError:
-            continue  # It gets no heads. Carrying it out will say why.
-    return set(check.heads_to_refit())
-
-
-def _carry_out_with_its_code(
-    request: Request, device: torch.device, refit: set[Path], plugins: RecordedPlugins
-) -> Outcome:
-    """Carry out a request, with the plugins that trained its backbone."""
-    try:
-        with plugins.loaded_for(_backbone_of(request)):
-            return carry_out(request, device, refit)
-    except UserError as error:  # A plugin that fails must not cost the other backbones their heads.
-        return Outcome([], str(error))
-
-
-def _carry_out_all(requests: Sequence[Request], sweep: Path, device: torch.device) -> FittedHeads:
-    """Carry out every request that can be, and then raise if some could not."""
-    work = list(zip(requests, _check_data(requests), strict=True))
-    plugins = RecordedPlugins()
-    refit = _heads_to_refit(requests, sweep, device, plugins)
-    new_heads = []
-    n_sources = 0
-    problems = []
-    for request, facts in progress_bar(work, "Backbones", leave=False):
-        outcome = _carry_out_with_its_code(request, device, refit, plugins)
-        if outcome.written:
-            launches.record(sweep, facts, outcome.written)
-            new_heads += [sweep / name for name in outcome.written]
-        if outcome.written or not outcome.problem:
-            n_sources += 1
-        if outcome.problem:
-            problems.append(outcome.problem)
-    fitted = FittedHeads(sweep, new_heads, n_sources)
-    if not problems:
-        return fitted
-    error = HeadsMissingError(_summary_of(problems, requests))
-    error.fitted = fitted
-    raise error
-
-
-def _summary_of(problems: Sequence[str], requests: Sequence[Request]) -> str:
-    """Word the problems as one message. Each may end with flags to add, so each has its lines."""
-    if len(requests) == 1:
-        return problems[0]
-    sources = "features file(s)" if isinstance(requests[0].source, OnFile) else "backbone(s)"
-    distinct = list(dict.fromkeys(problems))
-    heading = f"{len(problems):,} {sources} lack heads"
-    if len(distinct) > _PROBLEMS_SHOWN:
-        heading += f", for these reasons and {len(distinct) - _PROBLEMS_SHOWN:,} more"
-    return "\n".join([f"{heading}:", *distinct[:_PROBLEMS_SHOWN]])

@@ -1,13 +1,13 @@
 """What `--input_dir` names, sorted into rows: the folders of sweeps, and archives of them."""
 
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from dare_domainbed.arguments import as_list
 from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import Predictions
 from dare_domainbed.files import file_digest
@@ -37,15 +37,6 @@ class SortedJobs(NamedTuple):
     names: DomainNames
     data_folders: dict[int, str]
     """By a job's `id`, a name for its data wherever a dataset has had several folders."""
-
-
-def as_list(value: Any) -> list[Any]:
-    """Give an argument that may be None, one name or path, or several, as a list."""
-    if value is None:
-        return []
-    if isinstance(value, str | os.PathLike):
-        return [value]
-    return list(value)
 
 
 def input_places(input_dir: Place | Iterable[Place]) -> list[Path]:

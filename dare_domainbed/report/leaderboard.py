@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from dare_domainbed.arguments import as_list
 from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.evaluation.metrics import ACCURACY, METRICS, Metric
 from dare_domainbed.experiments.backbones import Backbones
@@ -22,7 +23,7 @@ from dare_domainbed.report.boards.rows import Entry, only_algorithms, only_datas
 from dare_domainbed.report.boards.selection import Selector, is_set_up_for, rescore
 from dare_domainbed.report.destination import Destination, Place
 from dare_domainbed.report.evidence.sections import evidence_for
-from dare_domainbed.report.inputs import Inputs, SortedJobs, as_list, input_places, opened
+from dare_domainbed.report.inputs import Inputs, SortedJobs, input_places, opened
 from dare_domainbed.report.render.document import Document, LongRow
 from dare_domainbed.report.render.formats import notebook_html
 from dare_domainbed.report.views.classes import class_details

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from dare_domainbed.arguments import as_list
 from dare_domainbed.errors import UserError
 from dare_domainbed.experiments.settings import grouped
 from dare_domainbed.host import declarations
@@ -16,7 +17,7 @@ from dare_domainbed.report.destination import Destination, Place
 from dare_domainbed.report.evidence.checkpoints import CheckpointTable
 from dare_domainbed.report.evidence.curves import learning_curves
 from dare_domainbed.report.evidence.shown_rows import ShownTable
-from dare_domainbed.report.inputs import as_list, input_places, opened
+from dare_domainbed.report.inputs import input_places, opened
 from dare_domainbed.report.render.charts import ChartGroup, curves_figure
 from dare_domainbed.report.render.formats import SUFFIXES, csv_line
 from dare_domainbed.store.sweeps import UNFINISHED

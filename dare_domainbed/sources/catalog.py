@@ -11,11 +11,12 @@ from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.names import absolute_name, split_name
 from dare_domainbed.sources import finished, legacy
 from dare_domainbed.sources.averaged import AveragedSource
-from dare_domainbed.sources.checkpoint import CheckpointSource, SelectedSource
+from dare_domainbed.sources.checkpoint import CheckpointSource
 from dare_domainbed.sources.custom import CustomSource
 from dare_domainbed.sources.network import NetworkSource
 from dare_domainbed.sources.pretrained import PretrainedSource
 from dare_domainbed.sources.recorded_plugins import RecordedPlugins
+from dare_domainbed.sources.selected import SelectedSource
 from dare_domainbed.store.features import FeatureCache
 from dare_domainbed.store.head_folders import HEAD_FILE
 from dare_domainbed.store.job import Hparams

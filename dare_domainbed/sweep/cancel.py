@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from dare_domainbed.arguments import PathLike
 from dare_domainbed.cluster import control
 from dare_domainbed.isolation import isolated
-from dare_domainbed.probing.arguments import PathLike
 from dare_domainbed.sweep.status import launched_sweep
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dare_domainbed.arguments import PathLike, as_optional_path, as_texts, check_choice
 from dare_domainbed.checks import catalog, folders, machine
 from dare_domainbed.checks.context import Preflight
 from dare_domainbed.host.declarations import declare_paths
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import Finding
-from dare_domainbed.probing.arguments import PathLike, as_optional_path, as_texts, check_choice
 from dare_domainbed.sweep import stock_launcher
 from dare_domainbed.sweep.spec import read_spec
 from dare_domainbed.sweep.spec_file import CLUSTERS

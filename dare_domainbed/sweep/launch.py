@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dare_domainbed.checks import stale
-from dare_domainbed.cluster.ledger import Ledger
-from dare_domainbed.cluster.preparing import announced
-from dare_domainbed.errors import UserError
-from dare_domainbed.isolation import isolated
-from dare_domainbed.notices import suggest, warn
-from dare_domainbed.probing.arguments import (
+from dare_domainbed.arguments import (
     PathLike,
     as_optional_path,
     as_path,
     as_texts,
     check_choice,
 )
+from dare_domainbed.checks import stale
+from dare_domainbed.cluster.ledger import Ledger
+from dare_domainbed.cluster.preparing import announced
+from dare_domainbed.errors import UserError
+from dare_domainbed.isolation import isolated
+from dare_domainbed.notices import suggest, warn
 from dare_domainbed.probing.run import record_revisions
 from dare_domainbed.store import head_folders, same_code
 from dare_domainbed.sweep.dry_run import DryRun, describe

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dare_domainbed import plugins
+from dare_domainbed.arguments import check_choice
 from dare_domainbed.checks.context import JobGroup, Preflight
 from dare_domainbed.cluster import local
 from dare_domainbed.cluster.ledger import MAX_RUNS
@@ -17,7 +18,6 @@ from dare_domainbed.host.hparams import check_linear_head
 from dare_domainbed.networks.custom import is_custom
 from dare_domainbed.networks.names import absolute_name
 from dare_domainbed.networks.weights import timm_source
-from dare_domainbed.probing.arguments import check_choice
 from dare_domainbed.probing.builder import weights_of
 from dare_domainbed.probing.request import SplitPlan
 from dare_domainbed.probing.search import HeadRow, head_row

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import msgspec
 
+from dare_domainbed.arguments import check_choice
 from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.splits import DEFAULT_HOLDOUT
 from dare_domainbed.errors import UserError
 from dare_domainbed.loading.choice import FAST, LOADER, STOCK
-from dare_domainbed.probing.arguments import check_choice
 from dare_domainbed.probing.builder import BACKBONE_STEPS
 from dare_domainbed.probing.search import MAX_AUGMENTED_PASSES, MAX_DRAWS
 from dare_domainbed.report.boards.board import RULES

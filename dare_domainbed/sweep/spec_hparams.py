@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from dare_domainbed.arguments import check_choice
 from dare_domainbed.errors import UserError
 from dare_domainbed.host import hparams as our_hparams
 from dare_domainbed.host import own_algorithms
-from dare_domainbed.probing.arguments import check_choice
 from dare_domainbed.probing.search import HeadRow, hparams_of
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.sweep.spec_file import SpecFile

@@ -4,13 +4,13 @@ import sys
 import time
 from typing import TextIO
 
+from dare_domainbed.arguments import PathLike, as_path
 from dare_domainbed.cluster.ledger import Ledger
 from dare_domainbed.cluster.preparing import is_being_launched
 from dare_domainbed.cluster.status import Survey, survey
 from dare_domainbed.errors import UserError
 from dare_domainbed.isolation import isolated
 from dare_domainbed.notices import suggest
-from dare_domainbed.probing.arguments import PathLike, as_path
 from dare_domainbed.watching.logs import printable
 from dare_domainbed.watching.overview import SweepStatus, overview
 from dare_domainbed.watching.progress import Sightings

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from dare_domainbed.arguments import check_choice
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
-from dare_domainbed.probing.arguments import check_choice
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.sweep import spec_hparams
 from dare_domainbed.sweep.spec_file import SpecFile, is_a_key

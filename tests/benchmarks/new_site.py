@@ -20,8 +20,8 @@ from dare_domainbed.data.columns import Columns
 from dare_domainbed.data.feature_files import read_features
 from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.errors import UserError
+from dare_domainbed.model.column_summaries import summarize
 from dare_domainbed.model.new_rows import RowReader
-from dare_domainbed.model.new_site import summarize
 from support import data
 
 MISSING = ["", "NA"]

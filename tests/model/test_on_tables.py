@@ -9,7 +9,7 @@ from dare_domainbed import fit, load_model, predict
 from dare_domainbed.data.features import Features
 from dare_domainbed.data.tabular.encoding import Encoding
 from dare_domainbed.errors import UserError
-from dare_domainbed.model.new_site import summarize
+from dare_domainbed.model.column_summaries import summarize
 from dare_domainbed.model.report import score_domains
 from support import data, tables
 from support.commands import cli, records, refusal

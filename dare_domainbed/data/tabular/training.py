@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from dare_domainbed.data.columns import Columns, among
-from dare_domainbed.data.doubts import Doubt, refuse_unless_allowed
-from dare_domainbed.data.features import LARGEST_VALUE, FileContents
+from dare_domainbed.data.doubts import refuse_unless_allowed
+from dare_domainbed.data.features import FileContents
 from dare_domainbed.data.tabular import roles
-from dare_domainbed.data.tabular.cells import as_whole_number, identity, missing_marks
+from dare_domainbed.data.tabular.cells import as_whole_number, identity
+from dare_domainbed.data.tabular.column_choice import ColumnChoice, is_filled
 from dare_domainbed.data.tabular.csv_layout import column_key
 from dare_domainbed.data.tabular.missing_codes import missing_codes
 from dare_domainbed.data.tabular.reading import join_tables, read_table
@@ -19,8 +20,6 @@ from dare_domainbed.data.tabular.roles import Role
 from dare_domainbed.data.tabular.table import Table, TextColumn
 from dare_domainbed.errors import UserError
 from dare_domainbed.notices import abridged, warn
-
-_COLUMNS_NAMED = 50
 
 
 @dataclass(frozen=True)
@@ -117,12 +116,6 @@ def _numbered(column: TextColumn, by_value: bool) -> tuple[np.ndarray, np.ndarra
     return np.array(names), np.array([places[name] for name in column.values])[column.codes]
 
 
-def _is_filled(column: TextColumn) -> np.ndarray:
-    """Say for each row whether its cell has a value."""
-    marks = missing_marks(column.values)
-    return np.array([value not in marks for value in column.values], bool)[column.codes]
-
-
 def _category_codes(column: TextColumn) -> tuple[np.ndarray, list[str]]:
     """Give each row's category as a number, or NaN if its cell is empty, and the categories."""
     categories = [value for value in column.values if value]
@@ -141,102 +134,6 @@ def feature_columns(
         if place in texts:
             X[:, target], categories[target] = _category_codes(texts[place])
     return X, categories
-
-
-class _ColumnChoice:
-    """Judges each column of a table, and gathers what is to be said of them."""
-
-    def __init__(self, table: Table, y: np.ndarray, domain: np.ndarray, columns: Columns) -> None:
-        self.table = table
-        self.y = y
-        self.domain = domain
-        self.columns = columns
-        self.features: dict[int, Role] = {}
-        self.left_out: dict[Role, list[int]] = {}
-        self.ids: dict[str, np.ndarray] = {}
-        self.unused: dict[str, np.ndarray] = {}
-        self.doubts: list[Doubt] = []
-
-    def judge_all(self, places: Sequence[int]) -> None:
-        """Sort these columns into features, those that are left out, and doubtful ones."""
-        names = [self.table.name(place) for place in places]
-        ignored, stated = among(names, self.columns.ignore), among(names, self.columns.features)
-        for place, is_ignored, is_stated in zip(places, ignored, stated, strict=True):
-            role = roles.judge(self.table, place, self.y, self.domain, is_stated)
-            if role in (Role.ID, Role.FREE_TEXT):  # Ignoring an id does not undo its leak.
-                self.ids[self.table.name(place)] = self._id_numbers(place)
-            elif isinstance(role, Doubt) or (is_ignored and role.is_feature):
-                self.unused[self.table.name(place)] = self._id_numbers(place)
-            if is_ignored:
-                continue
-            if isinstance(role, Doubt):
-                self.doubts.append(role)
-            elif role.is_feature:
-                self.features[place] = role
-            elif role is not Role.EMPTY or self.table.names[place]:  # Else it is a stray comma.
-                self.left_out.setdefault(role, []).append(place)
-
-    def _id_numbers(self, place: int) -> np.ndarray:
-        """Give a number for each row's id, in the ids' own order, and NaN where there is none."""
-        if not self.table.has_words(place):
-            return self.table.numbers_of(place)
-        column = self.table.text(place)
-        return np.where(_is_filled(column), column.codes, np.nan)
-
-    def _doubt(self, place: int, text: str) -> None:
-        self.doubts.append(Doubt(text, column=self.table.name(place)))
-        del self.features[place]
-
-    def doubt_partial(self, places: frozenset[int]) -> None:
-        """Doubt the features that some file of a folder lacks."""
-        for place in sorted(places & self.features.keys()):
-            name = self.table.name(place)
-            self._doubt(place, f"only some files have the column {name}. Name it alike in all.")
-
-    def doubt_names(self, places: Sequence[int]) -> None:
-        """A model finds its columns by name, so each needs one of its own."""
-        counts = pd.Series([column_key(self.table.names[place]) for place in places]).value_counts()
-        for place in list(self.features):
-            key = column_key(self.table.names[place])
-            if not key:
-                self._doubt(place, f"column {place} is a feature with no name. Name it.")
-            elif counts[key] > 1:
-                self._doubt(place, f"there are two columns named {key}. Keep one.")
-
-    def doubt_numbers(self) -> None:
-        """Doubt the columns with an unclear decimal mark, or with a value too large."""
-        places = [place for place, role in self.features.items() if role is Role.NUMBERS]
-        for doubt in self.table.doubts_of_decimals(places):
-            self.doubts.append(doubt)
-            self.features.pop(self.table.place(doubt.column or ""), None)
-        for place in places:
-            is_huge = abs(self.table.numbers_of(place)) >= LARGEST_VALUE
-            if is_huge.any() and place in self.features:
-                self._doubt(
-                    place,
-                    f"{self.table.where(int(is_huge.argmax()))} has infinity or a huge value in "
-                    f"the column {self.table.name(place)}. Correct it.",
-                )
-
-    def notes(self) -> list[str]:
-        """Name each column that was left out, with its reason."""
-        notes = []
-        for role, places in self.left_out.items():
-            names = abridged([repr(self.table.name(place)) for place in places], _COLUMNS_NAMED)
-            of_one, of_several = role.value
-            if len(places) == 1:
-                notes.append(f"the column {names} {of_one}, and is no feature.")
-            else:
-                notes.append(f"the columns {names} {of_several}, and are no features.")
-            if role in (Role.ID, Role.FREE_TEXT):
-                notes[-1] += " --feature_columns keeps a real feature."
-        return notes
-
-    def row_names(self) -> np.ndarray | None:
-        """Give the cells of the first column that names the rows, if there is one."""
-        places = self.left_out.get(Role.ID, [])
-        named = [place for place in places if roles.may_name_the_rows(self.table.name(place))]
-        return self.table.typed(named[0]).astype(str) if named else None
 
 
 def _blank_missing_codes(contents: FileContents) -> None:
@@ -259,9 +156,9 @@ def _blank_missing_codes(contents: FileContents) -> None:
 
 def _usable_rows(labelled: LabelledTable) -> tuple[np.ndarray, list[str]]:
     """Say which rows have a label and a domain, and give a note of the others."""
-    is_usable = _is_filled(labelled.labels)
+    is_usable = is_filled(labelled.labels)
     if labelled.table.files is None:  # In a folder, the domain is the file's name.
-        is_usable &= _is_filled(labelled.domains)
+        is_usable &= is_filled(labelled.domains)
     if not is_usable.any():
         raise UserError(f"{labelled.table.source} has no labelled rows below its header.")
     if is_usable.all():
@@ -296,7 +193,7 @@ def table_contents(labelled: LabelledTable, columns: Columns, for_a_model: bool)
         domains = domains.renamed(list(map(identity, domains.values)))
     domain_names, domain = _numbered(domains, by_value=not is_folder)
 
-    choice = _ColumnChoice(table, y, domain, columns)
+    choice = ColumnChoice(table, y, domain, columns)
     choice.judge_all(labelled.other_places)
     choice.doubt_partial(labelled.partial_places)
     if for_a_model:
@@ -341,7 +238,7 @@ def numbers_only(labelled: LabelledTable, columns: Columns) -> FileContents:
     table = labelled.table
     table.require_filled(table.place(columns.label_name))
     y, domain = labelled.labels.codes, labelled.domains.codes
-    choice = _ColumnChoice(table, y, domain, columns)
+    choice = ColumnChoice(table, y, domain, columns)
     choice.judge_all(labelled.other_places)
     choice.doubt_numbers()
     refuse_unless_allowed(table.source, choice.doubts, columns.allow)

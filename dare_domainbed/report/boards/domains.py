@@ -6,7 +6,7 @@ from functools import cache
 from itertools import permutations
 from pathlib import Path
 
-from dare_domainbed.data.label_sets import same_domains
+from dare_domainbed.data.image_folders import same_domains
 from dare_domainbed.experiments.settings import grouped
 from dare_domainbed.notices import abridged, warn
 from dare_domainbed.report.boards.board import apart_from_the_average

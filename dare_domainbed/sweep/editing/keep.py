@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from dare_domainbed.arguments import check_choice
 from dare_domainbed.errors import UserError
 from dare_domainbed.heads import registry
 from dare_domainbed.host import code_names
 from dare_domainbed.notices import abridged, warn
-from dare_domainbed.probing.arguments import check_choice
 from dare_domainbed.store import launches, same_code
 from dare_domainbed.store.job import Hparams
 from dare_domainbed.store.launches import LaunchedCode

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from dare_domainbed.arguments import check_choice
 from dare_domainbed.cluster.status import ALIVE
 from dare_domainbed.errors import UserError
 from dare_domainbed.files import STATE_FOLDER
 from dare_domainbed.heads import registry
-from dare_domainbed.probing.arguments import check_choice
 from dare_domainbed.probing.request import OnJob
 from dare_domainbed.sources.checkpoint import folder_keys_of, name_of_features
 from dare_domainbed.store import features, own_outputs, same_code
