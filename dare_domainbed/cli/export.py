@@ -18,6 +18,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="in place of a job's selected step; for a head, its backbone if that has moved",
     )
+    add(
+        "--allow",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="CODE",
+        help="training-rows exports an earlier version's head, although it holds training rows",
+    )
     add = parser.add_argument_group("a cell of a sweep, as `collect` names it").add_argument
     add("--algorithm", metavar="ROW", help="the row's name")
     add("--test_env", metavar="ENV", help="the held-out domain's name or number")
@@ -37,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
         dataset=args.dataset,
         selection=args.selection,
         trial=args.trial,
+        allow=args.allow,
     )
     weights = f", with the weights in {result.checkpoint}" if result.checkpoint else ""
     print(f"Exported {result.job_dir}{weights}.")

@@ -1,5 +1,6 @@
 """From a job's folder, or a cell of a sweep, to a model file that needs no DomainBed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from dare_domainbed.arguments import (
     PathLike,
     as_optional_path,
     as_path,
+    as_texts,
     as_whole_number,
     check_choice,
 )
@@ -16,7 +18,7 @@ from dare_domainbed.errors import UserError, unknown_name
 from dare_domainbed.files import require_new_file
 from dare_domainbed.host import checkout, job_data
 from dare_domainbed.isolation import isolated
-from dare_domainbed.model.model_file import ExportedModel, save_model
+from dare_domainbed.model.model_file import TRAINING_ROWS, ExportedModel, save_model
 from dare_domainbed.model.portable import model_of_source
 from dare_domainbed.notices import abridged, warn, warnings_kept
 from dare_domainbed.report.boards.board import AVERAGE, RULES
@@ -175,7 +177,12 @@ def _test_accuracies(record: Record, source: NetworkSource) -> dict[str, float]:
 
 
 def _export_job(
-    folder: Path, step: int | None, output: Path, data_dir: Path | None, checkpoint: Path | None
+    folder: Path,
+    step: int | None,
+    output: Path,
+    data_dir: Path | None,
+    checkpoint: Path | None,
+    allow: list[str],
 ) -> ExportResult:
     """Export a head, or a training job at `step`. A `checkpoint` takes the place of that step."""
     result = read_finished(folder.absolute())
@@ -202,7 +209,7 @@ def _export_job(
     model = model_of_source(source, head, _class_names(source, result))
     record = _record_of(source, result)
     accuracies = _test_accuracies(record, source) if record else {}
-    save_model(model, output)
+    save_model(model, output, allow)
     files = source.files if isinstance(source, CheckpointSource) else []
     return ExportResult(
         output,
@@ -226,6 +233,7 @@ def export(
     dataset: str | None = None,
     selection: str | None = None,
     trial: int | None = None,
+    allow: str | Sequence[str] = (),
 ) -> ExportResult:
     """Save a head with its backbone, or a trained network, as a model that needs no DomainBed.
 
@@ -254,6 +262,8 @@ def export(
         The rule that selects the cell's run.
     trial : int, default 0
         The trial whose run is taken.
+    allow : str or list of str
+        "training-rows" exports a head of an earlier version, although it holds training rows.
 
     Returns
     -------
@@ -273,6 +283,9 @@ def export(
     output = as_path("output", output)
     data_dir = as_optional_path("data_dir", data_dir)
     checkpoint = as_optional_path("checkpoint", checkpoint)
+    allowed = as_texts("--allow", allow)
+    for code in allowed:
+        check_choice("code of --allow", code, [TRAINING_ROWS])
     require_new_file(output)
     step = None
     if algorithm is not None and test_env is not None:
@@ -281,4 +294,4 @@ def export(
         folder, step = _selected_run(cell, trial)
     elif any(value is not None for value in (algorithm, test_env, dataset, selection, trial)):
         raise UserError("To name a cell, give both --algorithm and --test_env.")
-    return _export_job(folder, step, output, data_dir, checkpoint)
+    return _export_job(folder, step, output, data_dir, checkpoint, allowed)

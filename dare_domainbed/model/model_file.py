@@ -1,7 +1,7 @@
 """A backbone and its head in one file, and the plain torch module that it loads as."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.files import check_version, require_new_file
 from dare_domainbed.heads.layer import Layer, LayerConfig
 from dare_domainbed.model import legacy
+from dare_domainbed.model.column_summaries import ColumnSummary
 from dare_domainbed.model.exported_heads import (
     Shapes,
     build_head,
@@ -32,17 +33,16 @@ from dare_domainbed.model.exported_heads import (
 )
 from dare_domainbed.model.inputs import as_data
 from dare_domainbed.model.new_rows import RowReader
-from dare_domainbed.model.new_site import ColumnSummary
 from dare_domainbed.model.report import FitReport, report_frame
 from dare_domainbed.networks import transformers_models
 from dare_domainbed.networks.custom import CustomNetwork, from_function
 from dare_domainbed.networks.small import DigitsNetwork, MnistNetwork
 from dare_domainbed.networks.timm_network import IMAGENET_MEAN, IMAGENET_STD, TimmFeaturizer
 from dare_domainbed.networks.weights import TimmSource
-from dare_domainbed.notices import warn
 from dare_domainbed.store import checksums
 
 FORMAT = 6
+TRAINING_ROWS = "training-rows"  # The code of `export --allow` for a head that holds rows.
 _OF_HF = "featurizer.model."
 
 
@@ -206,12 +206,16 @@ def _arrays_to_store(model: ExportedModel) -> dict[str, np.ndarray]:
     return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
 
-def save_model(model: ExportedModel, path: Path) -> None:
+def save_model(model: ExportedModel, path: Path, allow: Collection[str] = ()) -> None:
     """Write a model with its checksum. A taken name is refused, also if it is taken meanwhile."""
     require_new_file(path)
     feature_map = model.layer().feature_map
-    if feature_map and feature_map.holds_rows:
-        warn(f"{path} will hold training rows, as its head did. Fit it again before you share it.")
+    if feature_map and feature_map.holds_rows and TRAINING_ROWS not in allow:
+        raise UserError(
+            f"{path} would hold training rows, since an earlier version fitted its head. Fit the "
+            "head again. To keep the rows, copy a model's own file, or give `export` this flag:\n"
+            f"--allow {TRAINING_ROWS}"
+        )
     arrays = _arrays_to_store(model)
     metadata = {"format": str(FORMAT), "model": msgspec.json.encode(model.description).decode()}
     metadata[checksums.KEY] = checksums.checksum(arrays, metadata)

@@ -142,7 +142,12 @@ def test_an_exported_model_gives_the_same_logits(name):
 def test_a_stored_head_exports_as_it_did(stored, name):
     folder = job_of("stock" if name == "Ensemble-probe" else "launched", name)
     last = ("--checkpoint", folder / "model.pkl") if name == "Ensemble-probe" else ()
-    cli("export", folder, *last, "--output", "again.safetensors")
+    words = ["export", folder, *last, "--output", "again.safetensors"]
+    if load_model(GOLDEN / "exported" / f"{name}.safetensors").layer().feature_map:
+        assert cli(*words, status=2).err.endswith("\n--allow training-rows\n")
+        assert not Path("again.safetensors").exists()
+        words += ["--allow", "training-rows"]
+    cli(*words)
     np.testing.assert_allclose(logits_of("again.safetensors"), LOGITS[name], atol=2e-3)
 
 
