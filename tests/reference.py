@@ -6,14 +6,19 @@ It lays out the text itself, since argparse's own depends on the terminal and on
 import argparse
 import importlib
 import inspect
+import json
 import re
 import textwrap
 from pathlib import Path
 
+import msgspec
+
 import dare_domainbed
 from dare_domainbed.cli.main import COMMANDS
+from dare_domainbed.cluster.options import SlurmOptions
+from dare_domainbed.sweep.spec_file import SpecFile
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- tests/reference.py writes this page. Edit the code, and run that script. -->"
 # Some docstrings give a type after a parameter's colon, and others go straight to its meaning.
 TYPE = re.compile(r"\{|(str|path|int|bool|dict|class|model|optional|torch|DataFrame)\b")
@@ -41,6 +46,24 @@ input ends a command with status 2. Each but `demo` is also [a Python function](
 FUNCTIONS_INTRODUCTION = """\
 These are all the public names of `dare_domainbed`. `help()` gives the same text, with examples.
 [Using it in Python](python.md) has what they share, and the estimators' methods."""
+SPEC_INTRODUCTION = """\
+A spec is the TOML file that [`launch`](sweeps.md) runs. Paths may use `~` and `$NAME`, and a
+relative path starts at the spec's own folder. Keys stand above all tables, such as `[hparams]`.
+
+```toml
+datasets = ["PACS"]
+data_dir = "~/data"
+algorithms = ["ERM", "CORAL", "DARE"]
+output_dir = "runs/pacs"
+
+[slurm]
+gres = "gpu:1"
+time = "03:00:00"
+```"""
+SLURM_INTRODUCTION = """\
+The table `[slurm]` takes sbatch's options, such as `partition`, `account`, `gres`, `time`, `mem`
+and `cpus_per_task`, and passes them on as written. The value `true` makes a flag with no value. It
+also has these keys, and [Slurm](slurm.md) says what the launcher does with a task."""
 
 
 def parser_of(command):
@@ -109,12 +132,23 @@ def signature(name, public):
     return textwrap.fill(call, 100, subsequent_indent="    ", break_on_hyphens=False)
 
 
+def sections(documented):
+    """Give a docstring's summary, and the text of each of its sections by title."""
+    summary, *rest = re.split(r"^(\w+)\n-+\n", inspect.getdoc(documented), flags=re.MULTILINE)
+    return summary.strip(), dict(zip(rest[::2], rest[1::2], strict=True))
+
+
 def entries(section):
-    """Turn a section of a docstring into a list. An entry goes on in its indented lines."""
-    items = []
+    """Give each entry's names, the text after its colon, and its indented lines."""
     for entry in re.split(r"\n(?=\S)", section.strip()):
         first, *rest = [line.strip() for line in entry.splitlines()]
         names, _, text = first.partition(" : ")
+        yield names, text, rest
+
+
+def entry_list(section):
+    items = []
+    for names, text, rest in entries(section):
         has_a_type = bool(rest) and bool(TYPE.match(text))
         if has_a_type:
             text = f"({text})"
@@ -127,12 +161,23 @@ def entries(section):
 
 def function_section(name):
     public = getattr(dare_domainbed, name)
-    summary, *sections = re.split(r"^(\w+)\n-+\n", inspect.getdoc(public), flags=re.MULTILINE)
-    blocks = [f"### `{name}`", f"```text\n{signature(name, public)}\n```", summary.strip()]
-    for title, section in zip(sections[::2], sections[1::2], strict=True):
+    summary, titled = sections(public)
+    blocks = [f"### `{name}`", f"```text\n{signature(name, public)}\n```", summary]
+    for title, section in titled.items():
         if title != "Examples":
-            blocks += [f"**{title}**", entries(section)]
+            blocks += [f"**{title}**", entry_list(section)]
     return "\n\n".join(blocks)
+
+
+def key_table(section, defaults):
+    """Give a row for each key, with its default as TOML writes it."""
+    rows = ["| key | default | meaning |", "| --- | --- | --- |"]
+    for key, text, rest in entries(section):
+        default = defaults[key]
+        name = f"[{key}]" if default == {} else key
+        shown = "" if default in (None, [], {}) else f"`{json.dumps(default)}`"
+        rows.append(f"| `{name}` | {shown} | {' '.join([text, *rest])} |")
+    return "\n".join(rows)
 
 
 def contents(names):
@@ -140,8 +185,19 @@ def contents(names):
 
 
 def commands_page():
-    sections = [command_section(command) for command in COMMANDS]
-    return ["# Commands", NOTICE, COMMANDS_INTRODUCTION, contents(COMMANDS), *sections]
+    each = [command_section(command) for command in COMMANDS]
+    return ["# Commands", NOTICE, COMMANDS_INTRODUCTION, contents(COMMANDS), *each]
+
+
+def spec_page():
+    blocks = ["# The spec", NOTICE, SPEC_INTRODUCTION]
+    for keys in (SpecFile, SlurmOptions):
+        for title, section in sections(keys)[1].items():
+            blocks.append(f"## {title}")
+            if keys is SlurmOptions:
+                blocks.append(SLURM_INTRODUCTION)
+            blocks.append(key_table(section, msgspec.structs.asdict(keys())))
+    return blocks
 
 
 def functions_page():
@@ -158,6 +214,7 @@ def pages():
     """Give the text of each page by its path."""
     return {
         DOCS / "commands.md": "\n\n".join(commands_page()) + "\n",
+        DOCS / "spec.md": "\n\n".join(spec_page()) + "\n",
         DOCS / "functions.md": "\n\n".join(functions_page()) + "\n",
     }
 

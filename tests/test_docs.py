@@ -1,5 +1,6 @@
 """The manual's examples run, its reference is current, and its tables name what exists."""
 
+import importlib
 import re
 import shlex
 
@@ -15,7 +16,7 @@ from dare_domainbed.sweep.spec_file import SpecFile
 from support import data
 from support.commands import REPOSITORY
 
-PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")])
 
 
 def page(name):
@@ -48,14 +49,14 @@ def test_the_readmes_figures_are_those_of_the_results():
         column = heads.index(head)
         assert (mean, lowest) == (means[column], worst[column])
         assert float(gain) == pytest.approx(float(mean) - float(means[0]), abs=0.11)
-    [[_, ours, logistic, *_]] = table_rows("docs/tables.md", "Avg")
+    [[_, ours, logistic, *_]] = table_rows("docs/results.md", "Avg")
     assert re.search(rf"averages {ours}%, .*\s.* regression {logistic}%", page("README.md"))
 
 
 def test_the_python_pages_example_fits_a_head():
     X, y, domains = data.domains()
     names = {"X": X, "y": y, "domains": domains, "X_new": X, "X_unlabelled": X}
-    for block in python_blocks("docs/python.md"):
+    for block in python_blocks("docs/reference/python.md"):
         exec(block, names)
     assert np.mean(names["head"].predict(X) == y) > 0.5
 
@@ -85,17 +86,42 @@ def test_every_public_name_is_promised():
 def test_every_key_and_hparam_is_documented():
     hparams = [key for head_spec in registry.head_specs().values() for key in head_spec.space]
     for name, keys in [
-        ("docs/sweeps.md", SpecFile.__struct_fields__),
-        ("docs/slurm.md", SlurmOptions.__struct_fields__),
+        ("docs/reference/spec.md", SpecFile.__struct_fields__),
+        ("docs/reference/spec.md", SlurmOptions.__struct_fields__),
         ("docs/method.md", hparams),
     ]:
         assert [key for key in keys if not re.search(rf"[`\[.]{key}[`\].]", page(name))] == []
 
 
+@pytest.mark.parametrize(
+    ("what", "module"),
+    [
+        ("Spec", "sweep.spec_file"),
+        ("Layout", "report.views.layout"),
+        ("Features", "data.stored_features"),
+        ("A head's record", "store.records"),
+        ("A head's layer", "store.head_folders"),
+        ("A model from `fit` or `export`", "model.model_file"),
+        ("A training job's own layer or logits", "store.own_outputs"),
+        ("A save to resume from", "host.training.resume.files"),
+        ("A running mean of weights", "host.training.checkpoints"),
+        ("The step that heads stand on", "sweep.backbone_step"),
+        ("Which digests are of one code", "store.same_code"),
+        ("A `--redo` that is under way", "sweep.editing.setting_aside"),
+        ("Sweep state", "cluster.ledger"),
+        ("Sweep state", "store.launches"),
+        ("An archive", "report.archives.manifest"),
+    ],
+)
+def test_each_formats_version_is_the_codes(what, module):
+    [[*_, newest]] = table_rows("docs/reference/formats.md", what)
+    assert int(newest) == importlib.import_module(f"dare_domainbed.{module}").FORMAT
+
+
 def test_the_readme_links_every_page():
     unlisted = []
-    for file in REPOSITORY.glob("docs/*.md"):
-        if f"(docs/{file.name})" not in page("README.md"):
+    for file in [*REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("docs/reference/*.md")]:
+        if f"({file.relative_to(REPOSITORY)})" not in page("README.md"):
             unlisted.append(file.name)
     assert unlisted == []
 

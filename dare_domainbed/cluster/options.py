@@ -39,7 +39,23 @@ _SUBMITIT_NAMES = {
 
 
 class SlurmOptions(msgspec.Struct, frozen=True):
-    """How tasks are packed and submitted. docs/slurm.md explains each key."""
+    """How tasks are packed and submitted. The manual's table is made from the section below.
+
+    Slurm
+    -----
+    setup : Shell lines that run first, such as `module load cuda`.
+    max_concurrent : The most tasks that run at once, over all arrays.
+    runs_per_task : How many runs one task does in turn. `time` must cover all of them.
+    max_requeues : How many times in a row a task may be requeued without progress, which is a new
+        save, or finished training or heads.
+    signal_delay_s : How many seconds before its time limit a task is told to stop.
+    job_name : The start of each Slurm job's name. The launcher finds its jobs by the end of the
+        name, so do not rename them.
+    use_srun : If false, the batch script uses no `srun`.
+    srun_args : Arguments for that `srun`.
+    sbatch : `[slurm.sbatch]` holds options that the launcher does not know, and passes on
+        unchecked.
+    """
 
     job_name: Annotated[str, msgspec.Meta(pattern=r"^[\w.+-]{1,60}\Z")] = "dare"
     max_concurrent: Positive | None = None

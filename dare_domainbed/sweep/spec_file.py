@@ -1,4 +1,4 @@
-"""The keys of a sweep's TOML file. docs/sweeps.md explains each."""
+"""The keys of a sweep's TOML file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -80,6 +80,68 @@ class SpecFile(TrainingOptions):
 
     A new key is a field here. That reserves its name inside tables such as `[hparams]`, where it is
     taken for a misplaced key. So list it in `_ALSO_HPARAMS`, or a stored spec may be refused.
+
+    The manual's page on the spec is made from the sections below.
+
+    Data
+    ----
+    datasets : DomainBed's datasets, or those that you name under `[folders]`.
+    data_dir : The folder that holds DomainBed's datasets.
+    folders : Your own datasets, as `Name = "path"`.
+    features : Features files, beside or in place of `datasets`.
+    label_column : The column of a table that holds the class, if that is not `label`.
+    domain_column : The column that holds the domain, if that is not `domain`.
+    ignore_columns : Columns of a features file to leave out.
+    feature_columns : Columns that are features, whatever they look like.
+    allow : The codes of the findings about a features file that you accept.
+
+    Rows
+    ----
+    algorithms : DomainBed's algorithms, `LP-FT`, heads, and your own. A head brings in the
+        training jobs of its `backbones`.
+    plugins : Your modules that register heads or algorithms.
+    backbone : A network in place of DomainBed's, or a list of them. Each gets its own rows.
+    fine_tune : If false, nothing is trained, and heads use the pretrained `backbone`.
+    backbones : The algorithms whose networks get heads. By default, that is ERM.
+    backbone_step : The step that heads stand on: `selected`, as in a new sweep, or `last`.
+    average_weights : Also fit heads on the mean of each job's checkpoints.
+    augmented_passes : Also fit heads on this many augmented copies of the training rows.
+    cheating : Also train one network on every domain in each trial, for `diagnose`.
+    variants : `[variants.NAME]` is a further row. Give its parent, as in `algorithm = "CORAL"`,
+        and the hparams to fix.
+    heads : `[heads.NAME]` is the same with `head = "DARE"`. It does not take its parent's number
+        in `[draws]`.
+
+    Protocol
+    --------
+    test_envs : The domains to hold out, as names in quotes or numbers from 0. By default, all.
+    n_trials : The number of trials.
+    n_hparams : The number of draws of each algorithm.
+    backbone_draws : The number of draws of ERM and the `backbones`, if not `n_hparams`. With 1,
+        all heads share the backbone with default hparams.
+    draws : The number of draws of single rows, as in `CORAL = 5`. It overrides those two.
+    selection : The selection rules to make jobs for. Only `leave_one_out` adds two-env jobs.
+    steps : The number of training steps, if not DomainBed's.
+    checkpoint_freq : The steps between checkpoints, if not DomainBed's.
+    holdout_fraction : The share of each domain that is its out split.
+    hparams : Fixed hparams. Each goes only to the algorithms that read it, and one that none
+        reads is refused.
+    per_dataset : `[per_dataset.NAME]` holds the hparams that differ on one dataset, and its
+        `steps`, `checkpoint_freq`, `backbone`, `test_envs` and `loader`.
+
+    Running
+    -------
+    output_dir : The sweep's folder.
+    cluster : Where to run: `slurm` or `local`.
+    device : `cpu` hides any GPU from the jobs, and `cuda` makes them fail without one.
+    resume : Save at each checkpoint, and go on from there after an interruption.
+    evaluate : With `needed`, score only the splits that a selection rule reads.
+    loader : `fast` gives the same augmentation for a fraction of the processor time.
+    tensorboard : Write each job's curves for TensorBoard.
+    keep_features : If false, feature files are removed after use.
+    slurm : Resources and behaviour on Slurm.
+    local : Its key `workers` says how many runs go at once on this machine.
+    format : The version of the spec's format.
     """
 
     datasets: list[str] = []

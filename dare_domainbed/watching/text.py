@@ -128,7 +128,7 @@ def _data_wait(wait: DataWait) -> list[str]:
     if wait.share <= _LONG_DATA_WAIT:
         return [fact]
     if wait.loader is None:
-        return [fact, 'Set loader = "fast" (docs/loader.md), or give each job more cores.']
+        return [fact, 'Set loader = "fast" in the spec, or give each job more cores.']
     if wait.loader == "fast":
         return [fact, "Give each job more cores (cpus_per_task), or more memory for its images."]
     return [fact, "Give each job more cores (cpus_per_task)."]

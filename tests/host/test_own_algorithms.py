@@ -23,7 +23,7 @@ from support import data, fake_sweeps, stock
 from support.commands import REPOSITORY, leaderboard, python, records, refusal, wait_for
 
 pytestmark = pytest.mark.domainbed
-PAGE = (REPOSITORY / "docs" / "adding-a-head.md").read_text()
+PAGE = (REPOSITORY / "docs" / "reference" / "adding-a-head.md").read_text()
 *_, ALGORITHM, SLOW_ERM = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 [_, SPEC] = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
 

@@ -67,7 +67,7 @@ def test_each_algorithm_repeats_its_record_or_is_refused_by_name(
     else:
         own_head_repeats_the_record(tmp_path)
     listed = rf"^\| {'Refused' if name in REFUSED else 'Served'} \|.*\b{name}\b"
-    assert re.search(listed, (REPOSITORY / "docs/sources.md").read_text(), re.MULTILINE)
+    assert re.search(listed, (REPOSITORY / "docs/reference/sources.md").read_text(), re.MULTILINE)
 
 
 def test_erm_plus_plus_gives_its_moving_average_and_exports_it(tmp_path, monkeypatch):

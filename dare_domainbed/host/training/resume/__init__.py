@@ -1,1 +1,1 @@
-"""Saving a training job's whole state, and going on from it. docs/resume.md says how."""
+"""Saving a training job's whole state, and going on from it. See docs/reference/resume.md."""
