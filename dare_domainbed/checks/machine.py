@@ -150,9 +150,12 @@ def slurm_request(context: Preflight) -> list[Finding]:
     except SlurmUnreachable as error:
         return [Finding("error", f"{error} Try on a login node, or pass --cluster local.")]
     if objection:
-        return [
-            Finding("error", f"Slurm would refuse the request ({objection}). Mend its options.")
-        ]
+        asked = ", ".join(f"{key}={value}" for key, value in context.slurm.sbatch.items())
+        text = (
+            f"Slurm would refuse the request ({objection}). Mend its options, which are: "
+            f"{asked or 'none'}. `sinfo -o '%P %c %m %G %l'` shows what each partition has."
+        )
+        return [Finding("error", text)]
     return [Finding("ok", "Slurm answers, and would accept the request.")]
 
 

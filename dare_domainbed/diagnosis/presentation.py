@@ -112,7 +112,8 @@ def _add_curve(parts: _Parts, study: Study) -> None:
         return
     curve = {f"{count:,}": study.curve(count) for count in counts}
     notes = []
-    if study.curve(counts[-1])[-1].mean is None:
+    ends = zip(study.curve(counts[0]), study.curve(counts[-1]), strict=True)
+    if any(first.mean is not None and last.mean is None for first, last in ends):
         notes.append("X: a domain has too few rows for that many labels.")
     title = "the probe, given labelled rows of the held-out domain"
     table = _table(study, title, "Labels", curve, notes)

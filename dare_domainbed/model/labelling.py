@@ -1,5 +1,6 @@
 """Labelling inputs with a head, each domain apart, and choosing the inputs to ask about."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,11 @@ from dare_domainbed.errors import UserError
 from dare_domainbed.evaluation.predictions import softmax
 from dare_domainbed.heads.layer import Layer
 from dare_domainbed.model.inputs import NewInputs
-from dare_domainbed.notices import one_line, suggest
+from dare_domainbed.notices import abridged, one_line, suggest
 
 ELSEWHERE = -1  # The place of a labelled row that is not among the inputs.
 _ROWS_AT_ONCE = 4_096
+_ROWS_TO_EXPECT_A_CLASS = 5  # With fewer for each class, one may well be absent by chance.
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,12 @@ def _rows_by_domain(inputs: NewInputs) -> dict[str, np.ndarray]:
     return dict(zip(names.tolist(), groups, strict=True))
 
 
+def _these(inputs: NewInputs, domain: str, rows: np.ndarray) -> str:
+    """Name one domain's rows in a message."""
+    these = f"these {len(rows):,} {inputs.noun}"
+    return f"{these} of {one_line(domain)}" if domain else these
+
+
 def _features_of(inputs: NewInputs, rows: np.ndarray) -> np.ndarray:
     return inputs.X if len(rows) == len(inputs.X) else inputs.X[rows]
 
@@ -93,9 +101,7 @@ def guess(
         guesses.fill(layer, inputs.X, np.arange(n_rows))
         return guesses
     for domain, rows in _rows_by_domain(inputs).items():
-        these = f"these {len(rows):,} {inputs.noun}"
-        if domain:
-            these += f" of {one_line(domain)}"
+        these = _these(inputs, domain, rows)
         try:
             adapted = _adapted(layer, _features_of(inputs, rows), these, given, domain)
         except ValueError as error:
@@ -104,6 +110,19 @@ def guess(
     if given is not None:
         guesses.keep(given)
     return guesses
+
+
+def note_missing_classes(inputs: NewInputs, guesses: Guesses, classes: Sequence[str]) -> None:
+    """Name the classes that no input of a domain got, which is often how a model fails on it."""
+    for domain, rows in _rows_by_domain(inputs).items():
+        counts = np.bincount(guesses.labels[rows], minlength=len(classes))
+        if counts.all() or len(rows) < _ROWS_TO_EXPECT_A_CLASS * len(classes):
+            continue
+        missing = abridged(one_line(classes[number]) for number in np.flatnonzero(counts == 0))
+        suggest(
+            f"note: none of {_these(inputs, domain, rows)} got the label(s) {missing}. If you "
+            "expect those here, check some labels by hand."
+        )
 
 
 def _equal_shares(count: int, available: list[int]) -> list[int]:

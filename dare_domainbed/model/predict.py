@@ -196,6 +196,7 @@ def predict(
         inputs, opened.classes, options.label_column, options.domain_column, reader
     ).read(label_sources)
     guesses = labelling.guess(layer, inputs, given, adapt=not no_adapt, every_class=probabilities)
+    labelling.note_missing_classes(inputs, guesses, opened.classes)
     rows = np.arange(len(inputs.X))
     if suggest:
         rows = labelling.suggestions(layer, inputs, suggest, given)

@@ -334,7 +334,7 @@ class _Planner:
     def _label(self, training: _TrainingJob) -> str:
         """Describe a run for `status`."""
         job = training.job
-        envs = " ".join(map(str, job.test_envs))
+        envs = "none" if training.cheats else " ".join(map(str, job.test_envs))
         label = (
             f"dataset={job.dataset} algorithm={training.algorithm} test_envs={envs} "
             f"trial_seed={job.trial_seed} hparams_seed={job.hparams_seed}"

@@ -124,8 +124,8 @@ class SpecFile(TrainingOptions):
     steps : The number of training steps, if not DomainBed's.
     checkpoint_freq : The steps between checkpoints, if not DomainBed's.
     holdout_fraction : The share of each domain that is its out split.
-    hparams : Fixed hparams. Each goes only to the algorithms that read it, and one that none
-        reads is refused.
+    hparams : Fixed hparams, such as `batch_size` or `timm_input_size`. Each goes only to the
+        algorithms that read it, and one that none reads is refused.
     per_dataset : `[per_dataset.NAME]` holds the hparams that differ on one dataset, and its
         `steps`, `checkpoint_freq`, `backbone`, `test_envs` and `loader`.
 

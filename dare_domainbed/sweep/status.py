@@ -30,6 +30,8 @@ class SweepOutOfReachError(UserError):
 def launched_sweep(folder: PathLike) -> Ledger:
     """Give the ledger of the sweep in `folder`, or refuse a folder that has none."""
     path = as_path("folder", folder)
+    if path.is_file():
+        raise UserError(f"{path} is a file. Give the sweep's folder, which is a spec's output_dir.")
     ledger = Ledger(path)
     if not path.is_dir() or not ledger.plan():
         if is_being_launched(ledger):

@@ -146,6 +146,7 @@ def _summary(sweep: SweepStatus) -> list[str]:
     elif not sweep.has_ended:
         lines.append(f"Time left: about {duration(sweep.seconds_left)}.")
     waits = Counter(run.reason for run in sweep.runs if run.state == "queued" and run.reason)
+    del waits["None"]  # Slurm says so of a job that its scheduler has not looked at yet.
     if waits:
         reasons = [f"{why} ({count:,})" for why, count in waits.most_common(_REASONS_SHOWN)]
         lines.append(f"Slurm's reasons: {', '.join(reasons)}")

@@ -37,7 +37,7 @@ def main(folder, ways):
     for way in ways:
         report = fit(folder, pretrained=NETWORKS[way]).report
         rows = [[head, *report[column]] for head, column in HEADS.items()]
-        show([way, *report.index], rows)
+        show([way, *report["domain"]], rows)
 
 
 if __name__ == "__main__":

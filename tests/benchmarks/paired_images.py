@@ -52,7 +52,8 @@ def difference(tables, row, baseline):
     gains = [100 * (table[row] - table[baseline]) for table in tables]
     mean = np.mean([gain.mean() for gain in gains])
     error = np.sqrt(sum(gain.var() / len(gain) for gain in gains)) / len(gains)
-    return mean, *norm.interval(0.95, mean, error) if error else (mean, mean)
+    margin = norm.ppf(0.975) * error
+    return mean, mean - margin, mean + margin
 
 
 def as_text(mean, low, high):

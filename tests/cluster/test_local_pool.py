@@ -94,6 +94,14 @@ def test_a_moved_sweep_is_still_done(tmp_path):
     assert states(tmp_path / "after") == {"done": 2}
 
 
+@pytest.mark.parametrize("command", ["status", "cancel"])
+def test_a_spec_is_not_taken_for_a_sweep_that_was_never_launched(tmp_path, command):
+    (tmp_path / "spec.toml").touch()
+    assert "spec.toml is a file. Give the sweep's folder" in refusal(
+        command, tmp_path / "spec.toml"
+    )
+
+
 @pytest.mark.parametrize(("text", "said"), [('{"format": 99}', "newer"), ('{"runs"', "damaged")])
 def test_unreadable_state_is_named(tmp_path, text, said):
     assert "No sweep has been launched" in refusal("status", tmp_path)

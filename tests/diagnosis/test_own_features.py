@@ -65,7 +65,8 @@ def test_a_domain_held_out_alone_keeps_its_numbers(tmp_path):
 @pytest.mark.slow
 def test_the_average_curve_never_hides_the_only_domains(tmp_path, held_out, averages):
     command = diagnose(tmp_path, signal_in_own_block([0, 0, 1], size=50))
-    cli(*command, "--test_domains", *held_out, "--plot", tmp_path / "plot.svg")
+    printed = cli(*command, "--test_domains", *held_out, "--plot", tmp_path / "plot.svg")
+    assert "too few rows" not in printed.out
     assert (tmp_path / "plot.svg").read_text().count("<!-- Avg -->") == averages
 
 

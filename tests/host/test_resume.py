@@ -343,6 +343,14 @@ def test_a_save_names_no_foreign_class_and_a_newer_one_is_kept(tmp_path):
         ours(tmp_path, "DARE")
 
 
+@pytest.mark.parametrize("options", ["resume", "selected"])
+def test_half_a_checkpoint_of_a_killed_attempt_is_removed(tmp_path, options):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/.model_step2.pkl.0123.partial").write_bytes(b"half")
+    ours(tmp_path, options=options)
+    assert not list(tmp_path.rglob("*.partial"))
+
+
 def test_a_save_that_cannot_be_written_does_not_cost_the_job(tmp_path):
     (tmp_path / "job/saves/step2.pt/in the way").mkdir(parents=True)
     with swapped(files, "saved_steps", lambda _: []), pytest.warns(UserWarning, match="Step 2 c"):

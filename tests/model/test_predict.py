@@ -1,6 +1,8 @@
 import csv
 import os
+import re
 import shutil
+from itertools import zip_longest
 
 import pytest
 import torch
@@ -59,6 +61,27 @@ def test_a_head_that_stays_as_it_is_does_not_claim_to_have_adapted(fitted, tmp_p
     image = fitted / "PACS" / "photo" / "ant" / "0.png"
     _, printed = predict(fitted / "Adaptive-probe.safetensors", image, output=tmp_path / "a.csv")
     assert "chose to stay as it is" in printed.err
+
+
+def test_classes_that_no_input_got_are_named(fitted, tmp_path):
+    model, photos = fitted / "DARE.safetensors", fitted / "PACS" / "photo"
+    _, printed = predict(model, photos, output=tmp_path / "all.csv")
+    assert "got the label" not in printed.err
+    _, printed = predict(model, photos / "ant", photos / "bee", output=tmp_path / "two.csv")
+    assert "none of these 16 image(s) got the label(s) cow." in printed.err
+    _, printed = predict(model, photos / "ant", output=tmp_path / "few.csv")
+    assert "got the label" not in printed.err
+
+
+def test_a_manifest_with_a_few_labels_is_labelled_whole_and_scored_on_those(fitted, tmp_path):
+    model, photos = fitted / "Adaptive-probe.safetensors", fitted / "PACS" / "photo"
+    whole, _ = predict(model, photos, output=tmp_path / "whole.csv")
+    true = [whole[0]["label"], whole[1]["label"], whole[2]["label"], whole[-1]["label"]]
+    lines = [f"{row['path']},{label}" for row, label in zip_longest(whole, true, fillvalue="")]
+    (tmp_path / "list.csv").write_text("\n".join(["path,label", *lines]))
+    rows, printed = predict(model, tmp_path / "list.csv", output=tmp_path / "scored.csv")
+    assert [row["probability"] for row in rows] == [row["probability"] for row in whole]
+    assert re.search(r"all +4 +75\.0", printed.out)
 
 
 def test_an_unreadable_image_is_named_and_costs_no_other_row(fitted, tmp_path):

@@ -85,6 +85,13 @@ def test_the_protocol_of_a_launched_sweep():
     assert "/tmp" not in text
 
 
+def test_the_protocol_gives_a_head_no_learning_rate():
+    sentences = evidence(REPOSITORY / "tests/golden/release3/selected").protocol.split(". ")
+    with_a_rate = [one for one in sentences if "lr = " in one and "DARE" in one]
+    assert with_a_rate
+    assert all("stood on networks that had lr = " in one for one in with_a_rate)
+
+
 def test_the_protocol_claims_nothing_that_the_records_lack(sweep):
     write_job(sweep, [record("IRM", [0], 40, 0.5)])
     write_job(sweep, [record("IRM", [0], 20, 0.5, draw=1)], done=False)

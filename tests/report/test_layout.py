@@ -185,6 +185,20 @@ def test_a_layout_takes_a_long_name_and_warns_of_a_short_one_that_can_move(tmp_p
     assert re.search(r"Slow +25\.0", long.out)
 
 
+def test_a_bare_tabular_comes_with_what_its_caption_needs(sweep):
+    said = cli(*laid_out(sweep, "", "--format", "tabular")).err
+    assert "the tabular is: PACS, model selection: test-domain validation set" in said
+    assert "mean over the trials" in said
+    assert "Bold is the best" in said
+
+
+@pytest.mark.parametrize(("name", "in_notes"), [("Ours", "Ours"), ("ERM", "Heads: ERM")])
+def test_a_row_is_named_with_its_group_only_if_another_has_its_name(sweep, name, in_notes):
+    text = f'rows.rename.DARE = "{name}"\nrows.groups.Heads = ["DARE"]'
+    listing = cli(*laid_out(sweep, text, "--show_hparams")).out.partition("Selected runs")[2]
+    assert re.search(rf"^{in_notes}  ", listing, re.MULTILINE)
+
+
 def test_several_tabulars_say_which_is_which(sweep):
     write_row(sweep, "ERM", 0.5, dataset="VLCS")
     printed = cli(*laid_out(sweep, "", "--format", "tabular")).out

@@ -12,7 +12,7 @@ from dare_domainbed.patching import swapped
 from dare_domainbed.store.checkpoint_files import selected
 from dare_domainbed.store.results import jobs_in, read_finished
 from support import data, stock
-from support.commands import cli, leaderboard, python, records, table, wait_for
+from support.commands import cli, leaderboard, python, records, refusal, table, wait_for
 
 pytestmark = [pytest.mark.domainbed, pytest.mark.slurm]
 
@@ -98,3 +98,13 @@ def test_a_job_in_three_slices_and_killed_while_saving_ends_as_an_undisturbed_on
         "hold out no domain"
         in cli("collect", "--input_dir", sweep / "_dare" / "cheating", status=2).err
     )
+
+
+def test_a_request_that_fits_no_node_is_refused_with_its_options(slurm, tmp_path):
+    spec = tmp_path / "spec.toml"
+    spec.write_text(
+        'datasets = ["DebugDigits"]\nalgorithms = ["ERM"]\noutput_dir = "runs"\n'
+        '[slurm]\ncpus_per_task = 64\nmem = "1G"'
+    )
+    assert "options, which are: cpus_per_task=64, mem=1G." in refusal("launch", spec)
+    assert not slurm.tasks()

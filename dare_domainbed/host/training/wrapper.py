@@ -141,6 +141,8 @@ def _train(
     options: Collection[str], arguments: list[str], job: Path, update: Update | None
 ) -> None:
     """Run the script for the `job`, from a save if it may, and clear up after it."""
+    for partial in job.glob(".*.partial"):  # A killed attempt may have left half a checkpoint.
+        partial.unlink()
     enters_the_loop = "needed" in options or "resume" in options
     fault = train_script.fault() if enters_the_loop else None
     if "needed" in options and fault:

@@ -237,7 +237,7 @@ def _search_spaces(rows: Sequence[_Row]) -> list[str]:
     return sentences
 
 
-def _fixed(row: _Row) -> str:
+def _fixed_values(row: _Row) -> dict[str, str]:
     """Give the hparams with one value in all jobs: the usual, the fixed and the method's own."""
     first = row.results[0]
     keys = dict.fromkeys(sorted(first.job.overrides))
@@ -247,12 +247,29 @@ def _fixed(row: _Row) -> str:
         is_shared = key in _ALWAYS_STATED or key in _OF_EVERY_ALGORITHM
         if not is_shared and value is not None:
             keys[key] = None
-    phrases = []
+    phrases = {}
     for key in keys:
         values = {as_text(value_in(result, key)) for result in row.results}
         if key in (first.last.hparams or {}) and len(values) == 1 and key not in _STATED_ELSEWHERE:
-            phrases.append(f"{key} = {_without_folders(values.pop())}")
-    return f"had {_listed(phrases)} in every job" if phrases else ""
+            phrases[key] = f"{key} = {_without_folders(values.pop())}"
+    return phrases
+
+
+def _is_of_the_backbone(row: _Row, key: str) -> bool:
+    """Say whether an hparam in a head's record is one of the network that it stands on."""
+    is_of_networks = key in _ALWAYS_STATED or key in _OF_EVERY_ALGORITHM or key.startswith("timm_")
+    source = row.results[0].last.source
+    return bool(source and source.fine_tuned) and is_of_networks
+
+
+def _fixed(row: _Row) -> str:
+    own = [text for key, text in _fixed_values(row).items() if not _is_of_the_backbone(row, key)]
+    return f"had {_listed(own)} in every job" if own else ""
+
+
+def _fixed_in_backbones(row: _Row) -> str:
+    theirs = [text for key, text in _fixed_values(row).items() if _is_of_the_backbone(row, key)]
+    return f"stood on networks that had {_listed(theirs)}" if theirs else ""
 
 
 def _variant(row: _Row) -> str:
@@ -358,6 +375,7 @@ def protocol(
         sentences += _sentences(rows, predicate)
     sentences += _search_spaces(rows)
     sentences += _sentences(rows, _fixed)
+    sentences += _sentences(rows, _fixed_in_backbones)
     sentences += _selection(boards, view)
     sentences.append(_versions(rows, launches))
     return " ".join(sentences)

@@ -31,9 +31,10 @@ def shown_tables(boards: Sequence[Board], view: View) -> list[ShownTable]:
             if row.entries and not row.entries[0].step and row.entries[0].results:
                 rows[name] = row.entries[0]
         domains = {}
-        for column in view.estimates_of(board):
+        columns = view.estimates_of(board)
+        for column in columns:
             if column.index_before < len(board.columns):
-                domains[column.index_before] = view.layout.columns.flat_name(column)
+                domains[column.index_before] = view.layout.columns.flat_name(column, columns)
         if rows:
             tables.append(ShownTable(board.dataset, domains, rows))
     return tables

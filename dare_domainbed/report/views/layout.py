@@ -94,10 +94,11 @@ class Axis(msgspec.Struct):
     def name_of(self, name: str) -> str:
         return self.rename.get(name, name)
 
-    def flat_name(self, placed: Placed) -> str:
+    def flat_name(self, placed: Placed, shown: Sequence[Placed]) -> str:
         """Give a name that needs no group's title above it. One that serves twice has it."""
-        namesakes = [old for old in {*self.rename, placed.name} if self.name_of(old) == placed.name]
-        return placed.name_with_group if len(namesakes) > 1 else placed.name
+        in_layout = list(self.rename.values()).count(placed.name)
+        in_table = [other.name for other in shown].count(placed.name)
+        return placed.name_with_group if max(in_layout, in_table) > 1 else placed.name
 
     def arrange(self, names: Sequence[str]) -> list[Placed]:
         """Sort the names that are shown: those in `order`, those in groups, and then the rest.

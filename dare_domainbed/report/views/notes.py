@@ -234,8 +234,12 @@ def notes_on(boards: Sequence[Board], view: View) -> list[str]:
     """Give the notes on the rows that are shown, with the names that the layout gives."""
     sentences = _merged_notes(boards, view)
     if view.baseline:
+        has_averages = any(
+            row.average.estimate.mean is not None for board in boards for row in board.rows
+        )
+        difference = "difference in Avg" if has_averages else "mean difference"
         sentences.append(
-            f"The column vs {view.layout.rows.name_of(view.baseline)} is the difference in Avg, "
+            f"The column vs {view.layout.rows.name_of(view.baseline)} is the {difference}, "
             f"paired by trial, with its {CONFIDENCE:.0%} interval and a paired t-test that is not "
             "corrected for multiple comparisons."
         )

@@ -147,7 +147,7 @@ def _panel(board: Board, view: View, title: str) -> Panel:
         series[name] = estimates
         identities[name] = row.label
     axis = "Dataset" if board.is_averages else "Held-out domain"
-    ticks = [view.layout.columns.flat_name(column) for column in columns]
+    ticks = [view.layout.columns.flat_name(column, columns) for column in columns]
     return Panel(title, axis, ticks, series, measure=view.metric.title, identities=identities)
 
 

@@ -127,7 +127,9 @@ class View:
 
     def named_rows(self, board: Board) -> list[tuple[Row, str]]:
         """Give the rows with names that need no group's title."""
-        return [(row, self.layout.rows.flat_name(placed)) for row, placed in self.rows_of(board)]
+        rows = self.rows_of(board)
+        shown = [placed for _, placed in rows]
+        return [(row, self.layout.rows.flat_name(placed, shown)) for row, placed in rows]
 
     def shortened_labels(self, board: Board) -> dict[str, str]:
         """Map each label that would repeat the Backbone column to what a table shows instead."""
