@@ -42,7 +42,7 @@ def many():
                     ("plan", ["launch", spec, "--dry_run"], f"Slurm tasks: {n_runs:,}"),
                     ("submit", ["launch", spec], f"{n_runs:,} run(s) launched"),
                     ("status", ["status", sweep], f"{n_runs:,} queued"),
-                    ("launch again", ["launch", spec], f"{n_runs:,} alive"),
+                    ("launch again", ["launch", spec], f"{n_runs:,} were already queued"),
                     ("cancel", ["cancel", sweep], f"Stopped {n_runs:,}"),
                 ]:
                     calls.write_text("")

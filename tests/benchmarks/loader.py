@@ -34,10 +34,8 @@ TRANSFORM = photos.augmenting_transform()
 RECIPE = recipe_of(TRANSFORM)
 # Each set's maker, its side, and the batches to time of a loader that holds nothing.
 LARGE_PHOTOS = {
-    "1 megapixel, enlarged": (photos.enlarged, 1000, 16),
-    "1 megapixel, tiled": (photos.tiled, 1000, 16),
-    "4 megapixels, enlarged": (photos.enlarged, 2000, 6),
-    "4 megapixels, tiled": (photos.tiled, 2000, 6),
+    "1 megapixel": (1000, 16),
+    "4 megapixels": (2000, 6),
 }
 
 
@@ -136,11 +134,11 @@ def main():
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     rows = [table_row("PACS", list(map(str, photos.pacs_files(3 * n_images))), n_images)]
-    for name, (make, side, n_unheld) in LARGE_PHOTOS.items():
+    for name, (side, n_unheld) in LARGE_PHOTOS.items():
         with TemporaryDirectory() as folder:
             paths = [str(Path(folder, f"{number}.jpg")) for number in range(n_images)]
             for seed, path in enumerate(paths):
-                make(side, side, seed).save(path, quality=90)
+                photos.tiled(side, side, seed).save(path, quality=90)
             rows.append(table_row(name, paths, max(n_unheld * n_images // 64, 1)))
     held = ["fast", "albumentations, held"]
     show(["images", "stock", *held, "fast, nothing held", "albumentations, nothing held"], rows)

@@ -46,11 +46,6 @@ def tiled(width, height, seed):
     return picture
 
 
-def enlarged(width, height, seed):
-    with Image.open(Random(seed).choice(pacs_files(100, "*.jpg"))) as picture:
-        return picture.resize((width, height), Image.Resampling.BICUBIC)
-
-
 def blotches(width, height, seed):
     """Give a smooth, colourful picture that needs no outside data."""
     coarse = np.random.RandomState(seed).randint(256, size=(6, 6, 3), dtype=np.uint8)
