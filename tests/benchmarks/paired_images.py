@@ -28,7 +28,7 @@ def write_right_images(sweep, folder):
         assert found.step == selected["step"]
         tested = found.split == "in"
         is_right = (found.predicted == found.y)[tested].astype(int)
-        images = [name.partition("/")[2] for name in found.row_names[tested]]
+        images = ["/".join(Path(name).parts[-2:]) for name in found.row_names[tested]]
         columns = domains.setdefault(cell["test_env"], {})
         columns[cell["algorithm"]] = pandas.Series(is_right, images)
     folder.mkdir(exist_ok=True)
