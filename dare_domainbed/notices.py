@@ -1,5 +1,6 @@
 """The one way to tell the user something that is neither a result nor an error."""
 
+import contextlib
 import os
 import sys
 import traceback
@@ -27,7 +28,8 @@ def _warn_the_caller(text: str) -> None:
     """Give a Python warning that points at the first line outside this package."""
     level = 1
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if not is_ours(frame.f_code.co_filename):
+        # Our functions' decorators put frames of contextlib between the caller and us.
+        if not is_ours(frame.f_code.co_filename) and frame.f_globals is not vars(contextlib):
             break
         level += 1
     warnings.warn(text, stacklevel=level)

@@ -111,3 +111,11 @@ def test_importing_the_package_and_its_quick_commands_loads_no_large_library():
         "print(sorted({'torch', 'pandas', 'sklearn', 'matplotlib'} & set(sys.modules)))"
     )
     assert python("-c", code).out.strip() == "[]"
+
+
+@pytest.mark.domainbed
+def test_a_warning_points_at_the_callers_line(in_a_sweep):
+    next(Path("runs").glob("*/model.pkl")).with_name("done").unlink()
+    with pytest.warns(UserWarning, match="unfinished") as caught:
+        dare_domainbed.leaderboard("runs", selection="train_domain")
+    assert {warning.filename for warning in caught} == {__file__}
