@@ -29,7 +29,7 @@ def python_blocks(name):
 
 def table_rows(name, first_cell):
     """Give the cells of each row of a page's tables whose first cell is this."""
-    lines = re.findall(rf"^\| {re.escape(first_cell)} \|(.*)\|$", page(name), re.MULTILINE)
+    lines = re.findall(rf"^\| {re.escape(first_cell)} +\|(.*)\|$", page(name), re.MULTILINE)
     return [[cell.strip() for cell in line.split("|")] for line in lines]
 
 
@@ -40,15 +40,16 @@ def test_the_readmes_example_runs_as_pasted(capsys):
 
 
 def test_the_readmes_figures_are_those_of_the_results():
+    for head in ("ERM", "ERM-probe", "DARE", "Ensemble-probe", "Adaptive-probe"):
+        [[_, mean, gain]] = table_rows("README.md", f"`{head}`")
+        ranked = table_rows("docs/results.md", head)
+        first, *others = table_rows("docs/results.md", f"{head} (unranked)") + ranked
+        assert mean == first[4].strip("*")
+        assert gain == ("" if head == "ERM" else others[0][0])
     heads = table_rows("docs/results.md", "file")[0]
-    [means] = table_rows("docs/results.md", "Mean")
-    [worst] = table_rows("docs/results.md", "Worst file, against the tuned probe")
-    assert f"regression scores {means[0]}," in page("README.md")
-    for head in ("ERM-probe", "DARE", "Ensemble-probe", "T3A-probe †", "Adaptive-probe †"):
-        [[_, mean, gain, lowest]] = table_rows("README.md", re.sub(r"^(\S+)", r"`\1`", head))
-        column = heads.index(head)
-        assert (mean, lowest) == (means[column], worst[column])
-        assert float(gain) == pytest.approx(float(mean) - float(means[0]), abs=0.11)
+    means = dict(zip(heads, table_rows("docs/results.md", "Mean")[0], strict=True))
+    stated = [means[head] for head in ("Ensemble-probe", "tuned probe", "DARE")]
+    assert re.search(r"averages {}, .*\s.* {}, .* {}\.".format(*stated), page("README.md"))
     [[_, ours, logistic, *_]] = table_rows("docs/results.md", "Avg")
     assert re.search(rf"averages {ours}%, .*\s.* regression {logistic}%", page("README.md"))
 

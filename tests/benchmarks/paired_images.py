@@ -15,6 +15,7 @@ from benchmarks.measure import show
 from dare_domainbed import leaderboard, load_predictions
 
 COMMITTED = Path(__file__).parents[2] / "docs" / "results" / "pacs_resnet50"
+BASELINES = ("ERM", "ERM-probe", "DARE")
 
 
 def write_right_images(sweep, folder):
@@ -61,15 +62,14 @@ def as_text(mean, low, high):
 
 
 def main(folder):
-    tables = read_right_images(folder)
-    groups = {domain: [table] for domain, table in tables.items()}
-    groups["Avg"] = list(tables.values())
-    for baseline in ("ERM", "ERM-probe"):
-        rows = []
-        for row in groups["Avg"][0].columns.drop(baseline):
-            cells = [as_text(*difference(group, row, baseline)) for group in groups.values()]
-            rows.append([row, *cells])
-        show([f"vs {baseline}", *groups], rows)
+    tables = list(read_right_images(folder).values())
+    rows = []
+    for row in tables[0].columns.drop("ERM"):
+        cells = []
+        for baseline in BASELINES:
+            cells.append("" if row == baseline else as_text(*difference(tables, row, baseline)))
+        rows.append([row, *cells])
+    show(["Algorithm", *(f"vs {baseline}" for baseline in BASELINES)], rows)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ def counts(spec, *flags):
         ("pacs", [243, 480, 243]),
         ("pacs_pretrained", [0, 2160, 1]),
         ("pacs_small", [18, 2560, 18]),
+        ("pacs_resnet50", [4, 880, 4]),
         ("ablations", [0, 2160, 1]),
         ("paper", [66, 5400, 66]),
         ("domainbed_full", [5280, 10560, 1320]),
