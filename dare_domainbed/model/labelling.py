@@ -118,7 +118,8 @@ def note_missing_classes(inputs: NewInputs, guesses: Guesses, classes: Sequence[
         counts = np.bincount(guesses.labels[rows], minlength=len(classes))
         if counts.all() or len(rows) < _ROWS_TO_EXPECT_A_CLASS * len(classes):
             continue
-        missing = abridged(one_line(classes[number]) for number in np.flatnonzero(counts == 0))
+        numbers = np.flatnonzero(counts == 0).tolist()
+        missing = abridged(one_line(classes[number]) for number in numbers)
         suggest(
             f"note: none of {_these(inputs, domain, rows)} got the label(s) {missing}. If you "
             "expect those here, check some labels by hand."

@@ -15,7 +15,7 @@ from dare_domainbed.watching.readings import Reading, readings_of
 
 FOLDER = f"{STATE_FOLDER}/tensorboard"  # Beside the jobs, readers would take it for one.
 _FOLDERS_OF_A_LABEL = re.compile(
-    r"dataset=(.*) algorithm=(.*) test_envs=([\d ]+) trial_seed=(\d+) hparams_seed=(\d+)(.*)"
+    r"dataset=(.*) algorithm=(.*) test_envs=([\d ]+|none) trial_seed=(\d+) hparams_seed=(\d+)(.*)"
 )
 _LONGEST_PART = 60  # A name may have 255 bytes, and a character 4.
 _HASH_LENGTH = 8
