@@ -95,6 +95,12 @@ def remove_partials(path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
+def remove_partials_in(folder: Path) -> None:
+    """Remove what killed writers left in a folder that only the caller writes to."""
+    for partial in folder.glob(".*.partial"):
+        partial.unlink()
+
+
 def write_text(path: Path, text: str) -> None:
     """Write the file whole or not at all, as UTF-8."""
     with atomic_path(path) as temporary:

@@ -32,7 +32,7 @@ BATCH = 32
 READS = 90  # How often a default job on PACS reads each training image.
 TRANSFORM = photos.augmenting_transform()
 RECIPE = recipe_of(TRANSFORM)
-# Each set's maker, its side, and the batches to time of a loader that holds nothing.
+# Each set's side, and the batches to time of a loader that holds nothing.
 LARGE_PHOTOS = {
     "1 megapixel": (1000, 16),
     "4 megapixels": (2000, 6),

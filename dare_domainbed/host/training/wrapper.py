@@ -17,7 +17,7 @@ import torch
 
 from dare_domainbed.cluster.saves import SAVES
 from dare_domainbed.errors import UserError
-from dare_domainbed.files import set_aside
+from dare_domainbed.files import remove_partials_in, set_aside
 from dare_domainbed.host import modules
 from dare_domainbed.host.training import checkpoints, train_script
 from dare_domainbed.host.training.resume import files
@@ -141,8 +141,7 @@ def _train(
     options: Collection[str], arguments: list[str], job: Path, update: Update | None
 ) -> None:
     """Run the script for the `job`, from a save if it may, and clear up after it."""
-    for partial in job.glob(".*.partial"):  # A killed attempt may have left half a checkpoint.
-        partial.unlink()
+    remove_partials_in(job)  # A killed attempt may have left half a checkpoint.
     enters_the_loop = "needed" in options or "resume" in options
     fault = train_script.fault() if enters_the_loop else None
     if "needed" in options and fault:

@@ -32,6 +32,7 @@ _OF_EVERY_ALGORITHM = (
     *("resnet18", "resnet50_augmix", "resnet_dropout", "digits_network", "lars"),
     *("vit", "dinov2", "vit_attn_tune", "vit_dropout"),
 )
+_SHARED = (*_ALWAYS_STATED, *_OF_EVERY_ALGORITHM)
 # DomainBed draws these for its small networks too, which never read them.
 _OF_LARGE_NETWORKS = ("resnet_dropout", "vit_dropout")
 _NAME_THE_NETWORK = ("timm_backbone", "resnet18")
@@ -244,8 +245,7 @@ def _fixed_values(row: _Row) -> dict[str, str]:
     if row.entry.settings["fine_tuned"] == "true":
         keys = dict.fromkeys(_ALWAYS_STATED) | keys
     for key, value in sorted((first.last.hparams or {}).items()):
-        is_shared = key in _ALWAYS_STATED or key in _OF_EVERY_ALGORITHM
-        if not is_shared and value is not None:
+        if key not in _SHARED and value is not None:
             keys[key] = None
     phrases = {}
     for key in keys:
@@ -257,7 +257,7 @@ def _fixed_values(row: _Row) -> dict[str, str]:
 
 def _is_of_the_backbone(row: _Row, key: str) -> bool:
     """Say whether an hparam in a head's record is one of the network that it stands on."""
-    is_of_networks = key in _ALWAYS_STATED or key in _OF_EVERY_ALGORITHM or key.startswith("timm_")
+    is_of_networks = key in _SHARED or key.startswith("timm_")
     source = row.results[0].last.source
     return bool(source and source.fine_tuned) and is_of_networks
 

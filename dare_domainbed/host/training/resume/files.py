@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from dare_domainbed.cluster.saves import save_file, saved_steps
-from dare_domainbed.files import atomic_path, check_version
+from dare_domainbed.files import atomic_path, check_version, remove_partials_in
 from dare_domainbed.host.training.resume.graph import Snapshot
 from dare_domainbed.notices import warn
 
@@ -58,8 +58,7 @@ def _read_header(path: Path, file: BinaryIO) -> tuple[int, Header | None]:
 
 def sound_headers(folder: Path) -> Iterator[Header]:
     """Give them newest first. A damaged save is removed, so that it cannot pass for progress."""
-    for partial in folder.glob(".*.partial"):
-        partial.unlink()
+    remove_partials_in(folder)
     for step in reversed(saved_steps(folder)):
         path = save_file(folder, step)
         with path.open("rb") as file:  # A file that cannot be opened is not thereby damaged.
